@@ -1,0 +1,1 @@
+"""YAML to a validated spec, with the place in the source of everything in it."""

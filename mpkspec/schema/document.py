@@ -1,0 +1,86 @@
+"""The shape of a spec file, as pydantic models. They also give the JSON Schema its descriptions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class Scoped(Section):
+    prefix: str = Field(
+        "", description="Goes before the weight names inside. `$name` inserts a constant."
+    )
+    let: dict[str, Any] = Field({}, description="Constants for the steps inside, as expressions.")
+
+
+class RepeatStep(Scoped):
+    """Steps that run several times, with `layer` counting from 0."""
+
+    repeat: Any = Field(description="How many times, as an expression.")
+    steps: list[Any] = Field(description="The steps of one layer.")
+
+
+class IfStep(Section):
+    """A choice made when the spec is compiled."""
+
+    condition: Any = Field(alias="if", description="An expression over params and constants.")
+    steps: list[Any] = Field(description="The steps to take when it holds.")
+    otherwise: list[Any] = Field([], alias="else", description="The steps to take when it fails.")
+
+
+class UseStep(Scoped):
+    """The steps of a block, which read and assign the caller's values."""
+
+    use: str = Field(description="The name of a block.")
+
+
+class ConfigRules(Section):
+    """How a Hugging Face config.json gives this family's params."""
+
+    aliases: dict[str, str] = Field(
+        {}, description="A config key, and the param (dotted, for a part of one) that it sets."
+    )
+    require: dict[str, Any] = Field(
+        {}, description="Config keys that this family supports at one value only."
+    )
+    ignore: list[str] = Field([], description="Config keys that do not change the computation.")
+
+
+class WeightRules(Section):
+    """How a checkpoint's tensors map to the weights that the steps name."""
+
+    tie: dict[str, Any] = Field(
+        {}, description="A weight, and the one that stands in for it. `if` makes this conditional."
+    )
+    rename: dict[str, str] = Field(
+        {}, description="The start of a name in a checkpoint, and what the steps call it."
+    )
+    ignore: list[str] = Field([], description="Patterns, with `*`, of tensors that may go unused.")
+
+
+class Document(Section):
+    """An LLM, as mpkspec compiles it."""
+
+    version: Annotated[Literal[1], Field(description="The format version of this file.")] = 1
+    extends: str | None = Field(
+        None, description="The spec to start from: a shipped name, or a path from this file."
+    )
+    model_type: str | None = Field(None, description="The `model_type` of matching config files.")
+    checkpoint: str | None = Field(
+        None, description="The default weights: a Hub id, a folder from this file, or `random`."
+    )
+    params: dict[str, Any] = Field(
+        {}, description="Named constants: each a literal, or `{default: EXPRESSION}`."
+    )
+    config: ConfigRules = ConfigRules()
+    functions: dict[str, Any] = Field({}, description="Expressions by name: `name(a, b): a * b`.")
+    weights: WeightRules = WeightRules()
+    blocks: dict[str, list[Any]] = Field(
+        {}, description="Named lists of steps, which an extending spec can replace."
+    )
+    model: list[Any] = Field([], description="The steps from `tokens` to `logits`.")

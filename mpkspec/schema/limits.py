@@ -1,0 +1,13 @@
+"""Bounds on a spec, all far above what a real model needs. docs/spec.md lists them."""
+
+SPEC_BYTES = 256_000
+NESTING = 32  # of YAML collections, and of steps through blocks
+YAML_NODES = 100_000  # in a file, with aliases expanded
+EXTENDS_DEPTH = 16
+EXPRESSION_CHARACTERS = 1_000
+EXPRESSION_DEPTH = 64
+EXPRESSION_NODES = 2_000  # with functions expanded
+DEFAULTS_DEPTH = 6  # of params computed from computed params
+REPEAT = 1_024
+STEPS = 50_000  # with repeats unrolled
+SIZE = 1 << 24  # of a value or a context: float32 holds every index below it exactly

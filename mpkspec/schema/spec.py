@@ -1,0 +1,241 @@
+"""Loads a spec: follows `extends`, merges the files, and applies overrides."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpkspec.errors import InputError, suggest
+from mpkspec.files import read_text, shipped
+from mpkspec.schema import limits
+from mpkspec.schema.diagnostics import Report, already_reported, spec_error
+from mpkspec.schema.document import FORMAT_VERSION, ConfigRules, Document, WeightRules
+from mpkspec.schema.evaluate import Function
+from mpkspec.schema.expression import check_name, parse_expression
+from mpkspec.schema.params import Param, override, parse_override, resolve_params, unknown_param
+from mpkspec.schema.source import Source, Span
+from mpkspec.schema.steps import Steps, Unreadable, Use, every_step, parse_steps
+from mpkspec.schema.validation import describe, validate
+from mpkspec.schema.yaml_tree import BROKEN, Node, parse_yaml
+
+CONTEXT_PARAM = "max_position_embeddings"
+
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    sources: tuple[Source, ...]  # the file itself, then each one that it extends
+    overrides: tuple[str, ...]
+    model_type: str | None
+    checkpoint: Path | str | None
+    params: Mapping[str, Param]
+    functions: Mapping[str, Function | None]
+    blocks: Mapping[str, Steps]
+    model: Steps
+    model_span: Span
+    ties: tuple[Node, ...]
+    config: ConfigRules
+    weights: WeightRules
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: param.value for name, param in self.params.items()}
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a sequence may have, unless the user says otherwise."""
+        return int(self.values.get(CONTEXT_PARAM) or limits.SIZE)
+
+
+def shipped_specs() -> dict[str, Path]:
+    """Models and families, by name."""
+    return {path.stem: path for path in sorted(shipped("specs").rglob("*.yaml"))}
+
+
+def _open(reference: str, beside: Path, extender: Path | None = None) -> Source:
+    """A file wins over a shipped spec of the same name, unless it is the one that extends it."""
+    path, names = beside / Path(reference).expanduser(), shipped_specs()
+    try:
+        is_file = path.exists() and not path.is_dir()
+    except OSError:
+        is_file = False
+    if is_file and not (reference in names and path == extender):
+        name = path.name if path.resolve().is_relative_to(shipped("specs").resolve()) else str(path)
+        return Source(name, read_text(path, limits.SPEC_BYTES), path)
+    if reference not in names:
+        raise FileNotFoundError(suggest(reference, names, "shipped specs"))
+    path = names[reference]
+    return Source(path.name, read_text(path, limits.SPEC_BYTES), path)
+
+
+def _read_document(source: Source, report: Report) -> Node:
+    root = parse_yaml(source, report)
+    if not isinstance(root.value, dict):
+        message = "a spec is a mapping, but this is " + describe(root.plain())
+        message = "this spec is empty" if root.value is None else message
+        raise spec_error("value", root.span, message, "start with `extends: llama`, or `model:`")
+    # A section whose lines are all commented out reads as null.
+    sections = {k: v for k, v in root.value.items() if v.value is not None or v.span.text}
+    version = sections.pop("version", None)
+    if version and version.span.text.strip("'\"") not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+        message = f"this mpkspec reads version {FORMAT_VERSION}, not {describe(version.plain())}"
+        raise spec_error("version", version.span, message, "upgrade mpkspec, or correct the number")
+    root = Node(sections, root.span)
+    with report.catching():
+        validate(Document, root)
+    return root
+
+
+def _read_chain(reference: str, report: Report) -> list[Node]:
+    try:
+        chain = [_read_document(_open(reference, Path()), report)]
+    except FileNotFoundError as error:
+        raise InputError(f"`{reference}` is neither a file nor a shipped spec; {error}") from None
+    while (parent := chain[-1].get("extends")) and parent.value is not None:
+        path = parent.span.source.path
+        if not isinstance(parent.value, str) or path is None:
+            raise already_reported()
+        try:
+            source = _open(parent.value, path.parent, path)
+        except FileNotFoundError as error:
+            message = f"`{parent.value}` is neither a file nor a shipped spec"
+            raise spec_error("extends", parent.span, message, str(error)) from None
+        seen = {root.span.source.path.resolve() for root in chain if root.span.source.path}
+        if source.path and source.path.resolve() in seen:
+            raise spec_error("cycle", parent.span, "this spec extends itself", "break the circle")
+        if len(chain) >= limits.EXTENDS_DEPTH:
+            message = f"`extends` goes more than {limits.EXTENDS_DEPTH} files deep"
+            raise spec_error("limit", parent.span, message, "merge some of the files")
+        chain.append(_read_document(source, report))
+    return chain
+
+
+def _words(node: Node) -> set[str]:
+    if isinstance(node.value, dict | list):
+        items = node.value.values() if isinstance(node.value, dict) else node.value
+        return {word for item in items for word in _words(item)}
+    return set(re.findall(r"\w+", node.span.text if node.value is BROKEN else str(node.value)))
+
+
+def _merge_params(chain: list[Node], overrides: Sequence[str], report: Report) -> dict[str, Node]:
+    users = [node for root in chain for key, node in root.value.items() if key != "config"]
+    used = {CONTEXT_PARAM}.union(*map(_words, users))
+    params: dict[str, Node] = {}
+    for root in reversed(chain):
+        inherited = dict(params)
+        for name, node in root.entries("params").items():
+            with report.catching():
+                check_name(name, node.key_span, "param")
+                # Overriding a param that does not exist would otherwise do nothing, silently.
+                if root.get("extends") and name not in inherited and name not in used:
+                    raise unknown_param(name, node.key_span, inherited)
+                params[name] = override(name, params.get(name), node, report)
+    for text in overrides:
+        with report.catching():
+            name, node = parse_override(Source("--set", text), params, report)
+            params[name] = override(name, params[name], node, report)
+    return params
+
+
+def _merge_functions(chain: list[Node], report: Report) -> dict[str, Function | None]:
+    functions: dict[str, Function | None] = {}
+    for root in reversed(chain):
+        for signature, body in root.entries("functions").items():
+            name = signature.partition("(")[0].strip()
+            functions[name] = None
+            with report.catching():
+                match = re.fullmatch(r"[^()]*\(([^()]*)\)", signature)
+                if not match or not isinstance(body.value, str | int | float):
+                    help = "write `name(a, b): EXPRESSION`"
+                    raise spec_error("function", body.key_span, "this is not a function", help)
+                arguments = tuple(word.strip() for word in match[1].split(",") if match[1].strip())
+                for word in (name, *arguments):
+                    check_name(word, body.key_span, "function or argument")
+                parse_expression(str(body.value), body.span)
+                functions[name] = Function(arguments, body)
+    return functions
+
+
+def _merge_blocks(chain: list[Node], model: Steps, report: Report) -> dict[str, Steps]:
+    nodes = [(root, *entry) for root in reversed(chain) for entry in root.entries("blocks").items()]
+    blocks = {name: parse_steps(node, report) for _, name, node in nodes}
+    steps = [step for body in (model, *blocks.values()) for step in every_step(body)]
+    used = {step.block for step in steps if isinstance(step, Use)}
+    inherited = {name for root, name, _ in nodes if root is not chain[0]}
+    if chain[1:] and not any(isinstance(step, Unreadable) for step in steps):
+        for name, node in chain[0].entries("blocks").items():
+            if name not in used | inherited:
+                message = f"nothing uses the block `{name}`, and it replaces none"
+                report.error("unused", node.key_span, message, suggest(name, inherited, "blocks"))
+    return blocks
+
+
+def _merge_rules(chain: list[Node], section: str) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for root in reversed(chain):
+        for key, node in root.entries(section).items():
+            old, new = merged.get(key), node.plain()
+            merged[key] = new if old is None else old | new if isinstance(new, dict) else old + new
+    return merged
+
+
+def _last_given(chain: list[Node], key: str) -> Node | None:
+    return next((node for root in chain if (node := root.get(key))), None)
+
+
+def _checkpoint(node: Node | None) -> Path | str | None:
+    """A folder beside the file that names it, or else the text: a Hub id or `random`."""
+    if node is None or not isinstance(node.value, str) or node.span.source.path is None:
+        return None
+    path = node.span.source.path.parent / Path(node.value).expanduser()
+    is_path = node.value.startswith((".", "/", "~")) or (len(node.value) < 200 and path.exists())
+    return path if is_path else node.value
+
+
+def _check_context(params: Mapping[str, Param], report: Report) -> None:
+    param = params.get(CONTEXT_PARAM)
+    if param is None or param.value is None or param.value is BROKEN:
+        return
+    if type(param.value) not in (int, float) or not 1 <= param.value <= limits.SIZE:
+        message = f"`{CONTEXT_PARAM}` must be from 1 to {limits.SIZE:,}"
+        report.error("value", param.node.span, message, "give the longest sequence, in tokens")
+
+
+def load_spec(reference: str | Path, overrides: Overrides, report: Report) -> Spec:
+    """Reports what it can and carries on, so the result is sound only if `report` stays empty."""
+    if isinstance(overrides, Mapping):
+        overrides = [f"{name}={json.dumps(value, default=str)}" for name, value in overrides.items()]
+    chain: list[Node] = []
+    with report.catching():
+        chain = _read_chain(str(reference), report)
+    shapes_valid = not report
+    model_node = _last_given(chain, "model")
+    if model_node is None:
+        if shapes_valid:
+            help = "add `model:` with its steps, or `extends:` with a family"
+            report.error("missing-model", chain[0].span, "this spec has no steps", help)
+        report.raise_any()
+    assert model_node is not None
+    model = parse_steps(model_node, report)
+    params = resolve_params(_merge_params(chain, overrides, report), report)
+    _check_context(params, report)
+    model_type = _last_given(chain, "model_type")
+    return Spec(
+        name=Path(chain[0].span.source.name).stem,
+        sources=tuple(root.span.source for root in chain),
+        overrides=tuple(overrides),
+        model_type=model_type.value if model_type else None,
+        checkpoint=_checkpoint(_last_given(chain, "checkpoint")),
+        params=params,
+        functions=_merge_functions(chain, report),
+        blocks=_merge_blocks(chain, model, report),
+        model=model,
+        model_span=model_node.key_span,
+        ties=tuple(tie for root in reversed(chain) if (tie := root.entries("weights").get("tie"))),
+        config=ConfigRules(**_merge_rules(chain, "config") if shapes_valid else {}),
+        weights=WeightRules(**_merge_rules(chain, "weights") if shapes_valid else {}),
+    )

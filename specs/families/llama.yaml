@@ -1,0 +1,62 @@
+# Llama 2 and 3, SmolLM2, and the blocks that other decoder families start from.
+version: 1
+model_type: llama
+params:
+  vocab_size: 32000
+  hidden_size: 4096
+  intermediate_size: 11008
+  num_hidden_layers: 32
+  num_attention_heads: 32
+  num_key_value_heads: {default: num_attention_heads}
+  head_dim: {default: hidden_size // num_attention_heads}
+  hidden_act: silu
+  max_position_embeddings: 2048
+  rms_norm_eps: 1e-6
+  tie_word_embeddings: false
+  attention_bias: false
+  mlp_bias: false
+  rope_parameters: {rope_type: default, rope_theta: 10000}
+config:
+  aliases:
+    rope_scaling: rope_parameters
+    rope_scaling.type: rope_parameters.rope_type
+    rope_parameters.type: rope_parameters.rope_type
+    rope_theta: rope_parameters.rope_theta
+  require: {rope_interleaved: false}
+functions:
+  act(t): activation(hidden_act, t)
+weights:
+  tie: {lm_head: model.embed_tokens, if: tie_word_embeddings}
+  ignore: ["*.rotary_emb.inv_freq"]
+blocks:
+  # These two read h, and leave their result in `out`.
+  attention:
+    - q: {op: linear, in: h, weight: q_proj, size: q_size, bias: attention_bias}
+    - k: {op: linear, in: h, weight: k_proj, size: kv_size, bias: attention_bias}
+    - v: {op: linear, in: h, weight: v_proj, size: kv_size, bias: attention_bias}
+    - use: qk_norm
+    - q: {op: rope, in: q, head_dim: head_dim, frequencies: rope_parameters}
+    - k: {op: rope, in: k, head_dim: head_dim, frequencies: rope_parameters}
+    - a: {op: attention, q: q, k: k, v: v, head_dim: head_dim}
+    - out: {op: linear, in: a, weight: o_proj, size: hidden_size, bias: attention_bias}
+  mlp:
+    - gate: {op: linear, in: h, weight: gate_proj, size: intermediate_size, bias: mlp_bias}
+    - up: {op: linear, in: h, weight: up_proj, size: intermediate_size, bias: mlp_bias}
+    - out: {op: linear, in: act(gate) * up, weight: down_proj, size: hidden_size, bias: mlp_bias}
+  qk_norm: []
+model:
+  - x: {op: embed, in: tokens, weight: model.embed_tokens, rows: vocab_size, size: hidden_size}
+  - repeat: num_hidden_layers
+    prefix: model.layers.$layer
+    let:
+      q_size: num_attention_heads * head_dim
+      kv_size: num_key_value_heads * head_dim
+    steps:
+      - h: {op: rms_norm, in: x, weight: input_layernorm, eps: rms_norm_eps}
+      - {use: attention, prefix: self_attn}
+      - x: x + out
+      - h: {op: rms_norm, in: x, weight: post_attention_layernorm, eps: rms_norm_eps}
+      - {use: mlp, prefix: mlp}
+      - x: x + out
+  - h: {op: rms_norm, in: x, weight: model.norm, eps: rms_norm_eps}
+  - logits: {op: linear, in: h, weight: lm_head, size: vocab_size}
