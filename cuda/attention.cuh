@@ -1,0 +1,201 @@
+// Causal attention of one query head at a time, on tensor cores, with fused q, k and v expressions.
+//
+// Earlier steps' keys and values arrive through the ring. This step's never leave the SM on their way
+// to the scores: each task works them out itself, and the first head of a group appends them to the cache.
+#pragma once
+#include "span.cuh"
+
+// One warp's running softmax over the slabs that it is dealt. The step's rows are mma's eight columns.
+template <int DIMS>
+struct Softmax {
+  static constexpr int STEPS = DIMS / 16, COLUMNS = ROWS > 1 ? 2 : 1;  // query rows that a lane follows
+  u32 query[STEPS][2];
+  float top[COLUMNS], total[COLUMNS];  // the largest score, and this lane's share of the weights' sum
+  float sums[STEPS][4];                // [dim, row]
+
+  INLINE void begin(const bf16 (*queries)[DIMS + 8]) {
+    const u32* pairs = reinterpret_cast<const u32*>(queries[lane_id() / 4 % ROWS]) + lane_id() % 4;
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) {
+      query[s][0] = pairs[s * 8], query[s][1] = pairs[s * 8 + 4];
+      sums[s][0] = sums[s][1] = sums[s][2] = sums[s][3] = 0.0f;
+    }
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) top[c] = minus_infinity(), total[c] = 0.0f;
+  }
+
+  // The slab holds `tokens` tokens. When `causal`, row r sees those up to r. Slots past them hold anything.
+  INLINE void fold(const uint4* slab, int tokens, bool causal, float scale_log2) {
+    const int lane = lane_id(), pair = lane % 4 * 2;
+    float even[4] = {}, odd[4] = {};
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) mma(s % 2 ? odd : even, slab[s * 32 + lane], query[s][0], query[s][1]);
+
+    float weights[4] = {}, rescale[COLUMNS];
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+      const int visible = causal ? min(tokens, pair + c + 1) : tokens;
+      const float low = lane / 4 < visible ? (even[c] + odd[c]) * scale_log2 : minus_infinity();
+      const float high = lane / 4 + 8 < visible ? (even[c + 2] + odd[c + 2]) * scale_log2 : minus_infinity();
+      float best = fmaxf(top[c], fmaxf(low, high));
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
+      weights[c] = fast_exp2(low - best), weights[c + 2] = fast_exp2(high - best);
+      rescale[c] = fast_exp2(top[c] - best);
+      top[c] = best, total[c] = total[c] * rescale[c] + weights[c] + weights[c + 2];
+    }
+
+    const u32 low = transpose_8x8(pack_bf16(weights[0], weights[1])), high = transpose_8x8(pack_bf16(weights[2], weights[3]));
+    // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
+    auto mask = [&](int token) { return (token < tokens ? 0xFFFFu : 0u) | (token + 1 < tokens ? 0xFFFF0000u : 0u); };
+    const u32 low_mask = mask(pair), high_mask = mask(pair + 8);
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) {
+      uint4 values = slab[(STEPS + s) * 32 + lane];
+      values.x &= low_mask, values.y &= low_mask, values.z &= high_mask, values.w &= high_mask;
+#pragma unroll
+      for (int c = 0; c < COLUMNS; c++) sums[s][c] *= rescale[c], sums[s][c + 2] *= rescale[c];
+      mma(sums[s], values, low, high);
+    }
+  }
+};
+
+// Shape gives:
+//   head_dim
+//   group            query heads to a KV head
+//   tile_slabs       slabs in a tile of the ring
+//   merge_dims       dims whose sums the warps merge in one pass
+//   packet, packets  how a lane holds a head's columns (see Span)
+template <class Shape>
+struct Attention {
+  static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16), MERGE_DIMS = Shape::merge_dims;
+  static constexpr int SLAB = 2 * SLAB_TOKENS * DIMS;  // elements
+  using HeadSpan = Span<32, Shape::packet, Shape::packets>;
+  static_assert(ROWS <= 8 && HeadSpan::COLUMNS >= DIMS && Shape::tile_slabs * SLAB * sizeof(bf16) <= TILE_BYTES);
+
+  struct Scratch {
+    bf16 fresh[SLAB];  // this step's keys and values
+    bf16 queries[ROWS][DIMS + 8];
+    float swap[WARPS][HeadSpan::COLUMNS];
+    float top[WARPS][ROWS], total[WARPS][ROWS], sums[WARPS][ROWS][MERGE_DIMS];
+  };
+
+  Worker& worker;
+  Scratch& scratch;
+  u64 cache_bytes;  // from the start of a page
+  float scale_log2;
+  Softmax<DIMS> softmax;
+
+  // The slab of the cache that this head must append `row` to, if any.
+  INLINE bf16* slab_to_append(int head, int row) const {
+    if (head % Shape::group || row >= worker.live_rows()) return nullptr;
+    const u32 position = control.sequence.position + row;
+    char* page = worker.launch.kv + worker.launch.page_table[position / PAGE_TOKENS] * PAGE_BYTES;
+    const int slab = (head / Shape::group * PAGE_TOKENS + position % PAGE_TOKENS) / SLAB_TOKENS;
+    return reinterpret_cast<bf16*>(page + cache_bytes) + slab * SLAB;
+  }
+
+  template <class Expression, class Index>
+  INLINE void keep(int head, int row, Expression expression, Index index) {
+    bf16* cached = slab_to_append(head, row);
+    const HeadSpan span{row, head / Shape::group * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
+    const auto values = expression(span);
+    const u32 slot = (control.sequence.position + row) % SLAB_TOKENS;
+#pragma unroll
+    for (int i = 0; i < HeadSpan::N; i++)
+      if (int dim = span.offset(i); dim < DIMS) {
+        assign(scratch.fresh[index(row, dim)], span.masked(values, i));
+        if (cached) assign(cached[index(slot, dim)], span.masked(values, i));
+      }
+  }
+
+  // A warp for each of q, k and v of each row.
+  template <class Query, class Key, class Value>
+  INLINE void prepare(int head, Query query, Key key, Value value) {
+#pragma unroll 1
+    for (int job = warp_id(); job < 3 * ROWS; job += WARPS) {
+      const int row = job % ROWS;
+      if (job / ROWS == 0) {
+        const HeadSpan span{row, head * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
+        const auto values = query(span);
+#pragma unroll
+        for (int i = 0; i < HeadSpan::N; i++)
+          if (span.offset(i) < DIMS) assign(scratch.queries[row][span.offset(i)], span.masked(values, i));
+      } else if (job / ROWS == 1) {
+        keep(head, row, key, [](u32 token, u32 dim) { return key_index(token, dim); });
+      } else {
+        keep(head, row, value, [](u32 token, u32 dim) { return value_index(token, dim, DIMS); });
+      }
+    }
+    worker.wait();
+    sync_workers();
+  }
+
+  // Slabs are dealt to the warps in turn, the fresh one last.
+  INLINE void attend() {
+    const int history = control.sequence.position, slabs = ceil_div(history, SLAB_TOKENS);
+    softmax.begin(scratch.queries);
+#pragma unroll 1
+    for (int first = 0; first < slabs + Shape::tile_slabs; first += Shape::tile_slabs) {
+      const bool fresh = first >= slabs;
+      const int own = first + u32(warp_id() - first) % WARPS;
+      const uint4* slab = reinterpret_cast<const uint4*>(scratch.fresh);
+      if (!fresh) slab = worker.take_tile() + (own - first) * (SLAB / 8);
+      if (fresh ? warp_id() == slabs % WARPS : own < min(first + Shape::tile_slabs, slabs))
+        softmax.fold(slab, fresh ? worker.live_rows() : history - own * SLAB_TOKENS, fresh, scale_log2);
+      if (!fresh) worker.free_tile();
+    }
+  }
+
+  INLINE float merged(int row, int dim) const {
+    float best = minus_infinity(), total = 0.0f, sum = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) best = fmaxf(best, scratch.top[warp][row]);
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+      const float weight = fast_exp2(scratch.top[warp][row] - best);
+      total += weight * scratch.total[warp][row], sum += weight * scratch.sums[warp][row][dim];
+    }
+    return __fdividef(sum, total);
+  }
+
+  template <class Output>
+  INLINE void merge(int head, Output output) {
+    const int lane = lane_id(), warp = warp_id(), pair = lane % 4 * 2;
+#pragma unroll
+    for (int c = 0; c < softmax.COLUMNS; c++) {
+      float total = softmax.total[c];
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+      if (lane < 4 && pair + c < ROWS) scratch.top[warp][pair + c] = softmax.top[c], scratch.total[warp][pair + c] = total;
+    }
+#pragma unroll
+    for (int start = 0; start < DIMS; start += MERGE_DIMS) {
+      if (start) sync_workers();  // the last pass has been read
+#pragma unroll
+      for (int dim = start; dim < smaller(start + MERGE_DIMS, DIMS); dim += 16)
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          if (int row = pair + i % 2; row < ROWS)
+            scratch.sums[warp][row][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
+      sync_workers();
+#pragma unroll 1
+      for (int i = threadIdx.x; i < ROWS * MERGE_DIMS; i += WORKERS)
+        if (int row = i / MERGE_DIMS, dim = i % MERGE_DIMS; start + dim < HEAD_DIM)
+          assign(output[row][head * HEAD_DIM + start + dim], merged(row, dim));
+    }
+  }
+};
+
+template <class Shape, class Output, class Query, class Key, class Value>
+INLINE void attention(Worker& worker, u64 cache_bytes, float scale, Output output, Query query, Key key, Value value) {
+  using A = Attention<Shape>;
+  A self{worker, worker.scratch<typename A::Scratch>(), cache_bytes, scale * 1.442695041f};
+#pragma unroll 1
+  for (int head = worker.task().first, last = worker.task().last; head < last; head++) {
+    self.prepare(head, query, key, value);
+    self.attend();
+    self.merge(head, output);
+  }
+  worker.publish();
+}

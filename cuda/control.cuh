@@ -1,0 +1,41 @@
+// The shared memory through which an SM's workers and its loader meet.
+#pragma once
+#include "ptx.cuh"
+
+struct Control {
+  Mbarrier full[RING_SLOTS];   // a tile has landed
+  Mbarrier empty[RING_SLOTS];  // every worker warp is done with it
+  Task task[2];                // the running task and the next
+  Sequence sequence;           // this step's position and tokens
+  u32 steps_opened;            // steps whose `sequence` the workers have published
+  u32 steps_noted;             // steps whose `sequence` the loader has read
+  u32 stop;                    // the workers have left
+};
+
+static_assert(sizeof(Control) <= CONTROL_BYTES);
+
+__shared__ Control control;
+extern __shared__ __align__(128) char tiles_and_scratch[];
+
+// A place in the ring of tiles. The parity flips on each lap.
+struct RingCursor {
+  u32 slot = 0, parity = 0;
+
+  INLINE char* tile() const { return tiles_and_scratch + slot * TILE_BYTES; }
+  INLINE void advance() {
+    if (++slot == RING_SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
+// Reads the clock on every 32nd poll only, so that short waits never pay for it.
+struct Deadline {
+  u64 allowed_ns, ends_ns = 0;
+  u32 polls = 0;
+
+  INLINE bool missed() {
+    if (++polls % 32) return false;
+    u64 now = now_ns();
+    if (!ends_ns) ends_ns = now + allowed_ns;
+    return now > ends_ns;
+  }
+};

@@ -1,0 +1,135 @@
+// The one thread that keeps an SM's ring full, running ahead of the workers across tasks and steps.
+#pragma once
+#include "control.cuh"
+
+// Pulls weights that the ring has no room for yet into L2, so that memory stays busy through a hand-off.
+struct Prefetcher {
+  u32 index = 0;       // the task that `next` lies in
+  const char* next = nullptr;
+  u64 left_bytes = 0;  // in that task
+  int lead_bytes = 0;  // past the last tile sent
+};
+
+struct Loader {
+  const Launch& launch;
+  const u32 queue_first, queue_last;
+  u32 step = 0, steps_noted = 0, position = 0, in_flight = 0;
+  bool stopped = false;
+  RingCursor head, oldest;  // the next tile to send, and the oldest that may not have landed
+  Prefetcher ahead;
+
+  INLINE u32 after(u32 index) const { return index + 1 == queue_last ? queue_first : index + 1; }
+
+  INLINE const char* matrix_start(const Fetch& fetch) const {
+    return launch.weights + u64(fetch.offset) * ALIGN_BYTES + u64(fetch.first) * fetch.unit_bytes;
+  }
+
+  INLINE static u64 matrix_bytes(const Fetch& fetch) {
+    return fetch.source == FETCH_MATRIX ? u64(fetch.last - fetch.first) * fetch.unit_bytes : 0;
+  }
+
+  // The loader's waits on the workers need no deadline of their own: the workers' deadlines end in `stop`.
+  INLINE bool told_to_stop() { return stopped = stopped || *reinterpret_cast<volatile u32*>(&control.stop); }
+
+  INLINE void retire_oldest() {
+    for (Deadline deadline{launch.deadline_ns}; !control.full[oldest.slot].try_wait(oldest.parity);)
+      if (deadline.missed()) break;  // the workers miss the same tile, and report it
+    oldest.advance();
+    in_flight--;
+  }
+
+  INLINE void prefetch_tile() {
+    if (!ahead.left_bytes) {
+      ahead.index = after(ahead.index);
+      Fetch fetch = launch.fetches[ahead.index];
+      ahead.next = matrix_start(fetch), ahead.left_bytes = matrix_bytes(fetch);
+      if (!ahead.left_bytes) return;
+    }
+    u32 bytes = min(ahead.left_bytes, u64(TILE_BYTES));
+    prefetch_to_l2(ahead.next, bytes);
+    ahead.next += bytes, ahead.left_bytes -= bytes, ahead.lead_bytes += bytes;
+  }
+
+  INLINE void await_free_slot() {
+    Mbarrier& empty = control.empty[head.slot];
+    // Prefetches are paced at about the SM's share of the bandwidth, or they would delay hand-offs.
+    for (u32 due = clock() + launch.prefetch_gap_cycles / 2; !empty.test(head.parity ^ 1) && !told_to_stop();)
+      if (ahead.lead_bytes < int(launch.prefetch_bytes) && int(u32(clock()) - due) >= 0) {
+        prefetch_tile();
+        due = clock() + launch.prefetch_gap_cycles;
+      }
+  }
+
+  INLINE void send(const char* source, u32 bytes, u64 policy) {
+    if (in_flight == launch.tiles_in_flight) retire_oldest();
+    await_free_slot();
+    if (stopped) return;
+    control.full[head.slot].arrive_expecting(bytes);
+    bulk_copy(head.tile(), source, bytes, control.full[head.slot], policy);
+    head.advance();
+    in_flight++;
+  }
+
+  // The order that product() takes tiles in: groups of blocks, panels of depth, blocks, tiles.
+  INLINE void send_matrix(const Fetch& fetch, u32 index) {
+    const char* start = matrix_start(fetch);
+    const u32 blocks = fetch.last - fetch.first;
+    const u64 policy = evict_first_policy(), total_bytes = matrix_bytes(fetch);
+    u64 sent_bytes = 0;
+    for (u32 group = 0; group < blocks && !stopped; group += fetch.group)
+      for (u32 panel = 0; panel < fetch.unit_bytes; panel += fetch.chunk_bytes)
+        for (u32 block = group; block < min(group + fetch.group, blocks); block++)
+          for (u32 at = panel, end = min(panel + fetch.chunk_bytes, fetch.unit_bytes); at < end; at += TILE_BYTES) {
+            u32 bytes = min(end - at, TILE_BYTES);
+            send(start + u64(block) * fetch.unit_bytes + at, bytes, policy);
+            sent_bytes += bytes;
+            if ((ahead.lead_bytes -= bytes) <= 0) ahead = {index, start + sent_bytes, total_bytes - sent_bytes, 0};
+          }
+  }
+
+  // Learns this step's position. The workers acquired the end of the last step before they opened this
+  // one, and the fence carries that over to bulk copies, so every earlier token's KV can then be copied.
+  INLINE void note_step() {
+    if (steps_noted > step) return;
+    while (acquire_shared(&control.steps_opened) <= step)
+      if (told_to_stop()) return;
+    position = control.sequence.position;
+    fence_copies_from_global();
+    release_shared(&control.steps_noted, steps_noted = step + 1);
+  }
+
+  // The order that attention() takes tiles in: heads, then the slabs of earlier steps' tokens.
+  INLINE void send_history(const Fetch& fetch) {
+    note_step();
+    const u32 slab_bytes = fetch.unit_bytes / (PAGE_TOKENS / SLAB_TOKENS);
+    const u64 history_bytes = u64(ceil_div(position, SLAB_TOKENS)) * slab_bytes;
+    const u64 policy = evict_normal_policy();  // the other heads of the group read the same bytes
+    for (u32 head = fetch.first; head < fetch.last; head++) {
+      const char* in_page = launch.kv + u64(fetch.offset) * ALIGN_BYTES + head / fetch.group * fetch.unit_bytes;
+      u64 left_bytes = history_bytes;
+      for (u32 page = 0; left_bytes && !stopped; page++) {
+        const char* source = in_page + launch.page_table[page] * PAGE_BYTES;
+        for (u32 at = 0; at < fetch.unit_bytes && left_bytes; at += fetch.chunk_bytes) {
+          u32 bytes = min(left_bytes, u64(fetch.chunk_bytes));
+          send(source + at, bytes, policy);
+          left_bytes -= bytes;
+        }
+      }
+    }
+  }
+
+  INLINE void run() {
+    Fetch upcoming = launch.fetches[queue_first];
+    ahead.index = queue_last - 1;
+    for (; step < launch.max_steps && !stopped; step++) {
+      for (u32 index = queue_first; index < queue_last && !stopped; index++) {
+        const Fetch fetch = upcoming;
+        upcoming = launch.fetches[after(index)];
+        if (fetch.source == FETCH_MATRIX) send_matrix(fetch, index);
+        if (fetch.source == FETCH_HISTORY) send_history(fetch);
+      }
+      note_step();
+    }
+    while (in_flight) retire_oldest();  // a block may not end with copies into its shared memory pending
+  }
+};

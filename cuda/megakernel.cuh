@@ -1,0 +1,46 @@
+// The persistent kernel: one block on each SM, which walks its own list of tasks once a step.
+// The emitted source defines the constants and records that these headers use, before including them.
+#pragma once
+#include "attention.cuh"
+#include "loader.cuh"
+#include "product.cuh"
+#include "rowwise.cuh"
+#include "sample.cuh"
+
+template <class RunTask>
+INLINE void work(const Launch& launch, u32 queue_first, u32 queue_last, RunTask run_task) {
+  Worker worker{launch};
+  worker.request_task(queue_first);
+  worker.deliver_task(control.task[0]);
+  for (; worker.step < launch.max_steps; worker.step++) {
+#pragma unroll 1
+    for (worker.index = queue_first; worker.index < queue_last; worker.index++, worker.which ^= 1) {
+      if (worker.tracing() && worker.leads()) worker.record = {stamp_ns()};
+      worker.request_task(worker.index + 1 == queue_last ? queue_first : worker.index + 1);
+      if (worker.index == queue_first && !worker.open_step()) return;
+      worker.inputs_ready = false;
+      run_task(worker);
+      if (worker.failed) return;
+    }
+  }
+}
+
+template <class RunTask>
+INLINE void megakernel(const Launch& launch, RunTask run_task) {
+  const u32 queue_first = launch.queue_start[blockIdx.x], queue_last = launch.queue_start[blockIdx.x + 1];
+  if (queue_first == queue_last) return;
+  if (threadIdx.x < RING_SLOTS) {
+    control.full[threadIdx.x].init(1);
+    control.empty[threadIdx.x].init(WARPS);
+    fence_copies_to_shared();  // bulk copies must see the barriers initialised
+  }
+  if (threadIdx.x == 0) control.steps_opened = control.steps_noted = control.stop = 0;
+  __syncthreads();
+
+  if (warp_id() < WARPS) {
+    work(launch, queue_first, queue_last, run_task);
+    if (threadIdx.x == 0) release_shared(&control.stop, 1);
+  } else if (lane_id() == 0) {
+    Loader{launch, queue_first, queue_last}.run();
+  }
+}

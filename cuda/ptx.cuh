@@ -1,0 +1,186 @@
+// Thin wrappers over PTX instructions. No toolkit header is included, so NVRTC alone builds a kernel.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+struct bf16 {
+  unsigned short bits;
+};
+
+constexpr u32 ALL_LANES = 0xFFFFFFFFu;
+
+constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
+constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+INLINE int lane_id() { return threadIdx.x % 32; }
+INLINE int warp_id() { return threadIdx.x / 32; }
+INLINE float minus_infinity() { return __uint_as_float(0xFF800000u); }
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// ---- Numbers
+
+INLINE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+INLINE float to_float(float value) { return value; }
+INLINE float to_float(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+INLINE void assign(float& target, float value) { target = value; }
+INLINE void assign(bf16& target, float value) { target.bits = pack_bf16(value, 0.0f); }
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float warp_sum(float value) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+// ---- Time
+
+INLINE u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// The low word, which wraps every 4.3 s.
+INLINE u32 stamp_ns() {
+  u32 time;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(time));
+  return time;
+}
+
+// ---- Ordering
+
+INLINE u32 acquire_global(const u32* word) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+INLINE void release_increment(u32* word) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
+}
+
+INLINE u32 acquire_shared(const u32* word) {
+  u32 value;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(word)) : "memory");
+  return value;
+}
+
+INLINE void release_shared(u32* word, u32 value) {
+  asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(word)), "r"(value) : "memory");
+}
+
+INLINE u32 load_from_host(const u32* word) {
+  u32 value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+INLINE void store_to_host(u32* word, u32 value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+// Named barriers, in the form that lets warps arrive from different places in the code.
+template <int ID, int THREADS>
+INLINE void barrier() {
+  asm volatile("barrier.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+
+template <int ID, int THREADS>
+INLINE bool barrier_any(bool vote) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(u32(vote)), "n"(ID), "n"(THREADS) : "memory");
+  return any;
+}
+
+// ---- mbarriers and bulk copies
+
+struct Mbarrier {
+  u64 state;
+
+  INLINE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  INLINE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+  // Whether the phase of this parity has ended. Never blocks.
+  INLINE bool test(u32 parity) {
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return ended;
+  }
+  // As test, but the thread may sleep for a time that the hardware bounds.
+  INLINE bool try_wait(u32 parity) {
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+    return ended;
+  }
+};
+
+INLINE u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+INLINE u64 evict_normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+INLINE void bulk_copy(void* target, const void* source, u32 bytes, Mbarrier& landed, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(target)), "l"(source), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+               : "memory");
+}
+
+INLINE void prefetch_to_l2(const void* source, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
+INLINE void fence_copies_from_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+INLINE void fence_copies_to_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Tensor cores
+
+// sums [16, 8] += a [16, 16] x b [16, 8]. A lane holds sums (lane / 4, 2 * (lane % 4) + {0, 1}), then
+// the same two columns eight rows down.
+INLINE void mma(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high));
+}
+
+// Four 8 x 8 matrices; lane 8 * m + r gives the address of row r of matrix m.
+INLINE uint4 load_matrices(const bf16* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+  return m;
+}
+
+INLINE u32 transpose_8x8(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}

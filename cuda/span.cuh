@@ -1,0 +1,99 @@
+// A run of columns of one row, shared out over a team of threads: what an expression is evaluated on.
+#pragma once
+#include "packing.cuh"
+#include "values.cuh"
+#include "worker.cuh"
+
+template <class T, int N>
+struct alignas(sizeof(T) * N) Packet {
+  T at[N];
+};
+
+// TEAM threads (one, a warp or more) each hold PACKETS runs of PACKET adjacent columns. `first` is a
+// multiple of PACKET, and buffers are padded, so a packet that starts in range is safe to load whole.
+// Columns from `count` on hold anything: every sum and store masks them by index.
+template <int TEAM, int PACKET, int PACKETS>
+struct Span {
+  static constexpr int N = PACKET * PACKETS, COLUMNS = TEAM * N;
+  int row, first, count;
+  float* scratch;  // the team's own, for mean and swap
+
+  INLINE int offset(int i) const { return (i / PACKET * TEAM + threadIdx.x % TEAM) * PACKET + i % PACKET; }
+  INLINE bool holds(int i) const { return offset(i) < count; }
+
+  template <class T>
+  INLINE Values<N> load(const T* from) const {
+    Packet<T, PACKET> packets[PACKETS] = {};
+#pragma unroll
+    for (int p = 0; p < PACKETS; p++)
+      if (holds(p * PACKET)) packets[p] = *reinterpret_cast<const Packet<T, PACKET>*>(from + offset(p * PACKET));
+    Values<N> values;
+#pragma unroll
+    for (int i = 0; i < N; i++) values.at[i] = to_float(packets[i / PACKET].at[i % PACKET]);
+    return values;
+  }
+
+  template <class T, int STRIDE>
+  INLINE Values<N> read(Rows<T, STRIDE> buffer) const { return load(buffer[row] + first); }
+  // A weight with an entry for each column, and one that every group of columns shares.
+  INLINE Values<N> vector(const float* weight) const { return load(weight + first); }
+  INLINE Values<N> group_vector(const float* weight) const { return load(weight); }
+  INLINE float position() const { return control.sequence.position + row; }
+
+  // The row of a packed matrix that this row's token names.
+  INLINE Values<N> lookup(const bf16* matrix, int padded_depth) const {
+    u32 token = control.sequence.token[row];
+    Values<N> values;
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      values.at[i] = holds(i) ? to_float(matrix[matrix_index(token, first + offset(i), padded_depth)]) : 0.0f;
+    return values;
+  }
+
+  template <class T, int STRIDE>
+  INLINE void write(Rows<T, STRIDE> buffer, const Values<N>& values) const {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      if (holds(i)) assign(buffer[row][first + offset(i)], values.at[i]);
+  }
+
+  INLINE float masked(const Values<N>& values, int i) const { return holds(i) ? values.at[i] : 0.0f; }
+
+  INLINE float thread_sum(const Values<N>& values) const {
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < N; i++) sum += masked(values, i);
+    return sum;
+  }
+
+  INLINE float mean(const Values<N>& values) const {
+    static_assert(TEAM == 32 || TEAM == WORKERS);
+    float sum = warp_sum(thread_sum(values));
+    if constexpr (TEAM == WORKERS) {
+      sync_workers();  // the last mean has been read
+      if (lane_id() == 0) scratch[warp_id()] = sum;
+      sync_workers();
+      sum = 0.0f;
+#pragma unroll
+      for (int warp = 0; warp < WARPS; warp++) sum += scratch[warp];
+    }
+    return sum * (1.0f / count);
+  }
+
+  // Exchanges columns DISTANCE apart within each run of 2 * DISTANCE, in the first LIMIT columns.
+  template <int DISTANCE, int LIMIT>
+  INLINE Values<N> swap(const Values<N>& values) const {
+    static_assert(TEAM == 32);
+    __syncwarp();  // the last swap has been read
+#pragma unroll
+    for (int i = 0; i < N; i++) scratch[offset(i)] = values.at[i];
+    __syncwarp();
+    Values<N> swapped;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      u32 own = offset(i);
+      swapped.at[i] = scratch[own >= LIMIT ? own : own / DISTANCE % 2 ? own - DISTANCE : own + DISTANCE];
+    }
+    return swapped;
+  }
+};

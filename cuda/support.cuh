@@ -1,0 +1,53 @@
+// Small kernels that run outside the token loop.
+#pragma once
+#include "packing.cuh"
+
+INLINE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE u64 grid_threads() { return u64(gridDim.x) * blockDim.x; }
+
+// Copies `rows` plain rows of a matrix to their packed places. A pack of several panes gives each
+// pane an equal share of every block.
+extern "C" __global__ void pack_rows(bf16* pack, const bf16* plain, u32 first_row, u32 rows, u32 depth, u32 pane, u32 panes) {
+  const u32 share = BLOCK_ROWS / panes;
+  for (u32 i = grid_thread(); i < rows * depth; i += grid_threads()) {
+    const u32 row = first_row + i / depth, packed_row = row / share * BLOCK_ROWS + pane * share + row % share;
+    pack[matrix_index(packed_row, i % depth, round_up(depth, WARP_DEPTH))] = plain[i];
+  }
+}
+
+INLINE u32 scramble(u32 x) {
+  x = (x ^ x >> 16) * 0x9E3779B1u;
+  x = (x ^ x >> 15) * 0x85EBCA77u;
+  return x ^ x >> 16;
+}
+
+// The same bits as RandomWeights in mpkspec/checkpoint/random_weights.py.
+extern "C" __global__ void random_rows(bf16* plain, u32 first_row, u32 rows, u32 depth, u32 key, float step) {
+  for (u32 i = grid_thread(); i < rows * depth; i += grid_threads())
+    assign(plain[i], float(int(scramble(scramble(key + first_row + i / depth) ^ i % depth)) >> 8) * step);
+}
+
+extern "C" __global__ void fill_with_noise(u32* words, u64 count) {
+  for (u64 i = grid_thread(); i < count; i += grid_threads()) words[i] = scramble(i);
+}
+
+// Reads a buffer once, for the bandwidth that the floor is computed from. `count` is a multiple of
+// 4 * blockDim.x, and the grid covers it.
+extern "C" __global__ void stream_read(const uint4* data, u32* sink) {
+  const uint4* own = data + u64(blockIdx.x) * blockDim.x * 4 + threadIdx.x;
+  u32 mixed = 0;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const uint4 words = own[i * blockDim.x];
+    mixed ^= words.x ^ words.y ^ words.z ^ words.w;
+  }
+  if (mixed == 0x5EED5EEDu) *sink = mixed;  // keeps the loads alive
+}
+
+// The smallest step that %globaltimer is seen to take.
+extern "C" __global__ void measure_tick(u32* tick_ns) {
+  u32 smallest = ~0u, last = stamp_ns();
+  for (int changes = 0; changes < 64;)
+    if (const u32 now = stamp_ns(); now != last) smallest = min(smallest, now - last), last = now, changes++;
+  *tick_ns = smallest;
+}

@@ -1,0 +1,142 @@
+// The warps that run an SM's tasks: waiting for events, taking tiles from the ring, publishing, tracing.
+#pragma once
+#include "control.cuh"
+
+constexpr int WORKERS = WARPS * 32;
+constexpr int LEAD_WARP = WARPS - 1;  // polls, signals and keeps the trace; epilogues use the first warps
+constexpr int TASK_WORDS = sizeof(Task) / 4;
+
+INLINE void sync_workers() { barrier<1, WORKERS>(); }
+
+// An activation: [ROWS, STRIDE] in global memory.
+template <class T, int STRIDE>
+struct Rows {
+  T* data;
+  INLINE T* operator[](int row) const { return data + row * STRIDE; }
+};
+
+// After a missed deadline a task runs to its end on whatever is in memory and publishes nothing. Task
+// bodies so need no early exit, and every barrier is still reached by all.
+struct Worker {
+  const Launch& launch;
+  u32 step = 0;   // within this launch
+  u32 index = 0;  // of the running task in launch.tasks
+  u32 which = 0;  // of control.task
+  bool failed = false, inputs_ready = false;
+  RingCursor ring;
+  TaskRecord record;
+  u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
+
+  INLINE const Task& task() const { return control.task[which]; }
+  INLINE bool leads() const { return threadIdx.x == LEAD_WARP * 32; }
+  INLINE bool tracing() const { return launch.traced_steps; }
+  INLINE u32 trace_slot() const { return (launch.steps_before + step) % launch.traced_steps; }
+  INLINE int live_rows() const { return min(control.sequence.pending, ROWS); }
+
+  // ---- Operands
+
+  INLINE u64 operand_bytes(int slot) const { return u64(task().operand[slot]) * ALIGN_BYTES; }
+
+  template <class T, int STRIDE>
+  INLINE Rows<T, STRIDE> activation(int slot) const {
+    return {reinterpret_cast<T*>(launch.activations + operand_bytes(slot))};
+  }
+
+  template <class T>
+  INLINE const T* weight(int slot) const { return reinterpret_cast<const T*>(launch.weights + operand_bytes(slot)); }
+
+  template <class Scratch>
+  INLINE Scratch& scratch() const {
+    static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the core's scratch_bytes() is too small");
+    return *reinterpret_cast<Scratch*>(tiles_and_scratch + RING_SLOTS * TILE_BYTES);
+  }
+
+  // ---- Waiting
+
+  INLINE void fail(u32 cause, u32 event = 0, u32 expected = 0, u32 seen = 0) {
+    if (!failed) launch.faults[blockIdx.x] = {cause, step, index, event, expected, seen};
+    failed = true;
+  }
+
+  // Counters are never reset within a launch: an event's target grows with the step.
+  INLINE void await_event(u32 event, u32 expected) {
+    const u32* counter = launch.events + event * EVENT_WORDS;
+    Deadline deadline{launch.deadline_ns};
+    for (u32 seen; int((seen = acquire_global(counter)) - expected) < 0;)
+      if (deadline.missed()) return fail(FAULT_EVENT, event, expected, seen);
+  }
+
+  // Returns once the task's inputs may be read. A body calls it after loading what never changes; all
+  // calls but a thread's first do nothing. The barrier extends the leader's acquire to every worker.
+  INLINE void wait() {
+    if (inputs_ready) return;
+    inputs_ready = true;
+    if (leads() && task().wait_count) await_event(task().wait_event, task().wait_count * (step + 1));
+    failed = barrier_any<1, WORKERS>(failed);
+    if (tracing() && leads()) record.ready_ns = stamp_ns();
+  }
+
+  // ---- The ring. Every warp takes and frees every tile, in the order that the loader sends them.
+
+  INLINE const uint4* take_tile() {
+    Mbarrier& full = control.full[ring.slot];
+    if (!full.test(ring.parity)) {
+      bool timed = tracing() && warp_id() == LEAD_WARP;
+      if (timed) record.starved_ns -= stamp_ns();
+      for (Deadline deadline{launch.deadline_ns}; !failed && !full.try_wait(ring.parity);)
+        if (deadline.missed()) fail(FAULT_RING);
+      if (timed) record.starved_ns += stamp_ns();
+    }
+    return reinterpret_cast<const uint4*>(ring.tile());
+  }
+
+  INLINE void free_tile() {
+    __syncwarp();
+    if (lane_id() == 0) control.empty[ring.slot].arrive();
+    ring.advance();
+  }
+
+  // ---- From task to task. A descriptor travels through registers while the task before it runs.
+
+  INLINE void request_task(u32 wanted) {
+#pragma unroll
+    for (int i = 0; i * WORKERS < TASK_WORDS; i++)
+      if (int word = i * WORKERS + threadIdx.x; word < TASK_WORDS)
+        next_task[i] = reinterpret_cast<const u32*>(launch.tasks + wanted)[word];
+  }
+
+  INLINE void deliver_task(Task& target) const {
+#pragma unroll
+    for (int i = 0; i * WORKERS < TASK_WORDS; i++)
+      if (int word = i * WORKERS + threadIdx.x; word < TASK_WORDS) reinterpret_cast<u32*>(&target)[word] = next_task[i];
+  }
+
+  // Every body calls this once. The barrier puts all workers' stores before the leader's release.
+  INLINE void publish() {
+    wait();
+    deliver_task(control.task[which ^ 1]);
+    failed = barrier_any<1, WORKERS>(failed);
+    if (warp_id() != LEAD_WARP || failed) return;
+    if (tracing()) record.ended_ns = stamp_ns();
+#pragma unroll 1
+    for (u32 i = lane_id(); i < task().signal_count; i += 32)
+      release_increment(launch.events + task().signal[i] * EVENT_WORDS);
+    if (tracing() && leads()) launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
+  }
+
+  // Waits for the step before to end everywhere, and shares the new position and tokens with this
+  // SM. Returns whether there is work to do.
+  INLINE bool open_step() {
+    if (leads()) {
+      for (Deadline deadline{launch.deadline_ns}; !failed && acquire_shared(&control.steps_noted) < step;)
+        if (deadline.missed()) fail(FAULT_RING);
+      await_event(STEP_EVENT, step);
+      if (!failed) {
+        control.sequence = *launch.sequence;
+        release_shared(&control.steps_opened, step + 1);
+      }
+    }
+    failed = barrier_any<1, WORKERS>(failed);
+    return !failed && control.sequence.pending;
+  }
+};
