@@ -8,6 +8,11 @@ struct ProductInput {
   Values<N> operand, terms[MEANS ? MEANS : 1];
 };
 
+template <int N, class... Terms>
+INLINE ProductInput<N, sizeof...(Terms)> product_input(const Values<N>& operand, const Terms&... terms) {
+  return {operand, {terms...}};
+}
+
 // What the output expression gets for one column of one row.
 template <int PANES, int MEANS>
 struct ProductResult {

@@ -11,3 +11,6 @@ DEFAULTS_DEPTH = 6  # of params computed from computed params
 REPEAT = 1_024
 STEPS = 50_000  # with repeats unrolled
 SIZE = 1 << 24  # of a value or a context: float32 holds every index below it exactly
+HEAD_DIM = 256  # 16 tokens of a head's keys and values fill one tile of the ring
+NORM_COLUMNS = 65_536  # that one task holds in registers
+TASKS = 1_000_000  # in a step

@@ -1,0 +1,1 @@
+"""From a program to CUDA source, task tables and a cubin."""

@@ -1,0 +1,105 @@
+"""Compiles CUDA source to a cubin with NVRTC, which needs no GPU, through a cache on disk."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mpkspec.errors import RunError
+from mpkspec.files import shipped, write_file
+
+_FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
+
+log = logging.getLogger("mpkspec")
+
+
+@dataclass(frozen=True)
+class Cubin:
+    image: bytes
+    log: str
+    cached: bool
+
+    def _most(self, pattern: str) -> int:
+        return max(map(int, re.findall(pattern, self.log)))
+
+    @property
+    def registers(self) -> int:
+        return self._most(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        """Of local memory, for spilled registers and for arrays that never got any."""
+        return self._most(r"(\d+) bytes (?:spill stores|stack frame)")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MPKSPEC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpkspec"
+
+
+@cache
+def headers() -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in sorted(shipped("cuda").glob("*.cuh"))}
+
+
+@cache
+def _library() -> tuple[Any, tuple[int, ...]]:
+    try:
+        from cuda.bindings import nvrtc
+
+        return nvrtc, tuple(nvrtc.nvrtcVersion()[1:])
+    except (ImportError, RuntimeError, OSError) as error:
+        advice = "install cuda-bindings and nvidia-cuda-nvrtc 13.0"
+        raise RunError(f"cannot load NVRTC ({error}); {advice}") from None
+
+
+def _compile(source: str, flags: list[str]) -> Cubin:
+    nvrtc, _ = _library()
+    names, texts = ([text.encode() for text in side] for side in zip(*headers().items(), strict=True))
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
+        nvrtc.nvrtcGetProgramLog(program, written := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+        report = written.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RunError(f"NVRTC could not compile the kernel ({status.name}):\n{report}")
+        nvrtc.nvrtcGetCUBIN(program, image := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        return Cubin(bytes(image), report, cached=False)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _read_entry(path: Path) -> Cubin | None:
+    """An entry is a digest of the rest, the log, a NUL, and the image. A damaged one is a miss."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if hashlib.sha256(data[32:]).digest() != data[:32]:
+        return None
+    report, _, image = data[32:].partition(b"\0")
+    return Cubin(image, report.decode(), cached=True)
+
+
+def _write_entry(path: Path, cubin: Cubin) -> None:
+    payload = cubin.log.encode() + b"\0" + cubin.image
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, hashlib.sha256(payload).digest() + payload)
+    except (OSError, RunError):
+        log.warning("cannot write to %s, so the kernel is not cached; set MPKSPEC_CACHE", path.parent)
+
+
+def compile_cubin(source: str, arch: str) -> Cubin:
+    flags = [*_FLAGS, f"--gpu-architecture={arch}"]
+    key = json.dumps([source, headers(), flags, _library()[1]])
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
+    if (cubin := _read_entry(path)) is None:
+        _write_entry(path, cubin := _compile(source, flags))
+    return cubin

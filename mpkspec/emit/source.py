@@ -1,0 +1,143 @@
+"""Writes a program's kernel: constants, records, a function for each kind of task, and a switch."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
+
+from mpkspec.ir import layout, records
+from mpkspec.ir.expr_cuda import Line, Operand, TaskPrinter, identifier
+from mpkspec.ir.gpu import Gpu
+from mpkspec.ir.listing import Listing
+from mpkspec.ir.program import FusedOp, Program
+from mpkspec.ir.values import Origin
+
+THREADS = layout.WORKERS + 32  # one more warp holds the loader
+_MOST_RING_SLOTS = 12
+
+_LAYOUT_CONSTANTS = (
+    *("MAX_ROWS", "WARPS", "WARP_DEPTH", "BLOCK_ROWS", "TILE_BYTES"),
+    *("ALIGN_BYTES", "SLAB_TOKENS", "PAGE_TOKENS"),
+)
+_RECORD_CONSTANTS = (
+    *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY"),
+    *("FAULT_EVENT", "FAULT_RING", "TOKEN_NAN"),
+)
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    name: str  # of the entry point
+    listing: Listing
+    kind_of_op: tuple[int, ...]
+    operands_of_op: tuple[tuple[Operand, ...], ...]
+    task: records.Record
+    ring_slots: int
+    shared_bytes: int  # dynamic: the ring and the scratch
+
+
+def _cite(origin: Origin) -> str:
+    """Safe inside a comment, whatever the file is called."""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", PurePath(origin.span.source.name).name)
+    return f"{name}:{origin.span.line}"
+
+
+def _with_citation(line: Line) -> str:
+    return f"{line.text}  // {_cite(line.origin)}" if line.origin else line.text
+
+
+def _task_kind(op: FusedOp, printer: TaskPrinter) -> list[Line]:
+    body = op.core.cuda(printer)
+    shape = ", ".join(f"{name} = {number}" for name, number in body.shape.items())
+    members = ", ".join(f"{identifier(value.name)} ({value.op})" for value in op.members)
+    *lines, call = body.lines
+    return [
+        Line(f"// Computes {members}."),
+        Line(f"struct Shape {{ static constexpr int {shape}; }};"),
+        Line("INLINE void run(Worker& worker) {"),
+        *(Line(f"  {line.text}", line.origin) for line in lines),
+        Line(f"  {call.text}", op.main.origin),
+        Line("}"),
+    ]
+
+
+def _layout_constants() -> list[str]:
+    return [f"constexpr int {name} = {getattr(layout, name)};" for name in _LAYOUT_CONSTANTS]
+
+
+def support_source() -> str:
+    """The kernels that pack weights and measure the card."""
+    return "\n".join([*_layout_constants(), '#include "support.cuh"', ""])
+
+
+def _prelude(program: Program, task: records.Record, sizes: dict[str, int]) -> list[str]:
+    shared = (task, records.FETCH, records.SEQUENCE, records.TASK_TIMES, records.STEP_TIMES)
+    return [
+        f"// The {program.kind.name} step of a model, as mpkspec emitted it.",
+        '#include "ptx.cuh"',
+        "",
+        *_layout_constants(),
+        *(f"constexpr u32 {name} = {getattr(records, name)}u;" for name in _RECORD_CONSTANTS),
+        *(f"constexpr int {name} = {number};" for name, number in sizes.items()),
+        f"constexpr u64 PAGE_BYTES = {program.plan.page_bytes};",
+        *(line for r in (*shared, records.FAULT, records.LAUNCH) for line in ("", *r.cuda())),
+        "",
+        '#include "megakernel.cuh"',
+    ]
+
+
+def _entry_point(name: str, kinds: list[str]) -> list[str]:
+    return [
+        "",
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}(const __grid_constant__ Launch launch) {{',
+        "  megakernel(launch, [](Worker& worker) {",
+        "    switch (worker.task().kind) {",
+        *(f"      case {number}: return {kind}::run(worker);" for number, kind in enumerate(kinds)),
+        "      default: __builtin_unreachable();",
+        "    }",
+        "  });",
+        "}",
+        "",
+    ]
+
+
+def emit_source(program: Program, gpu: Gpu) -> KernelSource:
+    """Ops whose code comes out the same, as in each layer, share one kind of task."""
+    plan, rows = program.plan, min(program.kind.rows, layout.MAX_ROWS)
+    numbers: dict[tuple[str, ...], int] = {}
+    kinds: list[tuple[FusedOp, list[Line]]] = []
+    kind_of_op, operands = [], []
+    for op in plan.ops:
+        printer = TaskPrinter(rows, plan.buffers)
+        body = _task_kind(op, printer)
+        kind_of_op.append(numbers.setdefault(tuple(map(_with_citation, body)), len(kinds)))
+        operands.append(tuple(printer.operands))
+        if kind_of_op[-1] == len(kinds):
+            kinds.append((op, body))
+
+    signals = int(np.bincount(program.events.signal_task).max())
+    task = records.task_record(layout.round_up(signals, 8), max(map(len, operands)))
+    scratch = layout.round_up(max(op.core.scratch_bytes(rows) for op, _ in kinds), 16)
+    control = layout.round_up(512 + 2 * task.dtype.itemsize, layout.ALIGN_BYTES)
+    slots = min(_MOST_RING_SLOTS, (gpu.shared_bytes - control - scratch) // layout.TILE_BYTES)
+    sizes = {"ROWS": rows, "RING_SLOTS": slots, "SCRATCH_BYTES": scratch, "CONTROL_BYTES": control}
+
+    lines = [Line(text) for text in _prelude(program, task, sizes)]
+    names, ranges, taken = [], [], Counter[str]()
+    for op, body in kinds:
+        stem = identifier(op.name)
+        names.append(f"task_{stem}_{taken[stem]}")
+        taken[stem] += 1
+        lines += [Line(""), Line(f"namespace {names[-1]} {{"), *body, Line("}")]
+        ranges.append((len(lines) - len(body) - 1, len(lines)))
+    name = f"mpk_{program.kind.name}"
+    lines += map(Line, _entry_point(name, names))
+    listing = Listing(
+        "\n".join(map(_with_citation, lines)),
+        tuple(ranges[kind] for kind in kind_of_op),
+        {number: line.origin for number, line in enumerate(lines, 1) if line.origin},
+    )
+    shared_bytes = slots * layout.TILE_BYTES + scratch
+    return KernelSource(name, listing, tuple(kind_of_op), tuple(operands), task, slots, shared_bytes)

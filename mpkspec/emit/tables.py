@@ -1,0 +1,55 @@
+"""The tables that a kernel walks: a Task and a Fetch for each task, in the order of the queues."""
+
+import numpy as np
+
+from mpkspec.errors import InputError, format_bytes
+from mpkspec.emit.source import KernelSource
+from mpkspec.ir import records
+from mpkspec.ir.expr_cuda import Operand
+from mpkspec.ir.layout import ALIGN_BYTES, Pack
+from mpkspec.ir.program import Program
+from mpkspec.ir.values import Array, Cache
+
+_ADDRESSABLE_BYTES = ALIGN_BYTES << 32
+
+
+def _offset(program: Program, operand: Operand) -> int:
+    plan = program.plan
+    if isinstance(operand, Pack):
+        offset_bytes = plan.weight_offsets[operand]
+    elif isinstance(operand, Cache):
+        offset_bytes = plan.cache_offsets[operand]
+    else:
+        offset_bytes = plan.buffers[operand].offset_bytes * program.kind.rows
+    if offset_bytes >= _ADDRESSABLE_BYTES:
+        raise InputError(f"one GPU's kernel can address at most {format_bytes(_ADDRESSABLE_BYTES)}")
+    return offset_bytes // ALIGN_BYTES
+
+
+def task_table(program: Program, source: KernelSource) -> Array:
+    tasks, events = program.tasks, program.events
+    of_op = np.zeros(len(program.plan.ops), source.task.dtype)
+    of_op["kind"] = source.kind_of_op
+    for row, operands in zip(of_op["operand"], source.operands_of_op, strict=True):
+        row[: len(operands)] = [_offset(program, operand) for operand in operands]
+    table: Array = of_op[tasks.op]
+    table["first"], table["last"], table["wait_event"] = tasks.first, tasks.last, events.wait
+    table["wait_count"] = np.where(events.wait == records.STEP_EVENT, 0, events.count[events.wait])
+    table["signal_count"] = np.bincount(events.signal_task, minlength=len(tasks))
+    signaller = events.signal_task
+    nth = np.arange(len(signaller)) - np.searchsorted(signaller, signaller)
+    table["signal"][signaller, nth] = events.signal_event
+    return np.asarray(table[tasks.queue])
+
+
+def fetch_table(program: Program) -> Array:
+    of_op = np.zeros(len(program.plan.ops), records.FETCH.dtype)
+    for number, op in enumerate(program.plan.ops):
+        if stream := op.core.stream(program.kind.rows):
+            is_matrix = isinstance(stream.source, Pack)
+            source = records.FETCH_MATRIX if is_matrix else records.FETCH_HISTORY
+            offset = _offset(program, stream.source)
+            of_op[number] = source, offset, 0, 0, stream.unit_bytes, stream.group, stream.chunk_bytes
+    table: Array = of_op[program.tasks.op]
+    table["first"], table["last"] = program.tasks.first, program.tasks.last
+    return np.asarray(table[program.tasks.queue])

@@ -1,0 +1,116 @@
+"""What the passes, the executors and the emitter know of any core."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from mpkspec.ir import expr
+from mpkspec.ir.expr_cuda import Line, TaskPrinter
+from mpkspec.ir.expr_numpy import Memory
+from mpkspec.ir.layout import Pack, ceil_div
+from mpkspec.ir.values import Array, Cache, Value
+
+# `history` reads what earlier steps appended to a cache.
+Mode = Literal["read", "write", "history", "append"]
+
+
+class Mismatch(Exception):
+    """Why an expression cannot run as one task of a core."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """The region of `target` that a run of units touches.
+
+    Each `share` units in turn have the next `columns` columns; 0 columns means all of them.
+    """
+
+    mode: Mode
+    target: Value | Cache
+    columns: int = 0
+    share: int = 1
+    as_bf16: bool = False  # the reader does nothing with the numbers but round them
+
+    def region(self, first: Array, last: Array) -> tuple[Array, Array]:
+        """The columns [start, end) for each run of units. Of sharers, only the first writes."""
+        if not self.columns:
+            return np.zeros_like(first), np.full_like(first, self.target.size)
+        start = -(-first // self.share) if self.mode in ("write", "append") else first // self.share
+        end = -(-last // self.share)
+        return start * self.columns, np.minimum(end * self.columns, self.target.size)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What the loader sends through the ring for each unit: the fields of a Fetch record."""
+
+    source: Pack | Cache
+    unit_bytes: int
+    group: int
+    chunk_bytes: int
+
+
+@dataclass(frozen=True)
+class DeviceBody:
+    shape: dict[str, int]  # the members of the header's Shape parameter
+    lines: list[Line]
+
+
+@dataclass(frozen=True, eq=False)
+class Core(ABC):
+    """An op after fusion. Its work comes in units, and a task runs some adjacent ones."""
+
+    name: ClassVar[str]
+    unit: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def units(self) -> int: ...
+
+    @abstractmethod
+    def list_accesses(self) -> Iterable[Access]: ...
+
+    @abstractmethod
+    def run(self, memory: Memory, first: int, last: int) -> None:
+        """The NumPy body."""
+
+    @abstractmethod
+    def cuda(self, printer: TaskPrinter) -> DeviceBody: ...
+
+    @property
+    def expressions(self) -> tuple[expr.Expr, ...]:
+        return ()
+
+    def stream(self, rows: int) -> Stream | None:
+        return None
+
+    def scratch_bytes(self, rows: int) -> int:
+        """At least the size of the header's Scratch, as a static_assert there checks."""
+        return 0
+
+    @cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        return tuple(self.list_accesses())
+
+    @cached_property
+    def packs(self) -> tuple[Pack, ...]:
+        nodes = expr.walk(*self.expressions)
+        packs = [Pack((n.tensor,)) for n in nodes if isinstance(n, expr.Vector | expr.Lookup)]
+        if (stream := self.stream(1)) and isinstance(stream.source, Pack):
+            packs.append(stream.source)
+        return tuple(dict.fromkeys(packs))
+
+
+def groups_in(*roots: expr.Expr) -> set[int]:
+    return {group for node in expr.walk(*roots) if (group := expr.group_of(node))}
+
+
+def packets_for(columns: int, aligned_to: int, team: int) -> dict[str, int]:
+    """How `team` threads hold `columns`, in runs that start at multiples of `aligned_to`."""
+    each = ceil_div(columns, team)
+    packet = max(size for size in (1, 2, 4) if aligned_to % size == 0 and size <= each)
+    return {"packet": packet, "packets": ceil_div(each, packet)}

@@ -1,0 +1,159 @@
+"""A matrix product between two fused expressions. The device side is cuda/product.cuh."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from mpkspec.ir import expr
+from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, Stream, groups_in
+from mpkspec.ir.expr import Binary, Dot, Expr, Mean, Named, Result, reads, walk
+from mpkspec.ir.expr_cuda import Line, TaskPrinter
+from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
+from mpkspec.ir.layout import BF16_BYTES, BLOCK_ROWS, WARPS, WORKERS, Pack, ceil_div
+from mpkspec.ir.values import Value
+
+_MOST_PANES = 2
+_MOST_STAGED_BYTES = 32_768
+_MOST_BLOCKS_IN_A_GROUP = 8
+_INPUT_REGISTERS = 64  # that a thread may fill with loads before it uses any
+
+
+def _is_mean(node: Expr) -> bool:
+    return isinstance(node, Mean)
+
+
+def _split_scale(node: Expr) -> tuple[Expr | None, Expr | None]:
+    """Splits `node` into a factor free of means, and one that is the same in every column.
+
+    The second can wait until after the product, so a norm costs no pass of its own over the row.
+    """
+    outside = walk(node, stop=_is_mean)
+    if not any(map(_is_mean, outside)):
+        return node, None
+    if all(part.args or not part.size for part in outside):
+        return None, node
+    if isinstance(node, Named):
+        operand, scale = _split_scale(node.arg)
+        return operand and Named(node.value, operand), scale
+    if isinstance(node, Binary) and node.function == "*":
+        sides = zip(_split_scale(node.left), _split_scale(node.right), strict=True)
+        operand, scale = (a * b if a and b else a or b for a, b in sides)
+        return operand, scale
+    raise Mismatch("a product can take a norm only as a factor of its whole input")
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Core):
+    name, unit = "product", "block"
+
+    output: Value
+    pack: Pack
+    operand: Expr  # over the depth
+    terms: tuple[Expr, ...]  # over the depth; their means are the Results `mean[i]`
+    epilogue: Expr  # over the output's columns; each pane's product is a Result `dot[i]`
+
+    @classmethod
+    def match(cls, output: Value, root: Expr) -> "Product":
+        outside = walk(root, stop=expr.is_heavy)
+        dots = [node for node in outside if isinstance(node, Dot)]
+        if any(expr.is_heavy(node) for node in walk(*(dot.arg for dot in dots))):
+            raise Mismatch("a product reads every column of its input, which many SMs produce")
+        if any(expr.group_of(node) for node in outside):
+            raise Mismatch("it works on groups of columns, which a product spreads over SMs")
+        if len(dots) > _MOST_PANES or any(dot.arg is not dots[0].arg for dot in dots):
+            raise Mismatch(f"a task holds at most {_MOST_PANES} products, of the same input")
+        source = dots[0].arg
+        operand, scale = _split_scale(source)
+        means = [node for node in walk(source) if isinstance(node, Mean)]
+        terms = tuple(mean.arg for mean in means)
+        if not operand or groups_in(operand, *terms) or any(m.group != source.size for m in means):
+            raise Mismatch("a product takes only elementwise work and one norm of its whole input")
+        results: dict[Expr, Expr] = {dot: Result(f"dot[{i}]") for i, dot in enumerate(dots)}
+        if scale:
+            scale = expr.substitute(scale, {m: Result(f"mean[{i}]") for i, m in enumerate(means)})
+            results = {dot: result * scale for dot, result in results.items()}
+        pack = Pack(tuple(dot.tensor for dot in dots))
+        return cls(output, pack, operand, terms, expr.substitute(root, results))
+
+    @property
+    def units(self) -> int:
+        return self.pack.blocks
+
+    @property
+    def depth(self) -> int:
+        return self.pack.tensors[0].shape[1]
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.operand, *self.terms, self.epilogue)
+
+    @property
+    def _takes_plain_input(self) -> bool:
+        return isinstance(self.operand, expr.Read) and not self.terms
+
+    def list_accesses(self) -> Iterator[Access]:
+        for value in reads(self.operand, *self.terms):
+            yield Access("read", value, as_bf16=self._takes_plain_input)
+        for value in reads(self.epilogue):
+            yield Access("read", value, self.pack.block_columns)
+        yield Access("write", self.output, self.pack.block_columns)
+
+    @cached_property
+    def _evaluators(self) -> tuple[Evaluator, Evaluator]:
+        means = (Mean(term, self.depth) for term in self.terms)
+        return Evaluator(self.operand, *means), Evaluator(self.epilogue)
+
+    def run(self, memory: Memory, first: int, last: int) -> None:
+        before, after = self._evaluators
+        start = first * self.pack.block_columns
+        end = min(last * self.pack.block_columns, self.output.size)
+        operand, *means = before(Window(memory, 0, self.depth))
+        results = {f"mean[{i}]": mean for i, mean in enumerate(means)}
+        for i, tensor in enumerate(self.pack.tensors):
+            results[f"dot[{i}]"] = (memory.weight(tensor)[start:end] @ operand.T).T
+        memory.write(self.output, start, after(Window(memory, start, end, results))[0])
+
+    def _panel(self, rows: int) -> int:
+        return min(self.pack.padded_depth, _MOST_STAGED_BYTES // BF16_BYTES // rows)
+
+    def _group(self, rows: int) -> int:
+        return min(_MOST_BLOCKS_IN_A_GROUP, WORKERS // (rows * self.pack.block_columns))
+
+    def stream(self, rows: int) -> Stream:
+        panel_bytes = BLOCK_ROWS * self._panel(rows) * BF16_BYTES
+        return Stream(self.pack, self.pack.block_bytes, self._group(rows), panel_bytes)
+
+    def scratch_bytes(self, rows: int) -> int:
+        staged = rows * (self._panel(rows) + 8) * BF16_BYTES
+        partial = 2 * WARPS * rows * self._group(rows) * BLOCK_ROWS * 4
+        return staged + partial + max(1, len(self.terms)) * WARPS * 4
+
+    def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        rows, inputs = printer.rows, (self.operand, *self.terms)
+        loads = sum(1 for node in walk(*inputs) if node.size and not node.args)
+        packet = 8 if self._takes_plain_input else 4
+        needed = ceil_div(self._panel(rows), WORKERS // rows * packet)
+        passes = ceil_div(needed, max(1, _INPUT_REGISTERS // (packet * loads)))
+        shape = {
+            "columns": self.output.size,
+            "depth": self.depth,
+            "panes": len(self.pack.tensors),
+            "means": len(self.terms),
+            "group": self._group(rows),
+            "panel": self._panel(rows),
+            "packet": packet,
+            "packets": ceil_div(needed, passes),
+        }
+        before = printer.function(
+            "auto input = [&](const auto& span)",
+            inputs,
+            lambda texts: f"return product_input({', '.join(texts)});",
+        )
+        after = printer.function(
+            "auto output = [&](const auto& span, auto multiply)",
+            [self.epilogue],
+            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
+            core="const auto result = multiply();",
+            origin=self.output.origin,
+        )
+        return DeviceBody(shape, [*before, *after, Line("product<Shape>(worker, input, output);")])

@@ -1,0 +1,203 @@
+"""Expressions over rows. Every op is one, and fusing two ops puts one inside the other.
+
+Nodes are interned, so equal expressions are the same object and shared parts are visited once.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+from mpkspec.ir.values import Cache, Tensor, Value
+from mpkspec.schema.evaluate import Symbolic
+
+_NODES: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        if (node := _NODES.get(key := (cls, *fields))) is None:
+            node = super().__call__(*fields)
+            args = tuple(field for field in fields if isinstance(field, Expr))
+            node.__dict__.update(fields=fields, args=args)
+            node.__dict__.update(size=node.columns())
+            _NODES[key] = node
+        return node
+
+
+class Expr(Symbolic, metaclass=_Interned):
+    fields: tuple[Any, ...]
+    args: tuple["Expr", ...]
+    size: int  # columns; 0 for what is the same in every column
+
+    def columns(self) -> int:
+        return max((arg.size for arg in self.args), default=0)
+
+    def __str__(self) -> str:
+        return f"a value of {self.size} columns"
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return Binary("+", self, lift(other))
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return Binary("*", self, lift(other))
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Expr):
+    number: float
+
+
+@dataclass(frozen=True, eq=False)
+class Position(Expr):
+    """The row's place in its sequence."""
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Expr):
+    value: Value
+
+    def columns(self) -> int:
+        return self.value.size
+
+
+@dataclass(frozen=True, eq=False)
+class Named(Expr):
+    """The whole of a value's definition, standing where a Read of it stood."""
+
+    value: Value
+    arg: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Vector(Expr):
+    """A one-dimensional tensor, repeated to fill `width` columns."""
+
+    tensor: Tensor
+    width: int
+
+    def columns(self) -> int:
+        return self.width
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Expr):
+    """The row of a matrix that the token names."""
+
+    tensor: Tensor
+
+    def columns(self) -> int:
+        return self.tensor.shape[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(Expr):
+    function: str
+    arg: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Expr):
+    function: str
+    left: Expr
+    right: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Mean(Expr):
+    """In each column, the mean of its run of `group` columns."""
+
+    arg: Expr
+    group: int
+
+
+@dataclass(frozen=True, eq=False)
+class Swap(Expr):
+    """Within each run of `group` columns, exchanges neighbouring runs of `distance`."""
+
+    arg: Expr
+    group: int
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Expr):
+    """A matrix [columns, depth] times the row."""
+
+    tensor: Tensor
+    arg: Expr
+
+    def columns(self) -> int:
+        return self.tensor.shape[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(Expr):
+    """Causal attention over this step's rows and the cache, which it then extends."""
+
+    query: Expr
+    key: Expr
+    value: Expr
+    cache: Cache
+    scale: float
+
+    def columns(self) -> int:
+        return self.query.size
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Expr):
+    """Something that a core hands to its output expression, such as `dot[0]`."""
+
+    name: str
+
+
+def lift(operand: Expr | float) -> Expr:
+    return operand if isinstance(operand, Expr) else Constant(float(operand))
+
+
+def unnamed(node: Expr) -> Expr:
+    while isinstance(node, Named):
+        node = node.arg
+    return node
+
+
+def group_of(node: Expr) -> int | None:
+    """The run of columns that must be held together to evaluate this node."""
+    if isinstance(node, Vector) and node.tensor.shape[0] != node.width:
+        return node.tensor.shape[0]
+    return node.group if isinstance(node, Mean | Swap) else None
+
+
+def is_heavy(node: Expr) -> bool:
+    """Whether the node streams weights or a cache, so that it must never be computed twice."""
+    return isinstance(node, Dot | Attend)
+
+
+def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Each node once, after its arguments. Does not look inside nodes that `stop` picks."""
+    done: dict[Expr, None] = {}
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
+    while stack:
+        node, args = stack[-1]
+        for arg in args:
+            if arg not in done:
+                stack.append((arg, iter(() if stop and stop(arg) else arg.args)))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                done[node] = None
+    return list(done)
+
+
+def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
+    new = dict(replacements)
+    for node in walk(root, stop=replacements.__contains__):
+        if node not in new and any(arg in new for arg in node.args):
+            new[node] = type(node)(*(new.get(field, field) for field in node.fields))
+    return new.get(root, root)
+
+
+def reads(*roots: Expr) -> list[Value]:
+    return [node.value for node in walk(*roots) if isinstance(node, Read)]

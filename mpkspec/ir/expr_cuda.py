@@ -1,0 +1,150 @@
+"""Prints expressions as CUDA, over the Span of cuda/span.cuh."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+from mpkspec.ir import expr
+from mpkspec.ir.layout import Buffer, Pack
+from mpkspec.ir.values import Cache, Origin, Value
+
+Operand = Value | Pack | Cache
+
+_LONGEST_INLINE = 60  # characters; a longer part of an expression gets a line of its own
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    origin: Origin | None = None
+
+
+def identifier(name: str) -> str:
+    """Letters, digits and single underscores, starting with a letter."""
+    return "_".join(re.findall(r"[A-Za-z0-9]+", name)).lstrip("0123456789_") or "value"
+
+
+def float_literal(number: float) -> str:
+    return f"{np.float32(number)!s}f"
+
+
+class _Phase(IntEnum):
+    """The earliest that a node can be evaluated."""
+
+    AT_ONCE = 0
+    AFTER_WAIT = 1
+    AFTER_CORE = 2
+
+
+def _phases(nodes: list[expr.Expr]) -> dict[expr.Expr, _Phase]:
+    own = {expr.Read: _Phase.AFTER_WAIT, expr.Result: _Phase.AFTER_CORE}
+    phases: dict[expr.Expr, _Phase] = {}
+    for node in nodes:
+        phases[node] = max([own.get(type(node), _Phase.AT_ONCE), *map(phases.__getitem__, node.args)])
+    return phases
+
+
+def _stem(node: expr.Expr) -> str:
+    if isinstance(node, expr.Read | expr.Named):
+        return node.value.name
+    if isinstance(node, expr.Vector | expr.Lookup):
+        return node.tensor.name.removesuffix(".weight").rpartition(".")[2]
+    if isinstance(node, expr.Unary):
+        return node.function
+    return "part" if isinstance(node, expr.Binary) else type(node).__name__.lower()
+
+
+def _bare(text: str) -> str:
+    """Without the brackets that an infix operator's text comes in."""
+    return text[1:-1] if text.startswith("(") else text
+
+
+@dataclass
+class TaskPrinter:
+    """Prints one op's task. Its operands get slots in the descriptor as they are met."""
+
+    rows: int
+    buffers: Mapping[Value, Buffer]
+    operands: dict[Operand, int] = field(default_factory=dict)
+
+    def slot(self, operand: Operand) -> int:
+        return self.operands.setdefault(operand, len(self.operands))
+
+    def activation(self, value: Value) -> str:
+        buffer = self.buffers[value]
+        return f"worker.activation<{buffer.dtype}, {buffer.stride}>({self.slot(value)})"
+
+    def function(
+        self,
+        head: str,
+        roots: Sequence[expr.Expr],
+        finish: Callable[[list[str]], str],
+        core: str | None = None,
+        origin: Origin | None = None,
+    ) -> list[Line]:
+        """A lambda that evaluates `roots`, each part as early as it can be.
+
+        `core` is the statement that gives the Result nodes their `result`, and `origin` is the
+        step that the last line completes.
+        """
+        nodes = expr.walk(*roots)
+        phases = _phases(nodes)
+        uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
+        early = {arg for node in nodes for arg in node.args if phases[arg] < phases[node]}
+        lines: dict[_Phase, list[Line]] = {phase: [] for phase in _Phase}
+        lines[_Phase.AFTER_WAIT].append(Line("  worker.wait();"))
+        texts: dict[expr.Expr, str] = {}
+        taken: Counter[str] = Counter()
+        for node in nodes:
+            text = texts[node] = self._text(node, [texts[arg] for arg in node.args])
+            if isinstance(node, expr.Constant | expr.Position | expr.Result):
+                continue
+            is_arithmetic = isinstance(node, expr.Unary | expr.Binary)
+            if is_arithmetic and uses[node] == 1 and node not in early and len(text) <= _LONGEST_INLINE:
+                continue
+            # The number also keeps a user's name from being a keyword or a macro.
+            stem = identifier(_stem(node))
+            texts[node], taken[stem] = f"{stem}_{taken[stem]}", taken[stem] + 1
+            step = node.value.origin if isinstance(node, expr.Named) else None
+            lines[phases[node]].append(Line(f"  const auto {texts[node]} = {_bare(text)};", step))
+        if core:
+            lines[_Phase.AFTER_CORE].insert(0, Line(f"  {core}"))
+            if len(lines[_Phase.AFTER_WAIT]) == 1:  # the core waits when it needs to
+                lines[_Phase.AFTER_WAIT].clear()
+        body = [line for phase in _Phase for line in lines[phase]]
+        last = finish([_bare(texts[root]) for root in roots])
+        return [Line(f"{head} {{"), *body, Line(f"  {last}", origin), Line("};")]
+
+    def _text(self, node: expr.Expr, args: list[str]) -> str:
+        match node:
+            case expr.Constant(number):
+                return float_literal(number) if number >= 0 else f"({float_literal(number)})"
+            case expr.Position():
+                return "span.position()"
+            case expr.Read(value):
+                return f"span.read({self.activation(value)})"
+            case expr.Named():
+                return args[0]
+            case expr.Vector(tensor):
+                load = "group_vector" if expr.group_of(node) else "vector"
+                return f"span.{load}(worker.weight<float>({self.slot(Pack((tensor,)))}))"
+            case expr.Lookup(tensor):
+                pack = Pack((tensor,))
+                return f"span.lookup(worker.weight<bf16>({self.slot(pack)}), {pack.padded_depth})"
+            case expr.Unary("negative"):
+                return f"(-{args[0]})"
+            case expr.Unary(function) | expr.Binary(function) if function.isidentifier():
+                return f"fn::{function}({', '.join(map(_bare, args))})"
+            case expr.Binary(operator):
+                return f"({args[0]} {operator} {args[1]})"
+            case expr.Mean():
+                return f"span.mean({_bare(args[0])})"
+            case expr.Swap(_, group, distance):
+                return f"span.template swap<{distance}, {group}>({_bare(args[0])})"
+            case expr.Result(name):
+                return f"result.{name}"
+        raise TypeError(f"only a core can print {type(node).__name__}")

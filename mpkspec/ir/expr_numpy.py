@@ -1,0 +1,107 @@
+"""Evaluates expressions with NumPy, in float32."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from mpkspec.ir import expr
+from mpkspec.ir.functions import BINARY, UNARY
+from mpkspec.ir.values import Array, Cache, Tensor, Value
+
+
+class Memory(Protocol):
+    """What one task can see. Columns outside the regions that it declared are refused."""
+
+    position: int  # of the first row
+    tokens: Array  # [rows]
+
+    def weight(self, tensor: Tensor) -> Array: ...
+
+    def read(self, value: Value, first: int, last: int) -> Array:
+        """[rows, last - first]"""
+
+    def write(self, value: Value, first: int, data: Array) -> None: ...
+
+    def history(self, cache: Cache, first: int, last: int) -> Array:
+        """[2, heads, position, head_dim]: the keys and values of earlier steps."""
+
+    def append(self, cache: Cache, first: int, data: Array) -> None:
+        """Takes [2, heads, rows, head_dim]."""
+
+    def choose(self, token: int | None) -> None:
+        """Reports the last row's best token, or None if its logits hold a NaN."""
+
+
+@dataclass(slots=True)
+class Window:
+    """The columns [first, last) of a step's rows."""
+
+    memory: Memory
+    first: int
+    last: int
+    results: Mapping[str, Array] | None = None
+
+
+def _mean(data: Array, group: int) -> Array:
+    means: Array = np.add.reduce(data.reshape(len(data), -1, group), axis=2) / group
+    return means if means.shape[1] == 1 else np.repeat(means, group, axis=1)
+
+
+def _vector(window: Window, node: expr.Vector) -> Array:
+    data = window.memory.weight(node.tensor)
+    if len(data) == node.width:
+        return data[None, window.first : window.last]
+    return data[None].repeat((window.last - window.first) // len(data), axis=0).reshape(1, -1)
+
+
+def _positions(memory: Memory) -> Array:
+    end = memory.position + len(memory.tokens)
+    return np.arange(memory.position, end, dtype=np.float32)[:, None]
+
+
+def _step(node: expr.Expr) -> Callable[..., Array]:
+    """A function of the window and the node's arguments. Results broadcast to [rows, columns]."""
+    match node:
+        case expr.Constant(number):
+            constant = np.array(number, np.float32)
+            return lambda w: constant
+        case expr.Position():
+            return lambda w: _positions(w.memory)
+        case expr.Read(value):
+            return lambda w: w.memory.read(value, w.first, w.last)
+        case expr.Named():
+            return lambda w, x: x
+        case expr.Vector():
+            return lambda w: _vector(w, node)
+        case expr.Lookup(tensor):
+            return lambda w: w.memory.weight(tensor)[w.memory.tokens, w.first : w.last]
+        case expr.Unary(function):
+            unary = UNARY[function]
+            return lambda w, x: unary(x)
+        case expr.Binary(function):
+            binary = BINARY[function]
+            return lambda w, x, y: binary(x, y)
+        case expr.Mean(_, group):
+            return lambda w, x: _mean(x, group)
+        case expr.Swap(_, _, distance):
+            return lambda w, x: x.reshape(len(x), -1, 2, distance)[:, :, ::-1].reshape(x.shape)
+        case expr.Result(name):
+            return lambda w: w.results[name]
+    raise TypeError(f"only a core can evaluate {type(node).__name__}")
+
+
+class Evaluator:
+    """Expressions prepared once, to be evaluated on many windows."""
+
+    def __init__(self, *roots: expr.Expr) -> None:
+        index = {node: i for i, node in enumerate(expr.walk(*roots))}
+        self._steps = [(_step(node), [index[arg] for arg in node.args]) for node in index]
+        self._roots = [index[root] for root in roots]
+
+    def __call__(self, window: Window) -> list[Array]:
+        done: list[Array] = []
+        for step, args in self._steps:
+            done.append(step(window, *[done[arg] for arg in args]))
+        return [done[root] for root in self._roots]

@@ -1,0 +1,55 @@
+"""A model as the spec describes it: one expression for each value, with repeats unrolled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mpkspec.ir import expr
+from mpkspec.ir.values import Tensor, Value
+from mpkspec.schema.source import Span
+
+
+@dataclass(frozen=True)
+class Graph:
+    definitions: Mapping[Value, expr.Expr]  # each after those that it reads
+    logits: Value
+    vocabulary: int  # token ids below this can be embedded
+    tensors: Mapping[str, Tensor]  # that a checkpoint must hold
+    ties: Mapping[str, str]  # a tensor's name, and that of the one standing in for it
+    branches: Mapping[Span, tuple[int, int]]  # how often each `if` held, and failed
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.elements for tensor in self.tensors.values())
+
+    def __str__(self) -> str:
+        number = {value: i for i, value in enumerate(self.definitions)}
+        return "\n".join(
+            f"{value.name}%{number[value]}[{value.size}] = {_text(root, number)}  # {value.origin}"
+            for value, root in self.definitions.items()
+        )
+
+
+def _text(root: expr.Expr, number: Mapping[Value, int]) -> str:
+    texts: dict[expr.Expr, str] = {}
+    shared: list[str] = []
+    for node in expr.walk(root):
+        parts = [
+            texts[field] if isinstance(field, expr.Expr) else str(getattr(field, "name", field))
+            for field in node.fields
+        ]
+        match node:
+            case expr.Read(value):
+                text = f"{value.name}%{number[value]}"
+            case expr.Constant() | expr.Vector():
+                text = parts[0]
+            case expr.Binary(operator) if not operator.isidentifier():
+                text = f"({parts[1]} {operator} {parts[2]})"
+            case expr.Unary() | expr.Binary():
+                text = f"{parts[0]}({', '.join(parts[1:])})"
+            case _:
+                text = f"{type(node).__name__.lower()}({', '.join(parts)})"
+        if len(text) > 200 and node is not root:  # written out, a shared part could double each time
+            shared.append(f"${len(shared)} = {text}")
+            text = f"${len(shared) - 1}"
+        texts[node] = text
+    return " where ".join([texts[root], "; ".join(shared)] if shared else [texts[root]])

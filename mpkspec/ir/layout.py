@@ -1,0 +1,86 @@
+"""How big things are in device memory. cuda/packing.cuh says where each element lies."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mpkspec.ir.values import Cache, Tensor
+
+WARPS = 8  # that run tasks; one more loads
+WORKERS = WARPS * 32
+MAX_ROWS = 8  # of a step on the GPU: the N of one mma
+BLOCK_ROWS = 16  # of a matrix: the M of one mma
+WARP_DEPTH = 64  # of each tile, that one warp multiplies
+TILE_DEPTH = WARPS * WARP_DEPTH
+BF16_BYTES = 2
+TILE_BYTES = BLOCK_ROWS * TILE_DEPTH * BF16_BYTES
+ALIGN_BYTES = 128  # of every buffer, and the unit of offsets in a task
+SLAB_TOKENS = 16
+PAGE_TOKENS = 64
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Weights as the device holds them.
+
+    A vector is float32. Matrices are bfloat16, in blocks of BLOCK_ROWS rows that they share
+    equally: each is a pane of the pack. Padding is zero.
+    """
+
+    tensors: tuple[Tensor, ...]
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.tensors[0].shape) == 2
+
+    @property
+    def block_columns(self) -> int:
+        """Output columns of each pane in a block."""
+        return BLOCK_ROWS // len(self.tensors)
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.tensors[0].shape[0], self.block_columns)
+
+    @property
+    def padded_depth(self) -> int:
+        return round_up(self.tensors[0].shape[1], WARP_DEPTH)
+
+    @property
+    def block_bytes(self) -> int:
+        return BLOCK_ROWS * self.padded_depth * BF16_BYTES
+
+    @property
+    def bytes(self) -> int:
+        if self.is_matrix:
+            return self.blocks * self.block_bytes
+        return round_up(self.tensors[0].elements * 4, ALIGN_BYTES)
+
+
+def slab_bytes(cache: Cache) -> int:
+    """The keys and values of one head for SLAB_TOKENS tokens."""
+    return 2 * SLAB_TOKENS * round_up(cache.head_dim, 16) * BF16_BYTES
+
+
+def head_page_bytes(cache: Cache) -> int:
+    return PAGE_TOKENS // SLAB_TOKENS * slab_bytes(cache)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A value's place among the activations: [rows, stride] from `rows * offset_bytes`."""
+
+    offset_bytes: int
+    stride: int
+    dtype: Literal["float", "bf16"]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.stride * (4 if self.dtype == "float" else BF16_BYTES)

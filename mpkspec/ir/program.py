@@ -1,0 +1,185 @@
+"""The stages between a graph and a program that SMs can run. Each prints as text."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mpkspec.ir.cores.base import Access, Core
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.layout import Buffer, Pack
+from mpkspec.ir.values import Array, Cache, Value
+
+
+def concatenated_ranges(low: Array, high: Array) -> Array:
+    """Each range [low, high) in turn, as one array."""
+    sizes = high - low
+    return np.asarray(np.arange(sizes.sum()) + np.repeat(high - np.cumsum(sizes), sizes))
+
+
+@dataclass(frozen=True, eq=False)
+class FusedOp:
+    core: Core
+    members: tuple[Value, ...]  # the steps that it computes, in order; it writes the last
+    main: Value  # the one that it is named after: a product or attention, if it has one
+    name: str
+    wave: int = 0  # the longest chain of ops before it
+
+    def __str__(self) -> str:
+        members = ", ".join(f"{value.name} ({value.op})" for value in self.members)
+        return f"{self.name}: {self.core.name} of {members}  # {self.main.origin}"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why `value` goes through memory on its way to `reader`."""
+
+    value: Value
+    reader: Value
+    reason: str
+
+
+@dataclass(frozen=True)
+class OpGraph:
+    source: Graph
+    ops: tuple[FusedOp, ...]  # each after those that it reads from
+    refusals: tuple[Refusal, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(f"op {i} wave {op.wave} {op}" for i, op in enumerate(self.ops))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Ops with a place for everything. All kinds of step share one plan."""
+
+    graph: OpGraph
+    buffers: Mapping[Value, Buffer]
+    row_bytes: int  # of activations
+    weight_offsets: Mapping[Pack, int]
+    weight_bytes: int
+    cache_offsets: Mapping[Cache, int]  # within a page
+    page_bytes: int
+
+    @property
+    def ops(self) -> tuple[FusedOp, ...]:
+        return self.graph.ops
+
+    def __str__(self) -> str:
+        buffers = [
+            f"buffer {value.name} {buffer.dtype}[{buffer.stride}] at {buffer.offset_bytes}"
+            for value, buffer in self.buffers.items()
+        ]
+        weights = [
+            f"weights {', '.join(tensor.name for tensor in pack.tensors)} at {offset}"
+            for pack, offset in self.weight_offsets.items()
+        ]
+        caches = [f"cache {cache.name} at {offset}" for cache, offset in self.cache_offsets.items()]
+        return "\n".join([str(self.graph), *buffers, *weights, *caches])
+
+
+@dataclass(frozen=True)
+class StepKind:
+    name: str
+    rows: int
+    sms: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tasks:
+    """Tasks in the order of their ops and units, and the order in which each SM runs its own."""
+
+    op: Array
+    first: Array  # the units [first, last) of the op
+    last: Array
+    queue: Array  # tasks, SM after SM
+    queue_start: Array  # [SMs + 1], into `queue`
+
+    def __len__(self) -> int:
+        return len(self.op)
+
+    @cached_property
+    def _op_start(self) -> list[int]:
+        return list(np.searchsorted(self.op, np.arange(self.op[-1] + 2)).tolist())
+
+    def of_op(self, op: int) -> slice:
+        return slice(self._op_start[op], self._op_start[op + 1])
+
+    @cached_property
+    def index_in_queue(self) -> Array:
+        return np.argsort(self.queue)
+
+    @cached_property
+    def sm(self) -> Array:
+        return np.searchsorted(self.queue_start, self.index_in_queue, side="right") - 1
+
+    def regions(self, op: int, access: Access) -> tuple[Array, Array]:
+        own = self.of_op(op)
+        return access.region(self.first[own], self.last[own])
+
+
+@dataclass(frozen=True, eq=False)
+class Events:
+    """Counters. A task waits for one to reach its count, and adds one to each that it signals.
+
+    Waiting for STEP_EVENT means needing only the step before, which every task does anyway.
+    """
+
+    wait: Array  # [tasks]
+    count: Array  # [events], signals a step
+    signal_task: Array  # pairs of a task and an event, sorted by task
+    signal_event: Array
+
+    @cached_property
+    def _signal_start(self) -> Array:
+        return np.searchsorted(self.signal_task, np.arange(len(self.wait) + 1))
+
+    @cached_property
+    def _by_event(self) -> tuple[Array, Array]:
+        order = np.argsort(self.signal_event, kind="stable")
+        starts = np.searchsorted(self.signal_event[order], np.arange(len(self.count) + 1))
+        return self.signal_task[order], starts
+
+    def signals(self, task: int) -> Array:
+        return self.signal_event[self._signal_start[task] : self._signal_start[task + 1]]
+
+    def signals_of(self, tasks: Array) -> Array:
+        starts = self._signal_start
+        return self.signal_event[concatenated_ranges(starts[tasks], starts[tasks + 1])]
+
+    def producers(self, event: int) -> Array:
+        tasks, starts = self._by_event
+        return tasks[starts[event] : starts[event + 1]]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    plan: Plan
+    kind: StepKind
+    tasks: Tasks
+
+    def describe(self, task: int) -> str:
+        op, tasks = self.plan.ops[self.tasks.op[task]], self.tasks
+        layer = "" if op.main.origin.layer is None else f" of layer {op.main.origin.layer}"
+        units = f"{op.core.unit}s {tasks.first[task]}..{tasks.last[task] - 1}"
+        return f"`{op.name}`{layer}, {units}, on SM {tasks.sm[task]} ({op.main.origin})"
+
+    def __str__(self) -> str:
+        return "\n".join(f"task {task} {self.describe(task)}" for task in self.tasks.queue)
+
+
+@dataclass(frozen=True)
+class Program(Schedule):
+    events: Events
+
+    def _lines(self) -> Iterator[str]:
+        for task in self.tasks.queue:
+            wait, signals = self.events.wait[task], self.events.signals(task)
+            yield (
+                f"task {task} {self.describe(task)} waits e{wait} x{self.events.count[wait]} "
+                f"signals {' '.join(f'e{event}' for event in signals)}"
+            )
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines())

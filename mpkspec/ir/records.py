@@ -1,0 +1,146 @@
+"""The records and constants that Python and CUDA share, from which the C++ is generated."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mpkspec.ir.layout import MAX_ROWS
+
+STEP_EVENT = 0  # signalled by the last task of a step, and awaited by every SM before its first
+EVENT_WORDS = 32  # a counter has a cache line to itself
+FETCH_MATRIX, FETCH_HISTORY = 1, 2
+FAULT_EVENT, FAULT_RING = 1, 2
+TOKEN_NAN = 0xFFFFFFFE  # reported in place of a token when the logits hold a NaN
+TOKEN_UNWRITTEN = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Field:
+    c_type: str  # u32, u64 or a pointer
+    name: str
+    comment: str = ""
+    count: int | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    comment: str
+    fields: tuple[Field, ...]
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        members = [
+            (f.name, "<u4" if f.c_type == "u32" else "<u8", (f.count,) if f.count else ())
+            for f in self.fields
+        ]
+        return np.dtype(members, align=True)
+
+    def cuda(self) -> list[str]:
+        lines = [f"// {self.comment}", f"struct {self.name} {{"]
+        for field in self.fields:
+            count = f"[{field.count}]" if field.count else ""
+            comment = f"  // {field.comment}" if field.comment else ""
+            lines.append(f"  {field.c_type} {field.name}{count};{comment}")
+        return [*lines, "};", f"static_assert(sizeof({self.name}) == {self.dtype.itemsize});"]
+
+
+def task_record(signals: int, operands: int) -> Record:
+    fields = (
+        Field("u32", "kind"),
+        Field("u32", "first", "the units [first, last) of its op"),
+        Field("u32", "last"),
+        Field("u32", "wait_event"),
+        Field("u32", "wait_count", "signals a step that the event gets; 0 for no wait"),
+        Field("u32", "signal_count"),
+        Field("u32", "signal", "events", signals),
+        Field("u32", "operand", "offsets, in units of ALIGN_BYTES", operands),
+    )
+    return Record("Task", "One SM's share of an op.", fields)
+
+
+FETCH = Record(
+    "Fetch",
+    "What the loader streams for a task.",
+    (
+        Field("u32", "source", "FETCH_MATRIX, FETCH_HISTORY, or 0 for nothing"),
+        Field("u32", "offset", "into the weights or a page, in units of ALIGN_BYTES"),
+        Field("u32", "first"),
+        Field("u32", "last"),
+        Field("u32", "unit_bytes", "a block of the matrix, or a head's share of a page"),
+        Field("u32", "group", "blocks multiplied together, or query heads to a KV head"),
+        Field("u32", "chunk_bytes", "a block's share of a panel, or a tile of slabs"),
+    ),
+)
+SEQUENCE = Record(
+    "Sequence",
+    "Where generation stands.",
+    (
+        Field("u32", "position", "of the step's first row"),
+        Field("u32", "pending", "known tokens from there on; 0 when all is done"),
+        Field("u32", "token", "of each row", MAX_ROWS),
+    ),
+)
+TASK_TIMES = Record(
+    "TaskRecord",
+    "One run of a task, by the low word of the global timer.",
+    (
+        Field("u32", "began_ns", "it began to wait"),
+        Field("u32", "ready_ns", "its inputs were ready"),
+        Field("u32", "starved_ns", "how long it then waited for tiles"),
+        Field("u32", "ended_ns"),
+    ),
+)
+STEP_TIMES = Record(
+    "StepRecord",
+    "One step.",
+    (Field("u64", "ended_ns"), Field("u32", "position"), Field("u32", "rows")),
+)
+FAULT = Record(
+    "Fault",
+    "A deadline that an SM missed.",
+    (
+        Field("u32", "cause", "FAULT_EVENT, FAULT_RING, or 0 for none"),
+        Field("u32", "step", "within the launch"),
+        Field("u32", "index", "of the task"),
+        Field("u32", "event"),
+        Field("u32", "expected"),
+        Field("u32", "seen"),
+    ),
+)
+LAUNCH = Record(
+    "Launch",
+    "The kernel's argument.",
+    (
+        Field("const Task*", "tasks", "each SM's queue in turn"),
+        Field("const Fetch*", "fetches", "one for each task"),
+        Field("const u32*", "queue_start", "[SMs + 1]"),
+        Field("const char*", "weights"),
+        Field("char*", "activations"),
+        Field("char*", "kv", "the pool of pages"),
+        Field("const u32*", "page_table"),
+        Field("u32*", "events", "zero at launch"),
+        Field("Sequence*", "sequence"),
+        Field("const u32*", "prompt"),
+        Field("const u32*", "stop_tokens"),
+        Field("u32*", "new_tokens", "in host memory"),
+        Field("const u32*", "cancel", "in host memory"),
+        Field("float*", "logits", "[max_steps * ROWS, vocabulary], or null"),
+        Field("TaskRecord*", "task_records", "[traced_steps, task_count]"),
+        Field("StepRecord*", "step_records", "[traced_steps]"),
+        Field("Fault*", "faults", "[SMs], in host memory"),
+        Field("u64", "deadline_ns", "for any one wait"),
+        Field("u32", "prompt_length"),
+        Field("u32", "max_length", "of the prompt and the new tokens together"),
+        Field("u32", "stop_count"),
+        Field("u32", "max_steps"),
+        Field("u32", "steps_before", "of this kind, in the request's earlier launches"),
+        Field("u32", "traced_steps", "the latest that are kept; 0 turns tracing off"),
+        Field("u32", "task_count"),
+        Field("u32", "tiles_in_flight"),
+        Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
+        Field("u32", "prefetch_gap_cycles"),
+    ),
+)

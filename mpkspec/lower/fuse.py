@@ -1,0 +1,93 @@
+"""Fusion: puts a value's expression in place of a read of it, wherever a core can run the result."""
+
+from dataclasses import replace
+
+from mpkspec.ir.cores import match
+from mpkspec.ir.cores.base import Mismatch
+from mpkspec.ir.expr import Dot, Expr, Named, Read, is_heavy, reads, substitute, walk
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.program import FusedOp, OpGraph, Refusal
+from mpkspec.ir.values import Value
+
+# Bounds on a fused expression, which keep it in registers.
+_MOST_NODES = 128
+_MOST_LOADS = 10
+
+
+def _needed(definitions: dict[Value, Expr], logits: Value) -> dict[Value, Expr]:
+    needed = {logits}
+    for value in reversed(definitions):
+        if value in needed:
+            needed.update(reads(definitions[value]))
+    return {value: root for value, root in definitions.items() if value in needed}
+
+
+def drop_unused(graph: Graph) -> Graph:
+    return replace(graph, definitions=_needed(dict(graph.definitions), graph.logits))
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.roots = dict(graph.definitions)
+        self.readers: dict[Value, set[Value]] = {value: set() for value in self.roots}
+        for value, root in self.roots.items():
+            for source in reads(root):
+                self.readers[source].add(value)
+        self.refusals: dict[Value, list[Refusal]] = {}
+
+    def try_inline(self, source: Value, reader: Value) -> None:
+        inner, outer = self.roots[source], self.roots[reader]
+        fused = substitute(outer, {Read(source): Named(source, inner)})
+        nodes = walk(fused)
+        if len(nodes) > _MOST_NODES or sum(n.size > 0 and not n.args for n in nodes) > _MOST_LOADS:
+            raise Mismatch("together they would not fit in registers")
+        match(reader, fused)
+        if len(self.readers[source]) > 1:
+            if any(map(is_heavy, walk(inner))):
+                raise Mismatch("several steps read it, and it is too costly to repeat")
+            # Repeating cheap work pays only where it spares a streaming task a hand-off.
+            if not any(map(is_heavy, nodes)):
+                raise Mismatch("several steps read it")
+        self.roots[reader] = fused
+        self.readers[source].remove(reader)
+        for earlier in reads(inner):
+            self.readers[earlier].add(reader)
+            if not self.readers[source]:
+                self.readers[earlier].discard(source)
+
+    def fuse_into(self, reader: Value) -> None:
+        """Inlines until nothing more will go. One success can open the way for another."""
+        while True:
+            self.refusals[reader] = []
+            for source in reads(self.roots[reader]):
+                try:
+                    self.try_inline(source, reader)
+                    break
+                except Mismatch as mismatch:
+                    self.refusals[reader].append(Refusal(source, reader, str(mismatch)))
+            else:
+                return
+
+
+def _label(value: Value, heavy: Expr) -> str:
+    """A matrix's name says more than a value's, which a spec may use over and over."""
+    if isinstance(heavy, Dot) and heavy.tensor.role == "matrix":
+        words = [part for part in heavy.tensor.name.split(".")[:-1] if part.isidentifier()]
+        return words[-1] if words else value.name
+    return value.name if isinstance(heavy, Dot) else value.op
+
+
+def _fused_op(graph: Graph, output: Value, root: Expr) -> FusedOp:
+    members = (*(node.value for node in walk(root) if isinstance(node, Named)), output)
+    heavy = {v: node for v in members for node in walk(graph.definitions[v]) if is_heavy(node)}
+    name = "+".join(_label(value, node) for value, node in heavy.items()) or output.name
+    return FusedOp(match(output, root), members, next(iter(heavy), output), name)
+
+
+def fuse(graph: Graph) -> OpGraph:
+    fuser = _Fuser(graph)
+    for value in graph.definitions:
+        fuser.fuse_into(value)
+    kept = _needed(fuser.roots, graph.logits)
+    ops = tuple(_fused_op(graph, value, root) for value, root in kept.items())
+    return OpGraph(graph, ops, tuple(refusal for value in kept for refusal in fuser.refusals[value]))

@@ -1,0 +1,122 @@
+"""Finds dependencies from overlapping regions, and merges them into counted events.
+
+An op's tasks cover its columns in order, so the producers that a task needs from one op are a run
+of adjacent tasks. Tasks that need the same runs share an event.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mpkspec.ir.program import Events, Program, Schedule, concatenated_ranges
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.ir.values import Array, Value
+
+Runs = tuple[Array, Array]  # for each task of an op, the run [low, high) of another op's tasks
+
+# Sets of earlier ops are bit masks, with bit i for the op i places back. Forgetting those further
+# back keeps the pass linear, and at worst leaves a wait that was not needed.
+_REMEMBERED = (1 << 2048) - 1
+
+
+@dataclass(frozen=True)
+class _Use:
+    op: int
+    start: Array  # columns, for each task of the op
+    end: Array
+
+    def overlapping(self, later: "_Use") -> Runs:
+        low = np.searchsorted(self.end, later.start, side="right")
+        return low, np.searchsorted(self.start, later.end, side="left")
+
+
+@dataclass
+class _Slot:
+    writers: list[_Use] = field(default_factory=list)
+    readers: list[_Use] = field(default_factory=list)
+
+
+class _Linker:
+    def __init__(self, schedule: Schedule) -> None:
+        self.plan, self.tasks = schedule.plan, schedule.tasks
+        self.slots: dict[int, _Slot] = defaultdict(_Slot)
+        self.before_any: list[int] = []  # for each op, those that end before any of its tasks starts
+        self.before_all: list[int] = []  # and those that have ended once all its tasks have
+        self.unawaited: set[int] = set()  # ops with a task that nothing waits for
+        self.events: dict[tuple[tuple[int, int], ...], int] = {}
+        self.wait = np.full(len(self.tasks), STEP_EVENT)
+
+    def size(self, op: int) -> int:
+        tasks = self.tasks.of_op(op)
+        return int(tasks.stop - tasks.start)
+
+    def conflicts(self, op: int) -> dict[int, Runs]:
+        """Reads after writes, and writes after reads and writes, for each earlier op."""
+        found: dict[int, Runs] = {}
+        for access in self.plan.ops[op].core.accesses:
+            if not isinstance(access.target, Value):
+                continue  # a cache is read only in later steps, which STEP_EVENT orders
+            slot = self.slots[self.plan.buffers[access.target].offset_bytes]
+            use = _Use(op, *self.tasks.regions(op, access))
+            for earlier in slot.writers + (slot.readers if access.mode == "write" else []):
+                low, high = earlier.overlapping(use)
+                if earlier.op in found:
+                    low, high = np.minimum(low, found[earlier.op][0]), np.maximum(high, found[earlier.op][1])
+                # Never empty, as where a buffer's last tenant was narrower.
+                low = np.minimum(low, self.size(earlier.op) - 1)
+                found[earlier.op] = low, np.maximum(high, low + 1)
+            if access.mode == "write":
+                slot.writers, slot.readers = [use], []
+            else:
+                slot.readers.append(use)
+        return found
+
+    def prune(self, op: int, needs: dict[int, Runs]) -> dict[int, Runs]:
+        """Drops the ops that are known to have ended once the later ones' runs have."""
+        kept: dict[int, Runs] = {}
+        before_any, before_all = 0, 1
+        for earlier in sorted(needs, reverse=True):
+            distance, (low, high), size = op - earlier, needs[earlier], self.size(earlier)
+            if before_any >> distance & 1:
+                continue
+            kept[earlier] = needs[earlier]
+            each_needs_all = low[-1] == 0 and high[0] == size
+            all_are_needed = low[0] == 0 and high[-1] == size and (low[1:] <= high[:-1]).all()
+            some, every = self.before_any[earlier], self.before_all[earlier]
+            before_any |= (every if each_needs_all else some) << distance
+            before_all |= (every if all_are_needed else some) << distance
+            if all_are_needed:
+                self.unawaited.discard(earlier)
+        self.before_any.append(before_any & _REMEMBERED)
+        self.before_all.append(before_all & _REMEMBERED)
+        self.unawaited.add(op)
+        return kept
+
+    def add_events(self, op: int, needs: dict[int, Runs]) -> None:
+        runs = []
+        for earlier, (low, high) in needs.items():
+            base = self.tasks.of_op(earlier).start
+            runs.append(zip((low + base).tolist(), (high + base).tolist(), strict=True))
+        if runs:
+            events = self.events
+            keys = zip(*runs, strict=True)
+            self.wait[self.tasks.of_op(op)] = [events.setdefault(key, len(events) + 1) for key in keys]
+
+    def link(self) -> Events:
+        last = len(self.plan.ops) - 1
+        for op in range(last + 1):
+            needs = self.conflicts(op)
+            if op == last:  # it opens the next step, so every task must come before it
+                needs |= {e: (np.array([0]), np.array([self.size(e)])) for e in self.unawaited}
+            self.add_events(op, self.prune(op, needs))
+        runs = [(STEP_EVENT, len(self.tasks) - 1, len(self.tasks))]
+        runs += [(event, low, high) for key, event in self.events.items() for low, high in key]
+        event, low, high = np.array(runs).T
+        signal_task, signal_event = concatenated_ranges(low, high), np.repeat(event, high - low)
+        order = np.argsort(signal_task, kind="stable")
+        return Events(self.wait, np.bincount(signal_event), signal_task[order], signal_event[order])
+
+
+def link(schedule: Schedule) -> Program:
+    return Program(schedule.plan, schedule.kind, schedule.tasks, _Linker(schedule).link())

@@ -1,0 +1,48 @@
+"""The passes, in order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.layout import MAX_ROWS
+from mpkspec.ir.program import Plan, Program, StepKind
+from mpkspec.lower.elaborate import elaborate
+from mpkspec.lower.fuse import drop_unused, fuse
+from mpkspec.lower.link import link
+from mpkspec.lower.place import place
+from mpkspec.lower.tile import tile
+from mpkspec.lower.verify import verify
+from mpkspec.lower.waves import add_sampling, sort_into_waves
+from mpkspec.schema.diagnostics import Report
+from mpkspec.schema.spec import Overrides, Spec, load_spec
+
+# From a Graph to a Plan. Each takes what the one before returns.
+PASSES: tuple[Callable[[Any], Any], ...] = (drop_unused, fuse, add_sampling, sort_into_waves, place)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A valid spec, lowered as far as it can be without knowing the device."""
+
+    spec: Spec
+    graph: Graph  # as written, with any steps that nothing reads
+    plan: Plan
+
+    def program(self, kind: StepKind) -> Program:
+        return verify(link(tile(self.plan, kind)))
+
+
+def lower(reference: str | Path, overrides: Overrides = ()) -> Lowered:
+    report = Report()
+    spec = load_spec(reference, overrides, report)
+    graph = elaborate(spec, report)
+    stage: Any = graph
+    for run_pass in PASSES:
+        stage = run_pass(stage)
+    return Lowered(spec, graph, stage)
+
+
+def step_kinds(sms: int, prefill_rows: int = MAX_ROWS) -> tuple[StepKind, ...]:
+    return StepKind("decode", 1, sms), StepKind("prefill", prefill_rows, sms)

@@ -1,0 +1,62 @@
+"""The tensors that a spec's steps name, with ties applied."""
+
+from mpkspec.errors import suggest
+from mpkspec.ir.values import Array, Origin, Role, Tensor
+from mpkspec.schema.diagnostics import Report, spec_error
+from mpkspec.schema.evaluate import Scope
+from mpkspec.schema.spec import Spec
+from mpkspec.schema.yaml_tree import Node
+
+
+class TensorTable:
+    def __init__(self, spec: Spec, report: Report) -> None:
+        self.tensors: dict[str, Tensor] = {}
+        self._constants: dict[bytes, Tensor] = {}
+        self._ties: dict[str, Node] = {}
+        self._asked_for: set[str] = set()
+        for rule in spec.ties:
+            with report.catching():
+                self._read_tie(rule, Scope(spec.values, spec.values, spec.functions))
+
+    def _read_tie(self, rule: Node, scope: Scope) -> None:
+        if not isinstance(rule.value, dict):
+            return  # reported when the document was validated
+        condition = rule.get("if")
+        holds = condition is None or scope.condition(condition)
+        for name, target in rule.value.items():
+            if name == "if":
+                continue
+            if not isinstance(target.value, str):
+                message, help = "a tie names a weight", "write `tie: {lm_head: model.embed_tokens}`"
+                raise spec_error("value", target.span, message, help)
+            self._ties.pop(f"{name}.weight", None)
+            if holds:
+                self._ties[f"{name}.weight"] = target
+
+    @property
+    def ties(self) -> dict[str, str]:
+        return {name: f"{target.value}.weight" for name, target in self._ties.items()}
+
+    def weight(self, name: str, shape: tuple[int, ...], role: Role, origin: Origin) -> Tensor:
+        self._asked_for.add(name)
+        name = self.ties.get(name, name)
+        tensor = self.tensors.setdefault(name, Tensor(name, shape, role, origin))
+        if tensor.shape != shape:
+            message = f"`{name}` is {list(shape)} here, but {list(tensor.shape)} elsewhere"
+            help = "give each step a weight of its own, or make the sizes agree"
+            raise spec_error("shape", origin.span, message, help, (tensor.origin.span, "first used"))
+        return tensor
+
+    def constant(self, name: str, data: Array, origin: Origin) -> Tensor:
+        """Equal constants are stored once, whichever layers use them."""
+        fresh = Tensor(name, data.shape, "constant", origin, data)
+        return self._constants.setdefault(data.tobytes(), fresh)
+
+    def check_ties(self, report: Report) -> None:
+        known = [name.removesuffix(".weight") for name in self._asked_for]
+        for name, target in self._ties.items():
+            sides = {name.removesuffix(".weight"): target.key_span, target.value: target.span}
+            for side, span in sides.items():
+                if side not in known:
+                    message = f"no step uses the weight `{side}`"
+                    report.error("unknown-name", span, message, suggest(side, known, "weights"))

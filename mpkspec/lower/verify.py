@@ -1,0 +1,156 @@
+"""Proves that a program cannot deadlock or race. It shares no reasoning with the passes before it.
+
+Each task gets a vector clock: for every SM, how many of that SM's tasks are certain to have ended
+before it starts. One sweep over the ops then tests each pair of conflicting regions against those.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkspec.errors import RunError
+from mpkspec.ir.cores.base import Access
+from mpkspec.ir.program import Program
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.ir.values import Array, Cache, Value
+
+
+class VerifyError(RunError):
+    """The compiler made a program that could hang, or give a wrong result."""
+
+
+def _check_tables(program: Program) -> None:
+    tasks, events = program.tasks, program.events
+    if not np.array_equal(np.sort(tasks.queue), np.arange(len(tasks))):
+        raise VerifyError("the queues do not hold each task exactly once")
+    signals = np.bincount(events.signal_event, minlength=len(events.count))
+    for event in np.flatnonzero(signals != events.count)[:1]:
+        raise VerifyError(f"event {event} expects {events.count[event]} signals, but gets {signals[event]}")
+    for op, fused in enumerate(program.plan.ops):
+        first, last = tasks.first[tasks.of_op(op)], tasks.last[tasks.of_op(op)]
+        if not np.array_equal([0, *last], [*first, fused.core.units]) or (first >= last).any():
+            raise VerifyError(f"the tasks of `{fused.name}` do not cover each unit exactly once")
+
+
+def _clocks(program: Program) -> Array:
+    """Runs the queues in rounds, each SM taking its next task if that one's event has fired."""
+    tasks, events = program.tasks, program.events
+    starts, ends = tasks.queue_start[:-1], tasks.queue_start[1:]
+    dtype = np.min_scalar_type(int((ends - starts).max()))
+    clocks = np.zeros((len(tasks), len(starts)), dtype)  # as each task ends, so counting itself
+    of_sm = np.zeros((len(starts), len(starts)), dtype)
+    of_event = np.zeros((len(events.count), len(starts)), dtype)
+    missing = events.count.copy()
+    missing[STEP_EVENT] = 0
+    head = starts.copy()
+    while len(busy := np.flatnonzero(head < ends)):
+        waiting = tasks.queue[head[busy]]
+        ready = missing[events.wait[waiting]] <= 0
+        if not ready.any():
+            stuck = "; ".join(program.describe(task) for task in np.sort(waiting)[:3])
+            raise VerifyError(f"deadlock: every SM waits for a task queued behind a wait: {stuck}")
+        sms, running = busy[ready], waiting[ready]
+        head[sms] += 1
+        of_sm[sms, sms] += 1
+        clocks[running] = of_sm[sms] = np.maximum(of_sm[sms], of_event[events.wait[running]])
+        signalled, counts = np.unique(events.signals_of(running), return_counts=True)
+        missing[signalled] -= counts
+        for event in signalled[missing[signalled] == 0]:
+            of_event[event] = clocks[events.producers(event)].max(axis=0, initial=0)
+    return clocks
+
+
+@dataclass(frozen=True)
+class _Use:
+    access: Access
+    tasks: slice
+    start: Array
+    end: Array
+
+
+class _Sweep:
+    def __init__(self, program: Program) -> None:
+        self.program, self.clocks = program, _clocks(program)
+        tasks = program.tasks
+        self.sm, self.rank = tasks.sm, tasks.index_in_queue - tasks.queue_start[tasks.sm]
+        self.tenants: dict[Value, list[_Use]] = {}  # in memory: the write, then the reads so far
+        self.tenant_at: dict[int, Value] = {}  # by offset
+
+    def require_order(self, earlier: _Use, later: _Use) -> None:
+        unordered = self.clocks[later.tasks][:, self.sm[earlier.tasks]] <= self.rank[earlier.tasks]
+        if earlier.tasks == later.tasks:
+            unordered[:] = True
+        if not unordered.any():
+            return
+        overlap = (later.start[:, None] < earlier.end) & (earlier.start < later.end[:, None])
+        for b, a in np.argwhere(overlap & unordered)[:1]:
+            raise VerifyError(
+                f"race: {self.program.describe(later.tasks.start + b)} may {later.access.mode} "
+                f"`{later.access.target.name}` before {self.program.describe(earlier.tasks.start + a)} "
+                f"has finished its {earlier.access.mode} of `{earlier.access.target.name}`"
+            )
+
+    def require_cover(self, use: _Use) -> None:
+        start, end = use.start[use.start < use.end], use.end[use.start < use.end]
+        if not np.array_equal([0, *end], [*start, use.access.target.size]):
+            raise VerifyError(f"`{use.access.target.name}` is not written exactly once in each column")
+
+    def read(self, value: Value, use: _Use) -> None:
+        if value not in self.tenants:
+            task = self.program.describe(use.tasks.start)
+            raise VerifyError(f"{task} reads `{value.name}`, which is not in memory by then")
+        self.require_order(self.tenants[value][0], use)
+        self.tenants[value].append(use)
+
+    def write(self, value: Value, use: _Use) -> None:
+        self.require_cover(use)
+        buffer = self.program.plan.buffers[value]
+        if (old := self.tenant_at.get(buffer.offset_bytes)) is not None:
+            for earlier in self.tenants.pop(old):
+                self.require_order(earlier, use)
+        self.tenants[value], self.tenant_at[buffer.offset_bytes] = [use], value
+
+    def check_step_edge(self) -> None:
+        """The end of a step orders it before the next, for the workers and for the loaders."""
+        tasks, last = self.program.tasks, len(self.program.tasks) - 1
+        if self.program.events.producers(STEP_EVENT).tolist() != [last]:
+            raise VerifyError("the last task, and no other, must signal the end of the step")
+        for task in np.flatnonzero(self.clocks[last][tasks.sm] <= self.rank)[:1]:
+            raise VerifyError(f"race: the next step may begin during {self.program.describe(task)}")
+
+    def run(self) -> None:
+        tasks = self.program.tasks
+        caches: dict[str, set[Cache]] = {"history": set(), "append": set()}
+        for op, fused in enumerate(self.program.plan.ops):
+            for access in fused.core.accesses:
+                use = _Use(access, tasks.of_op(op), *tasks.regions(op, access))
+                if isinstance(access.target, Value):
+                    (self.read if access.mode == "read" else self.write)(access.target, use)
+                    continue
+                if access.mode == "append":
+                    self.require_cover(use)
+                    if access.target in caches["append"]:
+                        raise VerifyError(f"two ops append to `{access.target.name}`")
+                caches[access.mode].add(access.target)
+        for cache in caches["history"] - caches["append"]:
+            raise VerifyError(f"the loader reads `{cache.name}`, which no step appends to")
+        self.check_step_edge()
+
+
+def _check_buffers(program: Program) -> None:
+    """Buffers are identical or apart, so regions of two values compare column by column."""
+    end = 0
+    for buffer in sorted(set(program.plan.buffers.values()), key=lambda b: b.offset_bytes):
+        if buffer.offset_bytes < end:
+            raise VerifyError(f"two different buffers overlap at byte {buffer.offset_bytes}")
+        end = buffer.offset_bytes + buffer.row_bytes
+    narrow = any(buffer.stride < value.size for value, buffer in program.plan.buffers.items())
+    if narrow or end > program.plan.row_bytes:
+        raise VerifyError("a value does not fit its buffer")
+
+
+def verify(program: Program) -> Program:
+    _check_tables(program)
+    _check_buffers(program)
+    _Sweep(program).run()
+    return program
