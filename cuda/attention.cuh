@@ -180,7 +180,7 @@ struct Attention {
             scratch.sums[warp][row][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
       sync_workers();
 #pragma unroll 1
-      for (int i = threadIdx.x; i < ROWS * MERGE_DIMS; i += WORKERS)
+      for (int i = thread_id(); i < ROWS * MERGE_DIMS; i += WORKERS)
         if (int row = i / MERGE_DIMS, dim = i % MERGE_DIMS; start + dim < HEAD_DIM)
           assign(output[row][head * HEAD_DIM + start + dim], merged(row, dim));
     }

@@ -27,15 +27,16 @@ struct RingCursor {
   }
 };
 
-// Reads the clock on every 32nd poll only, so that short waits never pay for it.
-struct Deadline {
-  u64 allowed_ns, ends_ns = 0;
-  u32 polls = 0;
-
-  INLINE bool missed() {
-    if (++polls % 32) return false;
-    u64 now = now_ns();
-    if (!ends_ns) ends_ns = now + allowed_ns;
-    return now > ends_ns;
+// Returns whether `done()` came true before the deadline. A short wait never reads the clock.
+template <class Done>
+INLINE bool poll(const Launch& launch, Done done) {
+  u64 began_ns = 0;
+#pragma unroll 1
+  while (true) {
+#pragma unroll 1
+    for (int tries = 0; tries < 32; tries++)
+      if (done()) return true;
+    if (!began_ns) began_ns = now_ns();
+    if (now_ns() - began_ns > launch.deadline_ns) return false;
   }
-};
+}

@@ -32,8 +32,8 @@ struct Loader {
   INLINE bool told_to_stop() { return stopped = stopped || *reinterpret_cast<volatile u32*>(&control.stop); }
 
   INLINE void retire_oldest() {
-    for (Deadline deadline{launch.deadline_ns}; !control.full[oldest.slot].try_wait(oldest.parity);)
-      if (deadline.missed()) break;  // the workers miss the same tile, and report it
+    // Should the tile never land, the workers miss it too, and report it.
+    poll(launch, [&] { return control.full[oldest.slot].try_wait(oldest.parity); });
     oldest.advance();
     in_flight--;
   }

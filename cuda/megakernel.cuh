@@ -7,9 +7,10 @@
 #include "rowwise.cuh"
 #include "sample.cuh"
 
-template <class RunTask>
-INLINE void work(const Launch& launch, u32 queue_first, u32 queue_last, RunTask run_task) {
-  Worker worker{launch};
+INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of task
+
+INLINE void work(Worker& worker, u32 queue_first, u32 queue_last) {
+  const Launch& launch = worker.launch;
   worker.request_task(queue_first);
   worker.deliver_task(control.task[0]);
   for (; worker.step < launch.max_steps; worker.step++) {
@@ -25,21 +26,22 @@ INLINE void work(const Launch& launch, u32 queue_first, u32 queue_last, RunTask 
   }
 }
 
-template <class RunTask>
-INLINE void megakernel(const Launch& launch, RunTask run_task) {
+INLINE void megakernel(const Launch& launch) {
   const u32 queue_first = launch.queue_start[blockIdx.x], queue_last = launch.queue_start[blockIdx.x + 1];
   if (queue_first == queue_last) return;
-  if (threadIdx.x < RING_SLOTS) {
-    control.full[threadIdx.x].init(1);
-    control.empty[threadIdx.x].init(WARPS);
+  if (thread_id() < RING_SLOTS) {
+    control.full[thread_id()].init(1);
+    control.empty[thread_id()].init(WARPS);
     fence_copies_to_shared();  // bulk copies must see the barriers initialised
   }
-  if (threadIdx.x == 0) control.steps_opened = control.steps_noted = control.stop = 0;
+  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.stop = 0;
   __syncthreads();
 
-  if (warp_id() < WARPS) {
-    work(launch, queue_first, queue_last, run_task);
-    if (threadIdx.x == 0) release_shared(&control.stop, 1);
+  if (uniform(warp_id()) < WARPS) {
+    Worker worker{launch};
+    work(worker, queue_first, queue_last);
+    if (worker.missed) launch.faults[blockIdx.x] = {worker.missed, worker.step, worker.index};
+    if (thread_id() == 0) release_shared(&control.stop, 1);
   } else if (lane_id() == 0) {
     Loader{launch, queue_first, queue_last}.run();
   }

@@ -51,7 +51,7 @@ struct Product {
   // Evaluates the input for `length` columns from `start`, into bf16. Padding becomes zero.
   template <class Input>
   INLINE void stage(Input input, int start, int length) {
-    const int row = threadIdx.x % WORKERS / TEAM;
+    const int row = thread_id() % WORKERS / TEAM;
 #pragma unroll 1
     for (int done = 0; done < length; done += InputSpan::COLUMNS) {
       const InputSpan span{row, start + done, min(length, Shape::depth - start) - done};
@@ -141,13 +141,13 @@ INLINE void product(Worker& worker, Input input, Output output) {
   using P = Product<Shape>;
   P self{worker, worker.scratch<typename P::Scratch>()};
   const int first = worker.task().first, last = worker.task().last;
-  const int row = threadIdx.x / (P::GROUP * P::BLOCK_COLUMNS), column = threadIdx.x % (P::GROUP * P::BLOCK_COLUMNS);
+  const int row = thread_id() / (P::GROUP * P::BLOCK_COLUMNS), column = thread_id() % (P::GROUP * P::BLOCK_COLUMNS);
   const int end = min(last * P::BLOCK_COLUMNS, Shape::columns);
 #pragma unroll 1
   for (int block = first, number = 0; block < last; block += P::GROUP, number++) {
     const int own = block * P::BLOCK_COLUMNS + column;
     const bool active = row < ROWS && own < end;
-    output(Span<1, 1, 1>{row, own, active}, [&] {
+    output(Span<1, 1, 1>{row, own, active}, [&]() INLINED {
       self.multiply_group(input, min(P::GROUP, last - block), number);
       return active ? self.gather(number, row, column) : typename P::Result{};
     });

@@ -2,6 +2,7 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
+#define INLINED __attribute__((always_inline))  // for lambdas: a real call puts all they capture in memory
 
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -16,8 +17,19 @@ constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; 
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
-INLINE int lane_id() { return threadIdx.x % 32; }
-INLINE int warp_id() { return threadIdx.x / 32; }
+// Opaque to the optimiser. Given threadIdx.x, it hoists every kind of task's address arithmetic out
+// of the task loop, and then spills it.
+INLINE u32 thread_id() {
+  u32 id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  __builtin_assume(id < 1024);
+  return id;
+}
+
+INLINE int lane_id() { return thread_id() % 32; }
+INLINE int warp_id() { return thread_id() / 32; }
+// Tells the compiler that a value is the same in every lane, so that a branch on it keeps the warp whole.
+INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 INLINE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

@@ -14,7 +14,7 @@ INLINE void rowwise(Worker& worker, Body body) {
   struct Scratch {
     float of_team[TEAMS][TEAMS == 1 ? WARPS : Segment::COLUMNS];
   };
-  const int team = threadIdx.x / Shape::team, end = worker.task().last * ROWS;
+  const int team = thread_id() / Shape::team, end = worker.task().last * ROWS;
 #pragma unroll 1
   for (int job = worker.task().first * ROWS + team; job < end; job += TEAMS) {
     const int first = job / ROWS * Shape::segment;

@@ -58,7 +58,7 @@ INLINE void advance(Worker& worker, Candidates candidates) {
     if (lane < MAX_ROWS && position + lane < launch.prompt_length) token = launch.prompt[position + lane];
   }
   worker.wait();
-  if (works && !worker.failed) {
+  if (works) {
     u32 pending = launch.prompt_length - position;
     if (samples) {
       Best best;
@@ -79,7 +79,7 @@ INLINE void advance(Worker& worker, Candidates candidates) {
   }
   worker.publish();
   // After the release, which would otherwise wait for this store to cross the bus.
-  if (threadIdx.x || worker.failed) return;
+  if (thread_id() || worker.failed) return;
   if (samples) store_to_host(launch.new_tokens + (position - launch.prompt_length), reported);
   if (worker.tracing()) launch.step_records[worker.trace_slot()] = {now_ns(), position - rows, rows};
 }

@@ -18,7 +18,7 @@ struct Span {
   int row, first, count;
   float* scratch;  // the team's own, for mean and swap
 
-  INLINE int offset(int i) const { return (i / PACKET * TEAM + threadIdx.x % TEAM) * PACKET + i % PACKET; }
+  INLINE int offset(int i) const { return (i / PACKET * TEAM + thread_id() % TEAM) * PACKET + i % PACKET; }
   INLINE bool holds(int i) const { return offset(i) < count; }
 
   template <class T>

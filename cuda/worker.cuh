@@ -22,13 +22,14 @@ struct Worker {
   u32 step = 0;   // within this launch
   u32 index = 0;  // of the running task in launch.tasks
   u32 which = 0;  // of control.task
-  bool failed = false, inputs_ready = false;
+  u32 missed = 0;  // the cause of a deadline that this thread missed
+  bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
   RingCursor ring;
   TaskRecord record;
   u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
 
   INLINE const Task& task() const { return control.task[which]; }
-  INLINE bool leads() const { return threadIdx.x == LEAD_WARP * 32; }
+  INLINE bool leads() const { return thread_id() == LEAD_WARP * 32; }
   INLINE bool tracing() const { return launch.traced_steps; }
   INLINE u32 trace_slot() const { return (launch.steps_before + step) % launch.traced_steps; }
   INLINE int live_rows() const { return min(control.sequence.pending, ROWS); }
@@ -53,17 +54,11 @@ struct Worker {
 
   // ---- Waiting
 
-  INLINE void fail(u32 cause, u32 event = 0, u32 expected = 0, u32 seen = 0) {
-    if (!failed) launch.faults[blockIdx.x] = {cause, step, index, event, expected, seen};
-    failed = true;
-  }
-
   // Counters are never reset within a launch: an event's target grows with the step.
   INLINE void await_event(u32 event, u32 expected) {
     const u32* counter = launch.events + event * EVENT_WORDS;
-    Deadline deadline{launch.deadline_ns};
-    for (u32 seen; int((seen = acquire_global(counter)) - expected) < 0;)
-      if (deadline.missed()) return fail(FAULT_EVENT, event, expected, seen);
+    if (!poll(launch, [&] { return int(acquire_global(counter) - expected) >= 0; }))
+      missed = event == STEP_EVENT ? FAULT_STEP : FAULT_EVENT;
   }
 
   // Returns once the task's inputs may be read. A body calls it after loading what never changes; all
@@ -72,7 +67,7 @@ struct Worker {
     if (inputs_ready) return;
     inputs_ready = true;
     if (leads() && task().wait_count) await_event(task().wait_event, task().wait_count * (step + 1));
-    failed = barrier_any<1, WORKERS>(failed);
+    sync_workers();
     if (tracing() && leads()) record.ready_ns = stamp_ns();
   }
 
@@ -83,8 +78,7 @@ struct Worker {
     if (!full.test(ring.parity)) {
       bool timed = tracing() && warp_id() == LEAD_WARP;
       if (timed) record.starved_ns -= stamp_ns();
-      for (Deadline deadline{launch.deadline_ns}; !failed && !full.try_wait(ring.parity);)
-        if (deadline.missed()) fail(FAULT_RING);
+      if (!missed && !poll(launch, [&] { return full.try_wait(ring.parity); })) missed = FAULT_RING;
       if (timed) record.starved_ns += stamp_ns();
     }
     return reinterpret_cast<const uint4*>(ring.tile());
@@ -101,21 +95,21 @@ struct Worker {
   INLINE void request_task(u32 wanted) {
 #pragma unroll
     for (int i = 0; i * WORKERS < TASK_WORDS; i++)
-      if (int word = i * WORKERS + threadIdx.x; word < TASK_WORDS)
+      if (int word = i * WORKERS + thread_id(); word < TASK_WORDS)
         next_task[i] = reinterpret_cast<const u32*>(launch.tasks + wanted)[word];
   }
 
   INLINE void deliver_task(Task& target) const {
 #pragma unroll
     for (int i = 0; i * WORKERS < TASK_WORDS; i++)
-      if (int word = i * WORKERS + threadIdx.x; word < TASK_WORDS) reinterpret_cast<u32*>(&target)[word] = next_task[i];
+      if (int word = i * WORKERS + thread_id(); word < TASK_WORDS) reinterpret_cast<u32*>(&target)[word] = next_task[i];
   }
 
   // Every body calls this once. The barrier puts all workers' stores before the leader's release.
   INLINE void publish() {
     wait();
     deliver_task(control.task[which ^ 1]);
-    failed = barrier_any<1, WORKERS>(failed);
+    failed = uniform(barrier_any<1, WORKERS>(missed));
     if (warp_id() != LEAD_WARP || failed) return;
     if (tracing()) record.ended_ns = stamp_ns();
 #pragma unroll 1
@@ -128,15 +122,14 @@ struct Worker {
   // SM. Returns whether there is work to do.
   INLINE bool open_step() {
     if (leads()) {
-      for (Deadline deadline{launch.deadline_ns}; !failed && acquire_shared(&control.steps_noted) < step;)
-        if (deadline.missed()) fail(FAULT_RING);
+      if (!poll(launch, [&] { return acquire_shared(&control.steps_noted) >= step; })) missed = FAULT_RING;
       await_event(STEP_EVENT, step);
-      if (!failed) {
+      if (!missed) {
         control.sequence = *launch.sequence;
         release_shared(&control.steps_opened, step + 1);
       }
     }
-    failed = barrier_any<1, WORKERS>(failed);
+    failed = uniform(barrier_any<1, WORKERS>(missed));
     return !failed && control.sequence.pending;
   }
 };

@@ -23,7 +23,7 @@ _LAYOUT_CONSTANTS = (
 )
 _RECORD_CONSTANTS = (
     *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY"),
-    *("FAULT_EVENT", "FAULT_RING", "TOKEN_NAN"),
+    *("FAULT_EVENT", "FAULT_STEP", "FAULT_RING", "TOKEN_NAN"),
 )
 
 
@@ -91,14 +91,15 @@ def _prelude(program: Program, task: records.Record, sizes: dict[str, int]) -> l
 def _entry_point(name: str, kinds: list[str]) -> list[str]:
     return [
         "",
-        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1) {name}(const __grid_constant__ Launch launch) {{',
-        "  megakernel(launch, [](Worker& worker) {",
-        "    switch (worker.task().kind) {",
-        *(f"      case {number}: return {kind}::run(worker);" for number, kind in enumerate(kinds)),
-        "      default: __builtin_unreachable();",
-        "    }",
-        "  });",
+        "INLINE void run_task(Worker& worker) {",
+        "  switch (worker.task().kind) {",
+        *(f"    case {number}: return {kind}::run(worker);" for number, kind in enumerate(kinds)),
+        "    default: __builtin_unreachable();",
+        "  }",
         "}",
+        "",
+        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)',
+        f"{name}(const __grid_constant__ Launch launch) {{ megakernel(launch); }}",
         "",
     ]
 

@@ -117,7 +117,7 @@ class TaskPrinter:
                 lines[_Phase.AFTER_WAIT].clear()
         body = [line for phase in _Phase for line in lines[phase]]
         last = finish([_bare(texts[root]) for root in roots])
-        return [Line(f"{head} {{"), *body, Line(f"  {last}", origin), Line("};")]
+        return [Line(f"{head} INLINED {{"), *body, Line(f"  {last}", origin), Line("};")]
 
     def _text(self, node: expr.Expr, args: list[str]) -> str:
         match node:

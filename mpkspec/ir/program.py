@@ -114,6 +114,11 @@ class Tasks:
     def sm(self) -> Array:
         return np.searchsorted(self.queue_start, self.index_in_queue, side="right") - 1
 
+    @cached_property
+    def rank(self) -> Array:
+        """How many tasks come before each on its SM."""
+        return np.asarray(self.index_in_queue - self.queue_start[self.sm])
+
     def regions(self, op: int, access: Access) -> tuple[Array, Array]:
         own = self.of_op(op)
         return access.region(self.first[own], self.last[own])

@@ -11,7 +11,7 @@ from mpkspec.ir.layout import MAX_ROWS
 STEP_EVENT = 0  # signalled by the last task of a step, and awaited by every SM before its first
 EVENT_WORDS = 32  # a counter has a cache line to itself
 FETCH_MATRIX, FETCH_HISTORY = 1, 2
-FAULT_EVENT, FAULT_RING = 1, 2
+FAULT_EVENT, FAULT_STEP, FAULT_RING = 1, 2, 3  # waiting for a task's event, the last step, a tile
 TOKEN_NAN = 0xFFFFFFFE  # reported in place of a token when the logits hold a NaN
 TOKEN_UNWRITTEN = 0xFFFFFFFF
 
@@ -102,12 +102,9 @@ FAULT = Record(
     "Fault",
     "A deadline that an SM missed.",
     (
-        Field("u32", "cause", "FAULT_EVENT, FAULT_RING, or 0 for none"),
+        Field("u32", "cause", "a FAULT_ constant, or 0 for none"),
         Field("u32", "step", "within the launch"),
         Field("u32", "index", "of the task"),
-        Field("u32", "event"),
-        Field("u32", "expected"),
-        Field("u32", "seen"),
     ),
 )
 LAUNCH = Record(

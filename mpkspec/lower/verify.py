@@ -71,8 +71,7 @@ class _Use:
 class _Sweep:
     def __init__(self, program: Program) -> None:
         self.program, self.clocks = program, _clocks(program)
-        tasks = program.tasks
-        self.sm, self.rank = tasks.sm, tasks.index_in_queue - tasks.queue_start[tasks.sm]
+        self.sm, self.rank = program.tasks.sm, program.tasks.rank
         self.tenants: dict[Value, list[_Use]] = {}  # in memory: the write, then the reads so far
         self.tenant_at: dict[int, Value] = {}  # by offset
 

@@ -14,3 +14,4 @@ SIZE = 1 << 24  # of a value or a context: float32 holds every index below it ex
 HEAD_DIM = 256  # 16 tokens of a head's keys and values fill one tile of the ring
 NORM_COLUMNS = 65_536  # that one task holds in registers
 TASKS = 1_000_000  # in a step
+SMS = 1_024

@@ -1,0 +1,3 @@
+from mpkspec.cli.app import main
+
+main()

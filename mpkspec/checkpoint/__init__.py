@@ -1,0 +1,1 @@
+"""Weights and tokenizers, from a folder, the Hub, or a seed."""

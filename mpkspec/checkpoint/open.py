@@ -1,0 +1,63 @@
+"""Finds the weights, the tokenizer and the stop tokens that go with a spec."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.checkpoint.repository import open_repository
+from mpkspec.checkpoint.stored_weights import StoredWeights
+from mpkspec.checkpoint.text import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.errors import InputError
+from mpkspec.files import read_text
+from mpkspec.ir.graph import Graph
+from mpkspec.schema.hf_config import disagreements
+from mpkspec.schema.spec import Spec
+
+_TOKENIZER_BYTES = 200_000_000
+
+log = logging.getLogger("mpkspec")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    weights: Weights
+    codec: Codec
+    stop_tokens: frozenset[int] = frozenset()
+
+
+def _end_tokens(settings: dict[str, Any]) -> list[int]:
+    listed = settings.get("eos_token_id")
+    return [t for t in (listed if isinstance(listed, list) else [listed]) if type(t) is int]
+
+
+def _random(reference: str, graph: Graph, why: str) -> Checkpoint:
+    if not (match := re.fullmatch(r"random(?::([0-9]{1,18}))?", reference)):
+        raise InputError(f"`{reference}` has no valid seed; write `random` or `random:7`")
+    seed = int(match[1] or 0)
+    log.warning("%susing random weights (seed %d), so the output is token ids", why, seed)
+    return Checkpoint(reference, RandomWeights(seed), ByteStandIn(graph.vocabulary))
+
+
+def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> Checkpoint:
+    """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own."""
+    reference = spec.checkpoint if reference is None else reference
+    if reference is None:
+        return _random("random", graph, "the spec names no checkpoint: ")
+    if isinstance(reference, str) and reference.partition(":")[0] == "random":
+        return _random(reference, graph, "")
+    repository = open_repository(reference)
+    config = repository.json("config.json")
+    for difference in disagreements(spec, config):
+        log.warning("%s", difference)
+    weights = StoredWeights(repository.shards(), graph, spec.weights)
+    codec: Codec = NoTokenizer(repository.name)
+    if path := repository.find("tokenizer.json"):
+        codec = CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
+    stops = {*_end_tokens(config), *_end_tokens(repository.json("generation_config.json"))}
+    known = frozenset(t for t in (*stops, *codec.stop_tokens) if 0 <= t < graph.vocabulary)
+    return Checkpoint(repository.name, weights, codec, known)

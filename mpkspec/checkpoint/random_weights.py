@@ -1,0 +1,45 @@
+"""Seeded weights. A hash of each element's place gives it, so a GPU can make the same bits itself."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.ir.values import Array, Tensor
+
+_VECTOR_SPREAD = {"scale": 0.5, "bias": 0.2}
+
+
+def _scramble(x: Array) -> Array:
+    """The twin of scramble() in cuda/support.cuh."""
+    x = (x ^ x >> 16) * np.uint32(0x9E3779B1)
+    x = (x ^ x >> 15) * np.uint32(0x85EBCA77)
+    return np.asarray(x ^ x >> 16)
+
+
+@dataclass(frozen=True)
+class RandomWeights(Weights):
+    """Uniform. A matrix keeps its input's variance, and norm weights are spread around one."""
+
+    seed: int
+
+    def key(self, tensor: Tensor) -> int:
+        return zlib.crc32(f"{self.seed} {tensor.name}".encode(errors="replace"))
+
+    @staticmethod
+    def step(tensor: Tensor) -> np.float32:
+        """What a signed 24-bit number is multiplied by."""
+        spread = _VECTOR_SPREAD.get(tensor.role) or math.sqrt(3 / tensor.shape[-1])
+        return np.float32(spread / (1 << 23))
+
+    def rows(self, tensor: Tensor, first: int, last: int) -> Array:
+        rows = _scramble(np.arange(first, last, dtype=np.uint32) + np.uint32(self.key(tensor)))
+        columns = np.arange(tensor.elements // tensor.shape[0], dtype=np.uint32)
+        numbers = (_scramble(rows[:, None] ^ columns).view(np.int32) >> 8).astype(np.float32)
+        numbers *= self.step(tensor)
+        if tensor.role == "scale":
+            numbers += 1
+        return numbers.astype(ml_dtypes.bfloat16).reshape(-1, *tensor.shape[1:])

@@ -1,0 +1,115 @@
+"""Text to token ids and back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from mpkspec.checkpoint.repository import Repository
+from mpkspec.errors import InputError
+from mpkspec.files import read_text
+
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_TEMPLATE_BYTES = 1_000_000
+
+
+class Codec(ABC):
+    stop_tokens: tuple[int, ...] = ()
+
+    @abstractmethod
+    def encode(self, text: str, chat: bool) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class NoTokenizer(Codec):
+    """Shows ids as numbers."""
+
+    def __init__(self, owner: str) -> None:
+        self.owner = owner
+
+    def encode(self, text: str, chat: bool) -> list[int]:
+        raise InputError(f"{self.owner} has no tokenizer.json, so give the prompt as token ids")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+class ByteStandIn(NoTokenizer):
+    """For random weights, to which any ids mean as little as any others."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
+
+    def encode(self, text: str, chat: bool) -> list[int]:
+        return [byte % self.vocabulary for byte in text.encode()]
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+class CheckpointTokenizer(Codec):
+    def __init__(self, repository: Repository, text: str) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"cannot read tokenizer.json of {repository.name}: {error}") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._repository = repository
+        self._settings = repository.json("tokenizer_config.json")
+        named = {name: _content(self._settings.get(name)) for name in _SPECIAL_TOKENS}
+        self._special = {name: token for name, token in named.items() if isinstance(token, str)}
+        if (eos := self._tokenizer.token_to_id(self._special.get("eos_token", ""))) is not None:
+            self.stop_tokens = (eos,)
+
+    def _template(self) -> str:
+        if path := self._repository.find("chat_template.jinja"):
+            return read_text(path, _TEMPLATE_BYTES)
+        template = self._settings.get("chat_template")
+        if isinstance(template, list):
+            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+            template = named.get("default")
+        if not isinstance(template, str):
+            raise InputError(f"{self._repository.name} has no chat template; give a plain prompt")
+        return template
+
+    def encode(self, text: str, chat: bool) -> list[int]:
+        if chat:
+            from mpkspec.checkpoint.chat import render_chat  # jinja2 is slow to import
+
+            text = render_chat(self._template(), [{"role": "user", "content": text}], self._special)
+        # A template writes its own BOS.
+        return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+
+
+class TextStream:
+    """Turns ids into text as they come, holding back a character until all its bytes are there.
+
+    A token's text can depend on the one before, as when a decoder drops a leading space. So each
+    piece is decoded behind the last one, starting with the end of the prompt.
+    """
+
+    def __init__(self, codec: Codec, prompt: Sequence[int]) -> None:
+        self._codec = codec
+        tail = list(prompt[-4:]) if isinstance(codec, CheckpointTokenizer) else []
+        self._context = [] if codec.decode(tail).endswith("\ufffd") else tail
+        self._pending: list[int] = []
+
+    def flush(self) -> str:
+        known = len(self._codec.decode(self._context))
+        return self._codec.decode(self._context + self._pending)[known:]
+
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        piece = self.flush()
+        if not piece or piece.endswith("\ufffd"):
+            return ""
+        self._context, self._pending = self._pending, []
+        return piece

@@ -1,0 +1,159 @@
+"""The few CUDA driver calls that running a kernel takes. Everything goes on the default stream."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mpkspec.errors import RunError
+from mpkspec.ir.gpu import H100, Gpu
+from mpkspec.ir.values import Array
+
+_OLDEST_DRIVER = 13_000  # that loads what NVRTC 13.0 builds
+
+
+class NoGpuError(RunError):
+    """There is no GPU that can run a megakernel. The message says why."""
+
+
+class Device:
+    """The first visible GPU. Closing it frees all that was allocated through it."""
+
+    def __init__(self) -> None:
+        try:
+            from cuda.bindings import driver
+
+            self.cu = driver
+            self.call("cuInit", 0)
+        except ImportError:
+            raise NoGpuError("cuda-bindings is not installed") from None
+        except RunError as error:
+            raise NoGpuError(str(error)) from None
+        except (RuntimeError, OSError):
+            raise NoGpuError("no NVIDIA driver was found") from None
+        self._handle = self.call("cuDeviceGet", 0)
+        name = self.call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
+        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{p}") for p in ("MAJOR", "MINOR"))
+        if (major, minor) != (9, 0):
+            raise NoGpuError(f"{name} is sm_{major}{minor}, and the kernel needs Hopper's sm_90")
+        if (version := self.call("cuDriverGetVersion")) < _OLDEST_DRIVER:
+            raise NoGpuError(f"the driver is for CUDA {version // 1000}, and the kernel needs 13")
+        sms = self._attribute("MULTIPROCESSOR_COUNT")
+        self.gpu = Gpu(name, H100.arch, sms, self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        self.has_watchdog = bool(self._attribute("KERNEL_EXEC_TIMEOUT"))
+        self._context = self.call("cuDevicePrimaryCtxRetain", self._handle)
+        self._owned: dict[int, tuple[str, Any]] = {}  # by address: the call that frees it
+        self.activate()
+
+    def call(self, name: str, *args: Any) -> Any:
+        status, *results = getattr(self.cu, name)(*args)
+        if status != self.cu.CUresult.CUDA_SUCCESS:
+            raise RunError(f"{name} failed with {status.name}")
+        return results[0] if len(results) == 1 else results
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self.call("cuDeviceGetAttribute", attribute, self._handle))
+
+    def activate(self) -> None:
+        """For the calling thread."""
+        self.call("cuCtxSetCurrent", self._context)
+
+    def _own(self, handle: Any, freed_by: str) -> int:
+        self._owned[int(handle)] = freed_by, handle
+        return int(handle)
+
+    def free(self, address: int) -> None:
+        with suppress(RunError):  # after a fault every call fails, and the first error says most
+            self.call(*self._owned.pop(address))
+
+    def close(self) -> None:
+        if self._context is not None:
+            self.activate()
+            for address in list(self._owned):
+                self.free(address)
+            self.call("cuDevicePrimaryCtxRelease", self._handle)
+            self._context = None
+
+    # ---- Memory
+
+    def free_bytes(self) -> int:
+        return int(self.call("cuMemGetInfo")[0])
+
+    def allocate(self, size_bytes: int) -> int:
+        return self._own(self.call("cuMemAlloc", max(size_bytes, 1)), "cuMemFree")
+
+    def allocate_on_host(self, count: int, dtype: Any) -> Array:
+        """Pinned, and with unified addressing at the same address for kernels as for the host."""
+        size_bytes = count * np.dtype(dtype).itemsize
+        pointer = self.call("cuMemHostAlloc", size_bytes, self.cu.CU_MEMHOSTALLOC_DEVICEMAP)
+        memory = (ctypes.c_char * size_bytes).from_address(self._own(pointer, "cuMemFreeHost"))
+        return np.frombuffer(memory, dtype)
+
+    def fill(self, address: int, size_bytes: int, byte: int) -> None:
+        if size_bytes:
+            self.call("cuMemsetD8", address, byte, size_bytes)
+
+    def write(self, address: int, data: Array) -> None:
+        data = np.ascontiguousarray(data)
+        if data.nbytes:
+            self.call("cuMemcpyHtoD", address, data.ctypes.data, data.nbytes)
+
+    def upload(self, data: Array) -> int:
+        self.write(address := self.allocate(data.nbytes), data)
+        return address
+
+    def read(self, address: int, into: Array) -> Array:
+        assert into.flags.c_contiguous
+        self.call("cuMemcpyDtoH", into.ctypes.data, address, into.nbytes)
+        return into
+
+    # ---- Kernels
+
+    def load_module(self, image: bytes) -> Any:
+        self._own(module := self.call("cuModuleLoadData", image), "cuModuleUnload")
+        return module
+
+    def function(self, module: Any, name: str, shared_bytes: int = 0) -> Any:
+        function = self.call("cuModuleGetFunction", module, name.encode())
+        limit = self.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, limit, shared_bytes)
+        return function
+
+    def launch(
+        self,
+        function: Any,
+        blocks: int,
+        threads: int,
+        args: Sequence[Any],
+        shared_bytes: int = 0,
+        cooperative: bool = False,
+    ) -> None:
+        """`args` are NumPy scalars or records. A cooperative launch has all its blocks resident."""
+        values = [np.asarray(arg) for arg in args]
+        pointers = np.array([value.ctypes.data for value in values], np.uint64)
+        shape = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, 0, pointers.ctypes.data)
+        if cooperative:
+            self.call("cuLaunchCooperativeKernel", *shape)
+        else:
+            self.call("cuLaunchKernel", *shape, 0)
+
+    def is_busy(self) -> bool:
+        return bool(self.cu.cuStreamQuery(0)[0] == self.cu.CUresult.CUDA_ERROR_NOT_READY)
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize", 0)
+
+    def time_ms(self, work: Callable[[], None]) -> float:
+        """By the device's clock."""
+        begin, end = (self.call("cuEventCreate", 0) for _ in range(2))
+        self.call("cuEventRecord", begin, 0)
+        work()
+        self.call("cuEventRecord", end, 0)
+        self.synchronize()
+        elapsed_ms = float(self.call("cuEventElapsedTime", begin, end))
+        for event in (begin, end):
+            self.call("cuEventDestroy", event)
+        return elapsed_ms

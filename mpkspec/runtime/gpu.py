@@ -1,0 +1,224 @@
+"""Runs megakernels. The host launches one for the prompt and one for the rest, and only listens."""
+
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.emit.kernel import Kernel, build_kernels
+from mpkspec.emit.source import THREADS
+from mpkspec.emit.tables import fetch_table, task_table
+from mpkspec.ir import records
+from mpkspec.ir.layout import MAX_ROWS, TILE_BYTES, ceil_div
+from mpkspec.ir.program import Plan
+from mpkspec.ir.values import Array
+from mpkspec.lower.pipeline import Lowered, step_kinds
+from mpkspec.runtime.driver import Device
+from mpkspec.runtime.executor import Executor, Request, nan_logits
+from mpkspec.runtime.faults import deadline_error
+from mpkspec.runtime.gpu_trace import TraceBuffer
+from mpkspec.runtime.kv_pages import KvPages
+from mpkspec.runtime.support import Support
+from mpkspec.trace.record import Recorder
+
+_SPARE_BYTES = 200_000_000  # for staging weights, tables, logits and traces
+_LOGITS_BYTES = 64_000_000  # copied back at once
+_POLL_S = 20e-6
+_LARGE_MODEL_BYTES = 6e9
+_WATCHDOG_S, _SLOWEST_BYTES_A_SECOND = 0.4, 10e9  # the second is for one SM
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How hard each SM's loader pulls. Deeper queues would delay every hand-off."""
+
+    tiles_in_flight: int
+    prefetch_tiles: int = 8
+    prefetch_gap_cycles: int = 1200
+
+    @classmethod
+    def suited_to(cls, plan: Plan) -> "Pacing":
+        return cls(3 if plan.weight_bytes > _LARGE_MODEL_BYTES else 2)
+
+
+class _LoadedKernel:
+    def __init__(self, device: Device, kernel: Kernel) -> None:
+        self.kernel, self.program, source = kernel, kernel.program, kernel.source
+        module = device.load_module(kernel.cubin.image)
+        self.function = device.function(module, source.name, source.shared_bytes)
+        self.event_words = len(self.program.events.count) * records.EVENT_WORDS
+        self.arguments = {
+            "tasks": device.upload(task_table(self.program, source)),
+            "fetches": device.upload(fetch_table(self.program)),
+            "queue_start": device.upload(self.program.tasks.queue_start.astype(np.uint32)),
+            "events": device.allocate(4 * self.event_words),
+            "task_count": len(self.program.tasks),
+        }
+
+
+@dataclass
+class _Run:
+    """One request on the device."""
+
+    arguments: dict[str, int]
+    new_tokens: Array
+    position: int
+    pending: int
+
+
+class GpuExecutor(Executor):
+    device = "cuda"
+
+    def __init__(self, lowered: Lowered, cuda: Device, sms: int, deadline_s: float) -> None:
+        """Compiles, and refuses a model that cannot fit, before any weights are needed."""
+        self.lowered, self.cuda, self.device_name = lowered, cuda, cuda.gpu.name
+        self.deadline_s, self.pacing = deadline_s, Pacing.suited_to(lowered.plan)
+        plan = lowered.plan
+        self.activation_bytes = MAX_ROWS * plan.row_bytes
+        needed = plan.weight_bytes + self.activation_bytes + plan.page_bytes + _SPARE_BYTES
+        self.require_memory("the model", needed, cuda.free_bytes())
+        self.programs = {kind.name: lowered.program(kind) for kind in step_kinds(sms)}
+        self.kernels = {
+            kernel.program.kind.name: _LoadedKernel(cuda, kernel)
+            for kernel in build_kernels(self.programs.values(), cuda.gpu)
+        }
+        self.support, self.pages = Support(cuda), KvPages(cuda, plan.page_bytes)
+        self._cancel = cuda.allocate_on_host(1, np.uint32)
+        self._faults = cuda.allocate_on_host(sms, records.FAULT.dtype)
+        self.arguments = {
+            "activations": cuda.allocate(self.activation_bytes),
+            "sequence": cuda.allocate(records.SEQUENCE.dtype.itemsize),
+            "cancel": self._cancel.ctypes.data,
+            "faults": self._faults.ctypes.data,
+        }
+        self.steps_per_launch: int | None = None
+        if cuda.has_watchdog:
+            step_s = plan.weight_bytes / (sms * _SLOWEST_BYTES_A_SECOND) + 10e-6 * len(plan.ops)
+            self.steps_per_launch = max(1, int(_WATCHDOG_S / step_s))
+
+    def load(self, weights: Weights) -> None:
+        self.cuda.activate()
+        self.arguments["weights"] = self.support.load_weights(self.lowered.plan, weights)
+
+    @contextmanager
+    def _start(self, request: Request) -> Iterator[tuple[_Run, ExitStack]]:
+        cuda, prompt = self.cuda, request.prompt.astype(np.uint32)
+        cuda.activate()
+        if more_bytes := self.pages.bytes_to_grow(request.max_length):
+            what = f"a KV cache of {request.max_length:,} tokens"
+            held = self.pages.count * self.pages.page_bytes
+            self.require_memory(what, held + more_bytes, held + cuda.free_bytes())
+        self.pages.reserve(request.max_length)
+        sequence = np.zeros((), records.SEQUENCE.dtype)
+        sequence["pending"], sequence["token"][: len(prompt)] = len(prompt), prompt[:MAX_ROWS]
+        cuda.write(self.arguments["sequence"], sequence)
+        with ExitStack() as stack:
+            inputs = cuda.upload(np.array([*prompt, *request.stop_tokens], np.uint32))
+            stack.callback(cuda.free, inputs)
+            new_tokens = cuda.allocate_on_host(request.new_tokens + 1, np.uint32)
+            stack.callback(cuda.free, new_tokens.ctypes.data)
+            new_tokens[:] = records.TOKEN_UNWRITTEN
+            self._cancel[0], self._faults[:] = 0, 0
+            arguments = {
+                "kv": self.pages.address,
+                "page_table": self.pages.table,
+                "prompt": inputs,
+                "prompt_length": len(prompt),
+                "stop_tokens": inputs + prompt.nbytes,
+                "stop_count": len(request.stop_tokens),
+                "new_tokens": new_tokens.ctypes.data,
+                "max_length": request.max_length,
+            }
+            try:
+                yield _Run(arguments, new_tokens, 0, len(prompt)), stack
+            finally:
+                self._cancel[0] = 1  # a kernel that is still running ends with its step
+                cuda.synchronize()
+
+    def _launch(self, kernel: _LoadedKernel, run: _Run, steps: int, **more: int) -> None:
+        values = self.arguments | kernel.arguments | run.arguments | more
+        values |= {
+            "max_steps": min(steps, self.steps_per_launch or steps),
+            "deadline_ns": int(self.deadline_s * 1e9),
+            "tiles_in_flight": min(self.pacing.tiles_in_flight, kernel.kernel.source.ring_slots),
+            "prefetch_bytes": self.pacing.prefetch_tiles * TILE_BYTES,
+            "prefetch_gap_cycles": self.pacing.prefetch_gap_cycles,
+        }
+        launch = np.zeros((), records.LAUNCH.dtype)
+        for name, value in values.items():
+            launch[name] = value
+        self.cuda.fill(values["events"], 4 * kernel.event_words, 0)
+        sms, shared_bytes = kernel.program.kind.sms, kernel.kernel.source.shared_bytes
+        self.cuda.launch(kernel.function, sms, THREADS, [launch], shared_bytes, cooperative=True)
+
+    def _finish(self, kernel: _LoadedKernel, run: _Run) -> int:
+        """Waits for a launch to end, and returns the steps that it took."""
+        self.cuda.synchronize()
+        if self._faults["cause"].any():
+            words = self.cuda.read(kernel.arguments["events"], np.empty(kernel.event_words, np.uint32))
+            counters = words[:: records.EVENT_WORDS]
+            raise deadline_error(kernel.program, self._faults, counters, self.deadline_s)
+        sequence = self.cuda.read(self.arguments["sequence"], np.empty((), records.SEQUENCE.dtype))
+        before, run.position, run.pending = run.position, *map(int, sequence.item()[:2])
+        return ceil_div(run.position - before, kernel.program.kind.rows)
+
+    def _listen(self, run: _Run, heard: int) -> Generator[int, None, int]:
+        """Yields the tokens of the running launch. Returns how many the request has had."""
+        while True:
+            busy = self.cuda.is_busy()
+            while (token := int(run.new_tokens[heard])) != records.TOKEN_UNWRITTEN:
+                if token == records.TOKEN_NAN:
+                    raise nan_logits(run.arguments["prompt_length"] + heard)
+                heard += 1
+                yield token
+            if not busy:
+                return heard
+            time.sleep(_POLL_S)
+
+    def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
+        heard = 0
+        with self._start(request) as (run, stack):
+            steps = {"prefill": ceil_div(run.pending, MAX_ROWS), "decode": request.new_tokens + 1}
+            traces = {
+                name: stack.enter_context(TraceBuffer(self.cuda, program, steps[name]))
+                for name, program in self.programs.items()
+                if recorder
+            }
+            while run.pending:
+                name = self.program_for(run.pending).kind.name
+                kernel, trace = self.kernels[name], traces.get(name)
+                limit = ceil_div(run.pending, MAX_ROWS) if name == "prefill" else steps[name]
+                self._launch(kernel, run, limit, **(trace.arguments() if trace else {}))
+                heard = yield from self._listen(run, heard)
+                taken = self._finish(kernel, run)
+                if trace:
+                    trace.steps_run += taken
+            for name, trace in traces.items():
+                if recorder and trace.steps_run:
+                    recorder.add(name, trace.read())
+
+    def logits(self, tokens: Array, kind: str) -> Array:
+        kernel, columns = self.kernels[kind], self.lowered.graph.logits.size
+        rows = kernel.program.kind.rows
+        steps = max(1, _LOGITS_BYTES // (rows * columns * 4))
+        logits = np.empty((len(tokens), columns), np.float32)
+        with self._start(Request(tokens, 1)) as (run, stack):
+            buffer = self.cuda.allocate(steps * rows * columns * 4)
+            stack.callback(self.cuda.free, buffer)
+            while run.pending:
+                before = run.position
+                self._launch(kernel, run, steps, logits=buffer)
+                self._finish(kernel, run)
+                self.cuda.read(buffer, logits[before : run.position])
+        return logits
+
+    def recorder(self) -> Recorder:
+        self.cuda.activate()
+        kernels = [(k.program, k.kernel.source.listing) for k in self.kernels.values()]
+        return Recorder(self.lowered.spec, kernels, "gpu", self.device_name, self.support.tick_ns())
+
+    def close(self) -> None:
+        self.cuda.close()

@@ -1,0 +1,79 @@
+"""Launches the kernels of cuda/support.cuh: packing weights, and measuring the card."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.checkpoint.weights import CHUNK_ELEMENTS, Weights, chunks
+from mpkspec.emit.nvrtc import compile_cubin
+from mpkspec.emit.source import support_source
+from mpkspec.ir.layout import BF16_BYTES, Pack
+from mpkspec.ir.program import Plan
+from mpkspec.runtime.driver import Device
+from mpkspec.runtime.progress import loading
+
+_STREAM_READ_BYTES = 8 << 30
+_BYTES_A_THREAD = 64  # in stream_read
+
+
+class Support:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._module = device.load_module(compile_cubin(support_source(), device.gpu.arch).image)
+
+    def _run(self, name: str, *args: Any, blocks: int = 2048, threads: int = 256) -> None:
+        self.device.launch(self.device.function(self._module, name), blocks, threads, args)
+
+    def _load_matrices(self, pack: Pack, address: int, weights: Weights, staging: int) -> None:
+        for pane, tensor in enumerate(pack.tensors):
+            for first, last in chunks(tensor):
+                shape = np.array([first, last - first, tensor.shape[1]], np.uint32)
+                if isinstance(weights, RandomWeights):
+                    seed = np.uint32(weights.key(tensor)), weights.step(tensor)
+                    self._run("random_rows", np.uint64(staging), *shape, *seed)
+                else:
+                    plain = weights.read(tensor, first, last).astype(ml_dtypes.bfloat16, copy=False)
+                    self.device.write(staging, plain)
+                panes = np.uint32(pane), np.uint32(len(pack.tensors))
+                self._run("pack_rows", np.uint64(address), np.uint64(staging), *shape, *panes)
+
+    def load_weights(self, plan: Plan, weights: Weights) -> int:
+        """A chunk at a time, so that neither the host nor the device holds a second copy."""
+        device = self.device
+        device.fill(base := device.allocate(plan.weight_bytes), plan.weight_bytes, 0)
+        staging = device.allocate(CHUNK_ELEMENTS * BF16_BYTES)
+        for pack in loading(plan.weight_offsets):
+            address, tensor = base + plan.weight_offsets[pack], pack.tensors[0]
+            if pack.is_matrix:
+                self._load_matrices(pack, address, weights, staging)
+            else:
+                device.write(address, weights.read(tensor, 0, tensor.elements).astype(np.float32))
+        device.synchronize()
+        device.free(staging)
+        return base
+
+    def tick_ns(self) -> int:
+        """The resolution of the timer that traces use."""
+        address = self.device.allocate(4)
+        self._run("measure_tick", np.uint64(address), blocks=1, threads=1)
+        tick = int(self.device.read(address, np.zeros(1, np.uint32))[0])
+        self.device.free(address)
+        return tick
+
+    def bandwidth(self) -> float:
+        """The best bytes a second of an 8 GB streaming read, over several block sizes."""
+        data = self.device.allocate(_STREAM_READ_BYTES + 4)
+        args = np.uint64(data), np.uint64(data + _STREAM_READ_BYTES)
+        self._run("fill_with_noise", np.uint64(data), np.uint64(_STREAM_READ_BYTES // 4))
+
+        def time_ms(threads: int) -> float:
+            blocks = _STREAM_READ_BYTES // (threads * _BYTES_A_THREAD)
+            function = self.device.function(self._module, "stream_read")
+            self.device.launch(function, blocks, threads, args)  # hides the next launch's latency
+            return self.device.time_ms(lambda: self.device.launch(function, blocks, threads, args))
+
+        best_ms = min(time_ms(threads) for threads in (128, 256, 512, 1024) for _ in range(5))
+        self.device.free(data)
+        return _STREAM_READ_BYTES / (best_ms / 1e3)

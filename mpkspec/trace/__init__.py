@@ -1,0 +1,1 @@
+"""Traces: when each task ran, saved with everything needed to understand why."""

@@ -1,0 +1,78 @@
+"""Checks that the parts of a trace agree, so that whatever reads it can index without care."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpkspec.ir.values import Array
+from mpkspec.schema import limits
+from mpkspec.trace.format import BEGAN, ENDED, READY, Manifest, Timeline, Trace
+
+_LATEST_NS = 1 << 53
+
+Checks = Iterator[tuple[object, str]]  # each a condition, and what is wrong if it fails
+
+
+def _within(numbers: Array, end: int) -> bool:
+    return not numbers.size or bool(numbers.min() >= 0 and numbers.max() < end)
+
+
+def _rising(numbers: Array) -> bool:
+    return bool((np.diff(numbers) >= 0).all())
+
+
+def _check_manifest(manifest: Manifest) -> Checks:
+    ops = manifest.ops
+    yield all(op.main < len(op.members) for op in ops), "an op's main step is missing"
+    producers = [(n, r.producer) for n, op in enumerate(ops) for r in op.regions]
+    yield all(p is None or p < n for n, p in producers), "an op reads from a later one"
+    places = [place for op in ops for m in op.members for place in (m.place, *m.callers)]
+    places += [place for kind in manifest.kinds for place in kind.line_map.values()]
+    lines = [source.text.count("\n") + 1 for source in manifest.sources]
+    in_files = all(p.source < len(lines) and p.line <= lines[p.source] for p in places)
+    yield in_files, "a place lies outside the spec's files"
+    yield all(len(kind.op_lines) == len(ops) for kind in manifest.kinds), "an op has no CUDA"
+
+
+def _check_timeline(timeline: Timeline, ops: int) -> Checks:
+    tasks, events, steps = timeline.tasks, timeline.events, timeline.steps
+    count = tasks.op.size
+    per_task = (tasks.op, tasks.first, tasks.last, tasks.queue, events.wait)
+    yield all(array.shape == (count,) for array in per_task), "the task arrays differ in length"
+    in_order = _rising(tasks.op) and np.array_equal(np.unique(tasks.op), np.arange(ops))
+    yield in_order, "the tasks do not follow the ops"
+    units = _within(tasks.first, limits.SIZE) and _within(tasks.last, limits.SIZE + 1)
+    yield units and (tasks.first < tasks.last).all(), "a task has no units"
+    yield np.array_equal(np.sort(tasks.queue), np.arange(count)), "the queues miss a task"
+    starts = tasks.queue_start
+    yield timeline.kind.sms <= limits.SMS and starts.shape == (timeline.kind.sms + 1,), "an SM has no queue"
+    yield starts[0] == 0 and starts[-1] == count and _rising(starts), "the queues overlap"
+    yield (np.diff(tasks.queue) > 0)[np.diff(tasks.sm[tasks.queue]) == 0].all(), "a queue is out of order"
+
+    signals = (events.signal_task.size,)
+    yield events.signal_task.shape == events.signal_event.shape == signals, "a signal has no task"
+    known = _within(events.wait, events.count.size) and _within(events.signal_event, events.count.size)
+    yield known and _within(events.signal_task, count) and _rising(events.signal_task), "an event is unknown"
+    counted = np.bincount(events.signal_event, minlength=events.count.size)
+    yield np.array_equal(counted, events.count) and counted.all(), "an event's count is wrong"
+    last_op = np.zeros(len(counted), np.int64)
+    np.maximum.at(last_op, events.signal_event, tasks.op[events.signal_task])
+    yield ((events.wait == 0) | (last_op[events.wait] < tasks.op)).all(), "a task waits for a later one"
+
+    recorded = steps.position.size
+    yield steps.position.shape == steps.rows.shape == (recorded,), "a step has no position"
+    yield _within(steps.position, limits.SIZE) and _within(steps.rows, limits.SIZE), "a step is too long"
+    yield steps.times.shape == (recorded, count, 4), "the records do not match the tasks"
+    began, ready, ended = (steps.times[..., column] for column in (BEGAN, READY, ENDED))
+    ordered = (began <= ready).all() and (ready <= ended).all()
+    yield _within(steps.times, _LATEST_NS) and ordered, "a task's times are out of order"
+
+
+def inconsistency(trace: Trace) -> str | None:
+    """The first thing that is wrong. Each check may rely on those before it."""
+    ops = len(trace.manifest.ops)
+    for checks in (_check_manifest(trace.manifest), *(_check_timeline(t, ops) for t in trace.timelines)):
+        for holds, problem in checks:
+            if not holds:
+                return problem
+    return None if any(len(t.steps) for t in trace.timelines) else "it holds no steps"

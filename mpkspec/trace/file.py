@@ -1,0 +1,118 @@
+"""Reads and writes trace files: a zip of one JSON manifest and NumPy arrays, never a pickle."""
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import ValidationError
+
+from mpkspec.errors import InputError, format_bytes
+from mpkspec.files import replacing
+from mpkspec.ir.program import Events, Tasks
+from mpkspec.ir.values import Array
+from mpkspec.trace.consistency import inconsistency
+from mpkspec.trace.format import FORMAT, VERSION, Manifest, Steps, Timeline, Trace
+
+MOST_BYTES = 1_000_000_000  # unpacked
+_MOST_MANIFEST_BYTES = 100_000_000
+_MANIFEST = "manifest.json"
+
+Arrays = TypeVar("Arrays", Tasks, Events, Steps)
+
+
+def _member(number: int, group: type, name: str) -> str:
+    return f"{number}/{group.__name__.lower()}.{name}.npy"
+
+
+def save_trace(trace: Trace, path: Path) -> None:
+    with (
+        replacing(path) as temporary,
+        zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        # With json's escapes, since a file's name need not be valid Unicode.
+        archive.writestr(_MANIFEST, json.dumps(trace.manifest.model_dump(), separators=(",", ":")))
+        for number, timeline in enumerate(trace.timelines):
+            for group in (timeline.tasks, timeline.events, timeline.steps):
+                for field in fields(group):
+                    data = np.ascontiguousarray(getattr(group, field.name), "<i8")
+                    with archive.open(_member(number, type(group), field.name), "w") as member:
+                        np.lib.format.write_array(member, data, (1, 0), allow_pickle=False)
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
+    """Checks the header against the data, so that a false shape allocates nothing."""
+    stream = io.BytesIO(data := archive.read(name))
+    np.lib.format.read_magic(stream)
+    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    if dtype != "<i8" or fortran_order or math.prod(shape) * 8 != len(data) - stream.tell():
+        raise ValueError(f"{name} is not the array of int64 that its header describes")
+    return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape)
+
+
+def _read_group(archive: zipfile.ZipFile, number: int, group: type[Arrays]) -> Arrays:
+    return group(*(_read_array(archive, _member(number, group, f.name)) for f in fields(group)))
+
+
+def _read_manifest(archive: zipfile.ZipFile, path: Path) -> Manifest:
+    data: Any = None
+    if _MANIFEST in archive.namelist() and archive.getinfo(_MANIFEST).file_size <= _MOST_MANIFEST_BYTES:
+        data = json.loads(archive.read(_MANIFEST))
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise InputError(f"{path} is a zip file, but not an mpkspec trace")
+    if data.get("version") != VERSION:
+        raise InputError(
+            f"{path} has trace format {str(data.get('version'))[:20]}, "
+            f"and this mpkspec reads format {VERSION}; upgrade mpkspec"
+        )
+    try:
+        return Manifest.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _read(archive: zipfile.ZipFile, path: Path) -> Trace:
+    if sum(member.file_size for member in archive.infolist()) > MOST_BYTES:
+        raise InputError(f"{path} unpacks to more than the limit of {format_bytes(MOST_BYTES)}")
+    manifest = _read_manifest(archive, path)
+    timelines = (
+        Timeline(
+            kind,
+            _read_group(archive, number, Tasks),
+            _read_group(archive, number, Events),
+            _read_group(archive, number, Steps),
+        )
+        for number, kind in enumerate(manifest.kinds)
+    )
+    trace = Trace(manifest, tuple(timelines))
+    if problem := inconsistency(trace):
+        raise ValueError(problem)
+    return trace
+
+
+def looks_like_trace(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"PK\3\4"
+    except OSError:
+        return False
+
+
+def load_trace(path: Path) -> Trace:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read(archive, path)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError) as error:
+        if not looks_like_trace(path):
+            raise InputError(f"{path} is not an mpkspec trace; `run --trace` writes one") from None
+        raise InputError(f"{path} is cut short or damaged: {error}") from None

@@ -1,0 +1,135 @@
+"""What a trace holds. docs/trace-format.md describes the file."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from mpkspec.ir.cores.base import Mode
+from mpkspec.ir.program import Events, Tasks
+from mpkspec.ir.values import Array
+
+FORMAT, VERSION = "mpkspec-trace", 1
+
+# The last axis of Steps.times. STARVED is a duration, and the others count from the trace's start.
+BEGAN, READY, STARVED, ENDED = range(4)
+STAMPS = [BEGAN, READY, ENDED]
+
+MeasuredOn = Literal["gpu", "cpu", "simulated"]
+Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+Positive = Annotated[int, Field(ge=1, lt=1 << 62)]
+
+
+class Part(BaseModel):
+    """Unknown keys are ignored, so that a later release can add some within a version."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class SourceFile(Part):
+    name: str
+    text: str
+
+
+class Place(Part):
+    source: Count  # in Manifest.sources
+    line: Positive
+    column: Positive
+
+
+class Member(Part):
+    """One step of the spec."""
+
+    name: str
+    op: str
+    size: Positive
+    place: Place
+    callers: tuple[Place, ...]
+
+
+class Region(Part):
+    """Each `share` units in turn touch the next `columns` columns; 0 columns means all."""
+
+    mode: Mode
+    name: str
+    size: Positive
+    columns: Count
+    share: Positive
+    producer: Count | None  # the op that wrote what is read
+
+
+class Weight(Part):
+    name: str
+    shape: tuple[Positive, ...]
+
+
+class Op(Part):
+    name: str
+    core: str
+    unit: str
+    units: Positive
+    layer: Count | None
+    wave: Count
+    members: Annotated[tuple[Member, ...], Field(min_length=1)]
+    main: Count  # in `members`
+    regions: tuple[Region, ...]
+    weights: tuple[Weight, ...]
+    unit_bytes: Count  # that the loader streams for a unit
+    unit_bytes_per_token: Count  # and more for each cached token
+
+    @property
+    def place(self) -> Place:
+        return self.members[self.main].place
+
+
+class Kind(Part):
+    """A kind of step, with its kernel."""
+
+    name: str
+    rows: Positive
+    sms: Positive
+    cuda: str
+    op_lines: tuple[tuple[Positive, Positive], ...]  # for each op, its first and last line of CUDA
+    line_map: dict[Positive, Place]  # from lines of CUDA
+
+
+class Manifest(Part):
+    format: str = FORMAT
+    version: int = VERSION
+    written_by: str
+    measured_on: MeasuredOn
+    device: str
+    tick_ns: Count
+    spec: str
+    sources: tuple[SourceFile, ...]  # the spec, then each file that it extends
+    overrides: tuple[str, ...]
+    floor_bytes: Count  # that a decode step must read
+    floor_bytes_per_token: Count  # and more for each cached token
+    ops: Annotated[tuple[Op, ...], Field(min_length=1)]
+    kinds: Annotated[tuple[Kind, ...], Field(min_length=1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    position: Array  # [steps], of each one's first row
+    rows: Array  # [steps], that held a token
+    times: Array  # [steps, tasks, 4], in ns
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """The schedule of one kind of step, and the steps of that kind that were recorded."""
+
+    kind: Kind
+    tasks: Tasks
+    events: Events
+    steps: Steps
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    manifest: Manifest
+    timelines: tuple[Timeline, ...]  # one for each of the manifest's kinds

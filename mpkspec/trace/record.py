@@ -1,0 +1,126 @@
+"""Gathers the steps of a run, and describes the programs that ran, to make a trace."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from mpkspec.ir.cost import floor_bytes, streamed_bytes
+from mpkspec.ir.layout import PAGE_TOKENS
+from mpkspec.ir.listing import Listing
+from mpkspec.ir.program import FusedOp, Program
+from mpkspec.ir.values import Cache, Value
+from mpkspec.schema.source import Span
+from mpkspec.schema.spec import Spec
+from mpkspec.trace import format as parts
+from mpkspec.trace.format import BEGAN, STAMPS, MeasuredOn, Steps, Timeline, Trace
+from mpkspec.version import __version__
+
+_MOST_RECORDS = 1_500_000  # of one kind of step; the latest are kept
+
+
+def steps_kept(program: Program) -> int:
+    return max(1, _MOST_RECORDS // len(program.tasks))
+
+
+class Recorder:
+    def __init__(
+        self,
+        spec: Spec,
+        kernels: Sequence[tuple[Program, Listing]],
+        measured_on: MeasuredOn,
+        device: str,
+        tick_ns: int,
+    ) -> None:
+        self._spec, self._kernels = spec, kernels
+        self._steps: dict[str, deque[tuple[int, int, np.ndarray]]] = {
+            program.kind.name: deque(maxlen=steps_kept(program)) for program, _ in kernels
+        }
+        plan = kernels[0][0].plan
+        writers = {
+            access.target: number
+            for number, op in enumerate(plan.ops)
+            for access in op.core.accesses
+            if access.mode == "write"
+        }
+        weight_bytes = floor_bytes(plan.graph.source, 0)
+        self._manifest = parts.Manifest(
+            written_by=f"mpkspec {__version__}",
+            measured_on=measured_on,
+            device=device,
+            tick_ns=tick_ns,
+            spec=spec.name,
+            sources=tuple(parts.SourceFile(name=s.name, text=s.text) for s in spec.sources),
+            overrides=spec.overrides,
+            floor_bytes=int(weight_bytes),
+            floor_bytes_per_token=int(floor_bytes(plan.graph.source, 1) - weight_bytes),
+            ops=tuple(self._op(op, writers) for op in plan.ops),
+            kinds=tuple(self._kind(program, listing) for program, listing in kernels),
+        )
+
+    def _place(self, span: Span) -> parts.Place:
+        source = self._spec.sources.index(span.source)
+        return parts.Place(source=source, line=span.line, column=span.column)
+
+    def _op(self, op: FusedOp, writers: dict[Value | Cache, int]) -> parts.Op:
+        members = (
+            parts.Member(
+                name=value.name,
+                op=value.op,
+                size=value.size,
+                place=self._place(value.origin.span),
+                callers=tuple(map(self._place, value.origin.callers)),
+            )
+            for value in op.members
+        )
+        regions = (
+            parts.Region(
+                mode=access.mode,
+                name=access.target.name,
+                size=access.target.size,
+                columns=access.columns,
+                share=access.share,
+                producer=writers[access.target] if access.mode == "read" else None,
+            )
+            for access in op.core.accesses
+        )
+        tensors = (tensor for pack in op.core.packs for tensor in pack.tensors)
+        unit_bytes = streamed_bytes(op.core, 0)
+        return parts.Op(
+            name=op.name,
+            core=op.core.name,
+            unit=op.core.unit,
+            units=op.core.units,
+            layer=op.main.origin.layer,
+            wave=op.wave,
+            members=tuple(members),
+            main=op.members.index(op.main),
+            regions=tuple(regions),
+            weights=tuple(parts.Weight(name=t.name, shape=t.shape) for t in tensors),
+            unit_bytes=unit_bytes,
+            unit_bytes_per_token=(streamed_bytes(op.core, PAGE_TOKENS) - unit_bytes) // PAGE_TOKENS,
+        )
+
+    def _kind(self, program: Program, listing: Listing) -> parts.Kind:
+        return parts.Kind(
+            name=program.kind.name,
+            rows=program.kind.rows,
+            sms=program.kind.sms,
+            cuda=listing.text,
+            op_lines=listing.op_lines,
+            line_map={line: self._place(origin.span) for line, origin in listing.origins.items()},
+        )
+
+    def add(self, kind: str, steps: Steps) -> None:
+        self._steps[kind].extend(zip(steps.position, steps.rows, steps.times, strict=True))
+
+    def finish(self) -> Trace:
+        start_ns = min(kept[0][2][:, BEGAN].min() for kept in self._steps.values() if kept)
+        timelines = []
+        for kind, (program, _) in zip(self._manifest.kinds, self._kernels, strict=True):
+            kept = self._steps[kind.name]
+            position, rows, times = (np.array([s[i] for s in kept], np.int64) for i in range(3))
+            times = times.reshape(len(kept), len(program.tasks), 4)
+            times[..., STAMPS] -= start_ns
+            timelines.append(Timeline(kind, program.tasks, program.events, Steps(position, rows, times)))
+        return Trace(self._manifest, tuple(timelines))
