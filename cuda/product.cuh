@@ -78,7 +78,7 @@ struct Product {
 #pragma unroll 1
     for (int k = 0; k < length; k += TILE_DEPTH) {
       const bool has_work = DEPTH % TILE_DEPTH == 0 || k + warp * WARP_DEPTH < length;
-      uint4 low, high;
+      uint4 low = {}, high = {};  // left undefined, they would hold registers through the whole kernel
       if (has_work) low = load_matrices(operand + k), high = load_matrices(operand + k + 32);
       const uint4* weights = worker.take_tile() + warp * (WARP_DEPTH / 16) * 32 + lane;
       if (has_work) {

@@ -1,7 +1,7 @@
 """Compiles an LLM described in YAML into one persistent CUDA kernel, and runs it.
 
-    with mpkspec.load("smollm2-135m") as model:
-        print(model.generate("Hello", max_new_tokens=32).text)
+with mpkspec.load("smollm2-135m") as model:
+    print(model.generate("Hello", max_new_tokens=32).text)
 """
 
 from importlib import import_module

@@ -9,6 +9,9 @@ class MpkspecError(Exception):
 
     exit_status = 1
 
+    def report(self) -> str:
+        return f"error: {self}"
+
 
 class InputError(MpkspecError, ValueError):
     """A spec, checkpoint, prompt or option is wrong. Nothing has run."""

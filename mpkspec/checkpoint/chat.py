@@ -17,7 +17,9 @@ def render_chat(template: str, messages: list[dict[str, str]], tokens: dict[str,
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = lambda x, **options: json.dumps(x, **{"ensure_ascii": False} | options)
+    environment.filters["tojson"] = lambda x, **options: json.dumps(
+        x, **{"ensure_ascii": False} | options
+    )
     names: dict[str, Any] = {
         **tokens,
         "messages": messages,

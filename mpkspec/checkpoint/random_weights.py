@@ -1,4 +1,4 @@
-"""Seeded weights. A hash of each element's place gives it, so a GPU can make the same bits itself."""
+"""Seeded weights. Each is a hash of its place, so a GPU can make the same bits itself."""
 
 import math
 import zlib

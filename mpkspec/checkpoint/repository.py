@@ -100,7 +100,9 @@ class Hub(Repository):
 
 def open_repository(reference: str | Path) -> Repository:
     path = Path(reference).expanduser()
-    could_be_hub_id = isinstance(reference, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", reference)
+    could_be_hub_id = isinstance(reference, str) and re.fullmatch(
+        r"\w[\w.-]*(/[\w.-]+)?", reference
+    )
     try:
         if str(reference) and path.is_dir():
             return Folder(path)

@@ -35,7 +35,9 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="numpy") as file:
             yield file
     except (SafetensorError, OSError) as error:
-        raise InputError(f"cannot read {path}, which may be cut short or damaged: {error}") from None
+        raise InputError(
+            f"cannot read {path}, which may be cut short or damaged: {error}"
+        ) from None
 
 
 def _renamed(name: str, rules: WeightRules) -> str:
@@ -66,7 +68,9 @@ def _problems(entries: dict[str, _Entry], graph: Graph, rules: WeightRules) -> l
             found.append(
                 f"`{name}` is {list(entry.shape)}, but {tensor.origin} needs {list(tensor.shape)}"
             )
-    return found + [f"no step uses `{name}`; if so, list it under `weights: ignore`" for name in unused]
+    return found + [
+        f"no step uses `{name}`; if so, list it under `weights: ignore`" for name in unused
+    ]
 
 
 class StoredWeights(Weights):

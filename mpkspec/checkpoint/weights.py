@@ -11,7 +11,7 @@ CHUNK_ELEMENTS = 1 << 24  # read at once, which bounds the host memory that load
 class Weights(ABC):
     @abstractmethod
     def rows(self, tensor: Tensor, first: int, last: int) -> Array:
-        """The entries [first, last) along the first axis, in whichever float type they are stored."""
+        """The entries [first, last) along the first axis, in their stored float type."""
 
     def read(self, tensor: Tensor, first: int, last: int) -> Array:
         return self.rows(tensor, first, last) if tensor.data is None else tensor.data[first:last]

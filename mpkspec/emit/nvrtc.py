@@ -61,11 +61,15 @@ def _library() -> tuple[Any, tuple[int, ...]]:
 
 def _compile(source: str, flags: list[str]) -> Cubin:
     nvrtc, _ = _library()
-    names, texts = ([text.encode() for text in side] for side in zip(*headers().items(), strict=True))
+    names, texts = (
+        [text.encode() for text in side] for side in zip(*headers().items(), strict=True)
+    )
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [f.encode() for f in flags])
-        nvrtc.nvrtcGetProgramLog(program, written := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+        nvrtc.nvrtcGetProgramLog(
+            program, written := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        )
         report = written.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RunError(f"NVRTC could not compile the kernel ({status.name}):\n{report}")
@@ -93,7 +97,9 @@ def _write_entry(path: Path, cubin: Cubin) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, hashlib.sha256(payload).digest() + payload)
     except (OSError, RunError):
-        log.warning("cannot write to %s, so the kernel is not cached; set MPKSPEC_CACHE", path.parent)
+        log.warning(
+            "cannot write to %s, so the kernel is not cached; set MPKSPEC_CACHE", path.parent
+        )
 
 
 def compile_cubin(source: str, arch: str) -> Cubin:

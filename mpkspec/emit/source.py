@@ -141,4 +141,6 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
         {number: line.origin for number, line in enumerate(lines, 1) if line.origin},
     )
     shared_bytes = slots * layout.TILE_BYTES + scratch
-    return KernelSource(name, listing, tuple(kind_of_op), tuple(operands), task, slots, shared_bytes)
+    return KernelSource(
+        name, listing, tuple(kind_of_op), tuple(operands), task, slots, shared_bytes
+    )

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mpkspec.errors import InputError, format_bytes
 from mpkspec.emit.source import KernelSource
+from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir import records
 from mpkspec.ir.expr_cuda import Operand
 from mpkspec.ir.layout import ALIGN_BYTES, Pack
@@ -49,7 +49,15 @@ def fetch_table(program: Program) -> Array:
             is_matrix = isinstance(stream.source, Pack)
             source = records.FETCH_MATRIX if is_matrix else records.FETCH_HISTORY
             offset = _offset(program, stream.source)
-            of_op[number] = source, offset, 0, 0, stream.unit_bytes, stream.group, stream.chunk_bytes
+            of_op[number] = (
+                source,
+                offset,
+                0,
+                0,
+                stream.unit_bytes,
+                stream.group,
+                stream.chunk_bytes,
+            )
     table: Array = of_op[program.tasks.op]
     table["first"], table["last"] = program.tasks.first, program.tasks.last
     return np.asarray(table[program.tasks.queue])

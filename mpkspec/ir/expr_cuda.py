@@ -44,7 +44,9 @@ def _phases(nodes: list[expr.Expr]) -> dict[expr.Expr, _Phase]:
     own = {expr.Read: _Phase.AFTER_WAIT, expr.Result: _Phase.AFTER_CORE}
     phases: dict[expr.Expr, _Phase] = {}
     for node in nodes:
-        phases[node] = max([own.get(type(node), _Phase.AT_ONCE), *map(phases.__getitem__, node.args)])
+        phases[node] = max(
+            [own.get(type(node), _Phase.AT_ONCE), *map(phases.__getitem__, node.args)]
+        )
     return phases
 
 
@@ -104,7 +106,12 @@ class TaskPrinter:
             if isinstance(node, expr.Constant | expr.Position | expr.Result):
                 continue
             is_arithmetic = isinstance(node, expr.Unary | expr.Binary)
-            if is_arithmetic and uses[node] == 1 and node not in early and len(text) <= _LONGEST_INLINE:
+            if (
+                is_arithmetic
+                and uses[node] == 1
+                and node not in early
+                and len(text) <= _LONGEST_INLINE
+            ):
                 continue
             # The number also keeps a user's name from being a keyword or a macro.
             stem = identifier(_stem(node))

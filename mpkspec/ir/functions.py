@@ -110,7 +110,9 @@ class ValueAlgebra(Algebra):
             name, args = self._activation(args, span), args[1:]
         if name not in _BUILDERS:
             message = f"`{name}` works on constants, not on a model's values"
-            raise spec_error("not-constant", span, message, suggest("", self.functions, "functions"))
+            raise spec_error(
+                "not-constant", span, message, suggest("", self.functions, "functions")
+            )
         count, build = _BUILDERS[name]
         if len(args) != count:
             message = f"`{name}` takes {count} argument{'s' * (count > 1)}, not {len(args)}"

@@ -48,7 +48,9 @@ def _text(root: expr.Expr, number: Mapping[Value, int]) -> str:
                 text = f"{parts[0]}({', '.join(parts[1:])})"
             case _:
                 text = f"{type(node).__name__.lower()}({', '.join(parts)})"
-        if len(text) > 200 and node is not root:  # written out, a shared part could double each time
+        if (
+            len(text) > 200 and node is not root
+        ):  # written out, a shared part could double each time
             shared.append(f"${len(shared)} = {text}")
             text = f"${len(shared) - 1}"
         texts[node] = text

@@ -17,10 +17,10 @@ from mpkspec.ir.functions import ValueAlgebra
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.ops.base import OpError, Tokens
 from mpkspec.ir.values import Array, Cache, Origin, Role, Tensor, Value
-from mpkspec.lower.blame import blame
 from mpkspec.lower.op_steps import check_steps, op_of
 from mpkspec.lower.tensors import TensorTable
 from mpkspec.schema import limits
+from mpkspec.schema.blame import blame
 from mpkspec.schema.diagnostics import Diagnostic, Report, SpecError, already_reported, spec_error
 from mpkspec.schema.evaluate import Scope, Symbolic, is_number
 from mpkspec.schema.source import Span
@@ -96,9 +96,15 @@ class _Elaborator:
     # ---- Expressions
 
     def params_behind(self, names: Iterable[str], frame: _Frame) -> Params:
-        found = [frame.params_of.get(name) or self.size_params.get(name, ()) for name in sorted(names)]
+        found = [
+            frame.params_of.get(name) or self.size_params.get(name, ()) for name in sorted(names)
+        ]
         direct = [params[0] for params in found if params]
         return tuple(dict.fromkeys([*direct, *(name for params in found for name in params)]))
+
+    def blame(self, diagnostic: Diagnostic, params: Iterable[str]) -> Diagnostic:
+        behind = {name: self.spec.params[name] for name in params}
+        return blame(diagnostic, behind, self.spec.sources)
 
     @contextmanager
     def scope(self, frame: _Frame) -> Iterator[Scope]:
@@ -109,7 +115,7 @@ class _Elaborator:
         except SpecError as error:
             params = self.params_behind(scope.read, frame)
             kept = [d for d in error.diagnostics if d.code != "unknown-name" or not self.skipped]
-            raise SpecError(*(blame(self.spec, d, params) for d in kept)) from None
+            raise SpecError(*(self.blame(d, params) for d in kept)) from None
 
     def evaluate(self, node: Node, frame: _Frame) -> tuple[Any, Params]:
         with self.scope(frame) as scope:
@@ -148,7 +154,9 @@ class _Elaborator:
         raise _TooLarge
 
     def run_step(self, step: Step, frame: _Frame) -> None:
-        if isinstance(step, Unreadable) or (isinstance(step, Use) and step.block not in self.spec.blocks):
+        if isinstance(step, Unreadable) or (
+            isinstance(step, Use) and step.block not in self.spec.blocks
+        ):
             raise already_reported()
         self.admit(step.node, frame)
         match step:
@@ -238,7 +246,7 @@ class _Elaborator:
                 params[key] = ()
         checked = check(op, replace(step.node, value=settings), given)
         if isinstance(checked, list):
-            blamed = (blame(self.spec, d, params.get(str(path[0]), ())) for path, d in checked)
+            blamed = (self.blame(d, params.get(str(path[0]), ())) for path, d in checked)
             raise SpecError(*blamed)
         try:
             root = checked.build(_Builder(self.table, frame, origin))
@@ -246,7 +254,7 @@ class _Elaborator:
             span = next(settings[key].span for key in error.keys if key in settings)
             behind = [name for key in error.keys for name in params.get(key, ())]
             found = Diagnostic("shape", span, error.message, error.help)
-            raise SpecError(blame(self.spec, found, behind)) from None
+            raise SpecError(self.blame(found, behind)) from None
         return root, next((params[key] for key in ("size", "in", "q") if key in params), ())
 
     def finish(self) -> Graph:
@@ -262,10 +270,15 @@ class _Elaborator:
         smallest = min(tables, key=lambda table: table.shape[0])
         if logits.size > smallest.shape[0]:
             message = f"there are {logits.size} logits, but only {smallest.shape[0]} embeddings"
-            help, note = "every token that can be chosen needs a row", (smallest.origin.span, "here")
+            help, note = (
+                "every token that can be chosen needs a row",
+                (smallest.origin.span, "here"),
+            )
             raise spec_error("shape", logits.value.origin.span, message, help, note)
         tensors, ties = self.table.tensors, self.table.ties
-        return Graph(self.definitions, logits.value, smallest.shape[0], tensors, ties, self.branches)
+        return Graph(
+            self.definitions, logits.value, smallest.shape[0], tensors, ties, self.branches
+        )
 
 
 def elaborate(spec: Spec, report: Report) -> Graph:

@@ -1,4 +1,4 @@
-"""Fusion: puts a value's expression in place of a read of it, wherever a core can run the result."""
+"""Puts a value's expression in place of a read of it, wherever a core can run the result."""
 
 from dataclasses import replace
 
@@ -90,4 +90,6 @@ def fuse(graph: Graph) -> OpGraph:
         fuser.fuse_into(value)
     kept = _needed(fuser.roots, graph.logits)
     ops = tuple(_fused_op(graph, value, root) for value, root in kept.items())
-    return OpGraph(graph, ops, tuple(refusal for value in kept for refusal in fuser.refusals[value]))
+    return OpGraph(
+        graph, ops, tuple(refusal for value in kept for refusal in fuser.refusals[value])
+    )

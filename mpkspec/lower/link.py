@@ -41,7 +41,9 @@ class _Linker:
     def __init__(self, schedule: Schedule) -> None:
         self.plan, self.tasks = schedule.plan, schedule.tasks
         self.slots: dict[int, _Slot] = defaultdict(_Slot)
-        self.before_any: list[int] = []  # for each op, those that end before any of its tasks starts
+        self.before_any: list[
+            int
+        ] = []  # for each op, those that end before any of its tasks starts
         self.before_all: list[int] = []  # and those that have ended once all its tasks have
         self.unawaited: set[int] = set()  # ops with a task that nothing waits for
         self.events: dict[tuple[tuple[int, int], ...], int] = {}
@@ -62,7 +64,10 @@ class _Linker:
             for earlier in slot.writers + (slot.readers if access.mode == "write" else []):
                 low, high = earlier.overlapping(use)
                 if earlier.op in found:
-                    low, high = np.minimum(low, found[earlier.op][0]), np.maximum(high, found[earlier.op][1])
+                    low, high = (
+                        np.minimum(low, found[earlier.op][0]),
+                        np.maximum(high, found[earlier.op][1]),
+                    )
                 # Never empty, as where a buffer's last tenant was narrower.
                 low = np.minimum(low, self.size(earlier.op) - 1)
                 found[earlier.op] = low, np.maximum(high, low + 1)
@@ -101,7 +106,9 @@ class _Linker:
         if runs:
             events = self.events
             keys = zip(*runs, strict=True)
-            self.wait[self.tasks.of_op(op)] = [events.setdefault(key, len(events) + 1) for key in keys]
+            self.wait[self.tasks.of_op(op)] = [
+                events.setdefault(key, len(events) + 1) for key in keys
+            ]
 
     def link(self) -> Events:
         last = len(self.plan.ops) - 1

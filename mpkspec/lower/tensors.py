@@ -44,7 +44,9 @@ class TensorTable:
         if tensor.shape != shape:
             message = f"`{name}` is {list(shape)} here, but {list(tensor.shape)} elsewhere"
             help = "give each step a weight of its own, or make the sizes agree"
-            raise spec_error("shape", origin.span, message, help, (tensor.origin.span, "first used"))
+            raise spec_error(
+                "shape", origin.span, message, help, (tensor.origin.span, "first used")
+            )
         return tensor
 
     def constant(self, name: str, data: Array, origin: Origin) -> Tensor:

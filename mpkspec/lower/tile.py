@@ -20,6 +20,7 @@ _LEAD_BYTES = 12 * TILE_BYTES  # how far ahead its ring lets an idle SM get
 def _share_sms(work: list[tuple[int, int]], sms: int) -> list[int]:
     """How many tasks each of a wave's ops gets, given (units, bytes of a unit) for each."""
     counts = [1] * len(work)
+
     # The next SM goes to the op whose longest task is longest, and among equals to the fullest.
     def priority(op: int) -> tuple[int, float, int]:
         units, unit_bytes = work[op]
@@ -57,7 +58,9 @@ def tile(plan: Plan, kind: StepKind) -> Schedule:
     for _, members in itertools.groupby(range(len(plan.ops)), lambda op: plan.ops[op].wave):
         wave = list(members)
         cores = [plan.ops[op].core for op in wave]
-        work = [(c.units, max(streamed_bytes(c, _TYPICAL_CONTEXT), _LEAST_UNIT_BYTES)) for c in cores]
+        work = [
+            (c.units, max(streamed_bytes(c, _TYPICAL_CONTEXT), _LEAST_UNIT_BYTES)) for c in cores
+        ]
         if (key := tuple(work)) not in shares:
             shares[key] = _share_sms(work, kind.sms)
         task_bytes = []
@@ -73,5 +76,7 @@ def tile(plan: Plan, kind: StepKind) -> Schedule:
     sm = np.concatenate(sms)
     queue = np.argsort(sm, kind="stable")
     queue_start = np.searchsorted(sm[queue], np.arange(kind.sms + 1))
-    tasks = Tasks(np.concatenate(ops), np.concatenate(firsts), np.concatenate(lasts), queue, queue_start)
+    tasks = Tasks(
+        np.concatenate(ops), np.concatenate(firsts), np.concatenate(lasts), queue, queue_start
+    )
     return Schedule(plan, kind, tasks)

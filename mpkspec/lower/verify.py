@@ -25,7 +25,9 @@ def _check_tables(program: Program) -> None:
         raise VerifyError("the queues do not hold each task exactly once")
     signals = np.bincount(events.signal_event, minlength=len(events.count))
     for event in np.flatnonzero(signals != events.count)[:1]:
-        raise VerifyError(f"event {event} expects {events.count[event]} signals, but gets {signals[event]}")
+        raise VerifyError(
+            f"event {event} expects {events.count[event]} signals, but gets {signals[event]}"
+        )
     for op, fused in enumerate(program.plan.ops):
         first, last = tasks.first[tasks.of_op(op)], tasks.last[tasks.of_op(op)]
         if not np.array_equal([0, *last], [*first, fused.core.units]) or (first >= last).any():
@@ -83,16 +85,19 @@ class _Sweep:
             return
         overlap = (later.start[:, None] < earlier.end) & (earlier.start < later.end[:, None])
         for b, a in np.argwhere(overlap & unordered)[:1]:
-            raise VerifyError(
-                f"race: {self.program.describe(later.tasks.start + b)} may {later.access.mode} "
-                f"`{later.access.target.name}` before {self.program.describe(earlier.tasks.start + a)} "
-                f"has finished its {earlier.access.mode} of `{earlier.access.target.name}`"
+            second, first = (
+                f"the {use.access.mode} of `{use.access.target.name}` by "
+                + self.program.describe(use.tasks.start + task)
+                for use, task in ((later, b), (earlier, a))
             )
+            raise VerifyError(f"race: {second} may come before {first}")
 
     def require_cover(self, use: _Use) -> None:
         start, end = use.start[use.start < use.end], use.end[use.start < use.end]
         if not np.array_equal([0, *end], [*start, use.access.target.size]):
-            raise VerifyError(f"`{use.access.target.name}` is not written exactly once in each column")
+            raise VerifyError(
+                f"`{use.access.target.name}` is not written exactly once in each column"
+            )
 
     def read(self, value: Value, use: _Use) -> None:
         if value not in self.tenants:

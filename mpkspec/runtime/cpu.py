@@ -54,8 +54,13 @@ class _Memory:
         kv_bytes = sum(2 * cache.size * length * 4 for cache in plan.cache_offsets)
         executor.require_memory(f"a KV cache of {length:,} tokens", kv_bytes, free_host_bytes())
         self.weight = executor.weights.__getitem__
-        self._caches = {c: np.empty((2, c.heads, length, c.head_dim), np.float32) for c in plan.cache_offsets}
-        shared = {b: np.full((_PREFILL_ROWS, b.stride), np.nan, np.float32) for b in set(plan.buffers.values())}
+        self._caches = {
+            c: np.empty((2, c.heads, length, c.head_dim), np.float32) for c in plan.cache_offsets
+        }
+        shared = {
+            b: np.full((_PREFILL_ROWS, b.stride), np.nan, np.float32)
+            for b in set(plan.buffers.values())
+        }
         self._buffers = {value: shared[buffer] for value, buffer in plan.buffers.items()}
         self.position, self.tokens = 0, np.empty(0, np.int64)
         self.chosen: int | None = None
@@ -80,7 +85,9 @@ class _Memory:
 
     def history(self, cache: Cache, first: int, last: int) -> Array:
         self._admit("history", cache, first, last)
-        return self._caches[cache][:, first // cache.head_dim : last // cache.head_dim, : self.position]
+        return self._caches[cache][
+            :, first // cache.head_dim : last // cache.head_dim, : self.position
+        ]
 
     def append(self, cache: Cache, first: int, data: Array) -> None:
         _, heads, rows, head_dim = data.shape
@@ -113,7 +120,9 @@ class CpuExecutor(Executor):
                 for first, last in chunks(tensor):
                     data[first:last] = weights.read(tensor, first, last)
 
-    def _step(self, program: Program, memory: _Memory, tokens: Array, recorder: Recorder | None) -> None:
+    def _step(
+        self, program: Program, memory: _Memory, tokens: Array, recorder: Recorder | None
+    ) -> None:
         memory.position += len(memory.tokens)
         memory.tokens = tokens
         tasks = self._tasks[program.kind.name]

@@ -11,7 +11,6 @@ from mpkspec.runtime.gpu import GpuExecutor
 from mpkspec.runtime.requests import check_count
 from mpkspec.schema import limits
 
-DEADLINE_S = 10.0
 _LONGEST_DEADLINE_S = 1e6
 
 log = logging.getLogger("mpkspec")
@@ -32,7 +31,9 @@ def open_device(choice: str) -> Device | None:
 
 def open_executor(lowered: Lowered, choice: str, sms: int | None, deadline_s: float) -> Executor:
     if not 0 < deadline_s <= _LONGEST_DEADLINE_S:
-        raise InputError(f"the deadline must be above 0 and at most {_LONGEST_DEADLINE_S:,.0f} seconds")
+        raise InputError(
+            f"the deadline must be above 0 and at most {_LONGEST_DEADLINE_S:,.0f} seconds"
+        )
     if (device := open_device(choice)) is None:
         return CpuExecutor(lowered, 1 if sms is None else check_count("the SMs", sms, limits.SMS))
     try:

@@ -11,7 +11,7 @@ _SHOWN = 4
 
 
 def deadline_error(program: Program, faults: Array, counters: Array, deadline_s: float) -> RunError:
-    """`faults` has a record for each SM, and `counters` each event's count as the kernel left it."""
+    """`faults` has a record for each SM, and `counters` each event's last count."""
     faults = faults[faults["cause"] != 0]
     stuck = program.tasks.queue[faults["index"]]
     lines = [f"the kernel stopped after waiting {deadline_s:g} s. The earliest waits were:"]

@@ -36,7 +36,7 @@ class Pacing:
     """How hard each SM's loader pulls. Deeper queues would delay every hand-off."""
 
     tiles_in_flight: int
-    prefetch_tiles: int = 8
+    prefetch_tiles: int = 16
     prefetch_gap_cycles: int = 1200
 
     @classmethod
@@ -158,7 +158,9 @@ class GpuExecutor(Executor):
         """Waits for a launch to end, and returns the steps that it took."""
         self.cuda.synchronize()
         if self._faults["cause"].any():
-            words = self.cuda.read(kernel.arguments["events"], np.empty(kernel.event_words, np.uint32))
+            words = self.cuda.read(
+                kernel.arguments["events"], np.empty(kernel.event_words, np.uint32)
+            )
             counters = words[:: records.EVENT_WORDS]
             raise deadline_error(kernel.program, self._faults, counters, self.deadline_s)
         sequence = self.cuda.read(self.arguments["sequence"], np.empty((), records.SEQUENCE.dtype))

@@ -17,7 +17,7 @@ from mpkspec.errors import InputError, RunError
 from mpkspec.files import check_writable
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.runtime.devices import DEADLINE_S, open_executor
+from mpkspec.runtime.devices import open_executor
 from mpkspec.runtime.executor import Executor, Request
 from mpkspec.runtime.requests import Prompt, Requests, check_count, is_one_prompt
 from mpkspec.schema import limits
@@ -44,7 +44,9 @@ class Generation:
 class Model:
     """A compiled spec with its weights on a device. It serves one call at a time."""
 
-    def __init__(self, lowered: Lowered, executor: Executor, checkpoint: Checkpoint, max_context: int) -> None:
+    def __init__(
+        self, lowered: Lowered, executor: Executor, checkpoint: Checkpoint, max_context: int
+    ) -> None:
         self._lowered, self._executor, self._checkpoint = lowered, executor, checkpoint
         self._requests = Requests(checkpoint, lowered.graph.vocabulary, max_context)
         self._lock, self._in_call = threading.RLock(), False
@@ -86,7 +88,7 @@ class Model:
                 self._in_call = False
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]  # text is also a sequence of texts
         self,
         prompt: Prompt,
         max_new_tokens: int | None = None,
@@ -129,7 +131,9 @@ class Model:
         Generation. `trace` is a file to save each task's timestamps in.
         """
         single = is_one_prompt(prompt)
-        requests = self._requests.make([prompt] if single else prompt, max_new_tokens, chat, ignore_eos)
+        requests = self._requests.make(
+            [prompt] if single else prompt, max_new_tokens, chat, ignore_eos
+        )
         if trace is not None:
             check_writable(Path(trace))
         results = []
@@ -175,7 +179,7 @@ class Model:
         )
 
     def logits(self, tokens: Prompt, *, step: Literal["prefill", "decode"] = "prefill") -> Array:
-        """Teacher-forced float32 logits [tokens, vocabulary], from the kernel of one kind of step."""
+        """Teacher-forced float32 logits [tokens, vocabulary], from one kind of step."""
         if step not in self._executor.programs:
             raise InputError(f"`step` must be {' or '.join(self._executor.programs)}, not {step!r}")
         ids = self._requests.token_ids(tokens, chat=False)
@@ -191,7 +195,7 @@ def load(
     max_context: int | None = None,
     overrides: Overrides = (),
     sms: int | None = None,
-    deadline_s: float = DEADLINE_S,
+    deadline_s: float = limits.DEADLINE_S,
 ) -> Model:
     """Compiles a spec, given as a path or a shipped name, and loads its weights.
 
@@ -200,10 +204,25 @@ def load(
     limits the SMs used, and `deadline_s` any one wait inside the kernel.
     """
     lowered = lower(Path(spec) if isinstance(spec, PathLike) else spec, overrides)
+    return load_lowered(lowered, weights, device, max_context, sms, deadline_s)
+
+
+def load_lowered(
+    lowered: Lowered,
+    weights: str | PathLike[str] | None,
+    device: str,
+    max_context: int | None = None,
+    sms: int | None = None,
+    deadline_s: float = limits.DEADLINE_S,
+) -> Model:
     trained = lowered.spec.context
-    max_context = trained if max_context is None else check_count("the context", max_context, limits.SIZE)
+    max_context = (
+        trained if max_context is None else check_count("the context", max_context, limits.SIZE)
+    )
     if max_context > trained:
-        log.warning("a context of %d is beyond the spec's %s of %d", max_context, CONTEXT_PARAM, trained)
+        log.warning(
+            "a context of %d is beyond the spec's %s of %d", max_context, CONTEXT_PARAM, trained
+        )
     executor = open_executor(lowered, device, sms, deadline_s)
     try:
         source = Path(weights) if isinstance(weights, PathLike) else weights

@@ -50,7 +50,9 @@ class Requests:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
+            raise InputError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
         return self.checkpoint.codec.encode(text, chat)
 
     def token_ids(self, prompt: Any, chat: bool) -> Array:
@@ -73,7 +75,9 @@ class Requests:
                 )
         return np.array(ids, np.int64)
 
-    def _request(self, prompt: Any, new_tokens: int | None, chat: bool, ignore_eos: bool) -> Request:
+    def _request(
+        self, prompt: Any, new_tokens: int | None, chat: bool, ignore_eos: bool
+    ) -> Request:
         ids = self.token_ids(prompt, chat)
         room = self.max_context - len(ids)
         new_tokens = new_tokens or max(1, min(DEFAULT_NEW_TOKENS, room))
@@ -84,7 +88,9 @@ class Requests:
             )
         return Request(ids, new_tokens, frozenset() if ignore_eos else self.checkpoint.stop_tokens)
 
-    def make(self, prompts: Any, new_tokens: int | None, chat: bool, ignore_eos: bool) -> list[Request]:
+    def make(
+        self, prompts: Any, new_tokens: int | None, chat: bool, ignore_eos: bool
+    ) -> list[Request]:
         if new_tokens is not None:
             new_tokens = check_count("the number of new tokens", new_tokens, limits.SIZE)
         requests = []

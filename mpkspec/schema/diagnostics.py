@@ -46,6 +46,9 @@ class SpecError(InputError):
         super().__init__(*diagnostics)
         self.diagnostics = diagnostics
 
+    def report(self) -> str:
+        return str(self)
+
     def __str__(self) -> str:
         count = len(self.diagnostics)
         total = f"{count} error{'s' * (count != 1)} in the spec"

@@ -17,21 +17,43 @@ from mpkspec.schema.validation import describe
 from mpkspec.schema.yaml_tree import BROKEN, Node
 
 _ARITHMETIC: dict[type, str] = {
-    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"},
-    **{ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**"},
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.Div: "/",
+    ast.FloorDiv: "//",
+    ast.Mod: "%",
+    ast.Pow: "**",
 }
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge},
-    **{ast.In: lambda a, b: a in b, ast.NotIn: lambda a, b: a not in b},
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.In: lambda a, b: a in b,
+    ast.NotIn: lambda a, b: a not in b,
 }
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
-    **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
-    **{"//": operator.floordiv, "%": operator.mod, "negative": operator.neg},
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "negative": operator.neg,
     "**": lambda a, b: a**b if abs(b) <= 64 else math.pow(a, b),
-    **{"min": min, "max": max, "abs": abs, "int": math.trunc},
-    **{"sqrt": math.sqrt, "exp": math.exp, "log": math.log, "tanh": math.tanh},
-    **{"floor": math.floor, "ceil": math.ceil},
+    "min": min,
+    "max": max,
+    "abs": abs,
+    "int": math.trunc,
+    "sqrt": math.sqrt,
+    "exp": math.exp,
+    "log": math.log,
+    "tanh": math.tanh,
+    "floor": math.floor,
+    "ceil": math.ceil,
 }
 _LARGEST = 3e38  # about the largest float32
 
@@ -215,7 +237,9 @@ class _Evaluation:
             raise already_reported()
         if len(args) != len(function.arguments):
             message = f"`{name}` takes {len(function.arguments)} arguments, not {len(args)}"
-            raise self.error("call", part, message, f"write {name}({', '.join(function.arguments)})")
+            raise self.error(
+                "call", part, message, f"write {name}({', '.join(function.arguments)})"
+            )
         names = {**scope.constants, **dict(zip(function.arguments, args, strict=True))}
         inner = _Evaluation(replace(scope, names=names), self.visited, self.depth)
         return inner.node(function.body)

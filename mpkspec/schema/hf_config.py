@@ -63,7 +63,7 @@ def _differences(name: str, ours: Any, theirs: Any) -> Iterator[str]:
 
 def disagreements(spec: Spec, config: Mapping[str, Any]) -> list[str]:
     """Where a checkpoint's config and the spec would compute different things."""
-    found = []
+    found: list[str] = []
     if spec.model_type and config.get("model_type"):
         found += _differences("model_type", spec.model_type, config["model_type"])
     for name, value in params_from_config(spec, config).items():

@@ -1,4 +1,4 @@
-"""Bounds on a spec, all far above what a real model needs. docs/spec.md lists them."""
+"""Bounds on specs and runs, all above what a real model needs. docs/spec.md lists them."""
 
 SPEC_BYTES = 256_000
 NESTING = 32  # of YAML collections, and of steps through blocks
@@ -15,3 +15,4 @@ HEAD_DIM = 256  # 16 tokens of a head's keys and values fill one tile of the rin
 NORM_COLUMNS = 65_536  # that one task holds in registers
 TASKS = 1_000_000  # in a step
 SMS = 1_024
+DEADLINE_S = 10.0  # for a wait inside a kernel, unless the user says otherwise

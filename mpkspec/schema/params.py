@@ -1,11 +1,12 @@
 """Merges params along the `extends` chain, applies overrides, and works out their values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mpkspec.errors import suggest
 from mpkspec.schema import limits
+from mpkspec.schema.blame import blame
 from mpkspec.schema.diagnostics import Report, SpecError, spec_error
 from mpkspec.schema.evaluate import Scope, is_number
 from mpkspec.schema.source import Source, Span
@@ -27,11 +28,10 @@ def _default_of(node: Node) -> Node | None:
 def _literal(node: Node) -> Any:
     """The node's value, with quoted numbers read as numbers."""
     if isinstance(node.value, dict | list):
-        mapping = isinstance(node.value, dict)
-        items = [_literal(item) for item in (node.value.values() if mapping else node.value)]
+        items = [_literal(item) for item in node.children]
         if any(item is BROKEN for item in items):
             return BROKEN
-        return dict(zip(node.value, items, strict=True)) if mapping else items
+        return dict(zip(node.value, items, strict=True)) if isinstance(node.value, dict) else items
     number = number_in(node.value.strip()) if isinstance(node.value, str) else None
     return node.value if number is None else number
 
@@ -68,7 +68,9 @@ def override(name: str, old: Node | None, new: Node, report: Report) -> Node:
 
 def unknown_param(name: str, span: Span, known: Mapping[str, Node]) -> SpecError:
     owner = next((owner for owner, node in known.items() if node.get(name)), None)
-    help = f"it is a key of `{owner}`: `{owner}.{name}`" if owner else suggest(name, known, "params")
+    help = (
+        f"it is a key of `{owner}`: `{owner}.{name}`" if owner else suggest(name, known, "params")
+    )
     return spec_error("unknown-param", span, f"there is no param `{name}` to set", help)
 
 
@@ -104,8 +106,8 @@ def _respan(node: Node, source: Source) -> Node:
 class _Resolver(Mapping[str, Any]):
     """Param values, each computed when first asked for, so that their order does not matter."""
 
-    def __init__(self, nodes: Mapping[str, Node], report: Report) -> None:
-        self.nodes, self.report = nodes, report
+    def __init__(self, nodes: Mapping[str, Node], chain: Sequence[Source], report: Report) -> None:
+        self.nodes, self.chain, self.report = nodes, chain, report
         self.done: dict[str, Param] = {}
         self.pending: list[str] = []
 
@@ -136,15 +138,20 @@ class _Resolver(Mapping[str, Any]):
         try:
             value = scope.evaluate(default)
         except SpecError as error:
-            self.report.add(error)
+            # A zero is the likeliest cause of arithmetic that fails.
+            used = sorted(self.done.keys() & scope.read, key=lambda n: (self.done[n].value != 0, n))
+            behind = {n: self.done[n] for n in used}
+            self.report.add(SpecError(*(blame(d, behind, self.chain) for d in error.diagnostics)))
             value = BROKEN
         self.pending.pop()
         inputs = [self.done[used].inputs for used in scope.read if used in self.done]
         return Param(value, node, frozenset(scope.read).union(*inputs))
 
 
-def resolve_params(nodes: Mapping[str, Node], report: Report) -> dict[str, Param]:
-    resolver = _Resolver(nodes, report)
+def resolve_params(
+    nodes: Mapping[str, Node], chain: Sequence[Source], report: Report
+) -> dict[str, Param]:
+    resolver = _Resolver(nodes, chain, report)
     for name in nodes:
         resolver[name]
     return {name: resolver.done[name] for name in nodes}

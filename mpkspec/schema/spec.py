@@ -81,7 +81,10 @@ def _read_document(source: Source, report: Report) -> Node:
     # A section whose lines are all commented out reads as null.
     sections = {k: v for k, v in root.value.items() if v.value is not None or v.span.text}
     version = sections.pop("version", None)
-    if version and version.span.text.strip("'\"") not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+    if version and version.span.text.strip("'\"") not in (
+        f"{FORMAT_VERSION}",
+        f"{FORMAT_VERSION}.0",
+    ):
         message = f"this mpkspec reads version {FORMAT_VERSION}, not {describe(version.plain())}"
         raise spec_error("version", version.span, message, "upgrade mpkspec, or correct the number")
     root = Node(sections, root.span)
@@ -116,8 +119,7 @@ def _read_chain(reference: str, report: Report) -> list[Node]:
 
 def _words(node: Node) -> set[str]:
     if isinstance(node.value, dict | list):
-        items = node.value.values() if isinstance(node.value, dict) else node.value
-        return {word for item in items for word in _words(item)}
+        return {word for item in node.children for word in _words(item)}
     return set(re.findall(r"\w+", node.span.text if node.value is BROKEN else str(node.value)))
 
 
@@ -208,7 +210,9 @@ def _check_context(params: Mapping[str, Param], report: Report) -> None:
 def load_spec(reference: str | Path, overrides: Overrides, report: Report) -> Spec:
     """Reports what it can and carries on, so the result is sound only if `report` stays empty."""
     if isinstance(overrides, Mapping):
-        overrides = [f"{name}={json.dumps(value, default=str)}" for name, value in overrides.items()]
+        overrides = [
+            f"{name}={json.dumps(value, default=str)}" for name, value in overrides.items()
+        ]
     chain: list[Node] = []
     with report.catching():
         chain = _read_chain(str(reference), report)
@@ -221,12 +225,13 @@ def load_spec(reference: str | Path, overrides: Overrides, report: Report) -> Sp
         report.raise_any()
     assert model_node is not None
     model = parse_steps(model_node, report)
-    params = resolve_params(_merge_params(chain, overrides, report), report)
+    sources = tuple(root.span.source for root in chain)
+    params = resolve_params(_merge_params(chain, overrides, report), sources, report)
     _check_context(params, report)
     model_type = _last_given(chain, "model_type")
     return Spec(
         name=Path(chain[0].span.source.name).stem,
-        sources=tuple(root.span.source for root in chain),
+        sources=sources,
         overrides=tuple(overrides),
         model_type=model_type.value if model_type else None,
         checkpoint=_checkpoint(_last_given(chain, "checkpoint")),

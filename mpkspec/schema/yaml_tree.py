@@ -57,6 +57,11 @@ class Node:
         return child.value if child and isinstance(child.value, dict) else {}
 
     @property
+    def children(self) -> list["Node"]:
+        """Of a mapping or a list."""
+        return list(self.value.values() if isinstance(self.value, dict) else self.value)
+
+    @property
     def key_span(self) -> Span:
         return self.key or self.span
 

@@ -45,23 +45,40 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
     yield units and (tasks.first < tasks.last).all(), "a task has no units"
     yield np.array_equal(np.sort(tasks.queue), np.arange(count)), "the queues miss a task"
     starts = tasks.queue_start
-    yield timeline.kind.sms <= limits.SMS and starts.shape == (timeline.kind.sms + 1,), "an SM has no queue"
+    yield (
+        timeline.kind.sms <= limits.SMS and starts.shape == (timeline.kind.sms + 1,),
+        "an SM has no queue",
+    )
     yield starts[0] == 0 and starts[-1] == count and _rising(starts), "the queues overlap"
-    yield (np.diff(tasks.queue) > 0)[np.diff(tasks.sm[tasks.queue]) == 0].all(), "a queue is out of order"
+    yield (
+        (np.diff(tasks.queue) > 0)[np.diff(tasks.sm[tasks.queue]) == 0].all(),
+        "a queue is out of order",
+    )
 
     signals = (events.signal_task.size,)
     yield events.signal_task.shape == events.signal_event.shape == signals, "a signal has no task"
-    known = _within(events.wait, events.count.size) and _within(events.signal_event, events.count.size)
-    yield known and _within(events.signal_task, count) and _rising(events.signal_task), "an event is unknown"
+    known = _within(events.wait, events.count.size) and _within(
+        events.signal_event, events.count.size
+    )
+    yield (
+        known and _within(events.signal_task, count) and _rising(events.signal_task),
+        "an event is unknown",
+    )
     counted = np.bincount(events.signal_event, minlength=events.count.size)
     yield np.array_equal(counted, events.count) and counted.all(), "an event's count is wrong"
     last_op = np.zeros(len(counted), np.int64)
     np.maximum.at(last_op, events.signal_event, tasks.op[events.signal_task])
-    yield ((events.wait == 0) | (last_op[events.wait] < tasks.op)).all(), "a task waits for a later one"
+    yield (
+        ((events.wait == 0) | (last_op[events.wait] < tasks.op)).all(),
+        "a task waits for a later one",
+    )
 
     recorded = steps.position.size
     yield steps.position.shape == steps.rows.shape == (recorded,), "a step has no position"
-    yield _within(steps.position, limits.SIZE) and _within(steps.rows, limits.SIZE), "a step is too long"
+    yield (
+        _within(steps.position, limits.SIZE) and _within(steps.rows, limits.SIZE),
+        "a step is too long",
+    )
     yield steps.times.shape == (recorded, count, 4), "the records do not match the tasks"
     began, ready, ended = (steps.times[..., column] for column in (BEGAN, READY, ENDED))
     ordered = (began <= ready).all() and (ready <= ended).all()
@@ -71,7 +88,10 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
 def inconsistency(trace: Trace) -> str | None:
     """The first thing that is wrong. Each check may rely on those before it."""
     ops = len(trace.manifest.ops)
-    for checks in (_check_manifest(trace.manifest), *(_check_timeline(t, ops) for t in trace.timelines)):
+    for checks in (
+        _check_manifest(trace.manifest),
+        *(_check_timeline(t, ops) for t in trace.timelines),
+    ):
         for holds, problem in checks:
             if not holds:
                 return problem

@@ -61,7 +61,10 @@ def _read_group(archive: zipfile.ZipFile, number: int, group: type[Arrays]) -> A
 
 def _read_manifest(archive: zipfile.ZipFile, path: Path) -> Manifest:
     data: Any = None
-    if _MANIFEST in archive.namelist() and archive.getinfo(_MANIFEST).file_size <= _MOST_MANIFEST_BYTES:
+    if (
+        _MANIFEST in archive.namelist()
+        and archive.getinfo(_MANIFEST).file_size <= _MOST_MANIFEST_BYTES
+    ):
         data = json.loads(archive.read(_MANIFEST))
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(f"{path} is a zip file, but not an mpkspec trace")

@@ -122,5 +122,7 @@ class Recorder:
             position, rows, times = (np.array([s[i] for s in kept], np.int64) for i in range(3))
             times = times.reshape(len(kept), len(program.tasks), 4)
             times[..., STAMPS] -= start_ns
-            timelines.append(Timeline(kind, program.tasks, program.events, Steps(position, rows, times)))
+            timelines.append(
+                Timeline(kind, program.tasks, program.events, Steps(position, rows, times))
+            )
         return Trace(self._manifest, tuple(timelines))

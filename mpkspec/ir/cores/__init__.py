@@ -15,6 +15,6 @@ def match(output: Value, root: Expr) -> Core:
         return Rowwise.match(output, root)
     if any(isinstance(node, Attend) for node in heavy):
         if len(heavy) > 1:
-            raise Mismatch("attention needs finished heads, and other SMs need its result")
+            raise Mismatch("attention goes head by head, and a product divides its work otherwise")
         return Attention.match(output, root)
     return Product.match(output, root)

@@ -67,6 +67,8 @@ class Op(Section, ABC):
 
 def count_groups(operand: Expr, operand_key: str, group: int, group_key: str) -> int:
     if operand.size % group:
-        message = f"`{operand_key}` has {operand.size} columns, which `{group_key}` {group} does not divide"
-        raise OpError((group_key, operand_key), message, f"make the size a multiple of `{group_key}`")
+        message = f"the {operand.size} columns of `{operand_key}` do not split into runs of {group}"
+        raise OpError(
+            (group_key, operand_key), message, f"make the size a multiple of `{group_key}`"
+        )
     return operand.size // group

@@ -17,4 +17,6 @@ class Linear(Op):
         product = Dot(matrix, self.x)
         if not self.bias:
             return product
-        return product + Vector(builder.tensor(f"{self.weight}.bias", (self.size,), "bias"), self.size)
+        return product + Vector(
+            builder.tensor(f"{self.weight}.bias", (self.size,), "bias"), self.size
+        )

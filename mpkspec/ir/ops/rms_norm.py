@@ -28,4 +28,6 @@ class RmsNorm(Op):
         normalised = x * Unary("rsqrt", Mean(x * x, group) + self.eps)
         if self.weight is None:
             return normalised
-        return normalised * Vector(builder.tensor(f"{self.weight}.weight", (group,), "scale"), x.size)
+        return normalised * Vector(
+            builder.tensor(f"{self.weight}.weight", (group,), "scale"), x.size
+        )

@@ -1,0 +1,60 @@
+"""The entry point: the list of commands, and what becomes of errors."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from mpkspec.cli import bench, inspect_spec, run
+from mpkspec.cli.common import show, tell
+from mpkspec.errors import MpkspecError
+from mpkspec.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, inspect_spec.check, inspect_spec.emit, bench.bench, inspect_spec.schema):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        show(f"mpkspec {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Prints the version.")
+    ] = False,
+) -> None:
+    """Compiles an LLM described in YAML into one persistent CUDA kernel."""
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(record.getMessage())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    log, handler = logging.getLogger("mpkspec"), _ToStderr()
+    log.addHandler(handler)
+    try:
+        app(arguments, prog_name="mpkspec")
+    except MpkspecError as error:
+        tell(error.report())
+        sys.exit(error.exit_status)
+    except MemoryError:
+        tell("error: this machine ran out of memory")
+        sys.exit(1)
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,53 @@
+"""`mpkspec bench`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from mpkspec.cli import common
+from mpkspec.cli.common import DeviceChoice, show, show_json
+from mpkspec.errors import RunError, format_bytes
+from mpkspec.schema import limits
+
+
+def bench(
+    spec: common.SpecArgument,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, max=limits.SIZE, metavar="N", help="Of the random prompt.")
+    ] = 192,
+    new_tokens: Annotated[
+        int, typer.Option(min=2, max=limits.SIZE, metavar="N", help="To generate in each run.")
+    ] = 128,
+    weights: Annotated[
+        str, typer.Option(metavar="DIR|HUB_ID|random", help="The weights to time.")
+    ] = "random",
+    device: common.DeviceOption = DeviceChoice.auto,
+    sms: common.SmsOption = None,
+    as_json: common.JsonOption = False,
+    overrides: common.SetOption = None,
+) -> None:
+    """Times a token, beside the floor that memory bandwidth sets."""
+    from mpkspec.lower.pipeline import lower
+    from mpkspec.runtime.model import load_lowered
+    from mpkspec.tools import bench as tool
+
+    lowered = lower(spec, overrides or ())
+    bandwidth = tool.measure_bandwidth(device)
+    with load_lowered(lowered, weights, bandwidth.device, prompt_tokens + new_tokens, sms) as model:
+        runs = tool.time_runs(model, tool.random_prompt(lowered, prompt_tokens), new_tokens)
+    result = tool.summarise(lowered, runs, bandwidth)
+    if as_json:
+        show_json(asdict(result))
+    else:
+        show(
+            f"{result.spec} on {result.device_name}, {prompt_tokens:,} + {new_tokens:,} tokens, "
+            f"median of {len(runs)}\n"
+            f"  step         {result.ms_per_step:.3f} ms ({result.tokens_per_second:,.1f} tokens/s)\n"
+            f"  floor        {result.floor_ms:.3f} ms ({format_bytes(result.bytes_per_step)} "
+            f"at {result.bandwidth_gb_s:,.0f} GB/s)\n"
+            f"  ratio        {result.ratio_to_floor:.3f}\n"
+            f"  first token  {result.first_token_ms:.1f} ms"
+        )
+    if result.void:
+        raise RunError("this run is void: the card is slow, as if throttled or shared")

@@ -1,0 +1,43 @@
+"""Options that several commands take, and their way of printing."""
+
+import json
+import sys
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from mpkspec.errors import printable
+from mpkspec.schema import limits
+
+
+class DeviceChoice(StrEnum):
+    auto = "auto"
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+SpecArgument = Annotated[
+    str, typer.Argument(metavar="SPEC", help="A YAML file, or the name of a shipped spec.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Overrides a param. May be repeated."),
+]
+DeviceOption = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
+SmsOption = Annotated[
+    int | None, typer.Option(min=1, max=limits.SMS, metavar="N", help="Lowers for this many SMs.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Prints JSON.")]
+
+
+def show(text: str, end: str = "\n") -> None:
+    print(printable(text), end=end, flush=True)
+
+
+def show_json(data: Any, indent: int | None = None) -> None:
+    print(json.dumps(data, indent=indent), flush=True)
+
+
+def tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,55 @@
+"""The commands that need neither weights nor a GPU: `check`, `emit` and `schema`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpkspec.cli import common
+from mpkspec.cli.common import show, show_json
+from mpkspec.ir.gpu import H100
+
+
+def check(
+    spec: common.SpecArgument,
+    resolved: Annotated[
+        bool, typer.Option("--resolved", help="Also shows the final params, branches and tensors.")
+    ] = False,
+    as_json: common.JsonOption = False,
+    overrides: common.SetOption = None,
+) -> None:
+    """Validates a spec, and says what fused and what did not."""
+    from mpkspec.lower.pipeline import lower
+    from mpkspec.tools import check as tool
+
+    facts = tool.check(lower(spec, overrides or ()), resolved)
+    if as_json:
+        show_json(facts)
+    else:
+        show("\n".join(tool.check_lines(facts)))
+
+
+def emit(
+    spec: common.SpecArgument,
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where to write.")],
+    sms: common.SmsOption = None,
+    overrides: common.SetOption = None,
+) -> None:
+    """Writes the CUDA source, the cubins and the task graphs."""
+    from mpkspec.lower.pipeline import lower
+    from mpkspec.tools.emit_files import emit_files
+
+    for kernel in emit_files(lower(spec, overrides or ()), output, sms or H100.sms):
+        program, cubin = kernel.program, kernel.cubin
+        show(
+            f"{output / program.kind.name}.cubin: {len(program.tasks):,} tasks, "
+            f"{cubin.registers} registers, {cubin.spill_bytes} bytes spilled, "
+            f"{kernel.source.ring_slots} tiles in the ring"
+        )
+
+
+def schema() -> None:
+    """Prints the JSON Schema of specs, for editors."""
+    from mpkspec.tools.json_schema import json_schema
+
+    show_json(json_schema(), indent=2)

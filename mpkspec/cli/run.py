@@ -1,0 +1,109 @@
+"""`mpkspec run`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mpkspec.cli import common
+from mpkspec.cli.common import DeviceChoice, show, show_json, tell
+from mpkspec.errors import InputError
+from mpkspec.files import check_writable
+from mpkspec.schema import limits
+from mpkspec.tools.prompts import parse_token_ids, read_prompts
+
+if TYPE_CHECKING:
+    from mpkspec.runtime.model import Generation
+
+_DEFAULT_PROMPT = "Once upon a time"
+
+
+def _gather_prompts(text: str | None, ids: str | None, file: Path | None) -> list[str | list[int]]:
+    if sum(given is not None for given in (text, ids, file)) > 1:
+        raise InputError("give only one of --prompt, --prompt-ids and --prompts")
+    if file is not None:
+        return read_prompts(file)
+    if ids is not None:
+        return [parse_token_ids(ids)]
+    return [] if text is None else [text]
+
+
+def _speed(results: list["Generation"]) -> str:
+    prompt_tokens = sum(result.prompt_tokens for result in results)
+    prompt_ms = sum(result.first_token_ms for result in results)
+    new_tokens = sum(len(result.token_ids) for result in results)
+    line = f"{prompt_tokens:,} prompt tokens in {prompt_ms:,.1f} ms; {new_tokens:,} new"
+    if steps := new_tokens - len(results):
+        step_ms = sum((r.ms_per_token or 0) * (len(r.token_ids) - 1) for r in results) / steps
+        line += f" at {step_ms:,.3f} ms a token ({1e3 / step_ms:,.1f} tokens/s)"
+    return f"{line} on {results[0].device}"
+
+
+def run(
+    spec: common.SpecArgument,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to continue.")
+    ] = None,
+    prompt_ids: Annotated[
+        str | None, typer.Option(metavar="1,2,3", help="The prompt as token ids.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="One prompt a line: text, or .jsonl.")
+    ] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Applies the chat template.")] = False,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=limits.SIZE, metavar="N", help="By default 128, if the context allows."
+        ),
+    ] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Runs past stop tokens.")
+    ] = False,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint."),
+    ] = None,
+    device: common.DeviceOption = DeviceChoice.auto,
+    max_context: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The most tokens, of prompt and answer together."),
+    ] = None,
+    sms: common.SmsOption = None,
+    deadline: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For any one wait inside the kernel.")
+    ] = limits.DEADLINE_S,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Saves when each task ran.")
+    ] = None,
+    as_json: common.JsonOption = False,
+    overrides: common.SetOption = None,
+) -> None:
+    """Generates text, greedily."""
+    from mpkspec.runtime.model import load
+
+    given = _gather_prompts(prompt, prompt_ids, prompts)
+    if trace:
+        check_writable(trace)
+    with load(
+        spec,
+        weights,
+        device,
+        max_context=max_context,
+        overrides=overrides or (),
+        sms=sms,
+        deadline_s=deadline,
+    ) as model:
+        if not given:
+            tell(f'no prompt was given, so using "{_DEFAULT_PROMPT}"')
+        results = model.generate(
+            given or [_DEFAULT_PROMPT],
+            max_new_tokens,
+            chat=chat,
+            ignore_eos=ignore_eos,
+            on_text=None if as_json else lambda piece: show(piece, end=""),
+            on_done=lambda result: show_json(asdict(result)) if as_json else show(""),
+            trace=trace,
+        )
+    tell(_speed(results))

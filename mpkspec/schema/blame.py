@@ -1,0 +1,41 @@
+"""Moves an error from a family's file to the param that the user wrote."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mpkspec.schema.diagnostics import Diagnostic
+from mpkspec.schema.source import Source, Span
+from mpkspec.schema.validation import describe
+
+if TYPE_CHECKING:
+    from mpkspec.schema.params import Param
+
+_CAUSED_BY_VALUES = {"value", "arithmetic", "index", "type", "shape", "limit"}
+
+
+def blame(
+    diagnostic: Diagnostic, params: Mapping[str, "Param"], chain: Sequence[Source]
+) -> Diagnostic:
+    """`params` are those that the faulty part was computed from, the likeliest cause first."""
+
+    def distance(span: Span) -> int:
+        """How many `extends` lie between the user's file and the span. An override is nearer."""
+        return chain.index(span.source) if span.source in chain else -1
+
+    spans = {name: param.node.span for name, param in params.items()}
+    nearer = [name for name in spans if distance(spans[name]) < distance(diagnostic.span)]
+    if not nearer or diagnostic.code not in _CAUSED_BY_VALUES:
+        return diagnostic
+    first, *others = sorted(nearer, key=lambda name: distance(spans[name]))
+    settings = {name: f"`{name}` is {describe(params[name].value)}" for name in nearer}
+    return replace(
+        diagnostic,
+        span=spans[first],
+        message=f"{settings[first]}, so {diagnostic.message}",
+        notes=(
+            (diagnostic.span, "it is used here"),
+            *((spans[name], settings[name]) for name in others),
+            *diagnostic.notes,
+        ),
+    )

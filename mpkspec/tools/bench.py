@@ -1,0 +1,105 @@
+"""Times generation, beside the floor that the device's memory bandwidth sets."""
+
+import statistics
+import time
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkspec.ir.cost import floor_bytes
+from mpkspec.lower.pipeline import Lowered
+from mpkspec.runtime.devices import open_device
+from mpkspec.runtime.model import Generation, Model
+from mpkspec.runtime.support import Support
+
+RUNS = 5
+
+# An H100 SXM that reads more slowly is throttled or shared, and would make the floor look high.
+_H100_SXM, _H100_LEAST_BYTES_A_SECOND = "H100 80GB HBM3", 3.05e12
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    device: str  # "cuda" or "cpu"
+    device_name: str
+    bytes_a_second: float
+
+    @property
+    def is_suspect(self) -> bool:
+        return _H100_SXM in self.device_name and self.bytes_a_second < _H100_LEAST_BYTES_A_SECOND
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    spec: str
+    device: str
+    device_name: str
+    prompt_tokens: int
+    new_tokens: int
+    ms_per_step: float  # the median of `runs_ms`
+    runs_ms: list[float]
+    tokens_per_second: float
+    first_token_ms: float
+    floor_ms: float
+    ratio_to_floor: float
+    bytes_per_step: int
+    bandwidth_gb_s: float
+    void: bool  # the card read too slowly for its floor to be trusted
+
+
+def _cpu_bytes_a_second() -> float:
+    """Through BLAS, which uses as many cores as the executor's products do."""
+    matrix, vector = np.ones((32_768, 4096), np.float32), np.ones(4096, np.float32)
+    seconds = []
+    for _ in range(RUNS):
+        began = time.perf_counter()
+        matrix @ vector
+        seconds.append(time.perf_counter() - began)
+    return matrix.nbytes / min(seconds)
+
+
+def measure_bandwidth(choice: str) -> Bandwidth:
+    if (device := open_device(choice)) is None:
+        return Bandwidth("cpu", "the CPU", _cpu_bytes_a_second())
+    with closing(device):
+        return Bandwidth("cuda", device.gpu.name, Support(device).bandwidth())
+
+
+def random_prompt(lowered: Lowered, tokens: int) -> list[int]:
+    return list(np.random.default_rng(0).integers(lowered.graph.vocabulary, size=tokens).tolist())
+
+
+def time_runs(
+    model: Model, prompt: list[int], new_tokens: int, trace: str | None = None
+) -> list[Generation]:
+    """After one short run, which loads the kernels."""
+    model.generate(prompt, 2, ignore_eos=True)
+    return [model.generate(prompt, new_tokens, ignore_eos=True, trace=trace) for _ in range(RUNS)]
+
+
+def summarise(lowered: Lowered, runs: list[Generation], bandwidth: Bandwidth) -> Benchmark:
+    prompt_tokens, new_tokens = runs[0].prompt_tokens, len(runs[0].token_ids)
+    runs_ms = [run.ms_per_token for run in runs if run.ms_per_token is not None]
+    step_ms = statistics.median(runs_ms)
+    # The first new token comes from the prompt, so the timed steps number one fewer.
+    step_bytes = floor_bytes(lowered.plan.graph.source, prompt_tokens + (new_tokens - 2) / 2)
+    if bandwidth.device == "cpu":
+        step_bytes *= 2  # float32
+    floor_ms = step_bytes / bandwidth.bytes_a_second * 1e3
+    return Benchmark(
+        spec=lowered.spec.name,
+        device=bandwidth.device,
+        device_name=bandwidth.device_name,
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        ms_per_step=step_ms,
+        runs_ms=runs_ms,
+        tokens_per_second=1e3 / step_ms,
+        first_token_ms=statistics.median(run.first_token_ms for run in runs),
+        floor_ms=floor_ms,
+        ratio_to_floor=step_ms / floor_ms,
+        bytes_per_step=int(step_bytes),
+        bandwidth_gb_s=bandwidth.bytes_a_second / 1e9,
+        void=bandwidth.is_suspect,
+    )

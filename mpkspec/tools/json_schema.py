@@ -1,0 +1,46 @@
+"""The JSON Schema with which an editor completes and checks specs."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from mpkspec.ir.ops import OPS
+from mpkspec.schema.document import Document, IfStep, RepeatStep, UseStep
+
+_STEPS = {"type": "array", "items": {"$ref": "#/$defs/Step"}}
+
+
+def _mapping(model: type[BaseModel], **more: Any) -> dict[str, Any]:
+    """Any setting may be an expression, so only the keys are checked here."""
+    fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    properties = {
+        key: {"description": field.description, **(_STEPS if key in ("steps", "else") else {})}
+        for key, field in fields.items()
+    }
+    return {
+        "type": "object",
+        "description": model.__doc__,
+        "properties": more | properties,
+        "required": [*more, *(key for key, field in fields.items() if field.is_required())],
+        "additionalProperties": False,
+    }
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Document.model_json_schema()
+    ops = [_mapping(op, op={"const": name, "description": op.__doc__}) for name, op in OPS.items()]
+    expression = {"type": "string", "description": "An elementwise expression over earlier values."}
+    assignment = {
+        "type": "object",
+        "description": "Computes a value, and gives it a name.",
+        "minProperties": 1,
+        "maxProperties": 1,
+        "propertyNames": {"not": {"enum": ["repeat", "if", "use"]}},
+        "additionalProperties": {"anyOf": [expression, *ops]},
+    }
+    schema["$defs"]["Step"] = {
+        "anyOf": [_mapping(RepeatStep), _mapping(IfStep), _mapping(UseStep), assignment]
+    }
+    schema["properties"]["model"] |= _STEPS
+    schema["properties"]["blocks"]["additionalProperties"] = _STEPS
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "mpkspec"}

@@ -1,0 +1,95 @@
+import functools
+import os
+
+import pytest
+
+import mpkspec
+from mpkspec.cli.app import main
+from tests import shapes
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_kernel_cache(tmp_path_factory):
+    os.environ.setdefault("MPKSPEC_CACHE", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of the real checkpoint."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.snapshot_download(
+            SMOLLM2, allow_patterns=["*.json", "*.safetensors"]
+        )
+    except Exception as error:
+        pytest.skip(f"cannot download {SMOLLM2}: {error}")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Gives a folder with an awkward model's checkpoint, and its spec as model.yaml."""
+    from tests import reference
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        family, params = shapes.AWKWARD[name]
+        reference.initialise(family, params).save_pretrained(folder)
+        shapes.write_spec(folder, family, params)
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def tiny_spec(tmp_path):
+    return shapes.write_spec(tmp_path, *shapes.AWKWARD["tiny"])
+
+
+@pytest.fixture
+def spec_file(tmp_path):
+    def write(text, name="spec.yaml"):
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def tiny(tiny_spec):
+    with mpkspec.load(tiny_spec, device="cpu") as model:
+        yield model
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return (stopped.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def last_token_wins(tmp_path):
+    """A spec with 50,257 logits, all negative, of which the last is the largest."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    head = np.full((50257, 3), -2, np.float32)
+    head[-1] = -1
+    save_file(
+        {"table.weight": np.ones_like(head), "head.weight": head}, tmp_path / "model.safetensors"
+    )
+    (tmp_path / "spec.yaml").write_text(
+        "checkpoint: .\nmodel:\n"
+        "  - x: {op: embed, in: tokens, weight: table, rows: 50257, size: 3}\n"
+        "  - logits: {op: linear, in: x, weight: head, size: 50257}\n"
+    )
+    return tmp_path / "spec.yaml"

@@ -1,0 +1,178 @@
+"""Generation on a GPU: repeatable, stoppable, and clean."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import mpkspec
+from mpkspec import InputError, RunError
+from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.emit.tables import task_table
+from mpkspec.trace.file import load_trace
+from mpkspec.trace.format import ENDED, READY
+from tests.shapes import AWKWARD, UNUSUAL, some_tokens, write_spec
+
+PROMPT = some_tokens(59, 2049)
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return write_spec(tmp_path, *AWKWARD["head-128"])
+
+
+@pytest.fixture
+def model(spec):
+    with mpkspec.load(spec, device="cuda", deadline_s=2) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("length", [1, 2, 8, 9, 16, 65])
+def test_generation_follows_the_logits(model, length):
+    prompt = some_tokens(70, 2049)[:length]
+    new = model.generate(prompt, 80).token_ids
+    logits = model.logits(prompt + new, step="decode")[length - 1 : -1]
+    chosen = logits[np.arange(80), new]
+    # The prompt went through the other kernel, which may round a near tie the other way.
+    assert (logits.max(axis=1) - chosen).max() <= (0.02 if length > 1 else 0)
+
+
+def test_memory_full_of_nan_changes_nothing(model, device):
+    executor = model._executor
+    executor.pages.reserve(64)
+    found = []
+    for byte in (0, 0xFF):
+        device.fill(executor.pages.address, executor.pages.page_bytes, byte)
+        device.fill(executor.arguments["activations"], executor.activation_bytes, byte)
+        found.append(model.generate(PROMPT, 5).token_ids)
+        for step in ("decode", "prefill"):
+            device.fill(executor.pages.address, executor.pages.page_bytes, byte)
+            found.append(model.logits(PROMPT, step=step))
+    assert all(
+        np.array_equal(clean, dirty) for clean, dirty in zip(found[:3], found[3:], strict=True)
+    )
+
+
+def test_the_device_makes_the_same_random_weights_as_the_host(model):
+    class FromTheHost(Weights):
+        rows = staticmethod(RandomWeights(0).rows)
+
+    expected = model.logits(PROMPT)
+    model._executor.load(FromTheHost())
+    assert np.array_equal(model.logits(PROMPT), expected)
+
+
+def test_short_launches_resume(model, tmp_path):
+    expected = model.generate(PROMPT, 30).token_ids
+    model._executor.steps_per_launch = 3
+    assert model.generate(PROMPT, 30, trace=tmp_path / "t").token_ids == expected
+    decode, prefill = load_trace(tmp_path / "t").timelines
+    assert decode.steps.position.tolist() == list(range(59, 88))
+    assert prefill.steps.rows.tolist() == [8] * 7 + [3]
+
+
+def test_a_trace_shows_tasks_after_their_producers(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpkspec.trace.record._MOST_RECORDS", 5000)
+    expected = model.generate(PROMPT, 60).token_ids
+    assert model.generate(PROMPT, 60, trace=tmp_path / "t").token_ids == expected
+    trace = load_trace(tmp_path / "t")
+    assert trace.manifest.measured_on == "gpu" and trace.manifest.tick_ns > 0
+    decode = trace.timelines[0]
+    assert 1 < len(decode.steps) < 59 and decode.steps.position[-1] == 59 + 58
+    for times in decode.steps.times:
+        for task, event in enumerate(decode.events.wait):
+            assert (
+                not event
+                or times[task, READY] >= times[decode.events.producers(event), ENDED].max()
+            )
+
+
+def test_a_stop_token_ends_the_kernel(model):
+    free = model.generate(PROMPT, 20).token_ids
+    for stop in (free[0], free[7]):
+        checkpoint = replace(model._checkpoint, stop_tokens=frozenset({2050, stop}))
+        model._requests = replace(model._requests, checkpoint=checkpoint)
+        stopped = model.generate(PROMPT, 20)
+        assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(stop) + 1], "stop")
+
+
+def test_an_interrupt_cancels_the_kernel(model, device):
+    pieces = []
+
+    def interrupt(piece):
+        pieces.append(piece)
+        if len(pieces) == 3:
+            raise KeyboardInterrupt
+
+    expected = model.generate(PROMPT, 9).token_ids
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(PROMPT, 30_000, on_text=interrupt)
+    position = device.read(model._executor.arguments["sequence"], np.zeros(1, np.uint32))[0]
+    assert position < 15_000
+    assert model.generate(PROMPT, 9).token_ids == expected
+
+
+def test_a_dropped_signal_ends_at_the_deadline(model, device):
+    expected = model.generate([1], 5).token_ids
+    loaded = model._executor.kernels["decode"]
+    table = task_table(loaded.program, loaded.kernel.source)
+    broken = table.copy()
+    broken["signal_count"][loaded.program.tasks.index_in_queue[0]] = 0
+    device.write(loaded.arguments["tasks"], broken)
+    model._executor.deadline_s = 0.05
+    with pytest.raises(RunError, match=r"`attention` of layer 0.*llama.yaml:\d+.* of \d+ signals"):
+        model.generate([1], 5)
+    device.write(loaded.arguments["tasks"], table)
+    assert model.generate([1], 5).token_ids == expected
+
+
+def test_the_last_id_wins_when_every_logit_is_negative(last_token_wins):
+    with mpkspec.load(last_token_wins, device="cuda") as model:
+        assert model.generate([0, 1], 3).token_ids == [50256] * 3
+
+
+def test_nan_logits_are_an_error(last_token_wins, spec_file):
+    text = last_token_wins.read_text() + "  - logits: sqrt(-4 - logits)\n"
+    with (
+        mpkspec.load(spec_file(text), device="cuda") as model,
+        pytest.raises(RunError, match="NaN"),
+    ):
+        model.generate([0], 3)
+
+
+def test_what_cannot_fit_is_refused():
+    with pytest.raises(InputError, match="the model would take"):
+        mpkspec.load("qwen3-8b", device="cuda", overrides={"num_hidden_layers": 1000})
+    with mpkspec.load("qwen3-0.6b", "random", "cuda", max_context=10**7) as model:
+        with pytest.raises(InputError, match="KV cache of 9,000,001 tokens"):
+            model.generate([1], 9_000_000)
+        assert len(model.generate([1], 2).token_ids) == 2
+
+
+def test_requests_and_models_leak_no_memory(spec, device):
+    def use():
+        with mpkspec.load(spec, device="cuda") as model:
+            for length in (5, 700, 90):
+                model.generate(PROMPT, length)
+        return device.free_bytes()
+
+    assert use() == use()
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("unusual", [False, True])
+def test_memcheck_is_clean(tmp_path, unusual):
+    spec = UNUSUAL if unusual else write_spec(tmp_path, *AWKWARD["biases-llama3-rope"])
+    ids = ",".join(map(str, some_tokens(61, 777)))
+    run = ["-m", "mpkspec", "run", spec, "--device=cuda", "--prompt-ids", ids, "--max-new-tokens=6"]
+    command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", sys.executable, *run]
+    done = subprocess.run(
+        [*command, "--trace", tmp_path / "t"], capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (
+        done.stdout + done.stderr
+    )

@@ -1,0 +1,80 @@
+"""The Python API."""
+
+import numpy as np
+import pytest
+
+import mpkspec
+from mpkspec import InputError, RunError
+
+
+def test_the_public_names_exist():
+    assert all(hasattr(mpkspec, name) for name in mpkspec.__all__)
+    assert not hasattr(mpkspec, "Executor")
+
+
+def test_a_list_of_prompts_gives_a_list(tiny):
+    results = tiny.generate(["a", [1, 2], np.array([3])], 4)
+    alone = [tiny.generate(prompt, 4) for prompt in ([97], np.array([1, 2]), (3,))]
+    assert [r.token_ids for r in results] == [r.token_ids for r in alone]
+    assert {(r.finish_reason, r.device, len(r.token_ids)) for r in results} == {
+        ("length", "cpu", 4)
+    }
+
+
+def test_logits_are_float32_for_each_token(tiny):
+    logits = tiny.logits([1, 2, 3])
+    assert (logits.shape, logits.dtype) == ((3, 301), np.float32)
+
+
+def test_streamed_pieces_make_the_text(tiny):
+    pieces = []
+    result = tiny.generate([1], 5, on_text=pieces.append)
+    assert len(pieces) == 5 and "".join(pieces) == result.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "new_tokens", "words"),
+    [
+        ([1, 301], 1, "token id 301, at place 1"),
+        ([-1], 1, "outside the vocabulary"),
+        ([1.5], 1, "whole numbers"),
+        ([2**70], 1, "outside the vocabulary"),
+        ([], 1, "empty"),
+        ("", 1, "empty"),
+        ("\ud800", 1, "not valid Unicode"),
+        (7, 1, "not int"),
+        ([1], 0, "from 1 to"),
+        ([1] * 2049, 1, "beyond the context of 2,048"),
+        ([1] * 2000, 49, "beyond the context of 2,048"),
+        ([[1], [301]], 1, "prompt 2: token id 301"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_runs(tiny, prompt, new_tokens, words):
+    tiny._executor.order = pytest.fail
+    with pytest.raises(InputError, match=words):
+        tiny.generate(prompt, new_tokens)
+
+
+def test_a_request_may_fill_the_context(tiny_spec):
+    with mpkspec.load(tiny_spec, device="cpu", max_context=10) as model:
+        assert len(model.generate([1, 2, 3]).token_ids) == 7
+        assert len(model.logits([1] * 10)) == 10
+
+
+def test_the_last_id_wins_when_every_logit_is_negative(last_token_wins):
+    with mpkspec.load(last_token_wins, device="cpu", sms=3) as model:
+        assert model.logits([0]).max() < 0
+        assert model.generate([0], 2).token_ids == [50256, 50256]
+
+
+def test_a_closed_model_says_so(tiny):
+    tiny.close()
+    with pytest.raises(RunError, match="closed"):
+        tiny.generate([1])
+
+
+def test_a_callback_cannot_reenter_and_leaves_the_model_usable(tiny):
+    expected = tiny.generate([1], 3).token_ids
+    with pytest.raises(RunError, match="callback"):
+        tiny.generate([1], 3, on_text=tiny.logits)
+    assert tiny.generate([1], 3).token_ids == expected

@@ -1,0 +1,192 @@
+"""Checkpoints as they are really stored, and as they go wrong."""
+
+import json
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import mpkspec
+from mpkspec import InputError, RunError
+from tests import reference
+from tests.shapes import AWKWARD, write_spec
+
+TOKENS = [5, 300, 0, 17]
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved("tiny"), tmp_path / "my model")
+
+
+def logits_of(folder, spec="model.yaml"):
+    with mpkspec.load(folder / spec, folder, "cpu") as model:
+        return model.logits(TOKENS)
+
+
+def edit_tensors(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_shards_in_any_float_type(tmp_path, dtype):
+    write_spec(tmp_path, *AWKWARD["tiny"])
+    reference.initialise(*AWKWARD["tiny"]).to(dtype).save_pretrained(
+        tmp_path, max_shard_size="30kB"
+    )
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    expected = reference.logits(reference.load(tmp_path), TOKENS)
+    assert reference.error(logits_of(tmp_path), expected) < 1e-4
+
+
+def test_large_tensors_load_in_chunks(folder, monkeypatch):
+    expected = logits_of(folder)
+    monkeypatch.setattr("mpkspec.checkpoint.weights.CHUNK_ELEMENTS", 700)
+    assert np.array_equal(logits_of(folder), expected)
+
+
+@pytest.mark.parametrize("saved_as", ["model.embed_tokens", "lm_head"])
+def test_a_tied_pair_may_be_saved_under_either_name(folder, saved_as):
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    expected = logits_of(folder)
+    dropped = {"model.embed_tokens.weight", "lm_head.weight"} - {f"{saved_as}.weight"}
+    edit_tensors(folder, lambda t: t.pop(*dropped))
+    (folder / "tied.yaml").write_text("extends: model.yaml\nparams: {tie_word_embeddings: true}")
+    assert np.array_equal(logits_of(folder, "tied.yaml"), expected)
+
+
+def test_rename_and_ignore(folder):
+    expected = logits_of(folder)
+
+    def nest(tensors):
+        tensors.update({f"text.{name}": tensors.pop(name) for name in list(tensors)})
+        tensors["vision.patch.weight"] = torch.ones(3)
+
+    edit_tensors(folder, nest)
+    (folder / "text.yaml").write_text(
+        "extends: model.yaml\nweights: {rename: {text: ''}, ignore: [vision.*]}"
+    )
+    assert np.array_equal(logits_of(folder, "text.yaml"), expected)
+
+
+def test_every_misfit_is_listed(folder):
+    def spoil(tensors):
+        tensors["model.nrom.weight"] = tensors.pop("model.norm.weight")
+        tensors["lm_head.weight"] = tensors["lm_head.weight"][:300]
+        tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].to(torch.int8)
+
+    edit_tensors(folder, spoil)
+    with pytest.raises(InputError) as raised:
+        logits_of(folder)
+    for part in ("is I8", "[300, 48]", "did you mean `model.nrom.weight`", "no step uses"):
+        assert part in str(raised.value)
+
+
+@pytest.mark.parametrize("kept", [0, 40, -100])
+def test_a_truncated_file(folder, kept):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match="cut short"):
+        logits_of(folder)
+
+
+@pytest.mark.parametrize("shard", ["gone.safetensors", "../outside.safetensors"])
+def test_an_index_that_lists_what_the_folder_lacks(folder, shard):
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(InputError, match="does not hold"):
+        logits_of(folder)
+
+
+def test_a_folder_with_only_pickles(folder):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="only safetensors"):
+        logits_of(folder)
+
+
+def test_a_quantised_checkpoint(folder):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
+    with pytest.raises(InputError, match=r"quantised.*awq"):
+        logits_of(folder)
+
+
+def test_a_config_that_disagrees_is_pointed_out(folder, caplog):
+    logits_of(folder)
+    assert not caplog.text
+    edit_json(folder / "config.json", rope_parameters=None, rope_theta=5e5)
+    logits_of(folder)
+    assert "rope_theta is 10000 in the spec and 500000.0 in the checkpoint" in caplog.text
+
+
+def test_a_second_eos_that_only_the_generation_config_lists(folder):
+    with mpkspec.load(folder / "model.yaml", folder, "cpu") as model:
+        free = model.generate(TOKENS, 6).token_ids
+    unseen = min(set(range(10)) - set(free))
+    edit_json(folder / "config.json", eos_token_id=unseen)
+    edit_json(folder / "generation_config.json", eos_token_id=[unseen, free[2]])
+    with mpkspec.load(folder / "model.yaml", folder, "cpu") as model:
+        stopped = model.generate(TOKENS, 6)
+        assert (stopped.token_ids, stopped.finish_reason) == (
+            free[: free.index(free[2]) + 1],
+            "stop",
+        )
+        assert model.generate(TOKENS, 6, ignore_eos=True).token_ids == free
+
+
+def test_nan_logits_are_an_error(folder):
+    edit_tensors(folder, lambda t: t["lm_head.weight"][200].fill_(float("nan")))
+    with (
+        mpkspec.load(folder / "model.yaml", folder, "cpu") as model,
+        pytest.raises(RunError, match="NaN"),
+    ):
+        model.generate(TOKENS, 3)
+
+
+def test_the_checkpoint_is_found_from_the_spec_s_folder(folder, tmp_path):
+    (tmp_path / "outer.yaml").write_text("extends: my model/model.yaml\ncheckpoint: my model")
+    with mpkspec.load(tmp_path / "outer.yaml", device="cpu") as model:
+        assert np.array_equal(model.logits(TOKENS), logits_of(folder))
+
+
+def test_random_weights_follow_their_seed(tiny_spec, caplog):
+    def logits(weights):
+        with mpkspec.load(tiny_spec, weights, "cpu") as model:
+            return model.logits(TOKENS)
+
+    assert np.array_equal(logits("random"), logits("random:0"))
+    assert not np.allclose(logits("random"), logits("random:1"))
+    assert "random weights (seed 1)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("failure", "error", "words"),
+    [
+        ("GatedRepoError", InputError, "is gated"),
+        ("RepositoryNotFoundError", InputError, "no such model"),
+        ("LocalEntryNotFoundError", RunError, "cannot download config.json"),
+    ],
+)
+def test_hub_failures_name_their_cause(tiny_spec, monkeypatch, failure, error, words):
+    def refuse(*args, **options):
+        kind = getattr(huggingface_hub.errors, failure)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(error, match=words):
+        mpkspec.load(tiny_spec, "owner/model", "cpu")
+
+
+def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", pytest.fail)
+    with pytest.raises(InputError, match=r"would take .* GB, but the CPU has"):
+        mpkspec.load("qwen3-8b", device="cpu", overrides={"intermediate_size": 10**7})

@@ -1,0 +1,106 @@
+"""The commands, as a user types them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from mpkspec.runtime.driver import NoGpuError
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch):
+    def absent():
+        raise NoGpuError("there is none")
+
+    monkeypatch.setattr("mpkspec.runtime.devices.Device", absent)
+
+
+def test_a_bare_run_says_what_it_chose(cli, tiny_spec):
+    status, output, errors = cli("run", tiny_spec)
+    assert status == 0 and len(output.split()) == 128
+    device, weights, prompt, speed = errors.splitlines()
+    assert "no usable GPU" in device and "random weights" in weights
+    assert "Once upon a time" in prompt and "tokens/s" in speed
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("p.txt", "ab\r\n\r\nc\r\n"), ("p.jsonl", '\ufeff{"prompt": "ab"}\n[99]')],
+)
+def test_json_has_a_line_for_each_prompt(cli, tiny_spec, tiny, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    status, output, _ = cli(
+        "run", tiny_spec, "--prompts", tmp_path / name, "--max-new-tokens", 3, "--json"
+    )
+    lines = [json.loads(line) for line in output.splitlines()]
+    assert status == 0
+    assert [line["token_ids"] for line in lines] == [
+        r.token_ids for r in tiny.generate(["ab", "c"], 3)
+    ]
+    assert all(
+        line["text"] and line["finish_reason"] == "length" and line["device"] == "cpu"
+        for line in lines
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--prompt-ids", "1, 301"], 2, "outside the vocabulary"),
+        (["--prompt-ids", "1,b"], 2, "`b` is not a token id"),
+        (["--prompt-ids", "1", "--max-context", 8, "--max-new-tokens", 8], 2, "beyond the context"),
+        (["--prompt", "a", "--prompt-ids", "1"], 2, "only one"),
+        (["--prompts", "absent.txt"], 2, "cannot read absent.txt"),
+        (["--weights", "./absent"], 2, "no folder"),
+        (["--weights", "random:x"], 2, "seed"),
+        (["--trace", "absent/t.mpktrace"], 2, "no folder"),
+        (["--set", "hidden_size"], 2, "NAME=VALUE"),
+        (["--max-context", 0], 2, "from 1 to"),
+        (["--deadline", "nan"], 2, "deadline"),
+        (["--device", "tpu"], 2, "tpu"),
+        (["--device", "cuda"], 1, "no usable GPU"),
+    ],
+)
+def test_refusals(cli, tiny_spec, arguments, status, words):
+    result = cli("run", tiny_spec, *arguments)
+    assert result[:2] == (status, "") and words in result[2]
+
+
+def test_check(cli):
+    facts = json.loads(cli("check", "smollm2-135m", "--json", "--set", "num_hidden_layers=2")[1])
+    layer = 2 * 576 * (576 + 192) + 3 * 576 * 1536 + 2 * 576
+    assert facts["parameters"] == 49152 * 576 + 2 * layer + 576
+    assert facts["bytes_per_token"] == 2 * facts["parameters"]
+    assert facts["bytes_per_cached_token"] == 2 * 2 * 192 * 2
+    status, text, _ = cli("check", "smollm2-135m", "--resolved")
+    assert status == 0
+    for part in (
+        "30 x gate_proj+up_proj",
+        "reads every column",
+        "head_dim: 64",
+        "model.norm.weight [576]",
+    ):
+        assert part in text
+
+
+def test_bench(cli, tiny_spec):
+    status, output, _ = cli("bench", tiny_spec, "--prompt-tokens", 9, "--new-tokens", 4, "--json")
+    result = json.loads(output)
+    layer = 2 * 48 * (64 + 32) + 3 * 48 * 100 + 2 * 48
+    weights, cached = 48 + 2 * layer + 48 + 301 * 48, 2 * 2 * 32 * 10
+    assert status == 0 and result["bytes_per_step"] == 4 * (weights + cached)
+    assert result["ms_per_step"] == sorted(result["runs_ms"])[2]
+    assert result["floor_ms"] > 0 and result["first_token_ms"] > 0
+
+
+def test_schema(cli):
+    assert "model" in json.loads(cli("schema")[1])["properties"]
+
+
+def test_the_module_runs_and_a_wrong_name_gets_a_suggestion():
+    done = subprocess.run(
+        [sys.executable, "-m", "mpkspec", "check", "qwen3-8"], capture_output=True, text=True
+    )
+    assert done.returncode == 2 and done.stderr.endswith("did you mean `qwen3-8b`?\n")

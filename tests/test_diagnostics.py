@@ -1,0 +1,167 @@
+"""A bad spec gets a place, a cause and a suggestion."""
+
+import random
+
+import pytest
+
+from mpkspec import InputError, SpecError
+from mpkspec.lower.pipeline import lower
+from tests.shapes import UNUSUAL
+from tests.test_language import END, START
+
+
+def step(text):
+    return f"{START}  - {text}\n{END}"
+
+
+def llama(params):
+    return f"extends: smollm2-135m\nparams:\n  {params}\n"
+
+
+# The spec, the text that the carets mark, and words from the message and the help.
+MISTAKES = [
+    ("extends: lama", "lama", "neither a file", "`llama`"),
+    ("extends: spec.yaml", "spec.yaml", "extends itself", "circle"),
+    ("version: 2\nextends: llama", "2", "reads version 1", "upgrade"),
+    ("extends: llama\nparms: {}", "parms", "unknown key", "`params`"),
+    ("extends: llama\nparams:\n\thidden_size: 4", "\t", "tab", "spaces"),
+    ("extends: llama\nextends: qwen3", "extends", "twice", "remove"),
+    ("params: {}", "params: {}", "no steps", "`model:`"),
+    ("extends: llama\nblocks: {mpl: []}", "mpl", "nothing uses", "attention"),
+    ("extends: llama\nweights: {tie: {lm_hed: lm_head}}", "lm_hed", "no step uses", "`lm_head`"),
+    (llama("hiden_size: 64"), "hiden_size", "no param", "`hidden_size`"),
+    (llama("rope_theta: 5"), "rope_theta", "no param", "rope_parameters.rope_theta"),
+    (llama("hidden_size: big"), "big", "must be a number", "hidden_size: 576"),
+    (llama("intermediate_size: -4"), "-4", "greater than or equal to 1", "columns"),
+    (llama("vocab_size: 1.5"), "1.5", "whole number", ""),
+    (llama("num_key_value_heads: 4"), "4", "9 query heads cannot share 4", "divide"),
+    (llama("num_attention_heads: 0"), "0", "not a finite", "params"),
+    (llama("num_hidden_layers: 99999"), "99999", "from 0 to 1,024", "layers"),
+    (llama("head_dim: 33"), "33", "pairs", "even"),
+    (llama("hidden_act: sillu"), "sillu", "no activation", "`silu`"),
+    (llama("rope_parameters: {rope_type: yarn}"), "yarn", "'default' or 'llama3'", "scale"),
+    (llama("rope_parameters: {rope_type: llama3}"), "{rope_type: llama3}", "needs factor", ""),
+    (step("x: {op: liner, in: x}"), "liner", "no op", "`linear`"),
+    (step("x: {op: linear, in: x, wieght: w, size: 8}"), "wieght", "unknown key", "`weight`"),
+    (
+        step("x: {op: linear, in: x, weight: w}"),
+        "{op: linear, in: x, weight: w}",
+        "missing",
+        "`size`",
+    ),
+    (step("x: {op: linear, in: min(x, 1), weight: w, size: 8}"), "min(x, 1)", "comma", "quote"),
+    (step("x: {op: linear, in: 3, weight: w, size: 8}"), "3", "earlier step", "multiply"),
+    (step("x: {op: linear, in: x, weight: w.$n, size: 8}"), "w.$n", "no constant", ""),
+    (step("x: {op: linear, in: x, weight: table, size: 3}"), "x", "[10, 8] elsewhere", "own"),
+    (step("x: x + tokns"), "tokns", "nothing is named", "`tokens`"),
+    (step("x: x + tokens"), "x + tokens", "the token ids", "earlier step"),
+    (step("x: sillu(x)"), "sillu", "no function", "`silu`"),
+    (step("x: x ^ 2"), "x ^ 2", "cannot do", "**"),
+    (step("x: __import__('os').system('x')"), "__import__('os').system('x')", "cannot do", "use"),
+    (step("x: x if x else x"), "x", "only when the model runs", "params"),
+    (step("x: x + 1e999"), "x + 1e999", "float32", ""),
+    (step("y: 3"), "3", "earlier ones", "`let`"),
+    (step("layer: x"), "layer", "keyword", "another name"),
+    (step("use: nothing"), "nothing", "no block", "no blocks"),
+    (step("{if: false, steps: [{x: {op: conv}}]}"), "conv", "no op", "ops are"),
+    ("params: {y: 1}\n" + step("y: x"), "y", "already a param", "another name"),
+    ("blocks: {b: [{use: b}]}\n" + step("use: b"), "{use: b}", "nested", "itself"),
+    ("functions: {f(a): f(a)}\n" + step("x: f(x)"), "a", "too large", "itself"),
+    (START, "model", "no step computes `logits`", "end the model"),
+    (START + END.replace("10", "11"), "logits", "only 10 embeddings", "row"),
+    (
+        START + "  - y: {op: linear, in: x, weight: w, size: 5}\n  - logits: x + y",
+        "x + y",
+        "8 and 5",
+        "same",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "marked", "cause", "help"), MISTAKES)
+def test_one_mistake_gives_one_diagnostic(spec_file, text, marked, cause, help):
+    path = spec_file(text)
+    with pytest.raises(SpecError) as raised:
+        lower(path)
+    (diagnostic,) = raised.value.diagnostics
+    assert (diagnostic.span.source.path, diagnostic.span.text) == (path, marked)
+    assert cause in diagnostic.message and diagnostic.help and help in diagnostic.help
+
+
+def test_all_mistakes_come_at_once(cli, spec_file, monkeypatch):
+    text = START + "  - a: {op: liner, in: x}\n  - b: a + x\n  - c: x * sclae\n  - logits: b + c\n"
+    monkeypatch.chdir(spec_file("params: {scale: 2}\nmodle_type: x\n" + text).parent)
+    assert cli("check", "spec.yaml") == (
+        2,
+        "",
+        """\
+spec.yaml:2:1: error[unknown-key]: unknown key `modle_type`
+  2 | modle_type: x
+    | ^^^^^^^^^^
+  help: did you mean `model_type`?
+
+spec.yaml:5:13: error[op]: there is no op "liner"
+  5 |   - a: {op: liner, in: x}
+    |             ^^^^^
+  help: did you mean `linear`?
+
+spec.yaml:7:12: error[unknown-name]: nothing is named `sclae` here
+  7 |   - c: x * sclae
+    |            ^^^^^
+  help: did you mean `scale`?
+
+3 errors in the spec
+""",
+    )
+
+
+def test_an_override_is_blamed_before_any_file():
+    with pytest.raises(SpecError, match=r"^--set:1:21: .*cannot share 5"):
+        lower("smollm2-135m", ["num_key_value_heads=5"])
+
+
+def test_a_spec_cannot_steer_the_terminal(cli, spec_file):
+    status, _, errors = cli("check", spec_file('extends: "\\e[2Jx"'))
+    assert status == 2 and "\x1b" not in errors
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25)),
+        "model: " + "[" * 500 + "]" * 500,
+        step("{repeat: 1000, steps: [{repeat: 1000, steps: []}]}"),
+        step("x: " + "-" * 500 + "x"),
+        "#" * 300_000,
+    ],
+    ids=["aliases", "nesting", "repeats", "expression", "size"],
+)
+def test_limits(spec_file, text):
+    with pytest.raises(InputError, match=r"limit"):
+        lower(spec_file(text))
+
+
+def test_damaged_specs_never_raise_anything_else(spec_file):
+    rng, original = random.Random(0), UNUSUAL.read_text()
+    pieces = [
+        *"{}[](),:-#'\"$*&!. \n",
+        "null",
+        "true",
+        "0",
+        "-1",
+        "1e99",
+        "x",
+        "tokens",
+        "layer",
+        "[]",
+    ]
+    refused = 0
+    for _ in range(300):
+        at = rng.randrange(len(original))
+        text = original[:at] + rng.choice(pieces) + original[at + rng.choice((0, 1, 2, 6)) :]
+        try:
+            lower(spec_file(text))
+        except SpecError as error:
+            assert error.diagnostics, text
+            refused += 1
+    assert refused > 150

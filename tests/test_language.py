@@ -1,0 +1,150 @@
+"""What a valid spec means."""
+
+import codecs
+
+import jsonschema
+import pytest
+import yaml
+
+from mpkspec.ir.program import StepKind
+from mpkspec.lower.pipeline import lower
+from mpkspec.schema.spec import shipped_specs
+from mpkspec.tools.json_schema import json_schema
+from tests.shapes import UNUSUAL
+
+START = "model:\n  - x: {op: embed, in: tokens, weight: table, rows: 10, size: 8}\n"
+END = "  - logits: {op: linear, in: x, weight: head, size: 10}\n"
+
+
+def fused(lowered):
+    return [[value.name for value in op.members] for op in lowered.plan.ops[:-2]]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("smollm2-135m", 134_515_008),
+        ("qwen3-0.6b", 596_049_920),
+        ("llama-3.2-1b", 1_235_814_400),
+        ("qwen3-8b", 8_190_735_360),
+    ],
+)
+def test_shipped_specs_have_the_published_parameter_counts(name, parameters):
+    assert lower(name).graph.parameters == parameters
+
+
+def test_scalars_follow_yaml_1_2(spec_file):
+    text = "params: {a: 1e-6, b: no, c: 010, d: 1_000, e: '32', f: ~, g: 0x10, h: True}\n"
+    values = lower(spec_file(text + START + END)).spec.values
+    assert values == {
+        "a": 1e-6,
+        "b": "no",
+        "c": 10,
+        "d": 1000,
+        "e": 32,
+        "f": None,
+        "g": 16,
+        "h": True,
+    }
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"---\n# caf\u00e9 \U0001f525\n{text}\n\n".encode(),
+    ],
+)
+def test_a_file_means_the_same_however_it_is_saved(tmp_path, save):
+    path = tmp_path / "my spec.yaml"
+    path.write_bytes(save(UNUSUAL.read_text()))
+    assert fused(lower(path)) == fused(lower(UNUSUAL))
+    assert lower(path).graph.parameters == lower(UNUSUAL).graph.parameters
+
+
+def test_extends_merges_mappings_and_recomputes_defaults(spec_file):
+    spec_file("extends: llama\nparams: {hidden_size: 64, num_hidden_layers: 1}", "base.yaml")
+    path = spec_file("extends: base.yaml\nparams: {rope_parameters: {rope_theta: 5}}")
+    spec = lower(path, ["num_attention_heads=4"]).spec
+    assert spec.values["head_dim"] == 16
+    assert spec.values["rope_parameters"] == {"rope_type": "default", "rope_theta": 5}
+    assert [source.path.name for source in spec.sources] == ["spec.yaml", "base.yaml", "llama.yaml"]
+
+
+def test_a_block_can_be_replaced(spec_file):
+    text = """\
+extends: llama
+params: {hidden_size: 64, num_hidden_layers: 2}
+blocks:
+  mlp:
+    - out: {op: linear, in: relu(h), weight: only, size: hidden_size}
+"""
+    graph = lower(spec_file(text)).graph
+    assert [name for name in graph.tensors if "mlp" in name] == [
+        f"model.layers.{layer}.mlp.only.weight" for layer in (0, 1)
+    ]
+    origin = graph.tensors["model.layers.1.mlp.only.weight"].origin
+    assert (origin.span.line, origin.layer) == (5, 1)
+    assert [caller.text for caller in origin.callers] == ["mlp"]
+
+
+def test_layers_can_differ(spec_file):
+    text = f"""\
+params: {{kinds: [wide, none, narrow], sizes: {{wide: 32, narrow: 4}}}}
+{START}\
+  - repeat: 3
+    prefix: l$layer
+    let: {{kind: "kinds[layer]"}}
+    steps:
+      - if: kind != 'none'
+        steps:
+          - x: {{op: linear, in: x, weight: $kind, size: "sizes[kind]"}}
+        else:
+          - x: x * 2
+{END}"""
+    graph = lower(spec_file(text)).graph
+    shapes = {name: tensor.shape for name, tensor in graph.tensors.items()}
+    assert shapes["l0.wide.weight"] == (32, 8) and shapes["l2.narrow.weight"] == (4, 32)
+    assert list(graph.branches.values()) == [(2, 1)]
+
+
+def test_a_llama_layer_is_five_waves():
+    lowered = lower("qwen3-0.6b")
+    assert [(op.name, op.wave) for op in lowered.plan.ops[7:14]] == [
+        *[(name, 5) for name in ("q_proj", "k_proj", "v_proj")],
+        *zip(("attention", "o_proj", "gate_proj+up_proj", "down_proj"), range(6, 10), strict=True),
+    ]
+
+
+def test_fusion_goes_by_rule_and_not_by_name(spec_file):
+    steps = """\
+  - n: {op: rms_norm, in: x, weight: n, eps: 1e-6}
+  - a: {op: linear, in: n, weight: a, size: 8}
+  - b: {op: linear, in: n, weight: b, size: 8, bias: true}
+  - y: tanh(b) - a
+  - x: {op: rms_norm, in: y, weight: m, eps: 1e-6, group: 4}
+  - unread: {op: linear, in: x, weight: c, size: 8}
+"""
+    lowered = lower(spec_file(START + steps + END))
+    assert fused(lowered) == [["x", "n", "b", "a", "y"], ["x"], ["logits"]]
+    assert [refusal.value.name for refusal in lowered.plan.graph.refusals] == ["y", "x"]
+
+
+def test_a_long_chain_of_squares_stays_small(spec_file):
+    """Written out as a tree, it would have 2 ** 300 leaves."""
+    lowered = lower(spec_file(START + "  - {repeat: 300, steps: [{x: x * x}]}\n" + END))
+    assert len(str(lowered.graph)) < 100_000
+    assert 2 < len(lowered.program(StepKind("decode", 1, 4)).tasks) < 50
+
+
+@pytest.mark.parametrize("path", [*shipped_specs().values(), UNUSUAL], ids=lambda path: path.stem)
+def test_the_json_schema_accepts_specs(path):
+    jsonschema.validate(yaml.safe_load(path.read_text()), json_schema())
+
+
+@pytest.mark.parametrize("mistake", [("weight: head", "wieght: head"), ("model", "modle")])
+def test_the_json_schema_rejects_a_misspelt_key(mistake):
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load((START + END).replace(*mistake)), json_schema())

@@ -1,0 +1,148 @@
+"""Events allow only orders that give one result, and the verifier rejects programs that do not."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import mpkspec
+from mpkspec.ir.program import StepKind
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.lower.pipeline import lower
+from mpkspec.lower.verify import VerifyError, verify
+from tests.shapes import AWKWARD, UNUSUAL, some_tokens, write_spec
+
+
+def any_allowed_order(seed, latest_first):
+    """Ignores the SMs' queues, so that only the events keep tasks in order."""
+    rng = random.Random(seed)
+
+    def order(program):
+        events = program.events
+        missing = events.count.copy()
+        ready = np.flatnonzero(events.wait == STEP_EVENT).tolist()
+        while ready:
+            task = max(ready) if latest_first else rng.choice(ready)
+            ready.remove(task)
+            yield task
+            for event in events.signals(task):
+                missing[event] -= 1
+                if not missing[event] and event != STEP_EVENT:
+                    ready += np.flatnonzero(events.wait == event).tolist()
+        assert not missing.any()
+
+    return order
+
+
+def without_signal(program, signal):
+    events = program.events
+    kept = np.arange(len(events.signal_task)) != signal
+    count = np.bincount(events.signal_event[kept], minlength=len(events.count))
+    fewer = replace(
+        events,
+        count=count,
+        signal_task=events.signal_task[kept],
+        signal_event=events.signal_event[kept],
+    )
+    return replace(program, events=fewer)
+
+
+@pytest.fixture
+def deep_spec(tmp_path):
+    family, params = AWKWARD["head-128"]
+    return write_spec(tmp_path, family, params | {"num_hidden_layers": 4})
+
+
+@pytest.fixture
+def program(deep_spec):
+    return lower(deep_spec).program(StepKind("decode", 1, 12))
+
+
+@pytest.mark.parametrize("unusual", [False, True])
+def test_any_order_gives_the_same_bits(deep_spec, unusual):
+    tokens = some_tokens(4, 700)
+    with mpkspec.load(UNUSUAL if unusual else deep_spec, device="cpu", sms=11) as model:
+        plan = model._lowered.plan
+        assert len(set(plan.buffers.values())) < len(plan.buffers), "buffers should be reused"
+        expected = model.logits(tokens, step="decode")
+        assert np.isfinite(expected).all()
+        for seed in range(6):
+            model._executor.order = any_allowed_order(seed, latest_first=seed == 0)
+            assert np.array_equal(model.logits(tokens, step="decode"), expected)
+
+
+def test_an_order_that_events_forbid_gives_another_result(tiny):
+    expected = tiny.logits([1, 2])
+    tiny._executor.order = lambda program: reversed(range(len(program.tasks)))
+    assert not np.array_equal(tiny.logits([1, 2]), expected)
+
+
+def test_a_task_cannot_leave_its_regions(tiny):
+    task = tiny._executor._tasks["prefill"][3]
+    read = next(key for key in task.regions if key[0] == "read")
+    task.regions[read] = [(0, 1)]
+    with pytest.raises(mpkspec.RunError, match="did not declare its read"):
+        tiny.logits([1, 2])
+
+
+def test_removing_an_edge_is_rejected(program):
+    """Save where the producer comes earlier on the very SM that waits."""
+    tasks, events = program.tasks, program.events
+    tried = 0
+    for signal in range(0, len(events.signal_task), 3):
+        waiters = np.flatnonzero(events.wait == events.signal_event[signal])
+        if (tasks.sm[waiters] == tasks.sm[events.signal_task[signal]]).all():
+            continue
+        tried += 1
+        with pytest.raises(VerifyError, match=r"race|end of the step"):
+            verify(without_signal(program, signal))
+    assert tried > 50
+
+
+def test_a_wrong_count_is_rejected(program):
+    count = program.events.count.copy()
+    count[5] -= 1
+    with pytest.raises(VerifyError, match="event 5 expects"):
+        verify(replace(program, events=replace(program.events, count=count)))
+
+
+def test_a_queue_reordered_into_a_cycle_is_rejected(program):
+    queue, end = program.tasks.queue.copy(), program.tasks.queue_start[1]
+    queue[:end] = queue[:end][::-1]
+    with pytest.raises(VerifyError, match=r"deadlock.*llama.yaml:\d+"):
+        verify(replace(program, tasks=replace(program.tasks, queue=queue)))
+
+
+def test_a_buffer_reused_too_early_is_rejected(program):
+    buffers = dict(program.plan.buffers)
+    k, v = (next(value for value in buffers if value.name == name) for name in "kv")
+    buffers[v] = buffers[k]
+    with pytest.raises(VerifyError, match="race: the write of `v`"):
+        verify(replace(program, plan=replace(program.plan, buffers=buffers)))
+
+
+def test_a_gap_between_tasks_is_rejected(program):
+    last = program.tasks.last.copy()
+    last[0] -= 1
+    with pytest.raises(VerifyError, match="cover each unit"):
+        verify(replace(program, tasks=replace(program.tasks, last=last)))
+
+
+def test_attention_waits_only_for_its_own_head():
+    program = lower("llama-3.2-1b").program(StepKind("decode", 1, 132))
+    op = next(n for n, op in enumerate(program.plan.ops) if op.name == "attention")
+    waits = program.events.wait[program.tasks.of_op(op)]
+    assert len(set(waits)) == 32 and program.events.count[waits].max() < 16
+
+
+@pytest.mark.parametrize("waves", [1, 2])
+def test_write_after_read_gets_its_own_edges(monkeypatch, waves):
+    """With buffers reused at once, the data edges alone would not keep writers behind readers."""
+    tokens = some_tokens(3, 700)
+    with mpkspec.load(UNUSUAL, device="cpu", sms=11) as model:
+        expected = model.logits(tokens)
+    monkeypatch.setattr("mpkspec.lower.place._WAVES_BEFORE_REUSE", waves)
+    with mpkspec.load(UNUSUAL, device="cpu", sms=11) as model:
+        model._executor.order = any_allowed_order(0, latest_first=True)
+        assert np.array_equal(model.logits(tokens), expected)

@@ -1,0 +1,79 @@
+"""Tokenizers, chat templates and streaming."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from mpkspec import InputError
+from mpkspec.checkpoint.repository import Folder
+from mpkspec.checkpoint.text import CheckpointTokenizer, TextStream
+
+BOS, EOS = 256, 257
+
+
+@pytest.fixture
+def codec(tmp_path):
+    """Makes a tokenizer that has a token for each byte, and adds BOS itself."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: n for n, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    tokenizer.enable_truncation(3)
+
+    def make(template=None):
+        settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+        return CheckpointTokenizer(Folder(tmp_path), tokenizer.to_str())
+
+    return make
+
+
+def stream(codec, prompt, ids):
+    text = TextStream(codec, prompt)
+    return [*map(text.push, ids), text.flush()]
+
+
+def test_one_bos_with_or_without_a_template(codec):
+    chat = codec(
+        "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt %}!{% endif %}"
+    )
+    assert chat.encode("hello", chat=True) == chat.encode("hello!", chat=False)
+    assert chat.encode("hello", chat=True).count(BOS) == 1
+    assert chat.stop_tokens == (EOS,)
+
+
+def test_a_template_in_its_own_file_wins(codec, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("new")
+    chat = codec("old")
+    assert chat.decode(chat.encode("", chat=True)) == "new"
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (None, "no chat template"),
+        ("{{ raise_exception('no users') }}", "no users"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_templates_that_cannot_be_used(codec, template, words):
+    with pytest.raises(InputError, match=words):
+        codec(template).encode("hi", chat=True)
+
+
+def test_characters_split_over_tokens_stream_whole(codec):
+    ids = codec().encode("ď🔥龘", chat=False)[1:]
+    assert len(ids) == 9
+    assert [piece for piece in stream(codec(), [BOS], ids) if piece] == ["ď", "🔥", "龘"]
+
+
+def test_leading_spaces_survive_a_decoder_that_strips_them(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1, "s": 2}, "s"))
+    tokenizer.decoder = decoders.Metaspace()
+    words = CheckpointTokenizer(Folder(tmp_path), tokenizer.to_str())
+    assert "".join(stream(words, [0], [1, 2, 0])) == " twos one"
