@@ -27,14 +27,14 @@ def measure(name, bandwidth, device):
         PROMPT_TOKENS + NEW_TOKENS
     )
     needed_bytes = 2 * lowered.graph.parameters + kv_bytes
-    print(
-        f"| {name} | {result.ms_per_step:.3f} | {result.floor_ms:.3f} | {result.ratio_to_floor:.3f} "
-        f"| {result.first_token_ms:.0f} | {tracing_cost:.1%} | {(used_bytes - needed_bytes) / 1e6:.0f} |"
-    )
+    times = f"{result.ms_per_step:.3f} | {result.floor_ms:.3f} | {result.ratio_to_floor:.3f}"
+    extra_bytes = used_bytes - needed_bytes
+    costs = f"{result.first_token_ms:.0f} | {tracing_cost:.1%} | {extra_bytes / 1e6:.0f}"
+    print(f"| {name} | {times} | {costs} |")
     return (
         result.ratio_to_floor <= MOST_TIMES_FLOOR[name]
         and tracing_cost <= MOST_TRACING_COST
-        and used_bytes - needed_bytes <= max(0.1 * needed_bytes, 1e9)
+        and extra_bytes <= max(0.1 * needed_bytes, 1e9)
     )
 
 

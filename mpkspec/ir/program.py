@@ -1,6 +1,6 @@
 """The stages between a graph and a program that SMs can run. Each prints as text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -164,27 +164,40 @@ class Schedule:
     kind: StepKind
     tasks: Tasks
 
+    @cached_property
+    def _labels(self) -> list[tuple[str, str]]:
+        """For each op, what goes before a task's units and after its SM."""
+        labels = []
+        for op in self.plan.ops:
+            origin = op.main.origin
+            layer = "" if origin.layer is None else f" of layer {origin.layer}"
+            labels.append((f"`{op.name}`{layer}, {op.core.unit}s", str(origin)))
+        return labels
+
     def describe(self, task: int) -> str:
-        op, tasks = self.plan.ops[self.tasks.op[task]], self.tasks
-        layer = "" if op.main.origin.layer is None else f" of layer {op.main.origin.layer}"
-        units = f"{op.core.unit}s {tasks.first[task]}..{tasks.last[task] - 1}"
-        return f"`{op.name}`{layer}, {units}, on SM {tasks.sm[task]} ({op.main.origin})"
+        tasks = self.tasks
+        what, origin = self._labels[tasks.op.item(task)]
+        units = f"{tasks.first.item(task)}..{tasks.last.item(task) - 1}"
+        return f"{what} {units}, on SM {tasks.sm.item(task)} ({origin})"
 
     def __str__(self) -> str:
-        return "\n".join(f"task {task} {self.describe(task)}" for task in self.tasks.queue)
+        return "\n".join(f"task {task} {self.describe(task)}" for task in self.tasks.queue.tolist())
 
 
 @dataclass(frozen=True)
 class Program(Schedule):
     events: Events
 
-    def _lines(self) -> Iterator[str]:
-        for task in self.tasks.queue:
-            wait, signals = self.events.wait[task], self.events.signals(task)
-            yield (
-                f"task {task} {self.describe(task)} waits e{wait} x{self.events.count[wait]} "
-                f"signals {' '.join(f'e{event}' for event in signals)}"
-            )
-
     def __str__(self) -> str:
-        return "\n".join(self._lines())
+        events = self.events
+        waits, counts = events.wait.tolist(), events.count.tolist()
+        signals = [""] * len(waits)
+        for task, event in zip(
+            events.signal_task.tolist(), events.signal_event.tolist(), strict=True
+        ):
+            signals[task] += f" e{event}"
+        return "\n".join(
+            f"task {task} {self.describe(task)} waits e{waits[task]} x{counts[waits[task]]} "
+            f"signals{signals[task]}"
+            for task in self.tasks.queue.tolist()
+        )
