@@ -43,7 +43,8 @@ def bench(
         show(
             f"{result.spec} on {result.device_name}, {prompt_tokens:,} + {new_tokens:,} tokens, "
             f"median of {len(runs)}\n"
-            f"  step         {result.ms_per_step:.3f} ms, {result.tokens_per_second:,.1f} tokens/s\n"
+            f"  step         {result.ms_per_step:.3f} ms\n"
+            f"  tokens/s     {result.tokens_per_second:,.1f}\n"
             f"  floor        {result.floor_ms:.3f} ms ({format_bytes(result.bytes_per_step)} "
             f"at {result.bandwidth_gb_s:,.0f} GB/s)\n"
             f"  ratio        {result.ratio_to_floor:.3f}\n"

@@ -33,21 +33,24 @@ class _Fuser:
         for value, root in self.roots.items():
             for source in reads(root):
                 self.readers[source].add(value)
+        self.heavy = {value for value, root in self.roots.items() if any(map(is_heavy, walk(root)))}
         self.refusals: dict[Value, list[Refusal]] = {}
 
     def try_inline(self, source: Value, reader: Value) -> None:
         inner, outer = self.roots[source], self.roots[reader]
+        is_shared = len(self.readers[source]) > 1
+        if is_shared and source in self.heavy:
+            raise Mismatch("several steps read it, and it is too costly to repeat")
+        # Repeating cheap work pays only where it spares a streaming task a hand-off.
+        if is_shared and reader not in self.heavy:
+            raise Mismatch("several steps read it")
         fused = substitute(outer, {Read(source): Named(source, inner)})
         nodes = walk(fused)
         if len(nodes) > _MOST_NODES or sum(n.size > 0 and not n.args for n in nodes) > _MOST_LOADS:
             raise Mismatch("together they would not fit in registers")
         match(reader, fused)
-        if len(self.readers[source]) > 1:
-            if any(map(is_heavy, walk(inner))):
-                raise Mismatch("several steps read it, and it is too costly to repeat")
-            # Repeating cheap work pays only where it spares a streaming task a hand-off.
-            if not any(map(is_heavy, nodes)):
-                raise Mismatch("several steps read it")
+        if source in self.heavy:
+            self.heavy.add(reader)
         self.roots[reader] = fused
         self.readers[source].remove(reader)
         for earlier in reads(inner):

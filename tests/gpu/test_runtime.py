@@ -146,7 +146,7 @@ def test_nan_logits_are_an_error(last_token_wins, spec_file):
 
 def test_what_cannot_fit_is_refused():
     with pytest.raises(InputError, match="the model would take"):
-        mpkspec.load("qwen3-8b", device="cuda", overrides={"num_hidden_layers": 1000})
+        mpkspec.load("qwen3-8b", device="cuda", overrides={"intermediate_size": 10**6})
     with mpkspec.load("qwen3-0.6b", "random", "cuda", max_context=10**7) as model:
         with pytest.raises(InputError, match="KV cache of 9,000,001 tokens"):
             model.generate([1], 9_000_000)
