@@ -40,7 +40,9 @@ INLINE void megakernel(const Launch& launch) {
   if (uniform(warp_id()) < WARPS) {
     Worker worker{launch};
     work(worker, queue_first, queue_last);
-    if (worker.missed) launch.faults[blockIdx.x] = {worker.missed, worker.step, worker.index};
+    Exit& exit = launch.exits[blockIdx.x];
+    if (worker.missed) exit.fault = worker.missed, exit.step = worker.step, exit.index = worker.index;
+    if (worker.leads()) exit.signals = worker.signals, exit.ended_ns = now_ns();
     if (thread_id() == 0) release_shared(&control.stop, 1);
   } else if (lane_id() == 0) {
     Loader{launch, queue_first, queue_last}.run();

@@ -22,6 +22,7 @@ struct Worker {
   u32 step = 0;   // within this launch
   u32 index = 0;  // of the running task in launch.tasks
   u32 which = 0;  // of control.task
+  u32 signals = 0;  // sent, so that the host can tell whose went missing
   u32 missed = 0;  // the cause of a deadline that this thread missed
   bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
   RingCursor ring;
@@ -111,10 +112,13 @@ struct Worker {
     deliver_task(control.task[which ^ 1]);
     failed = uniform(barrier_any<1, WORKERS>(missed));
     if (warp_id() != LEAD_WARP || failed) return;
+    if (index == launch.delayed_index && launch.delay_ns)
+      for (const u32 began_ns = stamp_ns(); stamp_ns() - began_ns < launch.delay_ns;) {}
     if (tracing()) record.ended_ns = stamp_ns();
 #pragma unroll 1
     for (u32 i = lane_id(); i < task().signal_count; i += 32)
       release_increment(launch.events + task().signal[i] * EVENT_WORDS);
+    signals += task().signal_count;
     if (tracing() && leads()) launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
   }
 

@@ -12,3 +12,18 @@ class Gpu:
 
 
 H100 = Gpu("NVIDIA H100 SXM", "sm_90a", 132, 232_448)
+
+_LARGE_MODEL_BYTES = 6e9
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How hard each SM's loader pulls. Deeper queues would delay every hand-off."""
+
+    tiles_in_flight: int
+    prefetch_tiles: int = 16  # into L2, once the ring is full
+    prefetch_gap_cycles: int = 1200
+
+    @classmethod
+    def suited_to(cls, weight_bytes: int) -> "Pacing":
+        return cls(3 if weight_bytes > _LARGE_MODEL_BYTES else 2)

@@ -119,6 +119,11 @@ class Tasks:
         """How many tasks come before each on its SM."""
         return np.asarray(self.index_in_queue - self.queue_start[self.sm])
 
+    @cached_property
+    def before(self) -> Array:
+        """The task before each on its SM. It means nothing where `rank` is 0."""
+        return np.asarray(self.queue[self.index_in_queue - 1])
+
     def regions(self, op: int, access: Access) -> tuple[Array, Array]:
         own = self.of_op(op)
         return access.region(self.first[own], self.last[own])
@@ -159,26 +164,36 @@ class Events:
 
 
 @dataclass(frozen=True)
+class OpLabel:
+    """How messages name an op's tasks."""
+
+    name: str
+    layer: int | None
+    unit: str
+    place: str
+
+    def of_task(self, tasks: Tasks, task: int) -> str:
+        first, last = tasks.first.item(task), tasks.last.item(task) - 1
+        layer = "" if self.layer is None else f" of layer {self.layer}"
+        units = f"{self.unit} {first}" if first == last else f"{self.unit}s {first}..{last}"
+        return f"`{self.name}`{layer}, {units}, on SM {tasks.sm.item(task)} ({self.place})"
+
+
+@dataclass(frozen=True)
 class Schedule:
     plan: Plan
     kind: StepKind
     tasks: Tasks
 
     @cached_property
-    def _labels(self) -> list[tuple[str, str]]:
-        """For each op, what goes before a task's units and after its SM."""
-        labels = []
-        for op in self.plan.ops:
-            origin = op.main.origin
-            layer = "" if origin.layer is None else f" of layer {origin.layer}"
-            labels.append((f"`{op.name}`{layer}, {op.core.unit}s", str(origin)))
-        return labels
+    def _labels(self) -> list[OpLabel]:
+        return [
+            OpLabel(op.name, op.main.origin.layer, op.core.unit, str(op.main.origin))
+            for op in self.plan.ops
+        ]
 
     def describe(self, task: int) -> str:
-        tasks = self.tasks
-        what, origin = self._labels[tasks.op.item(task)]
-        units = f"{tasks.first.item(task)}..{tasks.last.item(task) - 1}"
-        return f"{what} {units}, on SM {tasks.sm.item(task)} ({origin})"
+        return self._labels[int(self.tasks.op[task])].of_task(self.tasks, task)
 
     def __str__(self) -> str:
         return "\n".join(f"task {task} {self.describe(task)}" for task in self.tasks.queue.tolist())

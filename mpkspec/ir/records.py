@@ -98,13 +98,15 @@ STEP_TIMES = Record(
     "One step.",
     (Field("u64", "ended_ns"), Field("u32", "position"), Field("u32", "rows")),
 )
-FAULT = Record(
-    "Fault",
-    "A deadline that an SM missed.",
+EXIT = Record(
+    "Exit",
+    "How an SM left the kernel.",
     (
-        Field("u32", "cause", "a FAULT_ constant, or 0 for none"),
-        Field("u32", "step", "within the launch"),
+        Field("u32", "fault", "the FAULT_ constant of a deadline that it missed, or 0"),
+        Field("u32", "step", "of that, within the launch"),
         Field("u32", "index", "of the task"),
+        Field("u32", "signals", "that it sent in the launch"),
+        Field("u64", "ended_ns"),
     ),
 )
 LAUNCH = Record(
@@ -127,7 +129,7 @@ LAUNCH = Record(
         Field("float*", "logits", "[max_steps * ROWS, vocabulary], or null"),
         Field("TaskRecord*", "task_records", "[traced_steps, task_count]"),
         Field("StepRecord*", "step_records", "[traced_steps]"),
-        Field("Fault*", "faults", "[SMs], in host memory"),
+        Field("Exit*", "exits", "[SMs], in host memory"),
         Field("u64", "deadline_ns", "for any one wait"),
         Field("u32", "prompt_length"),
         Field("u32", "max_length", "of the prompt and the new tokens together"),
@@ -139,5 +141,7 @@ LAUNCH = Record(
         Field("u32", "tiles_in_flight"),
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
+        Field("u32", "delayed_index", "a task to hold up on purpose"),
+        Field("u32", "delay_ns"),
     ),
 )

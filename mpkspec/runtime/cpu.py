@@ -15,11 +15,11 @@ from mpkspec.ir.gpu import H100
 from mpkspec.ir.program import Program
 from mpkspec.ir.values import Array, Cache, Tensor, Value
 from mpkspec.lower.pipeline import Lowered, step_kinds
-from mpkspec.runtime.executor import Executor, Request, nan_logits
+from mpkspec.runtime.executor import Executor, Request, describe_kernel, nan_logits
 from mpkspec.runtime.host_memory import free_host_bytes
 from mpkspec.runtime.progress import loading
 from mpkspec.trace.format import Steps
-from mpkspec.trace.record import Recorder
+from mpkspec.trace.record import Clock, Recorder
 
 _PREFILL_ROWS = 64
 
@@ -160,9 +160,9 @@ class CpuExecutor(Executor):
         return logits
 
     def recorder(self) -> Recorder:
-        kernels = [(p, emit_source(p, H100).listing) for p in self.programs.values()]
+        kernels = [describe_kernel(p, emit_source(p, H100)) for p in self.programs.values()]
         tick_ns = max(1, round(time.get_clock_info("perf_counter").resolution * 1e9))
-        return Recorder(self.lowered.spec, kernels, "cpu", self.device_name, tick_ns)
+        return Recorder(self.lowered.spec, kernels, Clock("cpu", self.device_name, tick_ns))
 
     def close(self) -> None:
         self.weights.clear()
@@ -171,6 +171,6 @@ class CpuExecutor(Executor):
 def _as_steps(program: Program, stamps: Array, memory: _Memory) -> Steps:
     """A task waits from the end of the one before it on its SM, until its turn on the CPU comes."""
     tasks, (ready, ended) = program.tasks, stamps.T
-    began = np.where(tasks.rank > 0, ended[tasks.queue[tasks.index_in_queue - 1]], ready.min())
+    began = np.where(tasks.rank > 0, ended[tasks.before], ready.min())
     times = np.stack([began, ready, np.zeros_like(ready), ended], axis=1)
     return Steps(np.array([memory.position]), np.array([len(memory.tokens)]), times[None])

@@ -5,10 +5,12 @@ from collections.abc import Generator
 from dataclasses import dataclass
 
 from mpkspec.checkpoint.weights import Weights
+from mpkspec.emit.source import KernelSource
 from mpkspec.errors import InputError, RunError, format_bytes
+from mpkspec.ir.gpu import Pacing
 from mpkspec.ir.program import Program
 from mpkspec.ir.values import Array
-from mpkspec.trace.record import Recorder
+from mpkspec.trace.record import RecordedKernel, Recorder
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class Executor(ABC):
                 f"{what} would take {format_bytes(needed)}, "
                 f"but {self.device_name} has {format_bytes(free)} free"
             )
+
+
+def describe_kernel(program: Program, source: KernelSource) -> RecordedKernel:
+    pacing = Pacing.suited_to(program.plan.weight_bytes)
+    return RecordedKernel(program, source.listing, source.ring_slots, pacing)
 
 
 def nan_logits(position: int) -> RunError:

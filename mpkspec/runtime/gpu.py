@@ -12,36 +12,22 @@ from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.emit.source import THREADS
 from mpkspec.emit.tables import fetch_table, task_table
 from mpkspec.ir import records
+from mpkspec.ir.gpu import Pacing
 from mpkspec.ir.layout import MAX_ROWS, TILE_BYTES, ceil_div
-from mpkspec.ir.program import Plan
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, step_kinds
 from mpkspec.runtime.driver import Device
-from mpkspec.runtime.executor import Executor, Request, nan_logits
-from mpkspec.runtime.faults import deadline_error
+from mpkspec.runtime.executor import Executor, Request, describe_kernel, nan_logits
+from mpkspec.runtime.faults import DeadlineError
 from mpkspec.runtime.gpu_trace import TraceBuffer
 from mpkspec.runtime.kv_pages import KvPages
 from mpkspec.runtime.support import Support
-from mpkspec.trace.record import Recorder
+from mpkspec.trace.record import Clock, Recorder
 
 _SPARE_BYTES = 200_000_000  # for staging weights, tables, logits and traces
 _LOGITS_BYTES = 64_000_000  # copied back at once
 _POLL_S = 20e-6
-_LARGE_MODEL_BYTES = 6e9
 _WATCHDOG_S, _SLOWEST_BYTES_A_SECOND = 0.4, 10e9  # the second is for one SM
-
-
-@dataclass(frozen=True)
-class Pacing:
-    """How hard each SM's loader pulls. Deeper queues would delay every hand-off."""
-
-    tiles_in_flight: int
-    prefetch_tiles: int = 16
-    prefetch_gap_cycles: int = 1200
-
-    @classmethod
-    def suited_to(cls, plan: Plan) -> "Pacing":
-        return cls(3 if plan.weight_bytes > _LARGE_MODEL_BYTES else 2)
 
 
 class _LoadedKernel:
@@ -58,6 +44,11 @@ class _LoadedKernel:
             "task_count": len(self.program.tasks),
         }
 
+    def inject_delay(self, task: int, delay_ns: int) -> None:
+        """Holds one task up in every step, to test what traces and the simulator make of it."""
+        index = int(self.program.tasks.index_in_queue[task])
+        self.arguments |= {"delayed_index": index, "delay_ns": delay_ns}
+
 
 @dataclass
 class _Run:
@@ -69,13 +60,30 @@ class _Run:
     pending: int
 
 
+def _record(recorder: Recorder, traces: dict[str, TraceBuffer]) -> None:
+    for name, trace in traces.items():
+        recorder.add(name, trace.read())
+
+
+def _record_hang(
+    recorder: Recorder, traces: dict[str, TraceBuffer], run: _Run, error: DeadlineError
+) -> None:
+    trace = traces[error.hang.kind]
+    trace.steps_run += error.step
+    _record(recorder, traces)
+    rows = trace.program.kind.rows
+    position, live = run.position + error.step * rows, max(1, run.pending - error.step * rows)
+    recorder.add(error.hang.kind, trace.read_hung_step(error, position, min(live, rows)))
+    recorder.hang = error.hang
+
+
 class GpuExecutor(Executor):
     device = "cuda"
 
     def __init__(self, lowered: Lowered, cuda: Device, sms: int, deadline_s: float) -> None:
         """Compiles, and refuses a model that cannot fit, before any weights are needed."""
         self.lowered, self.cuda, self.device_name = lowered, cuda, cuda.gpu.name
-        self.deadline_s, self.pacing = deadline_s, Pacing.suited_to(lowered.plan)
+        self.deadline_s, self.pacing = deadline_s, Pacing.suited_to(lowered.plan.weight_bytes)
         plan = lowered.plan
         self.activation_bytes = MAX_ROWS * plan.row_bytes
         needed = plan.weight_bytes + self.activation_bytes + plan.page_bytes + _SPARE_BYTES
@@ -87,13 +95,14 @@ class GpuExecutor(Executor):
         }
         self.support, self.pages = Support(cuda), KvPages(cuda, plan.page_bytes)
         self._cancel = cuda.allocate_on_host(1, np.uint32)
-        self._faults = cuda.allocate_on_host(sms, records.FAULT.dtype)
+        self._exits = cuda.allocate_on_host(sms, records.EXIT.dtype)
         self.arguments = {
             "activations": cuda.allocate(self.activation_bytes),
             "sequence": cuda.allocate(records.SEQUENCE.dtype.itemsize),
             "cancel": self._cancel.ctypes.data,
-            "faults": self._faults.ctypes.data,
+            "exits": self._exits.ctypes.data,
         }
+        self._clock: Clock | None = None
         self.steps_per_launch: int | None = None
         if cuda.has_watchdog:
             step_s = plan.weight_bytes / (sms * _SLOWEST_BYTES_A_SECOND) + 10e-6 * len(plan.ops)
@@ -121,7 +130,7 @@ class GpuExecutor(Executor):
             new_tokens = cuda.allocate_on_host(request.new_tokens + 1, np.uint32)
             stack.callback(cuda.free, new_tokens.ctypes.data)
             new_tokens[:] = records.TOKEN_UNWRITTEN
-            self._cancel[0], self._faults[:] = 0, 0
+            self._cancel[0], self._exits[:] = 0, 0
             arguments = {
                 "kv": self.pages.address,
                 "page_table": self.pages.table,
@@ -157,12 +166,12 @@ class GpuExecutor(Executor):
     def _finish(self, kernel: _LoadedKernel, run: _Run) -> int:
         """Waits for a launch to end, and returns the steps that it took."""
         self.cuda.synchronize()
-        if self._faults["cause"].any():
+        if self._exits["fault"].any():
             words = self.cuda.read(
                 kernel.arguments["events"], np.empty(kernel.event_words, np.uint32)
             )
             counters = words[:: records.EVENT_WORDS]
-            raise deadline_error(kernel.program, self._faults, counters, self.deadline_s)
+            raise DeadlineError(kernel.program, self._exits, counters, int(self.deadline_s * 1e9))
         sequence = self.cuda.read(self.arguments["sequence"], np.empty((), records.SEQUENCE.dtype))
         before, run.position, run.pending = run.position, *map(int, sequence.item()[:2])
         return ceil_div(run.position - before, kernel.program.kind.rows)
@@ -195,12 +204,16 @@ class GpuExecutor(Executor):
                 limit = ceil_div(run.pending, MAX_ROWS) if name == "prefill" else steps[name]
                 self._launch(kernel, run, limit, **(trace.arguments() if trace else {}))
                 heard = yield from self._listen(run, heard)
-                taken = self._finish(kernel, run)
+                try:
+                    taken = self._finish(kernel, run)
+                except DeadlineError as error:
+                    if recorder:
+                        _record_hang(recorder, traces, run, error)
+                    raise
                 if trace:
                     trace.steps_run += taken
-            for name, trace in traces.items():
-                if recorder and trace.steps_run:
-                    recorder.add(name, trace.read())
+            if recorder:
+                _record(recorder, traces)
 
     def logits(self, tokens: Array, kind: str) -> Array:
         kernel, columns = self.kernels[kind], self.lowered.graph.logits.size
@@ -219,8 +232,11 @@ class GpuExecutor(Executor):
 
     def recorder(self) -> Recorder:
         self.cuda.activate()
-        kernels = [(k.program, k.kernel.source.listing) for k in self.kernels.values()]
-        return Recorder(self.lowered.spec, kernels, "gpu", self.device_name, self.support.tick_ns())
+        if self._clock is None:
+            measured = self.support.tick_ns(), self.support.bandwidth(self.cuda.free_bytes() // 2)
+            self._clock = Clock("gpu", self.device_name, *measured)
+        kernels = [describe_kernel(k.program, k.kernel.source) for k in self.kernels.values()]
+        return Recorder(self.lowered.spec, kernels, self._clock)
 
     def close(self) -> None:
         self.cuda.close()

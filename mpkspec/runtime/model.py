@@ -139,12 +139,14 @@ class Model:
         results = []
         with self._exclusive():
             recorder = None if trace is None else self._executor.recorder()
-            for request in requests:
-                results.append(self._complete(request, recorder, on_text))
-                if on_done:
-                    on_done(results[-1])
-            if recorder and trace is not None:
-                save_trace(recorder.finish(), Path(trace))
+            try:
+                for request in requests:
+                    results.append(self._complete(request, recorder, on_text))
+                    if on_done:
+                        on_done(results[-1])
+            finally:  # a run that failed is the one most worth a look
+                if recorder and recorder.has_steps and trace is not None:
+                    save_trace(recorder.finish(), Path(trace))
         return results[0] if single else results
 
     def _complete(

@@ -62,18 +62,19 @@ class Support:
         self.device.free(address)
         return tick
 
-    def bandwidth(self) -> float:
-        """The best bytes a second of an 8 GB streaming read, over several block sizes."""
-        data = self.device.allocate(_STREAM_READ_BYTES + 4)
-        args = np.uint64(data), np.uint64(data + _STREAM_READ_BYTES)
-        self._run("fill_with_noise", np.uint64(data), np.uint64(_STREAM_READ_BYTES // 4))
+    def bandwidth(self, most_bytes: int = _STREAM_READ_BYTES) -> float:
+        """The best bytes a second of a streaming read, of 8 GB if allowed, over block sizes."""
+        size_bytes = max(1, min(most_bytes, _STREAM_READ_BYTES) >> 20) << 20
+        data = self.device.allocate(size_bytes + 4)
+        args = np.uint64(data), np.uint64(data + size_bytes)
+        self._run("fill_with_noise", np.uint64(data), np.uint64(size_bytes // 4))
 
         def time_ms(threads: int) -> float:
-            blocks = _STREAM_READ_BYTES // (threads * _BYTES_A_THREAD)
+            blocks = size_bytes // (threads * _BYTES_A_THREAD)
             function = self.device.function(self._module, "stream_read")
             self.device.launch(function, blocks, threads, args)  # hides the next launch's latency
             return self.device.time_ms(lambda: self.device.launch(function, blocks, threads, args))
 
         best_ms = min(time_ms(threads) for threads in (128, 256, 512, 1024) for _ in range(5))
         self.device.free(data)
-        return _STREAM_READ_BYTES / (best_ms / 1e3)
+        return size_bytes / (best_ms / 1e3)

@@ -84,6 +84,10 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
     ordered = (began <= ready).all() and (ready <= ended).all()
     yield _within(steps.times, _LATEST_NS) and ordered, "a task's times are out of order"
 
+    if hang := timeline.hang:
+        known = all(wait.task < count and wait.event < len(counted) for wait in hang.waits)
+        yield known and recorded, "the hang is in no recorded step"
+
 
 def inconsistency(trace: Trace) -> str | None:
     """The first thing that is wrong. Each check may rely on those before it."""

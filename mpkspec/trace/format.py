@@ -1,12 +1,13 @@
 """What a trace holds. docs/trace-format.md describes the file."""
 
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from mpkspec.ir.cores.base import Mode
-from mpkspec.ir.program import Events, Tasks
+from mpkspec.ir.program import Events, OpLabel, Tasks
 from mpkspec.ir.values import Array
 
 FORMAT, VERSION = "mpkspec-trace", 1
@@ -16,6 +17,7 @@ BEGAN, READY, STARVED, ENDED = range(4)
 STAMPS = [BEGAN, READY, ENDED]
 
 MeasuredOn = Literal["gpu", "cpu", "simulated"]
+Awaited = Literal["event", "step", "tile"]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 Positive = Annotated[int, Field(ge=1, lt=1 << 62)]
 
@@ -88,9 +90,30 @@ class Kind(Part):
     name: str
     rows: Positive
     sms: Positive
+    ring_slots: Positive
+    tiles_in_flight: Positive
+    prefetch_tiles: Count
     cuda: str
     op_lines: tuple[tuple[Positive, Positive], ...]  # for each op, its first and last line of CUDA
     line_map: dict[Positive, Place]  # from lines of CUDA
+
+
+class Wait(Part):
+    """Where an SM was stuck."""
+
+    task: Count
+    awaited: Awaited
+    event: Count
+    seen: Count  # of the event's signals
+
+
+class Hang(Part):
+    """A missed deadline, in the last step of its kind."""
+
+    kind: str
+    deadline_ns: Count
+    waits: tuple[Wait, ...]
+    silent_sms: tuple[Count, ...]  # that sent fewer signals than their finished tasks owed
 
 
 class Manifest(Part):
@@ -100,6 +123,7 @@ class Manifest(Part):
     measured_on: MeasuredOn
     device: str
     tick_ns: Count
+    bytes_a_second: Annotated[float, Field(ge=1)] | None  # of a streaming read
     spec: str
     sources: tuple[SourceFile, ...]  # the spec, then each file that it extends
     overrides: tuple[str, ...]
@@ -107,6 +131,20 @@ class Manifest(Part):
     floor_bytes_per_token: Count  # and more for each cached token
     ops: Annotated[tuple[Op, ...], Field(min_length=1)]
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1)]
+    hang: Hang | None = None
+
+    @property
+    def provenance(self) -> str:
+        """Every view shows this."""
+        if self.measured_on == "simulated":
+            return f"SIMULATED for {self.device}"
+        return f"measured on {'a GPU, ' * (self.measured_on == 'gpu')}{self.device}"
+
+    def cite(self, place: Place) -> str:
+        return f"{PurePath(self.sources[place.source].name).name}:{place.line}"
+
+    def line_text(self, place: Place) -> str:
+        return self.sources[place.source].text.split("\n")[place.line - 1].strip()
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,10 +161,24 @@ class Steps:
 class Timeline:
     """The schedule of one kind of step, and the steps of that kind that were recorded."""
 
+    manifest: Manifest
     kind: Kind
     tasks: Tasks
     events: Events
     steps: Steps
+
+    def op_of(self, task: int) -> Op:
+        return self.manifest.ops[int(self.tasks.op[task])]
+
+    def describe(self, task: int) -> str:
+        op = self.op_of(task)
+        label = OpLabel(op.name, op.layer, op.unit, self.manifest.cite(op.place))
+        return label.of_task(self.tasks, task)
+
+    @property
+    def hang(self) -> Hang | None:
+        hang = self.manifest.hang
+        return hang if hang and hang.kind == self.kind.name else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,14 +2,16 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from mpkspec.ir.cost import floor_bytes, streamed_bytes
+from mpkspec.ir.gpu import Pacing
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.listing import Listing
 from mpkspec.ir.program import FusedOp, Program
-from mpkspec.ir.values import Cache, Value
+from mpkspec.ir.values import Array, Cache, Value
 from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
 from mpkspec.trace import format as parts
@@ -23,20 +25,32 @@ def steps_kept(program: Program) -> int:
     return max(1, _MOST_RECORDS // len(program.tasks))
 
 
+@dataclass(frozen=True)
+class Clock:
+    """Where the times come from."""
+
+    measured_on: MeasuredOn
+    device: str
+    tick_ns: int
+    bytes_a_second: float | None = None
+
+
+@dataclass(frozen=True)
+class RecordedKernel:
+    program: Program
+    listing: Listing
+    ring_slots: int
+    pacing: Pacing
+
+
 class Recorder:
-    def __init__(
-        self,
-        spec: Spec,
-        kernels: Sequence[tuple[Program, Listing]],
-        measured_on: MeasuredOn,
-        device: str,
-        tick_ns: int,
-    ) -> None:
-        self._spec, self._kernels = spec, kernels
-        self._steps: dict[str, deque[tuple[int, int, np.ndarray]]] = {
-            program.kind.name: deque(maxlen=steps_kept(program)) for program, _ in kernels
+    def __init__(self, spec: Spec, kernels: Sequence[RecordedKernel], clock: Clock) -> None:
+        self._spec, self._programs = spec, [kernel.program for kernel in kernels]
+        self._steps: dict[str, deque[tuple[int, int, Array]]] = {
+            program.kind.name: deque(maxlen=steps_kept(program)) for program in self._programs
         }
-        plan = kernels[0][0].plan
+        self.hang: parts.Hang | None = None
+        plan = self._programs[0].plan
         writers = {
             access.target: number
             for number, op in enumerate(plan.ops)
@@ -46,16 +60,17 @@ class Recorder:
         weight_bytes = floor_bytes(plan.graph.source, 0)
         self._manifest = parts.Manifest(
             written_by=f"mpkspec {__version__}",
-            measured_on=measured_on,
-            device=device,
-            tick_ns=tick_ns,
+            measured_on=clock.measured_on,
+            device=clock.device,
+            tick_ns=clock.tick_ns,
+            bytes_a_second=clock.bytes_a_second,
             spec=spec.name,
             sources=tuple(parts.SourceFile(name=s.name, text=s.text) for s in spec.sources),
             overrides=spec.overrides,
             floor_bytes=int(weight_bytes),
             floor_bytes_per_token=int(floor_bytes(plan.graph.source, 1) - weight_bytes),
             ops=tuple(self._op(op, writers) for op in plan.ops),
-            kinds=tuple(self._kind(program, listing) for program, listing in kernels),
+            kinds=tuple(map(self._kind, kernels)),
         )
 
     def _place(self, span: Span) -> parts.Place:
@@ -101,11 +116,15 @@ class Recorder:
             unit_bytes_per_token=(streamed_bytes(op.core, PAGE_TOKENS) - unit_bytes) // PAGE_TOKENS,
         )
 
-    def _kind(self, program: Program, listing: Listing) -> parts.Kind:
+    def _kind(self, kernel: RecordedKernel) -> parts.Kind:
+        program, listing = kernel.program, kernel.listing
         return parts.Kind(
             name=program.kind.name,
             rows=program.kind.rows,
             sms=program.kind.sms,
+            ring_slots=kernel.ring_slots,
+            tiles_in_flight=kernel.pacing.tiles_in_flight,
+            prefetch_tiles=kernel.pacing.prefetch_tiles,
             cuda=listing.text,
             op_lines=listing.op_lines,
             line_map={line: self._place(origin.span) for line, origin in listing.origins.items()},
@@ -114,15 +133,19 @@ class Recorder:
     def add(self, kind: str, steps: Steps) -> None:
         self._steps[kind].extend(zip(steps.position, steps.rows, steps.times, strict=True))
 
+    @property
+    def has_steps(self) -> bool:
+        return any(self._steps.values())
+
     def finish(self) -> Trace:
-        start_ns = min(kept[0][2][:, BEGAN].min() for kept in self._steps.values() if kept)
-        timelines = []
-        for kind, (program, _) in zip(self._manifest.kinds, self._kernels, strict=True):
+        firsts = (kept[0][2][:, BEGAN].min() for kept in self._steps.values() if kept)
+        start_ns = min(firsts, default=0)
+        manifest, timelines = self._manifest.model_copy(update={"hang": self.hang}), []
+        for kind, program in zip(manifest.kinds, self._programs, strict=True):
             kept = self._steps[kind.name]
             position, rows, times = (np.array([s[i] for s in kept], np.int64) for i in range(3))
             times = times.reshape(len(kept), len(program.tasks), 4)
             times[..., STAMPS] -= start_ns
-            timelines.append(
-                Timeline(kind, program.tasks, program.events, Steps(position, rows, times))
-            )
-        return Trace(self._manifest, tuple(timelines))
+            steps = Steps(position, rows, times)
+            timelines.append(Timeline(manifest, kind, program.tasks, program.events, steps))
+        return Trace(manifest, tuple(timelines))

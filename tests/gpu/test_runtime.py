@@ -124,7 +124,7 @@ def test_a_dropped_signal_ends_at_the_deadline(model, device):
     broken["signal_count"][loaded.program.tasks.index_in_queue[0]] = 0
     device.write(loaded.arguments["tasks"], broken)
     model._executor.deadline_s = 0.05
-    with pytest.raises(RunError, match=r"`attention` of layer 0.*llama.yaml:\d+.* of \d+ signals"):
+    with pytest.raises(RunError, match="ended without signalling"):
         model.generate([1], 5)
     device.write(loaded.arguments["tasks"], table)
     assert model.generate([1], 5).token_ids == expected

@@ -1,0 +1,58 @@
+"""Says why a kernel missed a deadline: who waited, for which event, and who never signalled it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from mpkspec.ir.program import Events, Tasks
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.ir.values import Array
+from mpkspec.trace.format import Hang, Wait
+
+_EVENTS_SHOWN, _TASKS_SHOWN = 3, 3
+
+
+def finished_tasks(tasks: Tasks, waits: Iterable[Wait]) -> Array:
+    """Which tasks of the hung step ran to their end."""
+    reached = np.diff(tasks.queue_start)
+    for wait in waits:
+        reached[tasks.sm[wait.task]] = tasks.rank[wait.task]
+    return np.asarray(tasks.rank < reached[tasks.sm])
+
+
+def _listed(label: str, tasks: Sequence[int], describe: Callable[[int], str]) -> Iterator[str]:
+    yield from (f"  {label}: {describe(task)}" for task in tasks[:_TASKS_SHOWN])
+    if len(tasks) > _TASKS_SHOWN:
+        yield f"  {label}: {len(tasks) - _TASKS_SHOWN} more"
+
+
+def explain_hang(
+    hang: Hang, tasks: Tasks, events: Events, describe: Callable[[int], str]
+) -> Iterator[str]:
+    """The earliest waits come first, as the later ones follow from them."""
+    yield (
+        f"a {hang.kind} step stopped after a wait of {hang.deadline_ns / 1e9:g} s, "
+        f"with {len(hang.waits)} of {len(tasks.queue_start) - 1} SMs stuck."
+    )
+    waits = sorted(hang.waits, key=lambda wait: wait.task)
+    if starved := [wait.task for wait in waits if wait.awaited == "tile"]:
+        yield "The loader sent no weights."
+        yield from _listed("waiting", starved, describe)
+    by_event: dict[int, list[Wait]] = defaultdict(list)
+    for wait in (wait for wait in waits if wait.awaited != "tile"):
+        by_event[wait.event].append(wait)
+    finished = finished_tasks(tasks, waits)
+    for event, waiters in list(by_event.items())[:_EVENTS_SHOWN]:
+        producers, seen = events.producers(event), waiters[0].seen
+        ended = finished[producers] | (event == STEP_EVENT)
+        yield f"Event {event} had {seen} of its {len(producers)} signals."
+        yield from _listed("waiting", [wait.task for wait in waiters], describe)
+        if seen >= len(producers):
+            yield "  they came too late: the deadline is too short, or the GPU is shared"
+        elif seen < ended.sum():
+            silent = producers[ended & np.isin(tasks.sm[producers], hang.silent_sms)]
+            yield from _listed("ended without signalling", silent.tolist(), describe)
+        yield from _listed("never ended", producers[~ended].tolist(), describe)
+    if len(by_event) > _EVENTS_SHOWN:
+        yield f"Tasks also waited for {len(by_event) - _EVENTS_SHOWN} later events."
