@@ -29,7 +29,7 @@ struct RingCursor {
 
 // Returns whether `done()` came true before the deadline. A short wait never reads the clock.
 template <class Done>
-INLINE bool poll(const Launch& launch, Done done) {
+INLINE bool poll(u64 deadline_ns, Done done) {
   u64 began_ns = 0;
 #pragma unroll 1
   while (true) {
@@ -37,6 +37,6 @@ INLINE bool poll(const Launch& launch, Done done) {
     for (int tries = 0; tries < 32; tries++)
       if (done()) return true;
     if (!began_ns) began_ns = now_ns();
-    if (now_ns() - began_ns > launch.deadline_ns) return false;
+    if (now_ns() - began_ns > deadline_ns) return false;
   }
 }

@@ -32,8 +32,10 @@ struct Loader {
   INLINE bool told_to_stop() { return stopped = stopped || *reinterpret_cast<volatile u32*>(&control.stop); }
 
   INLINE void retire_oldest() {
-    // Should the tile never land, the workers miss it too, and report it.
-    poll(launch, [&] { return control.full[oldest.slot].try_wait(oldest.parity); });
+    // Should the tile never land, the workers miss it too, and report it. However short the user's
+    // deadline, a copy that is merely slow must not be left behind.
+    constexpr u64 LEAST_NS = 10'000'000'000;
+    poll(max(launch.deadline_ns, LEAST_NS), [&] { return control.full[oldest.slot].try_wait(oldest.parity); });
     oldest.advance();
     in_flight--;
   }

@@ -58,7 +58,7 @@ struct Worker {
   // Counters are never reset within a launch: an event's target grows with the step.
   INLINE void await_event(u32 event, u32 expected) {
     const u32* counter = launch.events + event * EVENT_WORDS;
-    if (!poll(launch, [&] { return int(acquire_global(counter) - expected) >= 0; }))
+    if (!poll(launch.deadline_ns, [&] { return int(acquire_global(counter) - expected) >= 0; }))
       missed = event == STEP_EVENT ? FAULT_STEP : FAULT_EVENT;
   }
 
@@ -79,7 +79,7 @@ struct Worker {
     if (!full.test(ring.parity)) {
       bool timed = tracing() && warp_id() == LEAD_WARP;
       if (timed) record.starved_ns -= stamp_ns();
-      if (!missed && !poll(launch, [&] { return full.try_wait(ring.parity); })) missed = FAULT_RING;
+      if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(ring.parity); })) missed = FAULT_RING;
       if (timed) record.starved_ns += stamp_ns();
     }
     return reinterpret_cast<const uint4*>(ring.tile());
@@ -126,7 +126,7 @@ struct Worker {
   // SM. Returns whether there is work to do.
   INLINE bool open_step() {
     if (leads()) {
-      if (!poll(launch, [&] { return acquire_shared(&control.steps_noted) >= step; })) missed = FAULT_RING;
+      if (!poll(launch.deadline_ns, [&] { return acquire_shared(&control.steps_noted) >= step; })) missed = FAULT_RING;
       await_event(STEP_EVENT, step);
       if (!missed) {
         control.sequence = *launch.sequence;
