@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mpkspec.ir.graph import Graph
@@ -16,7 +15,7 @@ from mpkspec.lower.tile import tile
 from mpkspec.lower.verify import verify
 from mpkspec.lower.waves import add_sampling, sort_into_waves
 from mpkspec.schema.diagnostics import Report
-from mpkspec.schema.spec import Overrides, Spec, load_spec
+from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 
 # From a Graph to a Plan. Each takes what the one before returns.
 PASSES: tuple[Callable[[Any], Any], ...] = (drop_unused, fuse, add_sampling, sort_into_waves, place)
@@ -34,7 +33,7 @@ class Lowered:
         return verify(link(tile(self.plan, kind)))
 
 
-def lower(reference: str | Path, overrides: Overrides = ()) -> Lowered:
+def lower(reference: Reference, overrides: Overrides = ()) -> Lowered:
     report = Report()
     spec = load_spec(reference, overrides, report)
     graph = elaborate(spec, report)

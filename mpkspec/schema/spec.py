@@ -22,6 +22,7 @@ from mpkspec.schema.yaml_tree import BROKEN, Node, parse_yaml
 
 CONTEXT_PARAM = "max_position_embeddings"
 
+Reference = str | Path | tuple[Source, ...]  # a name, a file, or a whole chain as a trace keeps it
 Overrides = Mapping[str, Any] | Sequence[str]
 
 
@@ -207,7 +208,7 @@ def _check_context(params: Mapping[str, Param], report: Report) -> None:
         report.error("value", param.node.span, message, "give the longest sequence, in tokens")
 
 
-def load_spec(reference: str | Path, overrides: Overrides, report: Report) -> Spec:
+def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spec:
     """Reports what it can and carries on, so the result is sound only if `report` stays empty."""
     if isinstance(overrides, Mapping):
         overrides = [
@@ -215,7 +216,10 @@ def load_spec(reference: str | Path, overrides: Overrides, report: Report) -> Sp
         ]
     chain: list[Node] = []
     with report.catching():
-        chain = _read_chain(str(reference), report)
+        if isinstance(reference, tuple):
+            chain = [_read_document(source, report) for source in reference]
+        else:
+            chain = _read_chain(str(reference), report)
     shapes_valid = not report
     model_node = _last_given(chain, "model")
     if model_node is None:
