@@ -3,13 +3,14 @@
 import codecs
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from mpkspec.errors import InputError, RunError, format_bytes
 
+_JSON_DEPTH = 64
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,6 +23,22 @@ def shipped(folder: str) -> Path:
     """`cuda` or `specs`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def expand_home(path: str | Path) -> Path:
+    """As in a shell, `~name` stays as it is where there is no such user."""
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):
+        return Path(path)
+
+
+def holds(test: Callable[[], bool]) -> bool:
+    """A test such as `path.is_file`, which would raise for a name that is too long."""
+    try:
+        return test()
+    except OSError:
+        return False
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
@@ -46,30 +63,54 @@ def read_text(path: Path, limit_bytes: int) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _nested_beyond(data: Any, depth: int) -> bool:
+    if not isinstance(data, dict | list):
+        return False
+    items = data.values() if isinstance(data, dict) else data
+    return depth == 0 or any(_nested_beyond(item, depth - 1) for item in items)
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
+    text = read_text(path, 100_000_000)
     try:
-        data = json.loads(read_text(path, 100_000_000))
+        data = json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}:{error.colno}: bad JSON: {error.msg}") from None
+    except ValueError:
+        raise InputError(f"{path} holds a number with too many digits") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
+    if _nested_beyond(data, _JSON_DEPTH):
+        raise InputError(f"{path} is nested too deeply")
     if not isinstance(data, dict):
         raise InputError(f"{path} must hold a JSON object")
     return data
 
 
+def _temporary_beside(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+
+
 def check_writable(path: Path) -> None:
     """Refuses, before any work is done, an output file that could not be written."""
-    if path.is_dir():
+    if holds(path.is_dir):
         raise InputError(f"{path} is a folder; name a file to write")
-    if not path.parent.is_dir():
+    if not holds(path.parent.is_dir):
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    try:
+        with suppress(FileNotFoundError):
+            path.lstat()  # fails for a name that the file system cannot hold
+        probe = _temporary_beside(path)
+        probe.touch()
+        probe.unlink()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path to write, which takes the place of `path` only if all goes well."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = _temporary_beside(path)
     try:
         yield temporary
         temporary.replace(path)
