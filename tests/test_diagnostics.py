@@ -30,7 +30,29 @@ MISTAKES = [
     ("extends: llama\nblocks: {mpl: []}", "mpl", "nothing uses", "attention"),
     ("extends: llama\nweights: {tie: {lm_hed: lm_head}}", "lm_hed", "no step uses", "`lm_head`"),
     (llama("hiden_size: 64"), "hiden_size", "no param", "`hidden_size`"),
-    (llama("rope_theta: 5"), "rope_theta", "no param", "rope_parameters.rope_theta"),
+    (llama("rope_theta: 5"), "rope_theta", "no param", "`rope_parameters: {rope_theta: ...}`"),
+    ("extends: llama\nrope_theta: 5", "rope_theta", "unknown key", "{rope_theta: ...}` under"),
+    (llama("rope_scaling: {factor: 8}"), "rope_scaling", "no param", "`rope_parameters: ...`"),
+    (llama("rope_parameters: {type: llama3}"), "type", "no param", "{rope_type: ...}"),
+    (llama("rope_parameters: {factor: 8}"), "{factor: 8}", "`rope_type: llama3`", ""),
+    *[
+        (llama(f"{name}: 1"), name, "no param", "")
+        for name in ("activation", "rope", "act", "mlp", "lm_head", "t", "silu", "llama")
+    ],
+    ("extends: llama\nfunctions: {activ(t): gelu(t)}", "activ(t)", "nothing uses", "`act`"),
+    (llama("head_dim: hidden_size // 4"), "hidden_size // 4", "text", "{default: hidden_size"),
+    (llama("head_dim: {default: head_dim}"), "head_dim", "head_dim -> head_dim", "literal"),
+    (llama("hidden_size:\xa064"), "\xa0", "no-break space", "ordinary"),
+    (llama("hidden_size\xa0: 64"), "\xa0", "no-break space", "ordinary"),
+    (llama("hidden_size:\xa064\n  head_dim: 8"), "\xa0", "no-break space", "ordinary"),
+    ("extends: ~no-such-user/x", "~no-such-user/x", "neither a file", ""),
+    (step('x: {op: linear, "\\ud800": 1}'), '"\\ud800"', "surrogate", "character"),
+    (
+        START.replace("8", "16385") + "  - x: {op: rms_norm, in: x, weight: n, eps: 0}\n" + END,
+        "x",
+        "at most 16,384",
+        "`group`",
+    ),
     (llama("hidden_size: big"), "big", "must be a number", "hidden_size: 576"),
     (llama("intermediate_size: -4"), "-4", "greater than or equal to 1", "columns"),
     (llama("vocab_size: 1.5"), "1.5", "whole number", ""),
@@ -118,6 +140,31 @@ spec.yaml:7:12: error[unknown-name]: nothing is named `sclae` here
 def test_an_override_is_blamed_before_any_file():
     with pytest.raises(SpecError, match=r"^--set:1:21: .*cannot share 5"):
         lower("smollm2-135m", ["num_key_value_heads=5"])
+
+
+@pytest.mark.parametrize("text", ["rope_theta=5", "rope_scaling=5", "rope_parameters.type=llama3"])
+def test_the_command_line_is_given_dotted_names(text):
+    with pytest.raises(SpecError, match=r"write `rope_parameters(\.rope_\w+)?=\.\.\.`"):
+        lower("smollm2-135m", [text])
+
+
+@pytest.mark.parametrize("typo", ["blocks: {mpl: []}", "functions: {activ(t): t}"])
+def test_a_typo_in_the_middle_of_a_chain(spec_file, typo):
+    spec_file(f"extends: smollm2-135m\n{typo}", "middle.yaml")
+    with pytest.raises(SpecError, match=r"middle.yaml:2.*nothing uses"):
+        lower(spec_file("extends: middle.yaml"))
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_the_limit_on_defaults_does_not_depend_on_their_order(spec_file, order):
+    def chain(length):
+        lines = order([f"  p{n + 1}: {{default: p{n} + 1}}\n" for n in range(length)])
+        return lower(spec_file("params:\n  p0: 0\n" + "".join(lines) + START + END))
+
+    assert chain(64).spec.values["p64"] == 64
+    with pytest.raises(SpecError, match="`p65` ends a chain") as raised:
+        chain(2000)
+    assert [diagnostic.code for diagnostic in raised.value.diagnostics] == ["limit"]
 
 
 def test_a_spec_cannot_steer_the_terminal(cli, spec_file):

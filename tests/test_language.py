@@ -90,6 +90,30 @@ blocks:
     assert [caller.text for caller in origin.callers] == ["mlp"]
 
 
+def test_a_new_name_may_be_used_from_anywhere_in_the_chain(spec_file):
+    middle = """\
+extends: smollm2-135m
+params: {f: 1, b: 2, c: 3, d: 4, e: true, head_dim: {default: 64 * f}}
+functions: {scaled(t): t * b}
+blocks:
+  extra:
+    - weight: h * c
+    - out: {op: linear, in: weight, weight: w$d, size: hidden_size}
+"""
+    spec_file(middle, "middle.yaml")
+    top = """\
+extends: middle.yaml
+blocks: {mlp: [{use: extra}, {if: e, steps: [{out: scaled(out)}]}]}
+"""
+    assert "model.layers.0.mlp.w4.weight" in lower(spec_file(top)).graph.tensors
+
+
+def test_null_takes_rope_scaling_back():
+    keys = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+    plain = {"rope_type": "default", **dict.fromkeys(keys)}
+    assert lower("llama-3.2-1b", {"rope_parameters": plain, "num_hidden_layers": 1})
+
+
 def test_layers_can_differ(spec_file):
     text = f"""\
 params: {{kinds: [wide, none, narrow], sizes: {{wide: 32, narrow: 4}}}}

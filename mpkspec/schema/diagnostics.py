@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.cells import cell_len
 
@@ -80,6 +80,11 @@ class Report:
 
     def error(self, code: str, span: Span, message: str, help: str) -> None:
         self.add(spec_error(code, span, message, help))
+
+    def improve_help(self, code: str, span: Span, help: str) -> None:
+        """For a mistake that was found before enough was known to advise on it."""
+        if found := self._found.get((code, span)):
+            self._found[code, span] = replace(found, help=help)
 
     @contextmanager
     def catching(self) -> Iterator[None]:

@@ -46,7 +46,7 @@ class ConfigRules(Section):
         {}, description="A config key, and the param (dotted, for a part of one) that it sets."
     )
     require: dict[str, Any] = Field(
-        {}, description="Config keys that this family supports at one value only."
+        {}, description="A config key, and the value or list of values that this family supports."
     )
     ignore: list[str] = Field([], description="Config keys that do not change the computation.")
 

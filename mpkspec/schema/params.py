@@ -1,17 +1,15 @@
-"""Merges params along the `extends` chain, applies overrides, and works out their values."""
+"""Works out the values of params, some of which are computed from others."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from mpkspec.errors import suggest
 from mpkspec.schema import limits
 from mpkspec.schema.blame import blame
 from mpkspec.schema.diagnostics import Report, SpecError, spec_error
-from mpkspec.schema.evaluate import Scope, is_number
-from mpkspec.schema.source import Source, Span
-from mpkspec.schema.validation import describe
-from mpkspec.schema.yaml_tree import BROKEN, Node, number_in, parse_yaml
+from mpkspec.schema.evaluate import Scope
+from mpkspec.schema.source import Source
+from mpkspec.schema.yaml_tree import BROKEN, Node, number_in
 
 
 @dataclass(frozen=True)
@@ -21,14 +19,14 @@ class Param:
     inputs: frozenset[str] = frozenset()  # the params that its default is computed from
 
 
-def _default_of(node: Node) -> Node | None:
+def default_of(node: Node) -> Node | None:
     return node.get("default") if isinstance(node.value, dict) and len(node.value) == 1 else None
 
 
-def _literal(node: Node) -> Any:
+def literal(node: Node) -> Any:
     """The node's value, with quoted numbers read as numbers."""
     if isinstance(node.value, dict | list):
-        items = [_literal(item) for item in node.children]
+        items = [literal(item) for item in node.children]
         if any(item is BROKEN for item in items):
             return BROKEN
         return dict(zip(node.value, items, strict=True)) if isinstance(node.value, dict) else items
@@ -36,84 +34,29 @@ def _literal(node: Node) -> Any:
     return node.value if number is None else number
 
 
-def _kind(node: Node) -> str | None:
-    """None for what can stand in for anything."""
-    value = _literal(node)
-    if value is None or value is BROKEN or _default_of(node):
-        return None
-    if is_number(value):
-        return "a number"
-    return {bool: "true or false", str: "text", list: "a list", dict: "a mapping"}[type(value)]
-
-
-def override(name: str, old: Node | None, new: Node, report: Report) -> Node:
-    """`new` in place of `old`. Mappings merge key by key, and `null` resets a computed param."""
-    if old is None:
-        return new
-    if new.value is None and _default_of(old):
-        return old
-    expected, given = _kind(old), _kind(new)
-    if expected and given and expected != given:
-        help = f"write it like `{name}: {old.span.text.partition(chr(10))[0]}`"
-        if expected == "a number":
-            help += ", or `{default: EXPRESSION}` to compute it"
-        message = f"`{name}` must be {expected}, but is {describe(new.plain())}"
-        report.add(spec_error("type", new.span, message, help, (old.span, "the value it replaces")))
-        return replace(new, value=BROKEN)
-    if expected == given == "a mapping":
-        changed = {k: override(k, old.value.get(k), v, report) for k, v in new.value.items()}
-        return replace(new, value=old.value | changed)
-    return new
-
-
-def unknown_param(name: str, span: Span, known: Mapping[str, Node]) -> SpecError:
-    owner = next((owner for owner, node in known.items() if node.get(name)), None)
-    help = (
-        f"it is a key of `{owner}`: `{owner}.{name}`" if owner else suggest(name, known, "params")
-    )
-    return spec_error("unknown-param", span, f"there is no param `{name}` to set", help)
-
-
-def parse_override(source: Source, known: Mapping[str, Node], report: Report) -> tuple[str, Node]:
-    """Reads `NAME=VALUE`, where NAME may be dotted and VALUE is YAML."""
-    dotted, equals, written = source.text.partition("=")
-    key = Span(source, 0, len(dotted))
-    if not equals or not written.strip():
-        raise spec_error("override", key, "an override needs a value", "write NAME=VALUE")
-    name, *inner = dotted.strip().split(".")
-    if name not in known:
-        raise unknown_param(name, key, known)
-    if len(inner) > limits.NESTING:
-        raise spec_error("limit", key, "this name has too many parts", "shorten it")
-    # Blanks in place of the name keep the value's spans true of the text as it was typed.
-    masked = Source(source.name, " " * (len(dotted) + 1) + written)
-    node = replace(_respan(parse_yaml(masked, report), source), key=key)
-    for part in reversed(inner):
-        node = Node({part: node}, node.span, key)
-    return name, node
-
-
-def _respan(node: Node, source: Source) -> Node:
-    value = node.value
-    if isinstance(value, dict):
-        value = {key: _respan(item, source) for key, item in value.items()}
-    elif isinstance(value, list):
-        value = [_respan(item, source) for item in value]
-    key = node.key and replace(node.key, source=source)
-    return Node(value, replace(node.span, source=source), key)
+class _UnresolvedError(Exception):
+    """A default reads a param whose own default has yet to be worked out."""
 
 
 class _Resolver(Mapping[str, Any]):
-    """Param values, each computed when first asked for, so that their order does not matter."""
+    """Param values, each computed after those that it reads, whatever their order."""
 
     def __init__(self, nodes: Mapping[str, Node], chain: Sequence[Source], report: Report) -> None:
         self.nodes, self.chain, self.report = nodes, chain, report
-        self.done: dict[str, Param] = {}
-        self.pending: list[str] = []
+        self.done = {name: Param(literal(n), n) for name, n in nodes.items() if not default_of(n)}
+        self.pending: dict[str, Node] = {}  # expressions, each waiting for the next
+        self.depths: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Any:
+        if name in self.pending:
+            names = list(self.pending)
+            circle = names[names.index(name) :]
+            shown = circle if len(circle) < 10 else [*circle[:8], "..."]
+            message = f"these defaults never reach a value: {' -> '.join([*shown, name])}"
+            help = "give one of them a literal value"
+            raise spec_error("cycle", self.pending[name].span, message, help)
         if name not in self.done:
-            self.done[name] = self.compute(name, self.nodes[name])
+            raise _UnresolvedError(name)
         return self.done[name].value
 
     def __contains__(self, name: object) -> bool:
@@ -125,16 +68,21 @@ class _Resolver(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self.nodes)
 
-    def compute(self, name: str, node: Node) -> Param:
-        default = _default_of(node)
-        if default is None:
-            return Param(_literal(node), node)
-        if name in self.pending or len(self.pending) >= limits.DEFAULTS_DEPTH:
-            chain = " -> ".join([*self.pending, name])
-            message = f"these defaults never reach a value: {chain}"
-            raise spec_error("cycle", default.span, message, "give one of them a literal value")
+    def resolve(self, wanted: str) -> Param:
+        name = wanted
+        while wanted not in self.done:
+            self.pending[name] = self.nodes[name].value["default"]
+            try:
+                self.done[name] = self.compute(name, self.pending[name])
+            except _UnresolvedError as needed:
+                name = needed.args[0]
+            else:
+                del self.pending[name]
+                name = next(reversed(self.pending), wanted)
+        return self.done[wanted]
+
+    def compute(self, name: str, default: Node) -> Param:
         scope = Scope(self, {}, {})
-        self.pending.append(name)
         try:
             value = scope.evaluate(default)
         except SpecError as error:
@@ -142,16 +90,18 @@ class _Resolver(Mapping[str, Any]):
             used = sorted(self.done.keys() & scope.read, key=lambda n: (self.done[n].value != 0, n))
             behind = {n: self.done[n] for n in used}
             self.report.add(SpecError(*(blame(d, behind, self.chain) for d in error.diagnostics)))
-            value = BROKEN
-        self.pending.pop()
-        inputs = [self.done[used].inputs for used in scope.read if used in self.done]
-        return Param(value, node, frozenset(scope.read).union(*inputs))
+            return Param(BROKEN, self.nodes[name])
+        self.depths[name] = 1 + max((self.depths.get(n, 0) for n in scope.read), default=0)
+        if self.depths[name] > limits.DEFAULTS_DEPTH:
+            message = f"`{name}` ends a chain of more than {limits.DEFAULTS_DEPTH} defaults"
+            self.report.error("limit", default.span, message, "give one of them a literal value")
+            return Param(BROKEN, self.nodes[name])
+        inputs = [self.done[used].inputs for used in scope.read]
+        return Param(value, self.nodes[name], frozenset(scope.read).union(*inputs))
 
 
 def resolve_params(
     nodes: Mapping[str, Node], chain: Sequence[Source], report: Report
 ) -> dict[str, Param]:
     resolver = _Resolver(nodes, chain, report)
-    for name in nodes:
-        resolver[name]
-    return {name: resolver.done[name] for name in nodes}
+    return {name: resolver.resolve(name) for name in nodes}

@@ -1,6 +1,5 @@
 """Loads a spec: follows `extends`, merges the files, and applies overrides."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,22 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.errors import InputError, suggest
-from mpkspec.files import read_text, shipped
+from mpkspec.files import expand_home, holds, read_text, shipped
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, already_reported, spec_error
 from mpkspec.schema.document import FORMAT_VERSION, ConfigRules, Document, WeightRules
 from mpkspec.schema.evaluate import Function
 from mpkspec.schema.expression import check_name, parse_expression
-from mpkspec.schema.params import Param, override, parse_override, resolve_params, unknown_param
+from mpkspec.schema.overrides import Overrides as Overrides
+from mpkspec.schema.overrides import ParamMerger, override_texts
+from mpkspec.schema.params import Param, resolve_params
 from mpkspec.schema.source import Source, Span
-from mpkspec.schema.steps import Steps, Unreadable, Use, every_step, parse_steps
+from mpkspec.schema.steps import Steps, Unreadable, every_step, parse_steps
+from mpkspec.schema.uses import Uses, check_used, function_name
 from mpkspec.schema.validation import describe, validate
 from mpkspec.schema.yaml_tree import BROKEN, Node, parse_yaml
 
 CONTEXT_PARAM = "max_position_embeddings"
 
 Reference = str | Path | tuple[Source, ...]  # a name, a file, or a whole chain as a trace keeps it
-Overrides = Mapping[str, Any] | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Spec:
     model_type: str | None
     checkpoint: Path | str | None
     params: Mapping[str, Param]
+    defaults: Mapping[str, Node]  # the family's params, which a config.json may leave out
     functions: Mapping[str, Function | None]
     blocks: Mapping[str, Steps]
     model: Steps
@@ -59,11 +61,8 @@ def shipped_specs() -> dict[str, Path]:
 
 def _open(reference: str, beside: Path, extender: Path | None = None) -> Source:
     """A file wins over a shipped spec of the same name, unless it is the one that extends it."""
-    path, names = beside / Path(reference).expanduser(), shipped_specs()
-    try:
-        is_file = path.exists() and not path.is_dir()
-    except OSError:
-        is_file = False
+    path, names = beside / expand_home(reference), shipped_specs()
+    is_file = holds(path.exists) and not path.is_dir()
     if is_file and not (reference in names and path == extender):
         name = path.name if path.resolve().is_relative_to(shipped("specs").resolve()) else str(path)
         return Source(name, read_text(path, limits.SPEC_BYTES), path)
@@ -118,37 +117,30 @@ def _read_chain(reference: str, report: Report) -> list[Node]:
     return chain
 
 
-def _words(node: Node) -> set[str]:
-    if isinstance(node.value, dict | list):
-        return {word for item in node.children for word in _words(item)}
-    return set(re.findall(r"\w+", node.span.text if node.value is BROKEN else str(node.value)))
-
-
-def _merge_params(chain: list[Node], overrides: Sequence[str], report: Report) -> dict[str, Node]:
-    users = [node for root in chain for key, node in root.value.items() if key != "config"]
-    used = {CONTEXT_PARAM}.union(*map(_words, users))
-    params: dict[str, Node] = {}
+def _merge_params(
+    chain: list[Node], overrides: Sequence[str], uses: Uses, report: Report
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """The spec's params, and the family's: those of the nearest file that gives a `model_type`."""
+    rules = [root.entries("config").get("aliases") for root in reversed(chain)]
+    named = [rule.value for rule in rules if rule and isinstance(rule.value, dict)]
+    aliases = {key: str(target.plain()) for rule in named for key, target in rule.items()}
+    merger = ParamMerger({CONTEXT_PARAM, *uses.names}, aliases, report)
+    defaults: dict[str, Node] = {}
     for root in reversed(chain):
-        inherited = dict(params)
-        for name, node in root.entries("params").items():
-            with report.catching():
-                check_name(name, node.key_span, "param")
-                # Overriding a param that does not exist would otherwise do nothing, silently.
-                if root.get("extends") and name not in inherited and name not in used:
-                    raise unknown_param(name, node.key_span, inherited)
-                params[name] = override(name, params.get(name), node, report)
+        merger.add_file(root)
+        if root.get("model_type"):
+            defaults = dict(merger.nodes)
     for text in overrides:
         with report.catching():
-            name, node = parse_override(Source("--set", text), params, report)
-            params[name] = override(name, params[name], node, report)
-    return params
+            merger.add_override(text)
+    return merger.nodes, defaults
 
 
-def _merge_functions(chain: list[Node], report: Report) -> dict[str, Function | None]:
+def _merge_functions(chain: list[Node], uses: Uses, report: Report) -> dict[str, Function | None]:
     functions: dict[str, Function | None] = {}
     for root in reversed(chain):
         for signature, body in root.entries("functions").items():
-            name = signature.partition("(")[0].strip()
+            name = function_name(signature)
             functions[name] = None
             with report.catching():
                 match = re.fullmatch(r"[^()]*\(([^()]*)\)", signature)
@@ -160,20 +152,17 @@ def _merge_functions(chain: list[Node], report: Report) -> dict[str, Function | 
                     check_name(word, body.key_span, "function or argument")
                 parse_expression(str(body.value), body.span)
                 functions[name] = Function(arguments, body)
+    faulty = {name for name, function in functions.items() if function is None}
+    check_used(chain, "function", uses.functions | faulty, report)
     return functions
 
 
-def _merge_blocks(chain: list[Node], model: Steps, report: Report) -> dict[str, Steps]:
-    nodes = [(root, *entry) for root in reversed(chain) for entry in root.entries("blocks").items()]
-    blocks = {name: parse_steps(node, report) for _, name, node in nodes}
+def _merge_blocks(chain: list[Node], model: Steps, uses: Uses, report: Report) -> dict[str, Steps]:
+    nodes = [entry for root in reversed(chain) for entry in root.entries("blocks").items()]
+    blocks = {name: parse_steps(node, report) for name, node in nodes}
     steps = [step for body in (model, *blocks.values()) for step in every_step(body)]
-    used = {step.block for step in steps if isinstance(step, Use)}
-    inherited = {name for root, name, _ in nodes if root is not chain[0]}
-    if chain[1:] and not any(isinstance(step, Unreadable) for step in steps):
-        for name, node in chain[0].entries("blocks").items():
-            if name not in used | inherited:
-                message = f"nothing uses the block `{name}`, and it replaces none"
-                report.error("unused", node.key_span, message, suggest(name, inherited, "blocks"))
+    if not any(isinstance(step, Unreadable) for step in steps):
+        check_used(chain, "block", uses.blocks, report)
     return blocks
 
 
@@ -194,8 +183,8 @@ def _checkpoint(node: Node | None) -> Path | str | None:
     """A folder beside the file that names it, or else the text: a Hub id or `random`."""
     if node is None or not isinstance(node.value, str) or node.span.source.path is None:
         return None
-    path = node.span.source.path.parent / Path(node.value).expanduser()
-    is_path = node.value.startswith((".", "/", "~")) or (len(node.value) < 200 and path.exists())
+    path = node.span.source.path.parent / expand_home(node.value)
+    is_path = node.value.startswith((".", "/", "~")) or holds(path.exists)
     return path if is_path else node.value
 
 
@@ -210,10 +199,7 @@ def _check_context(params: Mapping[str, Param], report: Report) -> None:
 
 def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spec:
     """Reports what it can and carries on, so the result is sound only if `report` stays empty."""
-    if isinstance(overrides, Mapping):
-        overrides = [
-            f"{name}={json.dumps(value, default=str)}" for name, value in overrides.items()
-        ]
+    texts = override_texts(overrides)
     chain: list[Node] = []
     with report.catching():
         if isinstance(reference, tuple):
@@ -230,18 +216,21 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
     assert model_node is not None
     model = parse_steps(model_node, report)
     sources = tuple(root.span.source for root in chain)
-    params = resolve_params(_merge_params(chain, overrides, report), sources, report)
+    uses = Uses(chain)
+    nodes, defaults = _merge_params(chain, texts, uses, report)
+    params = resolve_params(nodes, sources, report)
     _check_context(params, report)
     model_type = _last_given(chain, "model_type")
     return Spec(
         name=Path(chain[0].span.source.name).stem,
         sources=sources,
-        overrides=tuple(overrides),
+        overrides=texts,
         model_type=model_type.value if model_type else None,
         checkpoint=_checkpoint(_last_given(chain, "checkpoint")),
         params=params,
-        functions=_merge_functions(chain, report),
-        blocks=_merge_blocks(chain, model, report),
+        defaults=defaults,
+        functions=_merge_functions(chain, uses, report),
+        blocks=_merge_blocks(chain, model, uses, report),
         model=model,
         model_span=model_node.key_span,
         ties=tuple(tie for root in reversed(chain) if (tie := root.entries("weights").get("tie"))),

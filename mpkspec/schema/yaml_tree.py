@@ -5,6 +5,7 @@ and a duplicate key wins silently.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _OTHER_BASE = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(rf"[-+]?(?:\.{_DIGITS}|{_DIGITS}(?:\.(?:{_DIGITS})?)?)(?:[eE][-+]?[0-9]+)?")
+_ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u205f\u3000]"  # as text pasted from a web page has
 
 
 class Broken:
@@ -90,6 +92,13 @@ def _open_brackets(node: Node) -> int:
     return node.value.count("(") - node.value.count(")")
 
 
+def _odd_space(source: Source, at: int) -> SpecError:
+    character = source.text[at]
+    name = f"{unicodedata.name(character).lower()} (U+{ord(character):04X})"
+    message = f"this is a {name}, which YAML does not take for a space"
+    return spec_error("yaml", Span(source, at, at + 1), message, "type an ordinary space")
+
+
 class _Reader:
     def __init__(self, source: Source, report: Report) -> None:
         self.source, self.report = source, report
@@ -137,13 +146,25 @@ class _Reader:
         count_before, deepest_before, self.deepest = self.count, self.deepest, depth
         self.admit(event, 1, depth)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(event.value if event.style else _scalar(event.value), self.span(event))
+            node = self.scalar(event)
         else:
             node = self.collection(event, depth)
         if event.anchor:
             self.anchors[event.anchor] = (node, self.count - count_before, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)
         return node
+
+    def scalar(self, event: Any) -> Node:
+        span = self.span(event)
+        if not event.style:
+            if odd := re.search(_ODD_SPACE, span.text):
+                raise _odd_space(self.source, span.start + odd.start())
+            return Node(_scalar(event.value), span)
+        try:  # JSON spells a character beyond U+FFFF as two escapes
+            return Node(event.value.encode("utf-16", "surrogatepass").decode("utf-16"), span)
+        except UnicodeDecodeError:
+            message = "this escape is half of a surrogate pair, which is not a character"
+            raise spec_error("yaml", span, message, "write the character itself") from None
 
     def collection(self, start: Any, depth: int) -> Node:
         items = []
@@ -201,6 +222,8 @@ def _syntax_error(source: Source, error: yaml.YAMLError) -> SpecError:
     span = Span(source, error.problem_mark.index, error.problem_mark.index + 1)
     if span.text == "\t":
         return spec_error("yaml", span, "YAML does not allow a tab here", "use spaces")
+    if odd := re.search(rf"""(?m)^[^#'"\n]*?{_ODD_SPACE}""", source.text[: span.end]):
+        return _odd_space(source, odd.end() - 1)
     notes, help = [], "check the indentation, and that brackets and quotes are closed"
     if error.context_mark and error.context_mark.line != error.problem_mark.line:
         at = error.context_mark.index

@@ -22,7 +22,7 @@ config:
     rope_scaling.type: rope_parameters.rope_type
     rope_parameters.type: rope_parameters.rope_type
     rope_theta: rope_parameters.rope_theta
-  require: {rope_interleaved: false}
+  require: {rope_interleaved: false, sliding_window: null, partial_rotary_factor: 1, rope_parameters.partial_rotary_factor: 1, rope_parameters.rope_type: [default, llama3]}
 functions:
   act(t): activation(hidden_act, t)
 weights:

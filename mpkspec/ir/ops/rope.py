@@ -1,5 +1,5 @@
 import math
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -24,6 +24,14 @@ class Frequencies(Section):
         1, gt=0, description="llama3: the context over which turns are counted."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        """Mappings merge under `extends`, so null is the only way to take scaling back."""
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in _LLAMA3_KEYS}
+
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:
         given = [key for key in _LLAMA3_KEYS if key in self.model_fields_set]
@@ -32,6 +40,10 @@ class Frequencies(Section):
                 raise ValueError(f"llama3 scaling also needs {', '.join(missing)}")
             if self.high_freq_factor <= self.low_freq_factor:
                 raise ValueError("high_freq_factor must be above low_freq_factor")
+        elif given:
+            raise ValueError(
+                f"only `rope_type: llama3` reads {', '.join(given)}; set that, or make each null"
+            )
         return self
 
     def radians_per_token(self, head_dim: int) -> Array:
