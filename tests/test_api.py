@@ -5,6 +5,7 @@ import pytest
 
 import mpkspec
 from mpkspec import InputError, RunError
+from tests.test_language import END, START
 
 
 def test_the_public_names_exist():
@@ -78,3 +79,30 @@ def test_a_callback_cannot_reenter_and_leaves_the_model_usable(tiny):
     with pytest.raises(RunError, match="callback"):
         tiny.generate([1], 3, on_text=tiny.logits)
     assert tiny.generate([1], 3).token_ids == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "context"),
+    [(None, 2048), ("max_position_embeddings=9", 9), ({"max_position_embeddings": 9}, 9)],
+)
+def test_the_forms_of_overrides(tiny_spec, overrides, context):
+    with mpkspec.load(tiny_spec, device="cpu", overrides=overrides) as model:
+        assert model.max_context == context
+
+
+@pytest.mark.parametrize("overrides", [7, [("hidden_size", 8)]])
+def test_overrides_of_another_type(tiny_spec, overrides):
+    with pytest.raises(InputError, match="NAME=VALUE"):
+        mpkspec.load(tiny_spec, device="cpu", overrides=overrides)
+
+
+@pytest.mark.parametrize(("assigned", "warned"), [("X", True), ("x", False)])
+def test_weights_that_have_no_effect_are_pointed_out(spec_file, caplog, assigned, warned):
+    steps = f"""\
+  - out: {{op: linear, in: x, weight: w, size: 8}}
+  - {assigned}: x + out
+  - harmless: x * 2
+"""
+    mpkspec.load(spec_file(START + steps + END), device="cpu").close()
+    assert ("nothing reads `X`" in caplog.text) == warned
+    assert "harmless" not in caplog.text and "`out`" not in caplog.text

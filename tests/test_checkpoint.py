@@ -100,6 +100,52 @@ def test_a_truncated_file(folder, kept):
         logits_of(folder)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_clone_made_without_git_lfs(folder, name):
+    (folder / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        logits_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [("1" * 5000, "too many digits"), ('{"a":' * 600 + "1" + "}" * 600, "nested too deeply")],
+    ids=["digits", "nesting"],
+)
+def test_a_config_beyond_what_python_reads(folder, value, words):
+    (folder / "config.json").write_text(f'{{"rope_parameters": {value}}}')
+    with pytest.raises(InputError, match=words):
+        logits_of(folder)
+
+
+def test_another_model_type_runs_only_if_its_tensors_fit(folder, caplog):
+    edit_json(folder / "config.json", model_type="mistral", sliding_window=None)
+    logits_of(folder)
+    assert '"mistral" in the checkpoint' in caplog.text
+    edit_json(folder / "config.json", model_type="bert")
+    edit_tensors(folder, lambda t: t.update({"pooler.weight": t.pop("lm_head.weight")}))
+    with pytest.raises(InputError, match='model_type is "bert"'):
+        logits_of(folder)
+
+
+def test_a_tie_that_ignores_a_different_tensor_is_pointed_out(folder, caplog):
+    (folder / "tied.yaml").write_text("extends: model.yaml\nparams: {tie_word_embeddings: true}")
+    logits_of(folder, "tied.yaml")
+    assert "ties `lm_head.weight`" in caplog.text
+    caplog.clear()
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
+    logits_of(folder, "tied.yaml")
+    assert "ties `lm_head.weight`" not in caplog.text
+
+
+def test_text_is_checked_before_the_weights_are_opened(folder, cli):
+    (folder / "model.safetensors").unlink()
+    status, _, errors = cli(
+        "run", folder / "model.yaml", "--weights", folder, "--device", "cpu", "--prompt", "a"
+    )
+    assert status == 2 and "no tokenizer.json" in errors
+
+
 @pytest.mark.parametrize("shard", ["gone.safetensors", "../outside.safetensors"])
 def test_an_index_that_lists_what_the_folder_lacks(folder, shard):
     (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")

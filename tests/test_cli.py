@@ -56,6 +56,9 @@ def test_json_has_a_line_for_each_prompt(cli, tiny_spec, tiny, tmp_path, name, c
         (["--weights", "./absent"], 2, "no folder"),
         (["--weights", "random:x"], 2, "seed"),
         (["--trace", "absent/t.mpktrace"], 2, "no folder"),
+        (["--weights", "~no-such-user/x"], 2, "no folder"),
+        (["--trace", "t" * 300], 2, "too long"),
+        (["--prompts", "p.json"], 2, "`.jsonl`"),
         (["--set", "hidden_size"], 2, "NAME=VALUE"),
         (["--max-context", 0], 2, "from 1 to"),
         (["--deadline", "nan"], 2, "deadline"),
@@ -66,6 +69,41 @@ def test_json_has_a_line_for_each_prompt(cli, tiny_spec, tiny, tmp_path, name, c
 def test_refusals(cli, tiny_spec, arguments, status, words):
     result = cli("run", tiny_spec, *arguments)
     assert result[:2] == (status, "") and words in result[2]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--prompt-ids", 301],
+        ["--prompt-ids", 1, "--chat"],
+        ["--prompt-ids", "1,2", "--max-new-tokens", 2047],
+        ["--prompt", "a", "--max-new-tokens", 2048],
+    ],
+)
+def test_ids_and_counts_are_checked_before_compiling(cli, tiny_spec, monkeypatch, arguments):
+    monkeypatch.setattr("mpkspec.runtime.model.open_executor", pytest.fail)
+    assert cli("run", tiny_spec, *arguments)[0] == 2
+
+
+def test_a_json_line_with_an_extra_key(cli, tiny_spec, spec_file):
+    prompts = spec_file('{"prompt": "a", "id": 1}', "p.jsonl")
+    assert "p.jsonl:1: unknown key `id`" in cli("run", tiny_spec, "--prompts", prompts)[2]
+
+
+def test_a_home_folder_that_does_not_exist(cli, tiny_spec, spec_file):
+    assert cli("check", "~no-such-user/x")[0] == 2
+    path = spec_file(f"extends: {tiny_spec.name}\ncheckpoint: ~no-such-user/x")
+    status, _, errors = cli("run", path)
+    assert status == 2 and "no folder" in errors
+
+
+def test_a_trace_folder_that_cannot_be_written_to(cli, tiny_spec, tmp_path, monkeypatch):
+    def deny(path):  # permissions would not stop root
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("pathlib.Path.touch", deny)
+    status, output, errors = cli("run", tiny_spec, "--trace", tmp_path / "t.mpktrace")
+    assert (status, output) == (2, "") and "Permission denied" in errors
 
 
 def test_check(cli):

@@ -6,8 +6,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from mpkspec import InputError
+from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.repository import Folder
 from mpkspec.checkpoint.text import CheckpointTokenizer, TextStream
+from mpkspec.runtime.requests import Requests
 
 BOS, EOS = 256, 257
 
@@ -51,6 +53,29 @@ def test_a_template_in_its_own_file_wins(codec, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("new")
     chat = codec("old")
     assert chat.decode(chat.encode("", chat=True)) == "new"
+
+
+def test_generation_marks_pass_their_text_through(codec):
+    chat = codec("a{% generation %}{{ messages[0].content }}{% endgeneration %}c")
+    assert chat.decode(chat.encode("b", chat=True)) == "abc"
+
+
+def test_special_tokens_that_only_the_older_file_names(codec, tmp_path):
+    older = {"pad_token": {"content": "</s>"}, "bos_token": "</s>"}
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
+    assert codec("{{ bos_token }}{{ pad_token }}").encode("", chat=True) == [BOS, EOS]
+
+
+@pytest.mark.parametrize("longest", [4, 10**6])
+def test_a_huge_prompt_is_refused_without_tokenising_it_all(codec, longest):
+    tokenizer, lengths = codec(), []
+    encode, tokenizer._longest_token = tokenizer.encode, longest
+    tokenizer.encode = lambda text, chat: lengths.append(len(text)) or encode(text, chat)
+    requests = Requests(258, 100, Checkpoint("name", pytest.fail, tokenizer))
+    with pytest.raises(InputError, match="1,000,000 characters, beyond the context of 100"):
+        requests.token_ids("a" * 10**6, chat=False)
+    assert sum(lengths) < 2000
+    assert len(requests.token_ids("</s>" * 99, chat=False)) == 100
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,21 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from mpkspec.checkpoint.random_weights import RandomWeights
-from mpkspec.checkpoint.repository import open_repository
+from mpkspec.checkpoint.repository import Repository, open_repository, refuse_lfs_pointer
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.text import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
 from mpkspec.files import read_text
 from mpkspec.ir.graph import Graph
-from mpkspec.schema.hf_config import disagreements
+from mpkspec.schema.hf_config import disagreements, foreign_type
 from mpkspec.schema.spec import Spec
 
 _TOKENIZER_BYTES = 200_000_000
@@ -25,9 +27,14 @@ log = logging.getLogger("mpkspec")
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    weights: Weights
+    open_weights: Callable[[], Weights]
     codec: Codec
     stop_tokens: frozenset[int] = frozenset()
+
+    @cached_property
+    def weights(self) -> Weights:
+        """Downloaded when first asked for, so that a prompt can be checked before."""
+        return self.open_weights()
 
 
 def _end_tokens(settings: dict[str, Any]) -> list[int]:
@@ -40,7 +47,15 @@ def _random(reference: str, graph: Graph, why: str) -> Checkpoint:
         raise InputError(f"`{reference}` has no valid seed; write `random` or `random:7`")
     seed = int(match[1] or 0)
     log.warning("%susing random weights (seed %d), so the output is token ids", why, seed)
-    return Checkpoint(reference, RandomWeights(seed), ByteStandIn(graph.vocabulary))
+    return Checkpoint(reference, partial(RandomWeights, seed), ByteStandIn(graph.vocabulary))
+
+
+def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: Graph) -> Weights:
+    shards = repository.shards()
+    try:
+        return StoredWeights(shards, graph, spec.weights)
+    except InputError as error:
+        raise InputError(f"{foreign_type(spec, config)}{error}") from None
 
 
 def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> Checkpoint:
@@ -54,10 +69,12 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
     config = repository.json("config.json")
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
-    weights = StoredWeights(repository.shards(), graph, spec.weights)
     codec: Codec = NoTokenizer(repository.name)
-    if path := repository.find("tokenizer.json"):
+    if path := repository.find_optional("tokenizer.json"):
+        refuse_lfs_pointer(path)
         codec = CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
     stops = {*_end_tokens(config), *_end_tokens(repository.json("generation_config.json"))}
     known = frozenset(t for t in (*stops, *codec.stop_tokens) if 0 <= t < graph.vocabulary)
-    return Checkpoint(repository.name, weights, codec, known)
+    return Checkpoint(
+        repository.name, partial(_stored, repository, config, spec, graph), codec, known
+    )

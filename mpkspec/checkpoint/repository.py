@@ -1,14 +1,24 @@
 """The files of a checkpoint, whether in a folder or on the Hugging Face Hub."""
 
+import logging
 import re
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mpkspec.errors import InputError, RunError
-from mpkspec.files import read_json_object
+from mpkspec.files import expand_home, holds, read_json_object
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+
+log = logging.getLogger("mpkspec")
+
+
+class _UnreachableError(RunError):
+    """A file is not in the cache, and the Hub cannot be asked whether there is one."""
 
 
 class Repository(ABC):
@@ -18,16 +28,30 @@ class Repository(ABC):
     @abstractmethod
     def find(self, filename: str) -> Path | None: ...
 
+    def find_optional(self, filename: str) -> Path | None:
+        """For a file that a checkpoint can do without."""
+        return self.find(filename)
+
     def json(self, filename: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        path = self.find(filename)
+        path = self.find_optional(filename)
         return read_json_object(path) if path else {}
 
     def shards(self) -> list[Path]:
-        if single := self.find(_WEIGHTS):
-            return [single]
-        if not (index := self.find(_INDEX)):
-            return self.unlisted_shards()
+        try:
+            if single := self.find(_WEIGHTS):
+                return [single]
+        except _UnreachableError:
+            index = None
+            with suppress(_UnreachableError):
+                index = self.find(_INDEX)
+            if index is None:
+                raise
+        else:
+            index = self.find(_INDEX)
+        return self._listed_shards(index) if index else self.unlisted_shards()
+
+    def _listed_shards(self, index: Path) -> list[Path]:
         weight_map = read_json_object(index).get("weight_map")
         if not isinstance(weight_map, dict) or not weight_map:
             raise InputError(f"{index} has no `weight_map`")
@@ -51,7 +75,7 @@ class Folder(Repository):
         self.path = path
 
     def find(self, filename: str) -> Path | None:
-        return path if (path := self.path / filename).is_file() else None
+        return path if holds((path := self.path / filename).is_file) else None
 
     def unlisted_shards(self) -> list[Path]:
         return sorted(self.path.glob("[!.]*.safetensors")) or super().unlisted_shards()
@@ -63,12 +87,43 @@ class Hub(Repository):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._commit: str | None = None
+        self._answered = False  # the Hub has, as against the cache
 
     def find(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download  # slow to import
+        from huggingface_hub import try_to_load_from_cache  # slow to import
+
+        cached = None
+        with suppress(OSError, ValueError):  # the download says what is wrong
+            cached = try_to_load_from_cache(self.name, filename, revision=self._commit)
+        # Anything but a path or None marks a file that the commit is known to lack.
+        if self._commit and cached is not None and not isinstance(cached, str):
+            return None
+        path = self._download(filename)
+        self._answered |= cached is None
+        if path and not self._commit:
+            self._commit = path.parent.name
+        return path
+
+    def find_optional(self, filename: str) -> Path | None:
+        """Offline, an earlier download is taken to be whole, though nothing can show that it is."""
+        try:
+            return self.find(filename)
+        except _UnreachableError:
+            if self._answered or not self._commit:
+                raise
+        log.warning(
+            "%s of %s is not in the cache, and the Hub cannot be asked whether there is one: "
+            "going on without it, so stop tokens or text may be wrong",
+            filename,
+            self.name,
+        )
+        return None
+
+    def _download(self, filename: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
 
         try:
-            path = Path(hf_hub_download(self.name, filename, revision=self._commit))
+            return Path(hf_hub_download(self.name, filename, revision=self._commit))
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name} is gated: accept its licence at https://huggingface.co/{self.name} "
@@ -80,26 +135,34 @@ class Hub(Repository):
                 "check the name, run `hf auth login`, or try `--weights random`"
             ) from None
         except errors.LocalEntryNotFoundError as error:
-            if self._commit and not filename.endswith(".safetensors"):
-                return None  # offline, with an earlier download that had no such file
-            raise self._failure(filename, error.__cause__ or error) from None
+            response = getattr(error.__cause__, "response", None)
+            if self._commit and getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
+                return None  # a mirror's 404 lacks the header by which the library knows one
+            raise _UnreachableError(self._failure(filename, error.__cause__ or error)) from None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the HTTP client, the disk and Xet each have their own types
-            raise self._failure(filename, error) from None
-        self._commit = self._commit or path.parent.name
-        return path
+            raise RunError(self._failure(filename, error)) from None
 
-    def _failure(self, filename: str, cause: BaseException) -> RunError:
+    def _failure(self, filename: str, cause: BaseException) -> str:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        return RunError(
+        return (
             f"cannot download {filename} of {self.name} ({reason}); "
             "give a folder with `--weights DIR`, or try `--weights random`"
         )
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(
+                f"{path} is only a Git LFS pointer; run `git lfs pull` in {path.parent}"
+            )
+
+
 def open_repository(reference: str | Path) -> Repository:
-    path = Path(reference).expanduser()
+    path = expand_home(reference)
     could_be_hub_id = isinstance(reference, str) and re.fullmatch(
         r"\w[\w.-]*(/[\w.-]+)?", reference
     )

@@ -1,6 +1,7 @@
 """Weights in safetensors files, matched against what a spec asks for."""
 
 import fnmatch
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from mpkspec.checkpoint.repository import refuse_lfs_pointer
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError, suggest
 from mpkspec.ir.graph import Graph
@@ -19,6 +21,9 @@ from mpkspec.schema.document import WeightRules
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PROBLEMS_SHOWN = 8
+_TIED_ROWS_COMPARED = 16
+
+log = logging.getLogger("mpkspec")
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,20 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(
             f"cannot read {path}, which may be cut short or damaged: {error}"
         ) from None
+
+
+def _read(entry: _Entry, first: int, last: int) -> Array:
+    # The file is mapped anew each time, so that pages once read do not stay in this process.
+    with _opened(entry.path) as file:
+        return np.asarray(file.get_slice(entry.name)[first:last])
+
+
+def _start_alike(one: _Entry, other: _Entry) -> bool:
+    if one.shape != other.shape or one.dtype not in _FLOATS:
+        return False
+    rows = min(_TIED_ROWS_COMPARED, one.shape[0])
+    starts = (_read(entry, 0, rows).astype(np.float32) for entry in (one, other))
+    return np.array_equal(next(starts), next(starts), equal_nan=True)
 
 
 def _renamed(name: str, rules: WeightRules) -> str:
@@ -77,8 +96,9 @@ class StoredWeights(Weights):
     def __init__(self, paths: Sequence[Path], graph: Graph, rules: WeightRules) -> None:
         self._entries: dict[str, _Entry] = {}
         for path in paths:
+            refuse_lfs_pointer(path)
             with _opened(path) as file:
-                for name in file.offset_keys():
+                for name in file.keys():  # noqa: SIM118  (it is not a mapping)
                     view = file.get_slice(name)
                     entry = _Entry(path, name, tuple(view.get_shape()), view.get_dtype())
                     if self._entries.setdefault(_renamed(name, rules), entry) is not entry:
@@ -90,9 +110,14 @@ class StoredWeights(Weights):
             if (more := len(problems) - _PROBLEMS_SHOWN) > 0:
                 problems[_PROBLEMS_SHOWN:] = [f"and {more} more"]
             raise InputError("\n  ".join([f"{paths[0].parent} does not fit the spec:", *problems]))
+        for tied, target in graph.ties.items():
+            ignored = self._entries.get(tied) if target in graph.tensors else None
+            if ignored and not _start_alike(ignored, self._entries[target]):
+                log.warning(
+                    "the spec ties `%s` to `%s`, so the stored one, which differs, is ignored",
+                    tied,
+                    target,
+                )
 
     def rows(self, tensor: Tensor, first: int, last: int) -> Array:
-        entry = self._entries[tensor.name]
-        # The file is mapped anew each time, so that pages once read do not stay in this process.
-        with _opened(entry.path) as file:
-            return np.asarray(file.get_slice(entry.name)[first:last])
+        return _read(self._entries[tensor.name], first, last)

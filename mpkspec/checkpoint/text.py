@@ -1,7 +1,9 @@
 """Text to token ids and back."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -16,6 +18,10 @@ _TEMPLATE_BYTES = 1_000_000
 
 class Codec(ABC):
     stop_tokens: tuple[int, ...] = ()
+
+    def most_characters(self, tokens: int) -> float:
+        """That so many tokens can stand for."""
+        return math.inf
 
     @abstractmethod
     def encode(self, text: str, chat: bool) -> list[int]: ...
@@ -43,12 +49,17 @@ class ByteStandIn(NoTokenizer):
     def __init__(self, vocabulary: int) -> None:
         self.vocabulary = vocabulary
 
+    def most_characters(self, tokens: int) -> float:
+        return tokens
+
     def encode(self, text: str, chat: bool) -> list[int]:
         return [byte % self.vocabulary for byte in text.encode()]
 
 
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    given = {name: settings.get(name) for name in _SPECIAL_TOKENS}
+    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in given.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
 class CheckpointTokenizer(Codec):
@@ -61,13 +72,23 @@ class CheckpointTokenizer(Codec):
         self._tokenizer.no_padding()
         self._repository = repository
         self._settings = repository.json("tokenizer_config.json")
-        named = {name: _content(self._settings.get(name)) for name in _SPECIAL_TOKENS}
-        self._special = {name: token for name, token in named.items() if isinstance(token, str)}
+        self._special = _special_tokens(self._settings)
+        if len(self._special) < len(_SPECIAL_TOKENS):
+            older = _special_tokens(repository.json("special_tokens_map.json"))
+            self._special = older | self._special
         if (eos := self._tokenizer.token_to_id(self._special.get("eos_token", ""))) is not None:
             self.stop_tokens = (eos,)
 
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()), default=1)
+
+    def most_characters(self, tokens: int) -> float:
+        return tokens * self._longest_token
+
+    @cached_property
     def _template(self) -> str:
-        if path := self._repository.find("chat_template.jinja"):
+        if path := self._repository.find_optional("chat_template.jinja"):
             return read_text(path, _TEMPLATE_BYTES)
         template = self._settings.get("chat_template")
         if isinstance(template, list):
@@ -81,7 +102,7 @@ class CheckpointTokenizer(Codec):
         if chat:
             from mpkspec.checkpoint.chat import render_chat  # jinja2 is slow to import
 
-            text = render_chat(self._template(), [{"role": "user", "content": text}], self._special)
+            text = render_chat(self._template, [{"role": "user", "content": text}], self._special)
         # A template writes its own BOS.
         return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
 

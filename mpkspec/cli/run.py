@@ -81,19 +81,22 @@ def run(
     overrides: common.SetOption = None,
 ) -> None:
     """Generates text, greedily."""
-    from mpkspec.runtime.model import load
+    from mpkspec.lower.pipeline import lower
+    from mpkspec.runtime.model import load_lowered
 
     given = _gather_prompts(prompt, prompt_ids, prompts)
     if trace:
         check_writable(trace)
-    with load(
-        spec,
+    with load_lowered(
+        lower(spec, overrides),
         weights,
         device,
-        max_context=max_context,
-        overrides=overrides or (),
-        sms=sms,
-        deadline_s=deadline,
+        max_context,
+        sms,
+        deadline,
+        prompts=given or [_DEFAULT_PROMPT],
+        new_tokens=max_new_tokens,
+        chat=chat,
     ) as model:
         if not given:
             tell(f'no prompt was given, so using "{_DEFAULT_PROMPT}"')

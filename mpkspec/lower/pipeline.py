@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mpkspec.ir.expr import reads, walk
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import MAX_ROWS
 from mpkspec.ir.program import Plan, Program, StepKind
+from mpkspec.ir.values import Tensor, Value
 from mpkspec.lower.elaborate import elaborate
 from mpkspec.lower.fuse import drop_unused, fuse
 from mpkspec.lower.link import link
@@ -31,6 +33,21 @@ class Lowered:
 
     def program(self, kind: StepKind) -> Program:
         return verify(link(tile(self.plan, kind)))
+
+    def steps_that_waste_weights(self) -> list[str]:
+        """Those that nothing reads, where they or the steps dropped with them have weights."""
+        kept = self.plan.graph.source.definitions
+        weighted: dict[Value, None] = {}
+        read: set[Value] = set()
+        for value, root in self.graph.definitions.items():
+            if value not in kept:
+                read.update(sources := list(reads(root)))
+                fields = (field for node in walk(root) for field in node.fields)
+                has_own = any(isinstance(f, Tensor) and f.data is None for f in fields)
+                if has_own or any(source in weighted for source in sources):
+                    weighted[value] = None
+        ends = (f"`{value.name}` ({value.origin.span})" for value in weighted if value not in read)
+        return list(dict.fromkeys(ends))
 
 
 def lower(reference: Reference, overrides: Overrides = ()) -> Lowered:

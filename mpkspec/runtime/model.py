@@ -19,7 +19,7 @@ from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.runtime.devices import open_executor
 from mpkspec.runtime.executor import Executor, Request
-from mpkspec.runtime.requests import Prompt, Requests, check_count, is_one_prompt
+from mpkspec.runtime.requests import Bounds, Prompt, Requests, check_count, is_one_prompt
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
 from mpkspec.trace.file import save_trace
@@ -48,7 +48,7 @@ class Model:
         self, lowered: Lowered, executor: Executor, checkpoint: Checkpoint, max_context: int
     ) -> None:
         self._lowered, self._executor, self._checkpoint = lowered, executor, checkpoint
-        self._requests = Requests(checkpoint, lowered.graph.vocabulary, max_context)
+        self._requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
         self._lock, self._in_call = threading.RLock(), False
         self._close = weakref.finalize(self, executor.close)
         self._close.atexit = False
@@ -202,8 +202,8 @@ def load(
     """Compiles a spec, given as a path or a shipped name, and loads its weights.
 
     `weights` is a folder, a Hub id, `random` or `random:SEED`; the default is the spec's
-    `checkpoint`. `device` is `auto`, `cuda` or `cpu`. `overrides` maps params to values. `sms`
-    limits the SMs used, and `deadline_s` any one wait inside the kernel.
+    `checkpoint`. `device` is `auto`, `cuda` or `cpu`. `overrides` maps params to values, or is
+    `NAME=VALUE` texts. `sms` limits the SMs used, and `deadline_s` any one wait inside the kernel.
     """
     lowered = lower(Path(spec) if isinstance(spec, PathLike) else spec, overrides)
     return load_lowered(lowered, weights, device, max_context, sms, deadline_s)
@@ -216,7 +216,12 @@ def load_lowered(
     max_context: int | None = None,
     sms: int | None = None,
     deadline_s: float = limits.DEADLINE_S,
+    *,
+    prompts: Sequence[Prompt] = (),
+    new_tokens: int | None = None,
+    chat: bool = False,
 ) -> Model:
+    """The last three describe a call to come, to be refused before the slow work if it is wrong."""
     trained = lowered.spec.context
     max_context = (
         trained if max_context is None else check_count("the context", max_context, limits.SIZE)
@@ -225,10 +230,16 @@ def load_lowered(
         log.warning(
             "a context of %d is beyond the spec's %s of %d", max_context, CONTEXT_PARAM, trained
         )
+    if unread := lowered.steps_that_waste_weights():
+        log.warning(
+            "nothing reads %s, so weights that lead to it have no effect", ", ".join(unread)
+        )
+    Bounds(lowered.graph.vocabulary, max_context).check(prompts, new_tokens, chat)
     executor = open_executor(lowered, device, sms, deadline_s)
     try:
         source = Path(weights) if isinstance(weights, PathLike) else weights
         checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
+        Requests(lowered.graph.vocabulary, max_context, checkpoint).make(prompts, new_tokens, chat)
         executor.load(checkpoint.weights)
     except BaseException:
         executor.close()

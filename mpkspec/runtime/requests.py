@@ -1,9 +1,9 @@
 """Checks prompts and counts, so that nothing wrong is ever launched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from mpkspec.runtime.executor import Request
 from mpkspec.schema import limits
 
 Prompt = str | Sequence[int]
+T = TypeVar("T")
 
 DEFAULT_NEW_TOKENS = 128
+_SAMPLED_CHARACTERS = 16  # for each token of the context; prose has about four
 
 
 def _is_whole(number: Any) -> bool:
@@ -40,25 +42,31 @@ def is_one_prompt(prompt: Any) -> bool:
     return not isinstance(_plain(items[0]), str | list | tuple | range)
 
 
+def _each(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
+    if new_tokens is not None:
+        check_count("the number of new tokens", new_tokens, limits.SIZE)
+    results = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            results.append(check(prompt))
+        except InputError as error:
+            if len(prompts) == 1:
+                raise
+            raise InputError(f"prompt {number}: {error}") from None
+    return results
+
+
 @dataclass(frozen=True)
-class Requests:
-    checkpoint: Checkpoint
+class Bounds:
+    """What can be checked without a checkpoint: ids and counts."""
+
     vocabulary: int
     max_context: int
 
-    def _encode(self, text: str, chat: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
-        return self.checkpoint.codec.encode(text, chat)
-
-    def token_ids(self, prompt: Any, chat: bool) -> Array:
-        if chat and not isinstance(prompt, str):
+    def _ids(self, prompt: Any, chat: bool = False) -> Array:
+        if chat:
             raise InputError("a chat prompt must be text, not token ids")
-        ids = self._encode(prompt, chat) if isinstance(prompt, str) else _plain(prompt)
+        ids = _plain(prompt)
         if not isinstance(ids, list | tuple | range):
             raise InputError(f"a prompt is text or a list of token ids, not {type(ids).__name__}")
         if not ids:
@@ -75,30 +83,68 @@ class Requests:
                 )
         return np.array(ids, np.int64)
 
-    def _request(
-        self, prompt: Any, new_tokens: int | None, chat: bool, ignore_eos: bool
-    ) -> Request:
-        ids = self.token_ids(prompt, chat)
+    def _new_tokens(self, ids: Array, asked: int | None) -> int:
         room = self.max_context - len(ids)
-        new_tokens = new_tokens or max(1, min(DEFAULT_NEW_TOKENS, room))
-        if new_tokens > room:
+        count = int(asked or max(1, min(DEFAULT_NEW_TOKENS, room)))
+        if count > room:
             raise InputError(
-                f"{len(ids):,} prompt tokens and {new_tokens:,} new ones are beyond the context of "
+                f"{len(ids):,} prompt tokens and {count:,} new ones are beyond the context of "
                 f"{self.max_context:,}; ask for fewer, or raise the context"
             )
-        return Request(ids, new_tokens, frozenset() if ignore_eos else self.checkpoint.stop_tokens)
+        return count
+
+    def check(self, prompts: Any, new_tokens: int | None, chat: bool) -> None:
+        def check_one(prompt: Any) -> None:
+            if not isinstance(prompt, str):
+                self._new_tokens(self._ids(prompt, chat), new_tokens)
+            elif new_tokens and new_tokens >= self.max_context:
+                raise InputError(
+                    f"a prompt and {new_tokens:,} new tokens are beyond the context of "
+                    f"{self.max_context:,}; ask for fewer, or raise the context"
+                )
+
+        _each(prompts, new_tokens, check_one)
+
+
+@dataclass(frozen=True)
+class Requests(Bounds):
+    checkpoint: Checkpoint
+
+    def _far_too_long(self, text: str) -> bool:
+        """Tokenising takes some 250 bytes of memory a character, so this avoids most of it."""
+        codec, sampled = self.checkpoint.codec, _SAMPLED_CHARACTERS * self.max_context
+        if len(text) <= sampled:
+            return False
+        if len(text) > codec.most_characters(self.max_context):
+            return True
+        return len(codec.encode(text[:sampled], chat=False)) > 2 * self.max_context
+
+    def _encode(self, text: str, chat: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
+        if self._far_too_long(text):
+            raise InputError(
+                f"the prompt has {len(text):,} characters, "
+                f"beyond the context of {self.max_context:,} tokens"
+            )
+        return self.checkpoint.codec.encode(text, chat)
+
+    def token_ids(self, prompt: Any, chat: bool) -> Array:
+        if isinstance(prompt, str):
+            return self._ids(self._encode(prompt, chat))
+        return self._ids(prompt, chat)
 
     def make(
-        self, prompts: Any, new_tokens: int | None, chat: bool, ignore_eos: bool
+        self, prompts: Any, new_tokens: int | None, chat: bool, ignore_eos: bool = False
     ) -> list[Request]:
-        if new_tokens is not None:
-            new_tokens = check_count("the number of new tokens", new_tokens, limits.SIZE)
-        requests = []
-        for number, prompt in enumerate(prompts, 1):
-            try:
-                requests.append(self._request(prompt, new_tokens, chat, ignore_eos))
-            except InputError as error:
-                if len(prompts) == 1:
-                    raise
-                raise InputError(f"prompt {number}: {error}") from None
-        return requests
+        stop_tokens = frozenset() if ignore_eos else self.checkpoint.stop_tokens
+
+        def request(prompt: Any) -> Request:
+            ids = self.token_ids(prompt, chat)
+            return Request(ids, self._new_tokens(ids, new_tokens), stop_tokens)
+
+        return _each(prompts, new_tokens, request)

@@ -23,8 +23,10 @@ def _json_prompt(line: str, place: str) -> str | list[int]:
         given = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{place}: bad JSON: {getattr(error, 'msg', error)}") from None
-    if isinstance(given, dict) and list(given) == ["prompt"]:
-        given = given["prompt"]
+    if isinstance(given, dict):
+        if extra := [key for key in given if key != "prompt"]:
+            raise InputError(f"{place}: unknown key `{extra[0][:40]}`; the only key is `prompt`")
+        given = given.get("prompt")
     if not isinstance(given, str | list):
         raise InputError(f'{place}: expected text, a list of token ids, or {{"prompt": ...}}')
     return given
@@ -32,6 +34,11 @@ def _json_prompt(line: str, place: str) -> str | list[int]:
 
 def read_prompts(path: Path) -> list[str | list[int]]:
     """One to a line, as text or, in a `.jsonl` file, as JSON. Blank lines are skipped."""
+    if path.suffix.lower() == ".json":
+        raise InputError(
+            f"{path} is named as JSON, but prompts go one to a line; "
+            "use a `.jsonl` file for JSON lines, or a `.txt` file for text"
+        )
     lines = [(n, s) for n, s in enumerate(read_text(path, _MOST_BYTES).split("\n"), 1) if s.strip()]
     if not lines:
         raise InputError(f"{path} holds no prompts")

@@ -1,0 +1,90 @@
+"""The Hub and its cache, when the network is down or fails part of the way."""
+
+import json
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from mpkspec import RunError
+from mpkspec.checkpoint.repository import Hub
+
+COMMIT = "a" * 40
+INDEX = "model.safetensors.index.json"
+SHARDED = {"config.json": {}, INDEX: {"weight_map": {"w": "1.safetensors"}}, "1.safetensors": {}}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Makes a Hub with a real cache folder. It fails for what is neither cached nor `served`."""
+    root = tmp_path / "models--owner--model"
+    snapshot, lacking = root / "snapshots" / COMMIT, root / ".no_exist" / COMMIT
+    for folder in (snapshot, lacking, root / "refs"):
+        folder.mkdir(parents=True)
+    (root / "refs" / "main").write_text(COMMIT)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+
+    def make(cached, known_absent=(), served=None):
+        def download(name, filename, revision):
+            if filename in (served or {}):
+                if served[filename] is None:
+                    raise EntryNotFoundError("404")
+                (snapshot / filename).write_text(json.dumps(served[filename]))
+            if not (snapshot / filename).exists():
+                raise LocalEntryNotFoundError("the network is down")
+            return str(snapshot / filename)
+
+        for filename, content in cached.items():
+            (snapshot / filename).write_text(json.dumps(content))
+        for filename in known_absent:
+            (lacking / filename).touch()
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        repository = Hub("owner/model")
+        repository.json("config.json")
+        return repository
+
+    return make
+
+
+@pytest.mark.parametrize("known_absent", [[], ["model.safetensors"]])
+def test_cached_shards_load_offline(hub, known_absent):
+    assert [path.name for path in hub(SHARDED, known_absent).shards()] == ["1.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("cached", "missing"),
+    [(["config.json"], "model.safetensors of"), (["config.json", INDEX], "1.safetensors of")],
+)
+def test_weights_that_are_not_cached_fail_offline(hub, cached, missing):
+    with pytest.raises(RunError, match=f"cannot download {missing}.*network is down"):
+        hub({name: SHARDED[name] for name in cached}).shards()
+
+
+def test_offline_only_a_file_that_may_exist_gets_a_warning(hub, caplog):
+    repository = hub(SHARDED, ["tokenizer.json"])
+    assert repository.find_optional("tokenizer.json") is None and not caplog.text
+    assert repository.json("generation_config.json") == {}
+    assert "generation_config.json of owner/model is not in the cache" in caplog.text
+
+
+@pytest.mark.parametrize("filename", ["generation_config.json", "tokenizer.json"])
+def test_a_download_that_fails_part_of_the_way(hub, filename):
+    repository = hub({}, served={"config.json": {}, "chat_template.jinja": None})
+    assert repository.find_optional("chat_template.jinja") is None
+    with pytest.raises(RunError, match=f"cannot download {filename}"):
+        repository.find_optional(filename)
+
+
+def test_only_a_404_from_a_mirror_means_that_there_is_no_such_file(hub, monkeypatch, caplog):
+    repository, cause = hub({}, served={"config.json": {}}), OSError("an HTTP error")
+
+    def fail(*args, **options):
+        raise LocalEntryNotFoundError("cannot locate the file") from cause
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    cause.response = SimpleNamespace(status_code=404)
+    assert repository.find_optional("tokenizer.json") is None and not caplog.text
+    cause.response = SimpleNamespace(status_code=503)
+    with pytest.raises(RunError, match="an HTTP error"):
+        repository.find_optional("tokenizer.json")
