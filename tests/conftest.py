@@ -25,7 +25,8 @@ def smollm2():
             SMOLLM2, allow_patterns=["*.json", "*.safetensors"]
         )
     except Exception as error:
-        pytest.skip(f"cannot download {SMOLLM2}: {error}")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up(f"cannot download {SMOLLM2}: {error}")
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,10 @@
 """The CPU accuracy gate."""
 
+import math
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
@@ -51,6 +54,52 @@ def test_unusual_steps_match_a_plain_evaluation(sms):
     with mpkspec.load(UNUSUAL, device="cpu", sms=sms, overrides=overrides) as model:
         for step in ("prefill", "decode"):
             assert reference.error(model.logits(tokens, step=step), expected) < GATE
+
+
+def _exact_gelu(x):
+    return x * math.erfc(-x / math.sqrt(2)) / 2
+
+
+def _tanh_gelu(x):
+    return x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _logits_from(spec_file, steps, inputs):
+    """Of steps that go from `x`, which holds the inputs, to `y`."""
+    size = len(inputs)
+    path = spec_file(
+        "checkpoint: .\nmodel:\n"
+        f"  - x: {{op: embed, in: tokens, weight: table, rows: {size}, size: {size}}}\n{steps}"
+        f"  - logits: {{op: linear, in: y, weight: same, size: {size}}}\n"
+    )
+    table = np.tile(np.array(inputs, np.float32), (size, 1))
+    tensors = {"table.weight": table, "same.weight": np.eye(size, dtype=np.float32)}
+    save_file(tensors, path.with_name("model.safetensors"))
+    with mpkspec.load(path, device="cpu") as model:
+        return [model.logits([0, 1], step=step)[-1] for step in ("prefill", "decode")]
+
+
+@pytest.mark.parametrize(
+    ("name", "gelu"),
+    [("gelu", _exact_gelu), ("gelu_new", _tanh_gelu), ("gelu_pytorch_tanh", _tanh_gelu)],
+)
+def test_gelu_of_large_numbers(spec_file, name, gelu):
+    inputs = [11, 15, 40, -11, -15, -40, 1, -2]
+    for logits in _logits_from(spec_file, f"  - y: {name}(x)\n", inputs):
+        np.testing.assert_allclose(logits, [gelu(x) for x in inputs], rtol=1e-6, atol=1e-6)
+
+
+def test_a_residual_beyond_float16(spec_file):
+    steps = """\
+  - x: x * 70
+  - n: {op: rms_norm, in: x, weight: null, eps: 1e-6}
+  - y: x + n * 1000
+"""
+    inputs = [1000, -1000, 1, 0.5]
+    x = np.array(inputs, np.float64) * 70
+    expected = x + x / np.sqrt(np.mean(x * x) + 1e-6) * 1000
+    for logits in _logits_from(spec_file, steps, inputs):
+        np.testing.assert_allclose(logits, expected, rtol=1e-6)
 
 
 def test_generation_follows_the_logits(tiny):
