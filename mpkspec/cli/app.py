@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mpkspec.cli import bench, inspect_spec, run
+from mpkspec.cli import bench, debug, inspect_spec, run
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import MpkspecError
 from mpkspec.version import __version__
@@ -19,7 +19,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, inspect_spec.check, inspect_spec.emit, bench.bench, inspect_spec.schema):
+for command in (
+    *(run.run, inspect_spec.check, inspect_spec.emit, debug.simulate, debug.view, debug.report),
+    *(debug.graph, bench.bench, inspect_spec.schema),
+):
     app.command()(command)
 
 
@@ -53,6 +56,9 @@ def main(arguments: list[str] | None = None) -> None:
     except MpkspecError as error:
         tell(error.report())
         sys.exit(error.exit_status)
+    except OSError as error:  # as when stdout is on a full disk
+        tell(f"error: {error}")
+        sys.exit(1)
     except MemoryError:
         tell("error: this machine ran out of memory")
         sys.exit(1)

@@ -158,6 +158,13 @@ class Events:
         starts = self._signal_start
         return self.signal_event[concatenated_ranges(starts[tasks], starts[tasks + 1])]
 
+    def latest_producers(self, ended: Array) -> Array:
+        """For each event, the producer that ended last."""
+        tasks, starts = self._by_event
+        times = ended[tasks]
+        is_last = times == np.repeat(np.maximum.reduceat(times, starts[:-1]), np.diff(starts))
+        return np.maximum.reduceat(np.where(is_last, tasks, 0), starts[:-1])
+
     def producers(self, event: int) -> Array:
         tasks, starts = self._by_event
         return tasks[starts[event] : starts[event + 1]]

@@ -73,6 +73,11 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
         "a task waits for a later one",
     )
 
+    awaited = np.isin(events.signal_event, events.wait[events.wait != 0])
+    has_successor = np.bincount(events.signal_task[awaited], minlength=count) > 0
+    closes = events.producers(0).tolist() == [count - 1]
+    yield closes and has_successor[:-1].all(), "the last task does not close the step"
+
     recorded = steps.position.size
     yield steps.position.shape == steps.rows.shape == (recorded,), "a step has no position"
     yield (
@@ -83,6 +88,8 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
     began, ready, ended = (steps.times[..., column] for column in (BEGAN, READY, ENDED))
     ordered = (began <= ready).all() and (ready <= ended).all()
     yield _within(steps.times, _LATEST_NS) and ordered, "a task's times are out of order"
+    queued = tasks.rank > 0
+    yield (began[:, queued] >= ended[:, tasks.before[queued]]).all(), "an SM runs two tasks at once"
 
     if hang := timeline.hang:
         known = all(wait.task < count and wait.event < len(counted) for wait in hang.waits)

@@ -1,9 +1,12 @@
 """What a trace holds. docs/trace-format.md describes the file."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from mpkspec.ir.cores.base import Mode
@@ -83,6 +86,19 @@ class Op(Part):
     def place(self) -> Place:
         return self.members[self.main].place
 
+    @property
+    def fold_key(self) -> Hashable:
+        """The same for an op in every layer."""
+        return self.name, self.place, self.members[self.main].callers
+
+    def streamed_bytes(self, context: float) -> float:
+        return self.unit_bytes + self.unit_bytes_per_token * context
+
+    def memory_bytes(self, context: float) -> float:
+        """For a unit. Heads that share a cache stream the same bytes, which leave memory once."""
+        sharers = max((r.share for r in self.regions if r.mode == "history"), default=1)
+        return self.unit_bytes + self.unit_bytes_per_token * context / sharers
+
 
 class Kind(Part):
     """A kind of step, with its kernel."""
@@ -132,13 +148,28 @@ class Manifest(Part):
     ops: Annotated[tuple[Op, ...], Field(min_length=1)]
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1)]
     hang: Hang | None = None
+    what_if: str = ""  # the changes that a simulation assumed
 
     @property
     def provenance(self) -> str:
         """Every view shows this."""
         if self.measured_on == "simulated":
-            return f"SIMULATED for {self.device}"
+            return f"SIMULATED for {self.device}" + (
+                f" with {self.what_if}" if self.what_if else ""
+            )
         return f"measured on {'a GPU, ' * (self.measured_on == 'gpu')}{self.device}"
+
+    @cached_property
+    def folds(self) -> dict[Hashable, Op]:
+        """The first op of each fold."""
+        firsts: dict[Hashable, Op] = {}
+        for op in self.ops:
+            firsts.setdefault(op.fold_key, op)
+        return firsts
+
+    def floor_ns(self, context: float) -> float | None:
+        size_bytes = self.floor_bytes + self.floor_bytes_per_token * context
+        return size_bytes / self.bytes_a_second * 1e9 if self.bytes_a_second else None
 
     def cite(self, place: Place) -> str:
         return f"{PurePath(self.sources[place.source].name).name}:{place.line}"
@@ -169,6 +200,19 @@ class Timeline:
 
     def op_of(self, task: int) -> Op:
         return self.manifest.ops[int(self.tasks.op[task])]
+
+    @cached_property
+    def fold(self) -> Array:
+        """For each task, its place among the manifest's folds."""
+        numbers = {key: number for number, key in enumerate(self.manifest.folds)}
+        return np.asarray(
+            np.array([numbers[op.fold_key] for op in self.manifest.ops])[self.tasks.op]
+        )
+
+    def memory_bytes(self, context: float) -> Array:
+        """For each task."""
+        of_unit = np.array([op.memory_bytes(context) for op in self.manifest.ops])
+        return np.asarray(of_unit[self.tasks.op] * (self.tasks.last - self.tasks.first))
 
     def describe(self, task: int) -> str:
         op = self.op_of(task)

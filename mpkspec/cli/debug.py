@@ -1,0 +1,157 @@
+"""The debugger's commands: `view`, `report`, `graph` and `simulate`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpkspec.cli import common
+from mpkspec.cli.common import show, show_json, tell
+from mpkspec.errors import InputError
+from mpkspec.files import check_writable
+from mpkspec.schema import limits
+
+TableName = StrEnum("TableName", ["ops", "stalls", "lines", "layers", "sms"])
+Level = StrEnum("Level", ["op", "task"])
+
+AgainstOption = Annotated[
+    str | None,
+    typer.Option(metavar="OTHER", help="A trace to compare with, or a spec to simulate."),
+]
+KindOption = Annotated[str | None, typer.Option(metavar="decode|prefill", help="The kind of step.")]
+StepOption = Annotated[int | None, typer.Option(metavar="N", help="One step, counted from 1.")]
+_WHAT_IF = "OP=2x, handoffs=free or sms=66; several with commas."
+
+
+def require_terminal() -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError(
+            "the viewer needs a terminal; `mpkspec report` prints the analysis as text"
+        )
+
+
+def view(
+    subject: Annotated[
+        str | None, typer.Argument(metavar="TRACE|SPEC", help="A spec is simulated.")
+    ] = None,
+    demo: Annotated[
+        bool, typer.Option("--demo", help="Opens a trace recorded on an H100.")
+    ] = False,
+    against: AgainstOption = None,
+    overrides: common.SetOption = None,
+) -> None:
+    """Shows each SM's timeline in the terminal."""
+    from mpkspec.tools.subjects import DEMO, open_subject
+    from mpkspec.tui.app import Viewer
+
+    if demo == (subject is not None):
+        raise InputError("give a trace, a spec, or --demo")
+    trace = open_subject(str(DEMO) if subject is None else subject, overrides or ())
+    other = None if against is None else open_subject(against)
+    require_terminal()
+    (viewer := Viewer(trace, other)).run()
+    raise typer.Exit(viewer.return_code or 0)
+
+
+def report(
+    trace: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="From `run --trace` or `simulate`.")
+    ],
+    against: AgainstOption = None,
+    kind: KindOption = None,
+    step: StepOption = None,
+    by: Annotated[
+        list[TableName] | None, typer.Option(help="The tables to print, in full.")
+    ] = None,
+    what_if: Annotated[list[str] | None, typer.Option(metavar="CHANGE", help=_WHAT_IF)] = None,
+    perfetto: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also writes JSON for ui.perfetto.dev.")
+    ] = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Says where a token's time went, and who is to blame."""
+    from mpkspec.tools import report as tool
+    from mpkspec.tools.subjects import open_subject
+    from mpkspec.trace.file import load_trace
+    from mpkspec.trace.perfetto import write_perfetto
+    from mpkspec.trace.totals import Totals
+
+    if perfetto:
+        check_writable(perfetto)
+    timeline = tool.choose_timeline(load_trace(trace), kind)
+    steps, other = tool.choose_steps(timeline, step), None
+    if against is not None:
+        other = Totals(tool.choose_timeline(open_subject(against), timeline.kind.name))
+    made = tool.make_report(Totals(timeline, steps), what_if or (), other)
+    if as_json:
+        show_json(tool.report_json(made))
+    else:
+        show("\n".join(tool.report_lines(made, by or ())))
+    if perfetto:
+        count = write_perfetto(timeline, steps, perfetto)
+        tell(f"wrote {count} of {len(timeline.steps)} {timeline.kind.name} steps to {perfetto}")
+
+
+def graph(
+    subject: Annotated[str, typer.Argument(metavar="SPEC|TRACE", help="A trace adds its times.")],
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help=".dot, .svg or .png")
+    ],
+    level: Annotated[Level, typer.Option(help="Fused ops, or tasks and events.")] = Level.op,
+    layer: Annotated[
+        int | None, typer.Option(metavar="N", help="By default the middle one.")
+    ] = None,
+    kind: KindOption = None,
+    step: StepOption = None,
+    overrides: common.SetOption = None,
+) -> None:
+    """Draws a layer with Graphviz."""
+    from mpkspec.tools.report import choose_steps, choose_timeline
+    from mpkspec.tools.subjects import names_a_trace, open_subject
+    from mpkspec.trace.drawing import check_picture_path, write_picture
+    from mpkspec.trace.op_graph import op_graph
+    from mpkspec.trace.step import Step
+    from mpkspec.trace.task_graph import task_graph
+    from mpkspec.trace.totals import Totals
+
+    check_picture_path(output)
+    timeline = choose_timeline(open_subject(subject, overrides or ()), kind)
+    steps, timed = choose_steps(timeline, step), names_a_trace(subject)
+    if level == Level.op:
+        picture = op_graph(timeline, layer, Totals(timeline, steps) if timed else None)
+    else:
+        (index,) = steps or [len(timeline.steps) - 1]
+        picture = task_graph(timeline, layer, Step(timeline, index) if timed else None)
+    write_picture(picture, output)
+
+
+def simulate(
+    spec: common.SpecArgument,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", metavar="TRACE", help="Where to write.")
+    ],
+    gpu: Annotated[str, typer.Option(metavar="NAME|FILE", help="The GPU's profile.")] = "h100",
+    context: Annotated[
+        int, typer.Option(min=0, max=limits.SIZE - 1, metavar="N", help="Cached tokens.")
+    ] = 256,
+    sms: common.SmsOption = None,
+    what_if: Annotated[list[str] | None, typer.Option(metavar="CHANGE", help=_WHAT_IF)] = None,
+    overrides: common.SetOption = None,
+) -> None:
+    """Predicts a decode step's timeline, with no GPU or weights."""
+    from mpkspec.lower.pipeline import lower
+    from mpkspec.tools.report import headline
+    from mpkspec.tools.what_if import simulate_spec
+    from mpkspec.trace.file import save_trace
+    from mpkspec.trace.profile import load_profile
+    from mpkspec.trace.totals import Totals
+
+    check_writable(output)
+    changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
+    trace = simulate_spec(lower(spec, overrides or ()), load_profile(gpu), context, changes)
+    save_trace(trace, output)
+    show(
+        f"{trace.manifest.spec}, {trace.manifest.provenance}\n{headline(Totals(trace.timelines[0]))}"
+    )

@@ -1,0 +1,177 @@
+"""A trace's analysis as data, and as text."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mpkspec.errors import InputError
+from mpkspec.tools.what_if import Answer, Oracle
+from mpkspec.trace.findings import Finding, findings, microseconds
+from mpkspec.trace.format import Timeline, Trace
+from mpkspec.trace.hang import explain_hang
+from mpkspec.trace.profile import profile_for
+from mpkspec.trace.step import State
+from mpkspec.trace.tables import TABLES, Table, compare
+from mpkspec.trace.totals import Totals
+
+_WIDTH = 100
+_ROWS_SHOWN = 8  # of a table that was not asked for by name
+
+
+def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
+    """By default the kind of step that hung, or else the first that was recorded."""
+    recorded = {timeline.kind.name: timeline for timeline in trace.timelines if len(timeline.steps)}
+    if kind is None:
+        return next((t for t in recorded.values() if t.hang), next(iter(recorded.values())))
+    if kind not in recorded:
+        raise InputError(f"this trace has no {kind} steps, only {' and '.join(recorded)}")
+    return recorded[kind]
+
+
+def choose_steps(timeline: Timeline, step: int | None) -> list[int] | None:
+    if step is not None and not 1 <= step <= len(timeline.steps):
+        raise InputError(
+            f"this trace has {timeline.kind.name} steps 1 to {len(timeline.steps)}, not {step}"
+        )
+    return None if step is None else [step - 1]
+
+
+def hang_lines(timeline: Timeline) -> list[str]:
+    hang = timeline.hang
+    return (
+        list(explain_hang(hang, timeline.tasks, timeline.events, timeline.describe)) if hang else []
+    )
+
+
+def headline(totals: Totals) -> str:
+    timeline, count = totals.timeline, len(totals.steps)
+    steps = f"mean of {count} {timeline.kind.name} steps"
+    if count == 1:
+        steps = f"{timeline.kind.name} step {totals.steps[0] + 1} of {len(timeline.steps)}"
+    floor = totals.floor_ns
+    ratio = f", {totals.step_ns / floor:.2f} x its floor of {microseconds(floor)}" if floor else ""
+    where = f"{timeline.kind.sms} SMs, {totals.context:,.0f} cached tokens"
+    return f"{microseconds(totals.step_ns)} a step{ratio} ({steps}; {where})"
+
+
+def remedy_text(answer: Answer) -> str:
+    change = (
+        f"{microseconds(abs(answer.change_ns))} {'slower' if answer.change_ns > 0 else 'faster'}"
+    )
+    return f"Simulated with {answer.question}, a step is {change}."
+
+
+@dataclass(frozen=True)
+class Report:
+    totals: Totals
+    findings: list[tuple[Finding, Answer | None]]
+    answers: list[Answer]
+    other: Totals | None
+
+
+def make_report(totals: Totals, questions: Sequence[str], other: Totals | None) -> Report:
+    timeline = totals.timeline
+    oracle = Oracle(timeline, profile_for(timeline.manifest.device), totals.context)
+    answers = list(map(oracle.ask, questions))
+    can_ask = not Oracle.refusal(timeline)
+    found = [(f, oracle.ask(f.remedy) if f.remedy and can_ask else None) for f in findings(totals)]
+    return Report(totals, found, answers, other)
+
+
+def _answer_json(answer: Answer) -> dict[str, Any]:
+    times = {
+        "simulated_before_us": answer.before_ns / 1e3,
+        "simulated_after_us": answer.after_ns / 1e3,
+    }
+    return {"question": answer.question, **times}
+
+
+def _run_json(totals: Totals) -> dict[str, Any]:
+    manifest, floor_ns = totals.timeline.manifest, totals.floor_ns
+    states = totals.by_sm.mean(axis=0) / 1e3
+    return {
+        "spec": manifest.spec,
+        "measured_on": manifest.measured_on,
+        "device": manifest.device,
+        "kind": totals.timeline.kind.name,
+        "steps": len(totals.steps),
+        "step_us": totals.step_ns / 1e3,
+        "floor_us": floor_ns and floor_ns / 1e3,
+        "classes_us": {state.name.lower(): float(states[state]) for state in State},
+    }
+
+
+def report_json(report: Report) -> dict[str, Any]:
+    totals, timeline = report.totals, report.totals.timeline
+    found = [
+        {
+            "kind": finding.kind,
+            "cost_us": finding.cost_ns / 1e3,
+            "text": finding.text,
+            "task": finding.task,
+            "op": (op := timeline.op_of(finding.task)).name,
+            "layer": op.layer,
+            "sm": int(timeline.tasks.sm[finding.task]),
+            "line": timeline.manifest.cite(op.place),
+            "what_if": answer and _answer_json(answer),
+        }
+        for finding, answer in report.findings
+    ]
+    other = report.other
+    return {
+        **_run_json(totals),
+        "hang": hang_lines(timeline) or None,
+        "findings": found,
+        **{name: build(totals).as_json() for name, build in TABLES.items()},
+        "what_if": list(map(_answer_json, report.answers)),
+        "against": other and _run_json(other) | {"ops": compare(totals, other).as_json()},
+    }
+
+
+def _table_lines(table: Table, most: int | None = None) -> Iterator[str]:
+    cells = [
+        [c.show(cell) for c, cell in zip(table.columns, row, strict=True)] for row in table.rows
+    ]
+    lines = [[column.title for column in table.columns], *cells[:most]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    yield f"\n{table.title}" + (
+        f": the first {most} of {len(cells)}" if len(lines) <= len(cells) else ""
+    )
+    for line in lines:
+        sides = zip(line, table.columns, widths, strict=True)
+        yield "  " + "  ".join(t.rjust(w) if c.format else t.ljust(w) for t, c, w in sides).rstrip()
+
+
+def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
+    totals, timeline = report.totals, report.totals.timeline
+    yield f"{timeline.manifest.spec}, {timeline.manifest.provenance}"
+    yield headline(totals)
+    if hang := hang_lines(timeline):
+        yield from ("", f"Hang: {hang[0]}", *hang[1:])
+    yield "\nFindings"
+    for number, (finding, answer) in enumerate(report.findings, 1):
+        text = f"{finding.text} {remedy_text(answer)}" if answer else finding.text
+        yield textwrap.fill(
+            text,
+            _WIDTH,
+            initial_indent=f"  {number}. ",
+            subsequent_indent=" " * 5,
+            break_on_hyphens=False,
+        )
+    yield "\nWhere an SM's time goes, on average"
+    for state, ns in sorted(
+        zip(State, totals.by_sm.mean(axis=0), strict=True), key=lambda p: -p[1]
+    ):
+        yield f"  {state.label:<9}{microseconds(ns):>14}{ns / totals.step_ns:>8.1%}"
+    for name in tables or ("ops", "stalls"):
+        yield from _table_lines(
+            TABLES[name](totals), None if tables or name == "ops" else _ROWS_SHOWN
+        )
+    if other := report.other:
+        yield from _table_lines(compare(totals, other))
+        yield f"  The other is {other.timeline.manifest.spec}, {other.timeline.manifest.provenance}:"
+        yield f"  {headline(other)}"
+    if report.answers:
+        yield f"\nWhat if, from a simulated {microseconds(report.answers[0].before_ns)}"
+        yield from (f"  {remedy_text(answer)}" for answer in report.answers)

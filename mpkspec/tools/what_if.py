@@ -1,0 +1,111 @@
+"""Asks the simulator about specs, and about changes to traced runs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from mpkspec.emit.source import emit_source
+from mpkspec.errors import InputError, suggest
+from mpkspec.lower.pipeline import Lowered, lower, step_kinds
+from mpkspec.runtime.executor import describe_kernel
+from mpkspec.schema import limits
+from mpkspec.schema.source import Source
+from mpkspec.trace.format import ENDED, Timeline, Trace
+from mpkspec.trace.profile import Profile
+from mpkspec.trace.record import Clock, Recorder
+from mpkspec.trace.simulator import Changes, simulate
+
+USAGE = "OP=2x, handoffs=free or sms=66"
+DEFAULT_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Question:
+    changes: Changes
+    sms: int | None
+
+
+def parse_question(text: str, op_names: Sequence[str]) -> Question:
+    """Changes that hold together are separated by commas."""
+    speedups, free_handoffs, sms = {}, False, None
+    for part in filter(None, (part.strip() for part in text.split(","))):
+        name, _, value = (side.strip() for side in part.rpartition("="))
+        if (name.replace("-", ""), value) == ("handoffs", "free"):
+            free_handoffs = True
+        elif name == "sms" and re.fullmatch(r"[0-9]{1,9}", value):
+            if not 1 <= (sms := int(value)) <= limits.SMS:
+                raise InputError(f"`{part}`: the SMs must number from 1 to {limits.SMS:,}")
+        elif name and re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,3})?x", value) and float(value[:-1]):
+            if name not in op_names:
+                raise InputError(f"there is no op `{name}`; {suggest(name, op_names, 'ops')}")
+            speedups[name] = float(value[:-1])
+        else:
+            raise InputError(f"cannot read the what-if `{part}`; write {USAGE}")
+    return Question(Changes(speedups, free_handoffs), sms)
+
+
+def _recorder(lowered: Lowered, profile: Profile, sms: int) -> Recorder:
+    program = lowered.program(step_kinds(sms)[0])
+    kernel = describe_kernel(program, emit_source(program, profile.gpu))
+    return Recorder(
+        lowered.spec, [kernel], Clock("simulated", profile.device, 0, profile.bytes_a_second)
+    )
+
+
+def simulate_spec(
+    lowered: Lowered, profile: Profile, context: int = DEFAULT_CONTEXT, what_if: str = ""
+) -> Trace:
+    question = parse_question(what_if, [op.name for op in lowered.plan.ops])
+    recorder = _recorder(lowered, profile, question.sms or profile.sms)
+    (schedule,) = recorder.finish().timelines
+    manifest = schedule.manifest.model_copy(update={"what_if": what_if})
+    steps = simulate(schedule, profile, context, question.changes)
+    return Trace(manifest, (replace(schedule, manifest=manifest, steps=steps),))
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    before_ns: float  # both simulated
+    after_ns: float
+
+    @property
+    def change_ns(self) -> float:
+        return self.after_ns - self.before_ns
+
+
+class Oracle:
+    """Compares the simulation of a trace's schedule with and without a change."""
+
+    def __init__(self, timeline: Timeline, profile: Profile, context: float) -> None:
+        self.timeline, self.profile, self.context = timeline, profile, round(context)
+
+    @staticmethod
+    def refusal(timeline: Timeline) -> str | None:
+        if timeline.manifest.measured_on == "cpu":
+            return (
+                "the simulator models a GPU, and this trace is of the CPU; try `mpkspec simulate`"
+            )
+        return "the simulator models decode steps only" if timeline.kind.rows > 1 else None
+
+    def _step_ns(self, question: str) -> float:
+        schedule, manifest = self.timeline, self.timeline.manifest
+        asked = parse_question(f"{manifest.what_if},{question}", [op.name for op in manifest.ops])
+        if asked.sms not in (None, schedule.kind.sms):
+            sources = tuple(Source(source.name, source.text) for source in manifest.sources)
+            lowered = lower(sources, manifest.overrides)
+            (schedule,) = _recorder(lowered, self.profile, asked.sms or 1).finish().timelines
+        return float(
+            simulate(schedule, self.profile, self.context, asked.changes).times[0, -1, ENDED]
+        )
+
+    @cached_property
+    def before_ns(self) -> float:
+        return self._step_ns("")
+
+    def ask(self, question: str) -> Answer:
+        if refusal := self.refusal(self.timeline):
+            raise InputError(refusal)
+        after_ns = self._step_ns(question)
+        return Answer(question, self.before_ns, after_ns)

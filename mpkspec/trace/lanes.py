@@ -1,0 +1,60 @@
+"""What each SM did within any windows of time, at a cost that does not depend on the zoom."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkspec.ir.values import Array
+from mpkspec.trace.step import State, Step
+
+COLOURS = 10  # folds beyond so many share colours
+_STATES, _BY_COLOUR, _CRITICAL = slice(0, 4), slice(4, 4 + COLOURS), 4 + COLOURS
+
+
+@dataclass(frozen=True)
+class Cells:
+    """[rows, columns] of shares, each of a cell's time on all of its row's SMs."""
+
+    states: Array  # with a last axis by State
+    colour: Array  # of the op that ran longest
+    critical: Array
+
+
+class Lanes:
+    """Lays the SMs' steps end to end, and keeps running totals along that one line."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, tasks = step, step.timeline.tasks
+        order = tasks.queue
+        self._starts = (step.bounds[order, :4] + tasks.sm[order, None] * step.length_ns).ravel()
+        self._lengths = step.spent[order].ravel()
+        counts_for = np.zeros((len(order), 4, _CRITICAL + 1), bool)
+        counts_for[:, :, _STATES] = np.eye(4)
+        colours = _BY_COLOUR.start + step.timeline.fold[order] % COLOURS
+        counts_for[np.arange(len(order)), State.WORKING :, colours] = True
+        counts_for[:, State.HANDOFF :, _CRITICAL] = step.is_critical[order, None]
+        self._counts_for = counts_for.reshape(len(self._starts), -1)
+        amounts = self._counts_for * self._lengths[:, None]
+        self._before = np.cumsum(amounts, axis=0) - amounts
+
+    def _locate(self, sms: Array, times_ns: Array) -> tuple[Array, Array]:
+        along = sms[:, None] * self.step.length_ns + np.clip(times_ns, 0, self.step.length_ns)
+        segment = np.maximum(np.searchsorted(self._starts, along, side="right") - 1, 0)
+        return segment, along - self._starts[segment]
+
+    def cells(self, row_edges: Array, edges_ns: Array) -> Cells:
+        """Row r holds the SMs from row_edges[r] up to row_edges[r + 1]."""
+        segment, into = self._locate(np.arange(row_edges[0], row_edges[-1]), edges_ns)
+        into = np.clip(into, 0, self._lengths[segment])
+        so_far = self._before[segment] + self._counts_for[segment] * into[..., None]
+        spent = np.diff(np.add.reduceat(so_far, row_edges[:-1] - row_edges[0]), axis=1)
+        shares = spent / (np.diff(row_edges)[:, None] * np.diff(edges_ns))[..., None]
+        idle = 1 - shares[..., _STATES].sum(axis=2, keepdims=True)
+        states = np.concatenate([shares[..., _STATES], idle], axis=2)
+        return Cells(states, shares[..., _BY_COLOUR].argmax(axis=2), shares[..., _CRITICAL])
+
+    def tasks_at(self, sms: Array, times_ns: Array) -> Array:
+        """[SMs, times]: the task that each is waiting for or running, or else its last."""
+        tasks = self.step.timeline.tasks
+        place = self._locate(sms, np.minimum(times_ns, self.step.length_ns - 0.5))[0] // 4
+        return np.asarray(tasks.queue[place])

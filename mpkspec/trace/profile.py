@@ -1,0 +1,70 @@
+"""What the simulator knows of a GPU. The profiles are JSON files, which calibration writes."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from mpkspec.errors import InputError, suggest
+from mpkspec.files import read_json_object
+from mpkspec.ir.gpu import H100, Gpu
+from mpkspec.schema import limits
+
+FOLDER = Path(__file__).with_name("profiles")
+DEFAULT = "h100"
+
+Figure = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class _Data(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class CoreCost(_Data):
+    """A task's time when its weights are already in the ring."""
+
+    task_ns: Figure
+    tile_ns: Figure = 0
+    column_ns: Figure = 0  # for each column that it reads
+
+
+class Profile(_Data):
+    device: str  # as the driver names it
+    sms: int = Field(ge=1, le=limits.SMS)
+    shared_bytes: int = Field(ge=65_536)
+    bytes_a_second: float = Field(ge=1e6, le=1e18)
+    latency_ns: float = Field(ge=1, le=1e9)  # of a tile, when memory is otherwise idle
+    handoff_ns: Figure  # a hand-off takes this,
+    handoff_latencies: Figure  # and this many times the latency of a tile at that moment
+    prefetch_worth: Figure  # of a tile in L2, as look-ahead, against one in the ring
+    cores: dict[str, CoreCost]
+
+    @property
+    def gpu(self) -> Gpu:
+        return Gpu(self.device, H100.arch, self.sms, self.shared_bytes)
+
+
+def _shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(FOLDER.glob("*.json"))}
+
+
+def load_profile(reference: str) -> Profile:
+    """A shipped profile by name, or a JSON file."""
+    path = _shipped().get(reference.lower())
+    if path is None and not reference.endswith(".json"):
+        raise InputError(
+            f"there is no GPU profile `{reference}`; {suggest(reference, _shipped(), 'profiles')}"
+        )
+    try:
+        return Profile.model_validate(read_json_object(path or Path(reference)))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{reference}: `{'.'.join(map(str, first['loc']))}`: {first['msg']}"
+        ) from None
+
+
+def profile_for(device: str) -> Profile:
+    """That of the device, or else the default one."""
+    profiles = {name: load_profile(name) for name in _shipped()}
+    return next((p for p in profiles.values() if p.device == device), profiles[DEFAULT])

@@ -1,0 +1,204 @@
+"""A discrete-event model of decode steps: shared bandwidth, the ring's look-ahead, and hand-offs.
+
+Loading is a fluid. Every loader that has room pulls at one rate, its tiles in flight over the
+latency of a tile, and that latency grows with the bytes that all of them have in flight. So one
+odometer, the bytes that a loader would have pulled had it never paused, serves them all.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+
+import numpy as np
+
+from mpkspec.errors import InputError
+from mpkspec.ir.layout import TILE_BYTES
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.ir.values import Array
+from mpkspec.trace.format import Steps, Timeline
+from mpkspec.trace.profile import Profile
+
+
+@dataclass(frozen=True)
+class Changes:
+    speedups: Mapping[str, float] = field(default_factory=dict)  # by op: of its work and its bytes
+    free_handoffs: bool = False
+    delays_ns: Mapping[int, float] = field(default_factory=dict)  # by task
+
+
+def work_features(timeline: Timeline, context: int) -> Array:
+    """[tasks, 3]: what the three figures of a CoreCost are multiplied by."""
+    tasks, ops = timeline.tasks, timeline.manifest.ops
+    tiles = np.array([math.ceil(op.streamed_bytes(context) / TILE_BYTES) for op in ops])
+    # A task reads all of some values, and of others so many columns for each unit.
+    whole, each = np.array(
+        [
+            [sum(r.size for r in reads if not r.columns), sum(r.columns for r in reads)]
+            for reads in ([r for r in op.regions if r.mode == "read"] for op in ops)
+        ]
+    ).T[:, tasks.op]
+    units = tasks.last - tasks.first
+    return np.stack([np.ones(len(tasks)), units * tiles[tasks.op], whole + units * each], axis=1)
+
+
+@dataclass(slots=True)
+class _Sm:
+    queue: list[int]
+    head: int = 0  # in the queue
+    step: int = 0
+    free_ns: float = 0  # when it can next see an event
+    needed: float = 0  # bytes since the launch, up to the end of its latest task
+    loaded: float = 0  # bytes since the launch; less the odometer while it is loading
+    is_loading: bool = False
+    is_starved: bool = False
+    mark: int = 0  # which of its entries among the odometer's marks still counts
+
+
+class _Simulation:
+    def __init__(
+        self, timeline: Timeline, profile: Profile, context: int, changes: Changes
+    ) -> None:
+        tasks, events, kind, ops = (
+            timeline.tasks,
+            timeline.events,
+            timeline.kind,
+            timeline.manifest.ops,
+        )
+        if unknown := {op.core for op in ops} - profile.cores.keys():
+            raise InputError(
+                f"the profile of {profile.device} has no costs for {', '.join(unknown)}"
+            )
+        costs = np.array([list(profile.cores[op.core].model_dump().values()) for op in ops])
+        speedup = np.array([changes.speedups.get(op.name, 1) for op in ops])[tasks.op]
+        costs = costs[tasks.op] / speedup[:, None]
+        self.work_ns = (costs * work_features(timeline, context)).sum(axis=1).tolist()
+        self.tail_ns = (costs[:, 0] / 2 + costs[:, 1]).tolist()  # from the last tile's landing
+        self.bytes = (timeline.memory_bytes(context) / speedup).tolist()
+        self.delays_ns = changes.delays_ns
+        self.ahead = (kind.ring_slots + profile.prefetch_worth * kind.prefetch_tiles) * TILE_BYTES
+
+        # By the number of SMs that are loading.
+        in_flight = kind.tiles_in_flight * TILE_BYTES
+        queued_ns = np.arange(kind.sms + 1) * in_flight / profile.bytes_a_second * 1e9
+        latency_ns = np.hypot(profile.latency_ns, queued_ns)
+        self.bytes_a_ns = (in_flight / latency_ns).tolist()
+        handoff_ns = profile.handoff_ns + profile.handoff_latencies * latency_ns
+        self.handoff_ns = (handoff_ns * (not changes.free_handoffs)).tolist()
+
+        self.wait, self.counts = events.wait.tolist(), events.count.tolist()
+        self.signals: list[list[int]] = [[] for _ in self.wait]
+        for task, event in zip(
+            events.signal_task.tolist(), events.signal_event.tolist(), strict=True
+        ):
+            self.signals[task].append(event)
+        self.sms = [_Sm(queue.tolist()) for queue in np.split(tasks.queue, tasks.queue_start[1:-1])]
+        self.now = self.odometer = 0.0
+        self.loading = self.step = 0
+        self.agenda: list[
+            tuple[float, bool, int]
+        ] = []  # when, whether a task ends or starts, the SM
+        self.marks: list[tuple[float, int, int]] = []  # an odometer reading, the SM, its `mark`
+        self.parked: dict[int, list[int]] = {}  # SMs, by the event that they wait for
+        self.open_step(0)
+
+    def open_step(self, at_ns: float) -> None:
+        self.missing, self.fired_ns = list(self.counts), [at_ns] * len(self.counts)
+        self.ready_ns, self.ended_ns = [0.0] * len(self.wait), [0.0] * len(self.wait)
+
+    def load_until(self, number: int, target: float) -> None:
+        sm = self.sms[number]
+        if not sm.is_loading:
+            sm.is_loading, sm.loaded = True, sm.loaded - self.odometer
+            self.loading += 1
+        sm.mark += 1
+        heappush(self.marks, (target - sm.loaded, number, sm.mark))
+
+    def offer_next(self, number: int) -> None:
+        sm = self.sms[number]
+        event = STEP_EVENT if sm.step > self.step else self.wait[sm.queue[sm.head]]
+        if sm.step > self.step or (event != STEP_EVENT and self.missing[event]):
+            self.parked.setdefault(event, []).append(number)
+        else:
+            heappush(self.agenda, (max(sm.free_ns, self.fired_ns[event], self.now), False, number))
+
+    def end_at(self, number: int, task: int, at_ns: float) -> None:
+        heappush(self.agenda, (at_ns + self.delays_ns.get(task, 0), True, number))
+        self.load_until(number, self.sms[number].needed + self.ahead)
+
+    def start_task(self, number: int) -> None:
+        sm = self.sms[number]
+        task = sm.queue[sm.head]
+        self.ready_ns[task] = self.now
+        sm.needed += self.bytes[task]
+        sm.is_starved = sm.loaded + self.odometer * sm.is_loading < sm.needed
+        if sm.is_starved:
+            self.load_until(number, sm.needed)
+        else:
+            self.end_at(number, task, self.now + self.work_ns[task])
+
+    def reach_mark(self, number: int) -> None:
+        sm = self.sms[number]
+        if sm.is_starved:
+            sm.is_starved, task = False, sm.queue[sm.head]
+            unstarved_ns = self.ready_ns[task] + self.work_ns[task]
+            self.end_at(number, task, max(unstarved_ns, self.now + self.tail_ns[task]))
+        else:
+            sm.is_loading, sm.loaded = False, sm.loaded + self.odometer
+            self.loading -= 1
+
+    def end_task(self, number: int) -> tuple[list[float], list[float]] | None:
+        """Returns the step's ready and end times if this was its last task."""
+        sm, finished = self.sms[number], None
+        task = sm.queue[sm.head]
+        self.ended_ns[task] = self.now
+        sm.free_ns = self.now + self.handoff_ns[self.loading]
+        sm.head = (sm.head + 1) % len(sm.queue)
+        sm.step += sm.head == 0
+        woken = [number]
+        for event in self.signals[task]:
+            self.missing[event] -= 1
+            self.fired_ns[event] = max(self.fired_ns[event], sm.free_ns)
+            if not self.missing[event]:
+                woken += self.parked.pop(event, ())
+        if STEP_EVENT in self.signals[task]:
+            finished, self.step = (self.ready_ns, self.ended_ns), self.step + 1
+            self.open_step(sm.free_ns)
+        for other in woken:
+            self.offer_next(other)
+        return finished
+
+    def run(self, steps: int) -> Array:
+        """[steps, 2, tasks]: when each task was ready, and when it ended."""
+        for number in (number for number, sm in enumerate(self.sms) if sm.queue):
+            self.load_until(number, self.ahead)
+            self.offer_next(number)
+        results, agenda, marks = [], self.agenda, self.marks
+        while len(results) < steps:
+            while marks and marks[0][2] != self.sms[marks[0][1]].mark:
+                heappop(marks)
+            rate = self.bytes_a_ns[self.loading]
+            mark_ns = self.now + max(0, marks[0][0] - self.odometer) / rate if marks else math.inf
+            next_ns = min(mark_ns, agenda[0][0]) if agenda else mark_ns
+            self.odometer += (next_ns - self.now) * rate
+            self.now = next_ns
+            if next_ns == mark_ns:
+                self.reach_mark(heappop(marks)[1])
+            elif not (entry := heappop(agenda))[1]:
+                self.start_task(entry[2])
+            elif finished := self.end_task(entry[2]):
+                results.append(finished)
+        return np.array(results)
+
+
+def simulate(timeline: Timeline, profile: Profile, context: int, changes: Changes) -> Steps:
+    """One decode step with `context` tokens cached, after another that fills the rings."""
+    simulation, tasks = _Simulation(timeline, profile, context, changes), timeline.tasks
+    (_, before), (ready, ended) = simulation.run(2)
+    delays_ns = np.zeros(len(tasks))
+    delays_ns[list(changes.delays_ns)] = list(changes.delays_ns.values())
+    starved = np.maximum(ended - ready - simulation.work_ns - delays_ns, 0)
+    ready, ended = ready - before[-1], ended - before[-1]
+    began = np.where(tasks.rank > 0, ended[tasks.before], 0)
+    times = np.rint(np.stack([began, ready, starved, ended], axis=1)).astype(np.int64)
+    return Steps(np.array([context]), np.array([1]), times[None])

@@ -1,0 +1,112 @@
+"""Accounts for every nanosecond of every SM in one step, and finds its critical path."""
+
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.ir.values import Array
+from mpkspec.trace.format import BEGAN, ENDED, READY, STARVED, Timeline
+from mpkspec.trace.hang import finished_tasks
+
+
+class State(IntEnum):
+    """What an SM is doing. A task passes through the first four, in this order."""
+
+    WAITING = 0  # for a producer that has not ended
+    HANDOFF = 1  # the producers and the SM's last task have ended, but this one has not seen it yet
+    WORKING = 2
+    STARVED = 3  # of weights
+    IDLE = 4  # the SM has no task left in the step
+
+    @property
+    def label(self) -> str:
+        return ("waiting", "hand-off", "working", "starved", "idle")[self]
+
+
+class Step:
+    """Times are in ns from the step's start, which is the end of the step before."""
+
+    def __init__(self, timeline: Timeline, index: int) -> None:
+        self.timeline, self.index = timeline, index
+        tasks, events, all_times = timeline.tasks, timeline.events, timeline.steps.times
+        times = all_times[index]
+        before_ns = all_times[index - 1, -1, ENDED] if index else 0
+        self.start_ns = int(max(times[:, BEGAN].min(), before_ns))
+        self.ready, self.ended = np.maximum(times[:, [READY, ENDED]] - self.start_ns, 0).T
+        self.length_ns = max(1, int(self.ended.max()))
+        self.free: Array = np.where(tasks.rank > 0, self.ended[tasks.before], 0)  # its SM, for it
+
+        self.has_producer: Array = events.wait != STEP_EVENT
+        self.blamed: Array = events.latest_producers(self.ended)[events.wait]
+        fired = np.where(self.has_producer, self.ended[self.blamed], 0)
+        self.held_by_producer: Array = self.has_producer & (fired >= self.free)
+        self.runnable: Array = np.clip(fired, self.free, self.ready)
+        starved = np.minimum(times[:, STARVED], self.ended - self.ready)
+        # [tasks, 5]: when each of a task's states begins, and when it ends
+        self.bounds = np.stack(
+            [self.free, self.runnable, self.ready, self.ended - starved, self.ended], 1
+        )
+        self.spent: Array = np.diff(self.bounds, axis=1)  # [tasks, 4], by State
+
+    @property
+    def position(self) -> int:
+        return int(self.timeline.steps.position[self.index])
+
+    @property
+    def hung(self) -> bool:
+        return bool(self.timeline.hang) and self.index == len(self.timeline.steps) - 1
+
+    @cached_property
+    def finished(self) -> Array:
+        hang = self.timeline.hang
+        return finished_tasks(self.timeline.tasks, hang.waits if hang and self.hung else ())
+
+    @cached_property
+    def by_sm(self) -> Array:
+        """[SMs, 5], by State. Each row adds up to the step."""
+        sm, sms = self.timeline.tasks.sm, self.timeline.kind.sms
+        busy = np.stack([np.bincount(sm, column, sms) for column in self.spent.T], axis=1)
+        return np.column_stack([busy, self.length_ns - busy.sum(axis=1)]).astype(np.int64)
+
+    @cached_property
+    def critical_path(self) -> Array:
+        """From the first task to the last. Each could start only when the one before it ended."""
+        tasks = self.timeline.tasks
+        before = np.where(self.held_by_producer, self.blamed, tasks.before)
+        has_before = self.held_by_producer | (tasks.rank > 0)
+        path = [len(tasks) - 1 - int(self.ended[::-1].argmax())]
+        while has_before[path[-1]]:
+            path.append(int(before[path[-1]]))
+        return np.array(path[::-1])
+
+    @cached_property
+    def is_critical(self) -> Array:
+        critical = np.zeros(len(self.ended), bool)
+        critical[self.critical_path] = True
+        return critical
+
+    @cached_property
+    def slack(self) -> Array:
+        """How much later each task could have ended without delaying the step."""
+        tasks, events = self.timeline.tasks, self.timeline.events
+        sms, waits = tasks.sm.tolist(), events.wait.tolist()
+        takes = (self.ended - self.runnable).tolist()
+        signals = list(zip(events.signal_task.tolist(), events.signal_event.tolist(), strict=True))
+        # The latest that each SM may come free, and each event fire, for the tasks seen so far.
+        sm_due = [self.length_ns] * self.timeline.kind.sms
+        event_due = [self.length_ns] * len(events.count)
+        latest = [0] * len(tasks)
+        for task in reversed(range(len(tasks))):
+            due = sm_due[sms[task]]
+            while signals and signals[-1][0] == task:
+                due = min(due, event_due[signals.pop()[1]])
+            latest[task] = due
+            sm_due[sms[task]] = due = due - takes[task]
+            event_due[waits[task]] = min(event_due[waits[task]], due)
+        return np.asarray(np.maximum(latest - self.ended, 0))
+
+    def waiters(self, task: int) -> Array:
+        events = self.timeline.events
+        return np.flatnonzero(np.isin(events.wait, events.signals(task)) & self.has_producer)

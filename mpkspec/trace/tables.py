@@ -1,0 +1,191 @@
+"""The tables that the report and the viewer both show. Times are in µs a step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpkspec.trace.format import Place
+from mpkspec.trace.step import State
+from mpkspec.trace.totals import Total, Totals
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    title: str
+    format: str | None = ",.1f"  # None for text
+
+    def show(self, cell: Any) -> str:
+        return "" if cell is None else format(cell, self.format or "")
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: tuple[Column, ...]
+    rows: list[tuple[Any, ...]]
+    tasks: list[int]  # for each row, one to look at
+
+    def as_json(self) -> list[dict[str, Any]]:
+        return [
+            {c.key: cell for c, cell in zip(self.columns, row, strict=True)} for row in self.rows
+        ]
+
+
+_OP, _LINE = Column("op", "op", None), Column("line", "line", None)
+_STATES = {state: Column(f"{state.name.lower()}_us", state.label) for state in State}
+_OWN = (State.WORKING, State.STARVED, State.HANDOFF)
+_FIGURES = (
+    Column("cost_us", "cost"),
+    Column("floor_us", "floor"),
+    Column("critical_us", "critical"),
+    *(_STATES[state] for state in _OWN),
+    Column("blamed_us", "blamed"),
+    Column("megabytes", "MB"),
+    Column("gb_s", "GB/s", ",.0f"),
+)
+
+
+def _figures(total: Total) -> tuple[float | None, ...]:
+    times = (
+        total.cost_ns,
+        total.floor_ns,
+        total.critical_ns,
+        *total.spent_ns[list(_OWN)],
+        total.caused_ns,
+    )
+    speed = total.bytes / total.cost_ns if total.bytes and total.cost_ns else None
+    return (*(None if ns is None else float(ns) / 1e3 for ns in times), total.bytes / 1e6, speed)
+
+
+def by_op(totals: Totals) -> Table:
+    cite = totals.timeline.manifest.cite
+    rows = [(t.ops[0].name, *_figures(t), len(t.ops), cite(t.ops[0].place)) for t in totals.folds]
+    columns = (_OP, *_FIGURES, Column("count", "times", "d"), _LINE)
+    return Table(
+        "Ops, with layers folded", columns, rows, [totals.worst(t.tasks) for t in totals.folds]
+    )
+
+
+def by_line(totals: Totals) -> Table:
+    """A fused op counts for its main line. The lines fused into it say where they went."""
+    manifest = totals.timeline.manifest
+
+    def line_of(place: Place) -> Place:
+        return place.model_copy(update={"column": 1})
+
+    figures = {
+        line_of(t.ops[0].place): _figures(t) for t in totals.grouped(lambda op: line_of(op.place))
+    }
+    runs_in: dict[Place, dict[str, Total]] = {}
+    for total in totals.folds:
+        for place in {member.place for op in total.ops for member in op.members}:
+            runs_in.setdefault(line_of(place), {})[total.ops[0].name] = total
+    lines = sorted(runs_in, key=lambda place: (-place.source, place.line))
+    blank = (None,) * len(_FIGURES)
+    rows = [
+        (
+            manifest.cite(line),
+            *figures.get(line, blank),
+            ", ".join(runs_in[line]),
+            manifest.line_text(line),
+        )
+        for line in lines
+    ]
+    tasks = [totals.worst(next(iter(runs_in[line].values())).tasks) for line in lines]
+    columns = (_LINE, *_FIGURES, Column("ops", "runs in", None), Column("text", "text", None))
+    return Table("Spec lines", columns, rows, tasks)
+
+
+def by_layer(totals: Totals) -> Table:
+    groups = totals.grouped(lambda op: op.layer)
+    rows = [(total.ops[0].layer, *_figures(total)) for total in groups]
+    columns = (Column("layer", "layer", "d"), *_FIGURES)
+    return Table("Layers", columns, rows, [totals.worst(total.tasks) for total in groups])
+
+
+def by_sm(totals: Totals) -> Table:
+    tasks, rows, worst = totals.timeline.tasks, [], []
+    order = (*_OWN, State.WAITING, State.IDLE)
+    for sm, own in enumerate(np.split(tasks.queue, tasks.queue_start[1:-1])):
+        size_bytes = float(totals.bytes[own].sum())
+        times = (*totals.by_sm[sm, list(order)], totals.critical[own].sum())
+        speed = size_bytes / totals.step_ns
+        rows.append((sm, *(float(ns) / 1e3 for ns in times), len(own), size_bytes / 1e6, speed))
+        worst.append(totals.worst(own) if len(own) else 0)
+    columns = (
+        Column("sm", "SM", "d"),
+        *(_STATES[state] for state in order),
+        Column("critical_us", "critical"),
+        Column("tasks", "tasks", ",d"),
+        Column("megabytes", "MB"),
+        Column("gb_s", "GB/s"),
+    )
+    return Table("SMs", columns, rows, worst)
+
+
+def stalls(totals: Totals) -> Table:
+    """Every stall, by the op that suffers it and its cause. The longest first."""
+    cite, sms, found = totals.timeline.manifest.cite, totals.timeline.kind.sms, []
+    for total, waits in zip(totals.folds, totals.waits_between / sms, strict=True):
+        causes = [
+            (State.WAITING, waits[producer], totals.folds[producer].ops[0])
+            for producer in np.flatnonzero(waits)
+        ]
+        for state, ns, producer in [*causes, *((s, total.spent_ns[s], None) for s in _OWN[1:])]:
+            if ns:
+                blamed = (producer.name, cite(producer.place)) if producer else (None, None)
+                task = int(total.tasks[totals.spent[total.tasks, state].argmax()])
+                share = float(100 * ns / totals.step_ns)
+                found.append(
+                    ((total.ops[0].name, state.label, float(ns) / 1e3, share, *blamed), task)
+                )
+    found.sort(key=lambda entry: -entry[0][2])
+    columns = (
+        *(_OP, Column("stall", "stall", None), Column("us", "µs"), Column("percent", "%")),
+        *(Column("blamed", "blamed on", None), _LINE),
+    )
+    return Table("Stalls", columns, [row for row, _ in found], [task for _, task in found])
+
+
+TABLES: dict[str, Callable[[Totals], Table]] = {
+    "ops": by_op,
+    "stalls": stalls,
+    "lines": by_line,
+    "layers": by_layer,
+    "sms": by_sm,
+}
+
+
+def _by_name(totals: Totals) -> dict[tuple[str, int], Total]:
+    """Lines move from one version of a spec to the next, so ops match by name and turn."""
+    named: dict[tuple[str, int], Total] = {}
+    for total in totals.folds:
+        name = total.ops[0].name
+        named[name, sum(known == name for known, _ in named)] = total
+    return named
+
+
+def compare(ours: Totals, other: Totals) -> Table:
+    """The largest changes first. A positive one means that ours is slower."""
+    mine, theirs = _by_name(ours), _by_name(other)
+    found = []
+    for key in mine | theirs:
+        pair = mine.get(key), theirs.get(key)
+        costs = [total and total.cost_ns / 1e3 for total in pair]
+        now, then = (
+            np.array([t.cost_ns, *t.spent_ns[list(_OWN)], t.caused_ns]) if t else 0 for t in pair
+        )
+        task = ours.worst(mine[key].tasks) if key in mine else 0
+        found.append(((key[0], *costs, *(np.subtract(now, then) / 1e3).tolist()), task))
+    found.sort(key=lambda entry: -abs(entry[0][3]))
+    changes = ("change", *(state.label for state in _OWN), "blamed")
+    columns = (
+        *(_OP, Column("cost_us", "this"), Column("other_cost_us", "other")),
+        *(Column(f"{title.replace('-', '')}_us", title, "+,.1f") for title in changes),
+    )
+    return Table(
+        "Against the other trace", columns, [row for row, _ in found], [t for _, t in found]
+    )

@@ -1,0 +1,95 @@
+"""Draws one layer's tasks and events. Tasks with the same op, wait and signals are drawn as one."""
+
+import itertools
+from collections.abc import Hashable
+
+import graphviz
+import numpy as np
+
+from mpkspec.errors import InputError
+from mpkspec.ir.records import STEP_EVENT
+from mpkspec.trace import drawing
+from mpkspec.trace.drawing import CRITICAL, MUTED, text
+from mpkspec.trace.findings import microseconds
+from mpkspec.trace.format import Timeline
+from mpkspec.trace.step import State, Step
+
+_MOST_NODES = 1500
+_BOLD = {"color": CRITICAL, "penwidth": "2.2"}
+
+
+def _bundles(timeline: Timeline, tasks: list[int], step: Step | None) -> list[list[int]]:
+    """A task on the critical path stands alone."""
+    found: dict[Hashable, list[int]] = {}
+    events = timeline.events
+    for task in tasks:
+        key = timeline.tasks.op[task], events.wait[task], events.signals(task).tobytes()
+        found.setdefault(task if step and step.is_critical[task] else key, []).append(task)
+    return list(found.values())
+
+
+def _add_bundle(
+    graph: graphviz.Digraph, timeline: Timeline, bundle: list[int], step: Step | None
+) -> None:
+    tasks, op = timeline.tasks, timeline.op_of(bundle[0])
+    first, last = tasks.first[bundle[0]], tasks.last[bundle[-1]] - 1
+    units = f"{op.unit} {first}" if first == last else f"{op.unit}s {first}..{last}"
+    where = f"SM {tasks.sm[bundle[0]]}" if len(bundle) == 1 else f"{len(bundle)} tasks"
+    label, look = (
+        f"{text(op.name, bold=True)}&nbsp;&nbsp;{text(f'{units}, {where}')}",
+        {"fillcolor": drawing.PLAIN},
+    )
+    if step:
+        spent = step.spent[bundle].mean(axis=0)
+        stalled_ns = spent[: State.WORKING].sum()
+        times = f"stalls {stalled_ns / 1e3:.1f}, runs {microseconds(spent[State.WORKING :].sum())}"
+        label += f"&nbsp;&nbsp;{text(times)}"
+        look = {"fillcolor": drawing.heat(stalled_ns / max(1, spent.sum()))}
+        look |= _BOLD if step.is_critical[bundle[0]] else {}
+    graph.node(f"t{bundle[0]}", drawing.lines(label), **look)
+
+
+def task_graph(timeline: Timeline, layer: int | None, step: Step | None) -> graphviz.Digraph:
+    manifest, events = timeline.manifest, timeline.events
+    layer = drawing.choose_layer(manifest, layer)
+    in_layer = np.array([op.layer == layer for op in manifest.ops])[timeline.tasks.op]
+    bundles = _bundles(timeline, np.flatnonzero(in_layer).tolist(), step)
+    if len(bundles) > _MOST_NODES:
+        raise InputError(
+            f"this picture would have {len(bundles):,} nodes, above the limit of {_MOST_NODES:,}"
+        )
+    notes = ["boxes are tasks; ovals are events, with the signals that each needs"]
+    if step:
+        notes.append(f"{manifest.provenance}: {timeline.kind.name} step {step.index + 1}")
+        notes.append(
+            "orange: waiting and hand-off; red: the critical path, dashed along an SM's queue"
+        )
+    title = manifest.spec if layer is None else f"{manifest.spec}, layer {layer}"
+    graph = drawing.new_graph(title, *notes, rankdir="LR", nodesep="0.06", ranksep="0.7")
+    graph.attr(splines="line", outputorder="edgesfirst")
+    graph.attr("edge", tailport="e", headport="w", arrowsize="0.4")
+    graph.attr("node", shape="box", style="filled", height="0.2", margin="0.07,0.03", color=MUTED)
+
+    path = [task for task in step.critical_path.tolist() if in_layer[task]] if step else []
+    awaited = (
+        {int(events.wait[task]) for task in step.critical_path if step.held_by_producer[task]}
+        if step
+        else set()
+    )
+    used: dict[int, None] = {}
+    for bundle in bundles:
+        _add_bundle(graph, timeline, bundle, step)
+        task, wait = bundle[0], int(events.wait[bundle[0]])
+        held = step and task in path and step.held_by_producer[task]
+        graph.edge(f"e{wait}", f"t{task}", **_BOLD if held else {})
+        for event in events.signals(task).tolist():
+            decides = task in path and event in awaited
+            graph.edge(f"t{task}", f"e{event}" if event else "end", **_BOLD if decides else {})
+        used |= dict.fromkeys([wait, *filter(None, events.signals(task).tolist())])
+    for event in used:
+        label = "step begins" if event == STEP_EVENT else f"e{event}: {events.count[event]}"
+        graph.node(f"e{event}", label, shape="ellipse", fillcolor="white", fontsize="9")
+    for before, task in itertools.pairwise(path):
+        if step and not step.held_by_producer[task]:
+            graph.edge(f"t{before}", f"t{task}", style="dashed", **_BOLD)
+    return graph

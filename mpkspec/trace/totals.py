@@ -1,0 +1,132 @@
+"""Means over steps, for each task and for groups of ops."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mpkspec.ir.values import Array
+from mpkspec.trace.format import Op, Timeline
+from mpkspec.trace.step import State, Step
+
+
+@dataclass(frozen=True)
+class Total:
+    """Some ops' share of a step. Times are in ns, and all but `critical_ns` are means over SMs."""
+
+    ops: tuple[Op, ...]
+    tasks: Array
+    spent_ns: Array  # by State, in their own tasks
+    caused_ns: float  # of others' waiting, blamed on them
+    critical_ns: float  # of the critical path
+    bytes: float
+    floor_ns: float | None
+
+    @property
+    def cost_ns(self) -> float:
+        """With waits moved to whoever caused them. All costs and the idle time make the step."""
+        return float(self.spent_ns[State.HANDOFF :].sum()) + self.caused_ns
+
+
+class Totals:
+    """Arrays by task, of the mean over the steps."""
+
+    def __init__(self, timeline: Timeline, steps: Sequence[int] | None = None) -> None:
+        """By default over all steps, but for one that hung."""
+        self.timeline, count = timeline, len(timeline.tasks)
+        self.steps = steps or range(max(1, len(timeline.steps) - bool(timeline.hang)))
+        self.spent, self.critical = np.zeros((2, count, 4))
+        self.caused, self.critical_share, self.overrun = np.zeros((3, count))
+        self.by_sm = np.zeros((timeline.kind.sms, len(State)))
+        self.lengths_ns: list[int] = []
+        folds = len(timeline.manifest.folds)
+        self.waits_between = np.zeros((folds, folds))  # the waiter's fold, and the producer's
+        for index in self.steps:
+            self._add(Step(timeline, index), 1 / len(self.steps))
+
+    def _add(self, step: Step, weight: float) -> None:
+        path, waiting = step.critical_path, step.spent[:, State.WAITING] * weight
+        self.lengths_ns.append(step.length_ns)
+        self.spent += step.spent * weight
+        self.by_sm += step.by_sm * weight
+        self.caused += np.bincount(step.blamed, waiting, len(waiting))
+        self.critical[path, State.HANDOFF :] += step.spent[path, State.HANDOFF :] * weight
+        self.critical_share[path] += weight
+        self.overrun[path] += self._overruns(step) * weight
+        fold = self.timeline.fold
+        pairs = fold * len(self.waits_between) + fold[step.blamed]
+        self.waits_between.flat += np.bincount(pairs, waiting, self.waits_between.size)
+
+    @cached_property
+    def _peers(self) -> tuple[Array, Array, Array]:
+        """Tasks of one fold with as many units: each one's group, and the groups end to end."""
+        tasks = self.timeline.tasks
+        keys = self.timeline.fold * (int(tasks.last.max()) + 1) + tasks.last - tasks.first
+        _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        return group, np.argsort(group, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])
+
+    def typical_run(self, run_ns: Array) -> Array:
+        """For each task, the median among its peers."""
+        group, order, starts = self._peers
+        return np.array([np.median(part) for part in np.split(run_ns[order], starts[1:-1])])[group]
+
+    def _overruns(self, step: Step) -> Array:
+        """How much longer than its peers each critical task ran, while holding its op up."""
+        tasks, path, run = self.timeline.tasks, step.critical_path, step.ended - step.ready
+        others = np.where(step.is_critical, 0, step.ended)
+        runner_up = np.maximum.reduceat(others, np.flatnonzero(np.diff(tasks.op, prepend=-1)))
+        lead = step.ended[path] - runner_up[tasks.op[path]]
+        return np.asarray(np.maximum(np.minimum((run - self.typical_run(run))[path], lead), 0))
+
+    @property
+    def step_ns(self) -> float:
+        return float(np.mean(self.lengths_ns))
+
+    @cached_property
+    def context(self) -> float:
+        """Cached tokens."""
+        return float(self.timeline.steps.position[list(self.steps)].mean())
+
+    @cached_property
+    def bytes(self) -> Array:
+        return self.timeline.memory_bytes(self.context)
+
+    def floor_of(self, size_bytes: float) -> float | None:
+        bandwidth = self.timeline.manifest.bytes_a_second
+        return size_bytes / bandwidth * 1e9 if bandwidth else None
+
+    @property
+    def floor_ns(self) -> float | None:
+        return self.timeline.manifest.floor_ns(self.context)
+
+    def grouped(self, key: Callable[[Op], Hashable]) -> list[Total]:
+        ops, tasks, sms = self.timeline.manifest.ops, self.timeline.tasks, self.timeline.kind.sms
+        groups: dict[Hashable, list[int]] = {}
+        for number, op in enumerate(ops):
+            groups.setdefault(key(op), []).append(number)
+        totals = []
+        for numbers in groups.values():
+            own = np.concatenate([np.arange(s.start, s.stop) for s in map(tasks.of_op, numbers)])
+            size_bytes = float(self.bytes[own].sum())
+            totals.append(
+                Total(
+                    ops=tuple(ops[number] for number in numbers),
+                    tasks=own,
+                    spent_ns=self.spent[own].sum(axis=0) / sms,
+                    caused_ns=float(self.caused[own].sum()) / sms,
+                    critical_ns=float(self.critical[own].sum()),
+                    bytes=size_bytes,
+                    floor_ns=self.floor_of(size_bytes),
+                )
+            )
+        return totals
+
+    @cached_property
+    def folds(self) -> list[Total]:
+        """In the order of the manifest's folds."""
+        return self.grouped(lambda op: op.fold_key)
+
+    def worst(self, tasks: Array) -> int:
+        """The one to look at: longest on the critical path, or else the most waited for."""
+        return int(tasks[np.lexsort((self.caused[tasks], self.critical[tasks].sum(axis=1)))[-1]])

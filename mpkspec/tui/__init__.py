@@ -1,0 +1,1 @@
+"""The terminal viewer. It only draws what trace/ computes."""

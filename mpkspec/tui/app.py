@@ -1,0 +1,277 @@
+"""The viewer: its tabs, and the step that they all show."""
+
+import os
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.widgets import Static, TabbedContent, TabPane
+
+from mpkspec.tools.report import choose_timeline, hang_lines, headline
+from mpkspec.tools.what_if import Oracle
+from mpkspec.trace import search, tables
+from mpkspec.trace.findings import Finding, findings
+from mpkspec.trace.format import ENDED, Timeline, Trace
+from mpkspec.trace.step import Step
+from mpkspec.trace.totals import Totals
+from mpkspec.tui import captions
+from mpkspec.tui.dialogs import Help, Prompt, Source
+from mpkspec.tui.findings_view import FindingsView
+from mpkspec.tui.look import DARK, LIGHT, Palette, plain
+from mpkspec.tui.table_view import GoTo, TableView
+from mpkspec.tui.timeline import TimelineView
+from mpkspec.tui.what_if_view import WhatIfView
+
+_SORTING = "s sort  r reverse  enter show  m mean or one step"
+_KEYS = {
+    "Timeline": "wasd move  o lanes  b blame  c critical  y source  [ ] token  / find",
+    "Findings": "enter show  m mean or one step",
+    "Ops": f"{_SORTING}  g group",
+    "Stalls": _SORTING,
+    "SMs": _SORTING,
+    "Compare": _SORTING,
+    "What-if": "enter ask your own  s sort",
+}
+_GROUPINGS = (tables.by_op, tables.by_line, tables.by_layer)
+
+
+def _terminal_is_light() -> bool:
+    """Some terminals put their colours' numbers in COLORFGBG, the background's last."""
+    return os.environ.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
+
+
+class Viewer(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    TITLE = "mpkspec"
+    CSS = """
+    #title, #keys, #states-legend { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
+    #title, #keys { background: $panel; }
+    TabbedContent, TabPane, ContentSwitcher, TimelineView, DataTable, FindingsView { height: 1fr; }
+    ContentTabs, ContentTabs #tabs-list { height: 1; }
+    ContentTabs Underline { display: none; }
+    ContentTabs ContentTab.-active { text-style: bold reverse; }
+    #ops-legend { max-height: 2; }
+    #details { height: 5; background: $surface; text-overflow: ellipsis; }
+    #details.task { text-wrap: nowrap; }
+    .caption { color: $text-muted; max-height: 3; }
+    OptionList, OptionList:focus { height: auto; max-height: 99; border: none; margin-top: 1; }
+    * { scrollbar-size: 1 1; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(Binding(str(number), f"tab('{name}')") for number, name in enumerate(_KEYS, 1)),
+        Binding("left_square_bracket", "token(-1)"),
+        Binding("right_square_bracket", "token(1)"),
+        Binding("slash", "search"),
+        Binding("n", "match(1)"),
+        Binding("N", "match(-1)"),
+        Binding("y", "source"),
+        Binding("g", "group"),
+        Binding("m", "mean"),
+        Binding("t", "toggle_dark"),
+        Binding("question_mark", "help"),
+        Binding("q,ctrl+c", "quit"),
+    ]
+
+    def __init__(self, trace: Trace, other: Trace | None = None) -> None:
+        super().__init__()
+        self.other = other
+        steps = [(t, index) for t in trace.timelines for index in range(len(t.steps))]
+        self.steps = sorted(steps, key=lambda step: step[0].steps.times[step[1], -1, ENDED])
+        first = choose_timeline(trace)
+        self.view = TimelineView(Step(first, len(first.steps) - 1))
+        self.totals: Totals | None = None
+        self.other_totals: Totals | None = None
+        self.found: list[Finding] = []
+        self.shows_mean, self.grouping = True, 0
+        self.matches: list[int] = []
+
+    @property
+    def step(self) -> Step:
+        return self.view.step
+
+    @property
+    def palette(self) -> Palette:
+        return DARK if self.current_theme.dark else LIGHT
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="title")
+        bodies = {
+            "Timeline": (
+                self.view,
+                *(Static(id=n) for n in ("states-legend", "ops-legend", "details")),
+            ),
+            "Findings": (FindingsView(),),
+            **{name: (TableView(name.lower()),) for name in ("Ops", "Stalls", "SMs", "Compare")},
+            "What-if": (WhatIfView("what-if"),),
+        }
+        with TabbedContent():
+            for number, (name, body) in enumerate(bodies.items(), 1):
+                caption = () if name == "Timeline" else (Static("Adding up...", classes="caption"),)
+                yield TabPane(f"{number} {name}", *caption, *body, id=name)
+        yield Static(id="keys")
+
+    def on_mount(self) -> None:
+        self.main = self.screen
+        self.theme = "textual-light" if _terminal_is_light() else "textual-dark"
+        self.theme_changed_signal.subscribe(self, lambda _: self._recolour())
+        self._recolour()
+        self._frame_at_first()
+        self._analyse()
+
+    def _say(self, selector: str, words: Text) -> None:
+        self.main.query_one(selector, Static).update(words)
+
+    # ---- The timeline
+
+    def _frame_at_first(self) -> None:
+        """On the hang if there was one, and else on a layer from the middle."""
+        timeline, step = self.step.timeline, self.step
+        layers = [op.layer for op in timeline.manifest.ops if op.layer is not None]
+        if timeline.hang and timeline.hang.waits:
+            task = min(wait.task for wait in timeline.hang.waits)
+            self.view.frame(float(step.free[task]), step.length_ns, margin=1)
+        elif layers:
+            middle = np.array(
+                [op.layer == layers[len(layers) // 2] for op in timeline.manifest.ops]
+            )
+            own = middle[timeline.tasks.op]
+            self.view.frame(
+                float(step.runnable[own].min()), float(step.ended[own].max()), margin=0.05
+            )
+
+    def _recolour(self) -> None:
+        self.view.set_palette(self.palette)
+        self._say("#ops-legend", captions.ops_legend(self.step.timeline.manifest, self.palette))
+        self.on_timeline_view_selected()
+        self._fill_tab()
+
+    def on_timeline_view_selected(self) -> None:
+        task, step = self.view.selected, self.step
+        self._say("#title", captions.title(step))
+        self._say(
+            "#states-legend", captions.states_legend(step, self.palette, self.view.shows_critical)
+        )
+        self.main.query_one("#details").set_class(task is not None, "task")
+        if task is not None:
+            self._say("#details", captions.task_details(step, task, self.palette))
+        elif step.hung:
+            self._say("#details", plain("Hang: " + "\n".join(hang_lines(step.timeline))))
+        else:
+            lines = (f"{n}. {finding.text}" for n, finding in enumerate(self.found, 1))
+            self._say("#details", plain("\n".join(lines)))
+
+    def on_go_to(self, message: GoTo) -> None:
+        self.action_tab("Timeline")
+        self.view.go_to(message.task)
+
+    def action_token(self, direction: int) -> None:
+        before = self.step
+        at = self.steps.index((before.timeline, before.index)) + direction
+        if 0 <= at < len(self.steps):
+            self.view.show_step(Step(*self.steps[at]))
+            if self.step.timeline is not before.timeline:
+                self.matches = []
+            if self.step.timeline is not before.timeline or not self.shows_mean:
+                self._analyse()
+
+    def action_search(self) -> None:
+        def find(query: str | None) -> None:
+            if query:
+                self.matches = search.search(self.step, query).tolist()
+                self.view.selected = None
+                self.action_match(1)
+
+        self.push_screen(Prompt("Find", search.HINT), find)
+
+    def action_match(self, direction: int) -> None:
+        if not self.matches:
+            self.notify("Nothing matches. Press / to search.", severity="warning")
+            return
+        selected = self.view.selected
+        at = self.matches.index(selected) + direction if selected in self.matches else 0
+        self.on_go_to(GoTo(self.matches[at % len(self.matches)]))
+
+    def action_source(self) -> None:
+        if self.view.selected is None:
+            self.view.action_select_middle()
+        if (task := self.view.selected) is not None:
+            self.push_screen(Source(self.step.timeline, task))
+
+    def action_help(self) -> None:
+        self.push_screen(Help())
+
+    # ---- The other tabs
+
+    def _analyse(self) -> None:
+        self.totals, self.found = None, []
+        self._wanted = self.step.timeline, None if self.shows_mean else [self.step.index]
+        self.run_worker(partial(self._add_up, self._wanted), thread=True)
+
+    def _add_up(self, wanted: tuple[Timeline, list[int] | None]) -> None:
+        totals = Totals(*wanted)
+        others = self.other.timelines if self.other else ()
+        alike = [Totals(t) for t in others if t.kind.name == wanted[0].kind.name and len(t.steps)]
+        found = findings(totals)
+
+        def deliver() -> None:
+            if wanted is self._wanted:
+                self.totals, self.other_totals, self.found = totals, next(iter(alike), None), found
+                self.on_timeline_view_selected()
+                self._fill_tab()
+
+        if self.is_running:
+            self.call_from_thread(deliver)
+
+    def _fill_table(self, name: str, totals: Totals) -> str:
+        """Returns the caption."""
+        view, other = self.main.query_one(f"#{name.lower()}", TableView), self.other_totals
+        if isinstance(view, WhatIfView):
+            view.start(totals)
+            assert view.oracle
+            refusal = Oracle.refusal(totals.timeline)
+            return (
+                refusal
+                or f"SIMULATED for {view.oracle.profile.device}. The trace: {headline(totals)}"
+            )
+        if name != "Compare":
+            build = {"Ops": _GROUPINGS[self.grouping], "Stalls": tables.stalls, "SMs": tables.by_sm}
+            view.show(build[name](totals))
+            return f"{view.table.title}, in µs. {headline(totals)}"
+        if other is None:
+            view.show(tables.Table("", (), [], []))
+            return f"To compare, add --against with a spec, or a trace with {totals.timeline.kind.name} steps."
+        view.show(tables.compare(totals, other))
+        manifest = other.timeline.manifest
+        return f"In µs. The other is {manifest.spec}, {manifest.provenance}: {headline(other)}"
+
+    def _fill_tab(self) -> None:
+        name = self.main.query_one(TabbedContent).active or "Timeline"
+        self._say("#keys", plain("? help  ", "bold") + plain(_KEYS[name], "not bold"))
+        if name == "Timeline" or self.totals is None:
+            return
+        if name == "Findings":
+            self.main.query_one(FindingsView).show(self.totals, self.found, self.palette)
+        caption = (
+            headline(self.totals) if name == "Findings" else self._fill_table(name, self.totals)
+        )
+        self._say(f"#{name} .caption", plain(caption))
+
+    def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
+        self._fill_tab()
+        event.pane.query("TimelineView, TableView, OptionList").first().focus()
+
+    def action_tab(self, name: str) -> None:
+        if (tabs := self.main.query_one(TabbedContent)).active != name:
+            self.main.set_focus(None)  # or the focused widget would bring its own tab back
+            tabs.active = name
+
+    def action_group(self) -> None:
+        self.grouping = (self.grouping + 1) % len(_GROUPINGS)
+        self._fill_tab()
+
+    def action_mean(self) -> None:
+        self.shows_mean = not self.shows_mean
+        self._analyse()

@@ -1,0 +1,108 @@
+"""The lines of text around the timeline."""
+
+from collections import Counter
+
+import numpy as np
+from rich.text import Text
+
+from mpkspec.errors import format_bytes
+from mpkspec.trace.findings import microseconds
+from mpkspec.trace.format import Manifest
+from mpkspec.trace.step import State, Step
+from mpkspec.tui.look import GLYPHS, Palette, plain
+
+_SOURCES = {"gpu": " GPU ", "cpu": " CPU ", "simulated": " SIMULATED "}
+
+
+def title(step: Step) -> Text:
+    timeline, manifest = step.timeline, step.timeline.manifest
+    floor_ns = manifest.floor_ns(step.position)
+    length = "hung" if step.hung else microseconds(step.length_ns)
+    if floor_ns and not step.hung:
+        length += f" = {step.length_ns / floor_ns:.2f} x floor"
+    where = f"{timeline.kind.name} {step.index + 1}/{len(timeline.steps)}"
+    return Text("  ").join(
+        [
+            plain(_SOURCES[manifest.measured_on], "bold reverse"),
+            plain(manifest.spec, "bold"),
+            plain(f"{where}, position {step.position}"),
+            plain(length, "bold"),
+            plain(manifest.provenance, "dim"),
+        ]
+    )
+
+
+def states_legend(step: Step, palette: Palette, shows_critical: bool) -> Text:
+    """With each state's share of the step."""
+    shares = step.by_sm.mean(axis=0) / step.length_ns
+    line = Text()
+    for state, glyph in GLYPHS.items():
+        line.append(glyph.strip(), palette.ink if state >= State.WORKING else palette.stall(state))
+        line.append(
+            f" {state.label} {shares[state]:.0%}  ".removeprefix(" " * (state == State.IDLE))
+        )
+    return line.append(" critical path " * shows_critical, "reverse")
+
+
+def ops_legend(manifest: Manifest, palette: Palette) -> Text:
+    line = Text()
+    for fold, op in enumerate(manifest.folds.values()):
+        line.append("▇", palette.op(fold)).append(plain(f"\N{NO-BREAK SPACE}{op.name} "))
+    return line
+
+
+def _region(step: Step, task: int) -> str:
+    tasks, op = step.timeline.tasks, step.timeline.op_of(task)
+    first, last = int(tasks.first[task]), int(tasks.last[task])
+    parts = [
+        f"writes {r.name}[{first * r.columns}:{min(last * r.columns, r.size)}]"
+        for r in op.regions
+        if r.mode == "write"
+    ]
+    if streamed := op.streamed_bytes(step.position) * (last - first):
+        parts.append(f"streams {format_bytes(streamed)}")
+    if step.finished[task]:
+        slack = f"slack {microseconds(step.slack[task])}"
+        parts.append("on the critical path" if step.is_critical[task] else slack)
+    return ", ".join(parts)
+
+
+def _times(step: Step, task: int) -> str:
+    if not step.finished[task]:
+        return "never ended; the Findings tab explains the hang"
+    spent = ", ".join(
+        f"{state.label} {step.spent[task, state] / 1e3:.1f}" for state in list(State)[:4]
+    )
+    return f"{step.ready[task] / 1e3:,.1f} to {microseconds(step.ended[task])}; {spent}"
+
+
+def _awaited(step: Step, task: int) -> str:
+    if not step.has_producer[task]:
+        return "only the step before"
+    events = step.timeline.events
+    count = events.count[events.wait[task]]
+    return f"{step.timeline.describe(step.blamed[task])}, last of {count}"
+
+
+def _awaiting(step: Step, task: int) -> str:
+    waiters = step.waiters(task)
+    names = Counter(step.timeline.op_of(waiter).name for waiter in waiters)
+    listed = ", ".join(f"{count} {name}" for name, count in names.items()) or "the next step"
+    held = int(np.sum(step.held_by_producer[waiters] & (step.blamed[waiters] == task)))
+    return f"{listed}; to blame for {held}" if held else listed
+
+
+def task_details(step: Step, task: int, palette: Palette) -> Text:
+    timeline = step.timeline
+    facts = {
+        "does": _region(step, task),
+        "runs": _times(step, task),
+        "needs": _awaited(step, task),
+        "feeds": _awaiting(step, task),
+    }
+    lines = [plain(timeline.describe(task), f"bold {palette.op(timeline.fold[task])}")]
+    lines += [
+        plain(f"{name:<6}", palette.muted) + plain(fact, palette.ink)
+        for name, fact in facts.items()
+    ]
+    return Text("\n").join(lines)

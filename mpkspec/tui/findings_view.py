@@ -1,0 +1,44 @@
+"""The tab that says where the time went."""
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import OptionList, Static
+
+from mpkspec.tools.report import hang_lines
+from mpkspec.trace.findings import Finding, microseconds
+from mpkspec.trace.step import State
+from mpkspec.trace.totals import Totals
+from mpkspec.tui.look import GLYPHS, Palette, plain
+from mpkspec.tui.table_view import GoTo
+
+_BAR_COLUMNS = 48
+
+
+class FindingsView(VerticalScroll, can_focus=False):
+    found: tuple[Finding, ...] = ()
+
+    def compose(self) -> ComposeResult:
+        yield Static(id="hang")
+        yield OptionList()
+        yield Static(id="states")
+
+    def show(self, totals: Totals, found: list[Finding], palette: Palette) -> None:
+        self.found, hang = tuple(found), self.query_one("#hang", Static)
+        hang.display = bool(lines := hang_lines(totals.timeline))
+        hang.update(plain("Hang: ", f"bold {palette.alert}") + plain("\n".join(lines)))
+        options = self.query_one(OptionList).clear_options()
+        options.add_options(plain(f"{n}. {finding.text}\n") for n, finding in enumerate(found, 1))
+        options.highlighted = 0 if found else None
+        bars = Text.assemble(("Where an SM's time goes, on average", "bold"))
+        for state, glyph in GLYPHS.items():
+            ns = totals.by_sm[:, state].mean()
+            bars.append(f"\n{state.label:<9}{microseconds(ns):>12}{ns / totals.step_ns:>7.1%} ")
+            colour = (
+                palette.op(0) if state in (State.WORKING, State.STARVED) else palette.stall(state)
+            )
+            bars.append((glyph.strip() or "_") * round(ns / totals.step_ns * _BAR_COLUMNS), colour)
+        self.query_one("#states", Static).update(bars)
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.post_message(GoTo(self.found[event.option_index].task))

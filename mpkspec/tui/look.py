@@ -1,0 +1,82 @@
+"""Colours and glyphs. A state has a glyph of its own, so that it shows without colour."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from rich.style import Style
+from rich.text import Text
+
+from mpkspec.errors import printable
+from mpkspec.trace.step import State
+
+GLYPHS = {
+    State.WORKING: "▇",
+    State.STARVED: "░",
+    State.WAITING: "·",
+    State.HANDOFF: "»",
+    State.IDLE: " ",
+}
+HEIGHTS = "▁▂▃▄▅▆▇"  # the share of a row's SMs that are running
+
+
+@dataclass(frozen=True)
+class Palette:
+    ops: tuple[str, ...]
+    ink: str
+    muted: str
+    faint: str
+    alert: str
+
+    def op(self, fold: int) -> str:
+        return self.ops[fold % len(self.ops)]
+
+    def stall(self, state: State) -> str:
+        return self.alert if state == State.HANDOFF else self.muted
+
+
+DARK = Palette(
+    (
+        "#5aa9f0",
+        "#4fd6e0",
+        "#8c94ff",
+        "#ff7ac6",
+        "#f5c542",
+        "#5fcf7a",
+        "#ff9d4d",
+        "#c08bf0",
+        "#b5d957",
+        "#d9b38c",
+    ),
+    ink="#ffffff",
+    muted="#8b94a1",
+    faint="#454c57",
+    alert="#ff5f5f",
+)
+LIGHT = Palette(
+    (
+        "#1c6fc4",
+        "#008b99",
+        "#4f55cc",
+        "#cc2f8a",
+        "#a87b00",
+        "#1e8f3e",
+        "#d4620a",
+        "#8445c4",
+        "#668a00",
+        "#8a6238",
+    ),
+    ink="#000000",
+    muted="#5d6673",
+    faint="#b4b9c0",
+    alert="#d11a1a",
+)
+
+
+@cache
+def style(colour: str, reverse: bool = False, underline: bool = False) -> Style:
+    return Style(color=colour, reverse=reverse, underline=underline)
+
+
+def plain(words: str, look: str = "") -> Text:
+    """Whatever a trace holds stays text: no markup, and no control characters."""
+    return Text(printable(words).encode(errors="replace").decode(), look)

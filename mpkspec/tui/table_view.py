@@ -1,0 +1,79 @@
+"""A table that sorts by any column, and leads from a row to a task."""
+
+from typing import ClassVar
+
+from rich.text import Text
+from textual.binding import Binding, BindingType
+from textual.message import Message
+from textual.widgets import DataTable
+
+from mpkspec.trace.tables import Table
+from mpkspec.tui.look import plain
+
+
+class GoTo(Message):
+    """Asks for a task to be shown in the timeline."""
+
+    def __init__(self, task: int) -> None:
+        super().__init__()
+        self.task = task
+
+
+class TableView(DataTable[Text]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s", "sort_by(1)"),
+        Binding("S", "sort_by(-1)"),
+        Binding("r", "reverse"),
+    ]
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id, cursor_type="row", fixed_columns=1, zebra_stripes=True)
+        self.table = Table("", (), [], [])
+        self._sorted_by: int | None = None
+        self._descending = True
+
+    def show(self, table: Table) -> None:
+        if table.columns != self.table.columns:
+            self._sorted_by = None
+        self.table = table
+        order = list(range(len(table.rows)))
+        if (by := self._sorted_by) is not None:
+            filled = [row for row in order if table.rows[row][by] is not None]
+            filled.sort(key=lambda row: table.rows[row][by], reverse=self._descending)
+            order = filled + sorted(set(order) - set(filled))
+        self.clear(columns=True)
+        for number, column in enumerate(table.columns):
+            arrow = ("▼" if self._descending else "▲") * (number == self._sorted_by)
+            self.add_column(
+                Text(column.title + arrow, justify="right" if column.format else "left")
+            )
+        for row in order:
+            cells = [
+                plain(c.show(cell)) for c, cell in zip(table.columns, table.rows[row], strict=True)
+            ]
+            for cell, column in zip(cells, table.columns, strict=True):
+                cell.justify = "right" if column.format else "left"
+            self.add_row(*cells, key=str(row))
+
+    def _sort(self, column: int) -> None:
+        is_again = column == self._sorted_by
+        self._descending = (
+            not self._descending if is_again else bool(self.table.columns[column].format)
+        )
+        self._sorted_by = column
+        self.show(self.table)
+
+    def action_sort_by(self, direction: int) -> None:
+        if self.table.columns:
+            self._sort(((self._sorted_by or 0) + direction) % len(self.table.columns))
+
+    def action_reverse(self) -> None:
+        if self.table.columns:
+            self._sort(self._sorted_by or 0)
+
+    def on_data_table_header_selected(self, event: DataTable.HeaderSelected) -> None:
+        self._sort(event.column_index)
+
+    def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
+        if self.table.tasks:
+            self.post_message(GoTo(self.table.tasks[int(event.row_key.value or 0)]))

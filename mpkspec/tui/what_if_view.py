@@ -1,0 +1,70 @@
+"""The tab that asks the simulator what changes would be worth."""
+
+from functools import partial
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.worker import get_current_worker
+
+from mpkspec.errors import MpkspecError
+from mpkspec.tools.what_if import USAGE, Answer, Oracle
+from mpkspec.trace.profile import profile_for
+from mpkspec.trace.tables import Column, Table
+from mpkspec.trace.totals import Totals
+from mpkspec.tui.dialogs import Prompt
+from mpkspec.tui.table_view import TableView
+
+_MOST_OPS = 10
+_COLUMNS = (
+    Column("question", "what if", None),
+    Column("after_us", "simulated step, µs"),
+    Column("change_us", "change, µs", "+,.1f"),
+    Column("change", "change", "+.1%"),
+)
+
+
+class WhatIfView(TableView):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,n", "ask")]
+
+    oracle: Oracle | None = None
+
+    def start(self, totals: Totals) -> None:
+        """Asks the usual questions, once for each kind of step."""
+        timeline = totals.timeline
+        if self.oracle and self.oracle.timeline is timeline:
+            return
+        self.oracle = Oracle(timeline, profile_for(timeline.manifest.device), totals.context)
+        self.show(Table("", _COLUMNS, [], []))
+        if not Oracle.refusal(timeline):
+            costliest = sorted(totals.folds, key=lambda total: -total.cost_ns)[:_MOST_OPS]
+            faster = dict.fromkeys(f"{total.ops[0].name}=2x" for total in costliest)
+            self._ask("handoffs=free", *faster, f"sms={max(1, timeline.kind.sms // 2)}")
+
+    def _ask(self, *questions: str | None) -> None:
+        if self.oracle:
+            self.run_worker(
+                partial(self._answer, self.oracle, list(filter(None, questions))), thread=True
+            )
+
+    def _answer(self, oracle: Oracle, questions: list[str]) -> None:
+        for question in questions:
+            try:
+                answer = oracle.ask(question)
+            except MpkspecError as error:
+                self.notify(error.report(), severity="error", markup=False)
+                continue
+            if get_current_worker().is_cancelled or oracle is not self.oracle:
+                return
+            self.app.call_from_thread(self._add, answer)
+
+    def _add(self, answer: Answer) -> None:
+        row = (
+            answer.question,
+            answer.after_ns / 1e3,
+            answer.change_ns / 1e3,
+            answer.change_ns / answer.before_ns,
+        )
+        self.show(Table("", _COLUMNS, [*self.table.rows, row], []))
+
+    def action_ask(self) -> None:
+        self.app.push_screen(Prompt("What if", f"{USAGE}; several with commas"), self._ask)
