@@ -14,7 +14,7 @@ def emit_seconds(folder):
     command = [sys.executable, "-m", "mpkspec", "emit", "qwen3-8b", "-o", f"{folder}/out"]
     began = time.perf_counter()
     subprocess.run(
-        command, env=os.environ | {"MPKSPEC_CACHE": folder}, check=True, capture_output=True
+        command, env=os.environ | {"MPKSPEC_CACHE": folder}, check=True, stdout=subprocess.DEVNULL
     )
     return time.perf_counter() - began
 

@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,6 +12,9 @@ from mpkspec.cli.common import show, show_json, tell
 from mpkspec.errors import InputError
 from mpkspec.files import check_writable
 from mpkspec.schema import limits
+
+if TYPE_CHECKING:
+    from mpkspec.trace.format import Trace
 
 TableName = StrEnum("TableName", ["ops", "stalls", "lines", "layers", "sms"])
 Level = StrEnum("Level", ["op", "task"])
@@ -32,6 +35,14 @@ def require_terminal() -> None:
         )
 
 
+def open_viewer(trace: "Trace", other: "Trace | None" = None) -> None:
+    from mpkspec.tui.app import Viewer
+
+    (viewer := Viewer(trace, other)).run()
+    if viewer.return_code:
+        raise typer.Exit(viewer.return_code)
+
+
 def view(
     subject: Annotated[
         str | None, typer.Argument(metavar="TRACE|SPEC", help="A spec is simulated.")
@@ -44,15 +55,13 @@ def view(
 ) -> None:
     """Shows each SM's timeline in the terminal."""
     from mpkspec.tools.subjects import DEMO, open_subject
-    from mpkspec.tui.app import Viewer
 
     if demo == (subject is not None):
         raise InputError("give a trace, a spec, or --demo")
     trace = open_subject(str(DEMO) if subject is None else subject, overrides or ())
     other = None if against is None else open_subject(against)
     require_terminal()
-    (viewer := Viewer(trace, other)).run()
-    raise typer.Exit(viewer.return_code or 0)
+    open_viewer(trace, other)
 
 
 def report(
@@ -152,6 +161,5 @@ def simulate(
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
     trace = simulate_spec(lower(spec, overrides or ()), load_profile(gpu), context, changes)
     save_trace(trace, output)
-    show(
-        f"{trace.manifest.spec}, {trace.manifest.provenance}\n{headline(Totals(trace.timelines[0]))}"
-    )
+    show(trace.manifest.title)
+    show(headline(Totals(trace.timelines[0])))

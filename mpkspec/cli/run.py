@@ -1,5 +1,9 @@
 """`mpkspec run`."""
 
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +12,8 @@ import typer
 
 from mpkspec.cli import common
 from mpkspec.cli.common import DeviceChoice, show, show_json, tell
-from mpkspec.errors import InputError
+from mpkspec.cli.debug import open_viewer, require_terminal
+from mpkspec.errors import InputError, RunError
 from mpkspec.files import check_writable
 from mpkspec.schema import limits
 from mpkspec.tools.prompts import parse_token_ids, read_prompts
@@ -38,6 +43,23 @@ def _speed(results: list["Generation"]) -> str:
         step_ms = sum((r.ms_per_token or 0) * (len(r.token_ids) - 1) for r in results) / steps
         line += f" at {step_ms:,.3f} ms a token ({1e3 / step_ms:,.1f} tokens/s)"
     return f"{line} on {results[0].device}"
+
+
+@contextmanager
+def _viewed(kept: Path | None) -> Iterator[Path]:
+    """Where to save the trace. The viewer opens on it afterwards, even if the run failed."""
+    from mpkspec.trace.file import load_trace
+
+    require_terminal()
+    with tempfile.TemporaryDirectory() as folder:
+        path, began_ns = kept or Path(folder, "run.mpktrace"), time.time_ns()
+        try:
+            yield path
+        except RunError:
+            if path.exists() and path.stat().st_mtime_ns >= began_ns:
+                open_viewer(load_trace(path))
+            raise
+        open_viewer(load_trace(path))
 
 
 def run(
@@ -77,6 +99,7 @@ def run(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Saves when each task ran.")
     ] = None,
+    view: Annotated[bool, typer.Option("--view", help="Then opens the trace's timeline.")] = False,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
 ) -> None:
@@ -87,17 +110,20 @@ def run(
     given = _gather_prompts(prompt, prompt_ids, prompts)
     if trace:
         check_writable(trace)
-    with load_lowered(
-        lower(spec, overrides),
-        weights,
-        device,
-        max_context,
-        sms,
-        deadline,
-        prompts=given or [_DEFAULT_PROMPT],
-        new_tokens=max_new_tokens,
-        chat=chat,
-    ) as model:
+    with (
+        _viewed(trace) if view else nullcontext(trace) as trace_path,
+        load_lowered(
+            lower(spec, overrides),
+            weights,
+            device,
+            max_context,
+            sms,
+            deadline,
+            prompts=given or [_DEFAULT_PROMPT],
+            new_tokens=max_new_tokens,
+            chat=chat,
+        ) as model,
+    ):
         if not given:
             tell(f'no prompt was given, so using "{_DEFAULT_PROMPT}"')
         results = model.generate(
@@ -107,6 +133,6 @@ def run(
             ignore_eos=ignore_eos,
             on_text=None if as_json else lambda piece: show(piece, end=""),
             on_done=lambda result: show_json(asdict(result)) if as_json else show(""),
-            trace=trace,
+            trace=trace_path,
         )
-    tell(_speed(results))
+        tell(_speed(results))

@@ -5,6 +5,8 @@ import json
 import logging
 import os
 import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -100,6 +102,13 @@ def _write_entry(path: Path, cubin: Cubin) -> None:
         log.warning(
             "cannot write to %s, so the kernel is not cached; set MPKSPEC_CACHE", path.parent
         )
+
+
+def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
+    """Side by side, since NVRTC releases the interpreter's lock."""
+    _library()  # loaded by one thread
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda source: compile_cubin(source, arch), sources))
 
 
 def compile_cubin(source: str, arch: str) -> Cubin:

@@ -52,7 +52,8 @@ def headline(totals: Totals) -> str:
     floor = totals.floor_ns
     ratio = f", {totals.step_ns / floor:.2f} x its floor of {microseconds(floor)}" if floor else ""
     where = f"{timeline.kind.sms} SMs, {totals.context:,.0f} cached tokens"
-    return f"{microseconds(totals.step_ns)} a step{ratio} ({steps}; {where})"
+    length = "a step that hung" if totals.hung else f"{microseconds(totals.step_ns)} a step"
+    return f"{length}{ratio} ({steps}; {where})"
 
 
 def remedy_text(answer: Answer) -> str:
@@ -145,13 +146,16 @@ def _table_lines(table: Table, most: int | None = None) -> Iterator[str]:
 
 def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
     totals, timeline = report.totals, report.totals.timeline
-    yield f"{timeline.manifest.spec}, {timeline.manifest.provenance}"
+    yield timeline.manifest.title
     yield headline(totals)
     if hang := hang_lines(timeline):
         yield from ("", f"Hang: {hang[0]}", *hang[1:])
-    yield "\nFindings"
+    if report.findings:
+        yield "\nFindings"
     for number, (finding, answer) in enumerate(report.findings, 1):
         text = f"{finding.text} {remedy_text(answer)}" if answer else finding.text
+        if answer and -answer.change_ns < finding.cost_ns / 4:
+            text += " Loading goes on meanwhile, which hides most of the cost."
         yield textwrap.fill(
             text,
             _WIDTH,
@@ -160,9 +164,8 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
             break_on_hyphens=False,
         )
     yield "\nWhere an SM's time goes, on average"
-    for state, ns in sorted(
-        zip(State, totals.by_sm.mean(axis=0), strict=True), key=lambda p: -p[1]
-    ):
+    for state in sorted(State, key=lambda state: -totals.by_sm[:, state].sum()):
+        ns = totals.by_sm[:, state].mean()
         yield f"  {state.label:<9}{microseconds(ns):>14}{ns / totals.step_ns:>8.1%}"
     for name in tables or ("ops", "stalls"):
         yield from _table_lines(
@@ -170,7 +173,7 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
         )
     if other := report.other:
         yield from _table_lines(compare(totals, other))
-        yield f"  The other is {other.timeline.manifest.spec}, {other.timeline.manifest.provenance}:"
+        yield f"  The other is {other.timeline.manifest.title}:"
         yield f"  {headline(other)}"
     if report.answers:
         yield f"\nWhat if, from a simulated {microseconds(report.answers[0].before_ns)}"

@@ -85,6 +85,8 @@ def _handoffs(totals: Totals) -> Iterator[Finding]:
 
 def findings(totals: Totals) -> list[Finding]:
     """Slow tasks come first, being faults rather than the price of a design. Then by cost."""
+    if totals.hung:
+        return []
     slow = list(_slow_tasks(totals))
     general = [*_costly_ops(totals, slow), *_handoffs(totals)]
     return [*slow, *sorted(general, key=lambda finding: -finding.cost_ns)][:SHOWN]

@@ -171,6 +171,10 @@ class Manifest(Part):
         size_bytes = self.floor_bytes + self.floor_bytes_per_token * context
         return size_bytes / self.bytes_a_second * 1e9 if self.bytes_a_second else None
 
+    @property
+    def title(self) -> str:
+        return f"{self.spec}, {self.provenance}"
+
     def cite(self, place: Place) -> str:
         return f"{PurePath(self.sources[place.source].name).name}:{place.line}"
 

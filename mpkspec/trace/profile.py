@@ -25,7 +25,6 @@ class CoreCost(_Data):
 
     task_ns: Figure
     tile_ns: Figure = 0
-    column_ns: Figure = 0  # for each column that it reads
 
 
 class Profile(_Data):
@@ -34,8 +33,9 @@ class Profile(_Data):
     shared_bytes: int = Field(ge=65_536)
     bytes_a_second: float = Field(ge=1e6, le=1e18)
     latency_ns: float = Field(ge=1, le=1e9)  # of a tile, when memory is otherwise idle
+    knee: float = Field(ge=1, le=16)  # how sharply that gives way to the bandwidth's limit
     handoff_ns: Figure  # a hand-off takes this,
-    handoff_latencies: Figure  # and this many times the latency of a tile at that moment
+    handoff_queues: Figure  # and this many times as long as the bytes then in flight take to land
     prefetch_worth: Figure  # of a tile in L2, as look-ahead, against one in the ring
     cores: dict[str, CoreCost]
 

@@ -27,19 +27,10 @@ class Changes:
     delays_ns: Mapping[int, float] = field(default_factory=dict)  # by task
 
 
-def work_features(timeline: Timeline, context: int) -> Array:
-    """[tasks, 3]: what the three figures of a CoreCost are multiplied by."""
+def tiles_of_tasks(timeline: Timeline, context: int) -> Array:
     tasks, ops = timeline.tasks, timeline.manifest.ops
-    tiles = np.array([math.ceil(op.streamed_bytes(context) / TILE_BYTES) for op in ops])
-    # A task reads all of some values, and of others so many columns for each unit.
-    whole, each = np.array(
-        [
-            [sum(r.size for r in reads if not r.columns), sum(r.columns for r in reads)]
-            for reads in ([r for r in op.regions if r.mode == "read"] for op in ops)
-        ]
-    ).T[:, tasks.op]
-    units = tasks.last - tasks.first
-    return np.stack([np.ones(len(tasks)), units * tiles[tasks.op], whole + units * each], axis=1)
+    of_unit = np.array([math.ceil(op.streamed_bytes(context) / TILE_BYTES) for op in ops])
+    return np.asarray(of_unit[tasks.op] * (tasks.last - tasks.first))
 
 
 @dataclass(slots=True)
@@ -69,11 +60,11 @@ class _Simulation:
             raise InputError(
                 f"the profile of {profile.device} has no costs for {', '.join(unknown)}"
             )
-        costs = np.array([list(profile.cores[op.core].model_dump().values()) for op in ops])
+        costs = np.array([(c.task_ns, c.tile_ns) for c in (profile.cores[op.core] for op in ops)])
         speedup = np.array([changes.speedups.get(op.name, 1) for op in ops])[tasks.op]
-        costs = costs[tasks.op] / speedup[:, None]
-        self.work_ns = (costs * work_features(timeline, context)).sum(axis=1).tolist()
-        self.tail_ns = (costs[:, 0] / 2 + costs[:, 1]).tolist()  # from the last tile's landing
+        task_ns, tile_ns = costs[tasks.op].T / speedup
+        self.work_ns = (task_ns + tile_ns * tiles_of_tasks(timeline, context)).tolist()
+        self.tail_ns = (task_ns / 2 + tile_ns).tolist()  # from the last tile's landing
         self.bytes = (timeline.memory_bytes(context) / speedup).tolist()
         self.delays_ns = changes.delays_ns
         self.ahead = (kind.ring_slots + profile.prefetch_worth * kind.prefetch_tiles) * TILE_BYTES
@@ -81,9 +72,11 @@ class _Simulation:
         # By the number of SMs that are loading.
         in_flight = kind.tiles_in_flight * TILE_BYTES
         queued_ns = np.arange(kind.sms + 1) * in_flight / profile.bytes_a_second * 1e9
-        latency_ns = np.hypot(profile.latency_ns, queued_ns)
+        latency_ns = (profile.latency_ns**profile.knee + queued_ns**profile.knee) ** (
+            1 / profile.knee
+        )
         self.bytes_a_ns = (in_flight / latency_ns).tolist()
-        handoff_ns = profile.handoff_ns + profile.handoff_latencies * latency_ns
+        handoff_ns = profile.handoff_ns + profile.handoff_queues * queued_ns
         self.handoff_ns = (handoff_ns * (not changes.free_handoffs)).tolist()
 
         self.wait, self.counts = events.wait.tolist(), events.count.tolist()
@@ -173,7 +166,8 @@ class _Simulation:
         for number in (number for number, sm in enumerate(self.sms) if sm.queue):
             self.load_until(number, self.ahead)
             self.offer_next(number)
-        results, agenda, marks = [], self.agenda, self.marks
+        results: list[tuple[list[float], list[float]]] = []
+        agenda, marks = self.agenda, self.marks
         while len(results) < steps:
             while marks and marks[0][2] != self.sms[marks[0][1]].mark:
                 heappop(marks)

@@ -128,7 +128,8 @@ def by_sm(totals: Totals) -> Table:
 
 def stalls(totals: Totals) -> Table:
     """Every stall, by the op that suffers it and its cause. The longest first."""
-    cite, sms, found = totals.timeline.manifest.cite, totals.timeline.kind.sms, []
+    cite, sms = totals.timeline.manifest.cite, totals.timeline.kind.sms
+    found: list[tuple[tuple[Any, ...], int]] = []
     for total, waits in zip(totals.folds, totals.waits_between / sms, strict=True):
         causes = [
             (State.WAITING, waits[producer], totals.folds[producer].ops[0])
@@ -171,7 +172,7 @@ def _by_name(totals: Totals) -> dict[tuple[str, int], Total]:
 def compare(ours: Totals, other: Totals) -> Table:
     """The largest changes first. A positive one means that ours is slower."""
     mine, theirs = _by_name(ours), _by_name(other)
-    found = []
+    found: list[tuple[tuple[Any, ...], int]] = []
     for key in mine | theirs:
         pair = mine.get(key), theirs.get(key)
         costs = [total and total.cost_ns / 1e3 for total in pair]

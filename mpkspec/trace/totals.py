@@ -56,7 +56,8 @@ class Totals:
         self.overrun[path] += self._overruns(step) * weight
         fold = self.timeline.fold
         pairs = fold * len(self.waits_between) + fold[step.blamed]
-        self.waits_between.flat += np.bincount(pairs, waiting, self.waits_between.size)
+        sums = np.bincount(pairs, waiting, self.waits_between.size)
+        self.waits_between += sums.reshape(self.waits_between.shape)
 
     @cached_property
     def _peers(self) -> tuple[Array, Array, Array]:
@@ -94,11 +95,16 @@ class Totals:
 
     def floor_of(self, size_bytes: float) -> float | None:
         bandwidth = self.timeline.manifest.bytes_a_second
-        return size_bytes / bandwidth * 1e9 if bandwidth else None
+        return size_bytes / bandwidth * 1e9 if bandwidth and not self.hung else None
+
+    @property
+    def hung(self) -> bool:
+        """Whether the figures are of a step that never ended."""
+        return bool(self.timeline.hang) and len(self.timeline.steps) - 1 in self.steps
 
     @property
     def floor_ns(self) -> float | None:
-        return self.timeline.manifest.floor_ns(self.context)
+        return None if self.hung else self.timeline.manifest.floor_ns(self.context)
 
     def grouped(self, key: Callable[[Op], Hashable]) -> list[Total]:
         ops, tasks, sms = self.timeline.manifest.ops, self.timeline.tasks, self.timeline.kind.sms

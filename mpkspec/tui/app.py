@@ -242,10 +242,9 @@ class Viewer(App[None]):
             return f"{view.table.title}, in µs. {headline(totals)}"
         if other is None:
             view.show(tables.Table("", (), [], []))
-            return f"To compare, add --against with a spec, or a trace with {totals.timeline.kind.name} steps."
+            return f"To compare, give --against a trace with {totals.timeline.kind.name} steps."
         view.show(tables.compare(totals, other))
-        manifest = other.timeline.manifest
-        return f"In µs. The other is {manifest.spec}, {manifest.provenance}: {headline(other)}"
+        return f"In µs. The other is {other.timeline.manifest.title}: {headline(other)}"
 
     def _fill_tab(self) -> None:
         name = self.main.query_one(TabbedContent).active or "Timeline"

@@ -11,7 +11,7 @@ from mpkspec.trace.format import Manifest
 from mpkspec.trace.step import State, Step
 from mpkspec.tui.look import GLYPHS, Palette, plain
 
-_SOURCES = {"gpu": " GPU ", "cpu": " CPU ", "simulated": " SIMULATED "}
+_SOURCES = {"gpu": " GPU-measured ", "cpu": " CPU-measured ", "simulated": " SIMULATED "}
 
 
 def title(step: Step) -> Text:
@@ -25,9 +25,9 @@ def title(step: Step) -> Text:
         [
             plain(_SOURCES[manifest.measured_on], "bold reverse"),
             plain(manifest.spec, "bold"),
-            plain(f"{where}, position {step.position}"),
+            plain(f"{where}, token {step.position}"),
             plain(length, "bold"),
-            plain(manifest.provenance, "dim"),
+            plain(f"{manifest.device} {manifest.what_if}", "dim"),
         ]
     )
 
@@ -41,7 +41,7 @@ def states_legend(step: Step, palette: Palette, shows_critical: bool) -> Text:
         line.append(
             f" {state.label} {shares[state]:.0%}  ".removeprefix(" " * (state == State.IDLE))
         )
-    return line.append(" critical path " * shows_critical, "reverse")
+    return line.append(" critical " * shows_critical, "reverse")
 
 
 def ops_legend(manifest: Manifest, palette: Palette) -> Text:

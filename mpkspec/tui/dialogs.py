@@ -97,6 +97,7 @@ class Source(_Sheet):
         box.border_title = plain(
             f"{op.name}: its YAML, and its lines of {kind.name}.cu (escape closes)"
         )
+        box.border_subtitle = plain(self.timeline.manifest.provenance)
         yield box
 
 

@@ -1,4 +1,4 @@
-"""The widget with a lane for each SM: its window, its selection, and how keys and the mouse move them."""
+"""The widget with a lane for each SM: its window, its selection, and how they are moved."""
 
 from typing import ClassVar
 
@@ -200,7 +200,7 @@ class TimelineView(Widget, can_focus=True):
     def action_select_middle(self) -> None:
         """Takes the critical path's task there, as the one most likely to matter."""
         path = self.step.critical_path
-        at = np.searchsorted(self.step.ended[path], self.start_ns + self.span_ns / 2)
+        at = int(np.searchsorted(self.step.ended[path], self.start_ns + self.span_ns / 2))
         self.select(int(path[min(at, len(path) - 1)]))
 
     def action_deselect(self) -> None:

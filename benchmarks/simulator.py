@@ -1,0 +1,138 @@
+"""Holds the simulator to runs that it was not calibrated on. Needs no GPU.
+
+python benchmarks/simulator.py FOLDER [--calibrate PROFILE.json]
+
+FOLDER is what benchmarks/simulator_runs.py recorded. --calibrate first fits a profile to the runs
+that are marked for it, and writes it.
+"""
+
+import argparse
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mpkspec.ir.gpu import H100
+from mpkspec.lower.pipeline import lower
+from mpkspec.tools.what_if import simulate_spec
+from mpkspec.trace.file import load_trace
+from mpkspec.trace.findings import findings
+from mpkspec.trace.format import ENDED
+from mpkspec.trace.profile import CoreCost, Profile, profile_for
+from mpkspec.trace.simulator import Changes, simulate, tiles_of_tasks
+from mpkspec.trace.step import State
+from mpkspec.trace.totals import Totals
+
+CONTEXT = 255  # the mean over 192 + 128 tokens
+MOST_ERROR = {"step": 0.10, "66 SMs": 0.15, "delay": 0.15}
+FIRST_GUESS = {
+    "latency_ns": 600,
+    "handoff_ns": 700,
+    "knee": 3,
+    "handoff_queues": 0.7,
+    "prefetch_worth": 0.5,
+}
+
+
+def fit_core(core, measured):
+    """Least squares on the tasks' working time, with errors taken relative to it."""
+    tiles, times = [], []
+    for totals in measured:
+        timeline = totals.timeline
+        own = np.array([op.core == core for op in timeline.manifest.ops])[timeline.tasks.op]
+        tiles += tiles_of_tasks(timeline, round(totals.context))[own].tolist()
+        times += totals.spent[own, State.WORKING].tolist()
+    rows = np.array([np.ones(len(tiles)), tiles]) / times
+    task_ns, tile_ns = np.linalg.lstsq(rows.T, np.ones(len(times)))[0].round(1)
+    return CoreCost(task_ns=task_ns, tile_ns=tile_ns)
+
+
+def observables(totals):
+    """The step, and for each op its mean hand-off, which costs alone would leave undetermined."""
+    handoffs = [totals.spent[f.tasks, State.HANDOFF].mean() for f in totals.folds if len(f.ops) > 1]
+    return np.array([totals.step_ns, *handoffs]), np.array([f.cost_ns for f in totals.folds])
+
+
+def misfit(profile, measured):
+    errors = []
+    for totals in measured:
+        steps = simulate(totals.timeline, profile, round(totals.context), Changes())
+        times, costs = observables(Totals(replace(totals.timeline, steps=steps)))
+        real_times, real_costs = observables(totals)
+        weights = np.where(
+            np.arange(len(times)), 1 / (len(times) - 1), 1
+        )  # the hand-offs share one
+        errors += [(times / real_times - 1) * weights, (costs - real_costs) / totals.step_ns]
+    return np.concatenate(errors)
+
+
+def calibrate(measured):
+    manifest = measured[0].timeline.manifest
+    cores = {core: fit_core(core, measured) for core in sorted({op.core for op in manifest.ops})}
+    cores.setdefault("rowwise", cores["shortlist"])  # where the specs have none to measure
+
+    def profile(logs):
+        figures = dict(zip(FIRST_GUESS, np.exp(logs).round(3), strict=True))
+        return Profile(
+            device=manifest.device,
+            sms=max(totals.timeline.kind.sms for totals in measured),
+            shared_bytes=H100.shared_bytes,
+            bytes_a_second=round(manifest.bytes_a_second, -9),
+            cores=cores,
+            **figures,
+        )
+
+    logs, nudge = np.log(list(FIRST_GUESS.values())), 0.05
+    for _ in range(6):  # Gauss-Newton, in short steps
+        errors = misfit(profile(logs), measured)
+        slopes = [
+            (misfit(profile(logs + nudge * axis), measured) - errors) / nudge
+            for axis in np.eye(len(logs))
+        ]
+        logs += np.clip(np.linalg.lstsq(np.transpose(slopes), -errors)[0], -0.3, 0.3)
+    return profile(logs)
+
+
+def simulated_ms(run, profile):
+    (timeline,) = simulate_spec(lower(run["spec"]), profile, CONTEXT, f"sms={run['sms']}").timelines
+    changes = Changes(delays_ns={run["task"]: run["delay_ns"]} if "task" in run else {})
+    return simulate(timeline, profile, CONTEXT, changes).times[0, -1, ENDED] / 1e6
+
+
+def compare(runs, profile, folder):
+    met, plain = True, {}
+    print("| Run | Measured, ms | Simulated, ms | Error |")
+    for run in runs:
+        real, simulated = run["ms"], simulated_ms(run, profile)
+        name, target = f"{run['spec']}, {run['sms']} SMs", "66 SMs" if run["sms"] == 66 else "step"
+        if "task" in run:
+            real, simulated = np.subtract((real, simulated), plain[name])
+            name, target = f"{name}: the effect of a delay of {run['delay_ns'] // 1000} µs", "delay"
+            first = findings(Totals(load_trace(folder / run["trace"]).timelines[0]))[0]
+            met &= (first.kind, first.task) == ("slow task", run["task"])
+        else:
+            plain[name] = real, simulated
+        error = simulated / real - 1
+        met &= run["calibrates"] or abs(error) <= MOST_ERROR[target]
+        name += " (calibration)" * run["calibrates"]
+        print(f"| {name} | {real:.3f} | {simulated:.3f} | {error:+.1%} |")
+    return met
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--calibrate", type=Path)
+    options = parser.parse_args()
+    runs = json.loads((options.folder / "runs.json").read_text())
+    traces = [load_trace(options.folder / run["trace"]) for run in runs if run["calibrates"]]
+    if options.calibrate:
+        # A launch's first step starts with empty rings and caches.
+        decodes = [trace.timelines[0] for trace in traces]
+        profile = calibrate([Totals(t, range(1, len(t.steps))) for t in decodes])
+        options.calibrate.write_text(profile.model_dump_json(indent=2) + "\n")
+    else:
+        profile = profile_for(traces[0].manifest.device)
+    sys.exit(0 if compare(runs, profile, options.folder) else "a target was missed")
