@@ -12,7 +12,6 @@ import mpkspec
 from mpkspec import InputError, RunError
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import Weights
-from mpkspec.emit.tables import task_table
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED, READY
 from tests.shapes import AWKWARD, UNUSUAL, some_tokens, write_spec
@@ -114,20 +113,6 @@ def test_an_interrupt_cancels_the_kernel(model, device):
     position = device.read(model._executor.arguments["sequence"], np.zeros(1, np.uint32))[0]
     assert position < 15_000
     assert model.generate(PROMPT, 9).token_ids == expected
-
-
-def test_a_dropped_signal_ends_at_the_deadline(model, device):
-    expected = model.generate([1], 5).token_ids
-    loaded = model._executor.kernels["decode"]
-    table = task_table(loaded.program, loaded.kernel.source)
-    broken = table.copy()
-    broken["signal_count"][loaded.program.tasks.index_in_queue[0]] = 0
-    device.write(loaded.arguments["tasks"], broken)
-    model._executor.deadline_s = 0.05
-    with pytest.raises(RunError, match="ended without signalling"):
-        model.generate([1], 5)
-    device.write(loaded.arguments["tasks"], table)
-    assert model.generate([1], 5).token_ids == expected
 
 
 def test_the_last_id_wins_when_every_logit_is_negative(last_token_wins):

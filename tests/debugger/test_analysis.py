@@ -1,0 +1,180 @@
+"""The analysis, against answers worked out on paper and on a trace from an H100."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from mpkspec.lower.pipeline import lower
+from mpkspec.tools.what_if import simulate_spec
+from mpkspec.trace import tables
+from mpkspec.trace.consistency import inconsistency
+from mpkspec.trace.findings import findings
+from mpkspec.trace.format import Hang, Wait
+from mpkspec.trace.hang import explain_hang
+from mpkspec.trace.lanes import Lanes
+from mpkspec.trace.profile import load_profile
+from mpkspec.trace.search import search
+from mpkspec.trace.simulator import Changes, simulate
+from mpkspec.trace.step import State, Step
+from mpkspec.trace.totals import Totals
+from tests.debugger.small import TIMES, small_trace
+
+# As TIMES, but `side` ends at 165, so that `end` follows it on SM 1 without waiting for `b`.
+SLOW_SIDE = [*TIMES[:3], (100, 105, 0, 165), (165, 170, 0, 200)]
+
+
+def timeline_of(*steps):
+    assert inconsistency(trace := small_trace(*steps)) is None
+    return trace.timelines[0]
+
+
+def test_each_nanosecond_has_one_state():
+    step = Step(timeline_of(), 0)
+    # Waiting, hand-off, working, starved, and for an SM idle.
+    assert step.spent.tolist() == [
+        [0, 10, 30, 0],
+        [0, 20, 50, 30],
+        [60, 10, 25, 15],
+        [0, 5, 20, 0],
+        [25, 20, 30, 0],
+    ]
+    assert step.by_sm.tolist() == [[60, 20, 55, 15, 50], [25, 45, 100, 30, 0]]
+
+
+def test_blame_the_critical_path_and_slack():
+    step = Step(timeline_of(), 0)
+    assert step.blamed[[2, 4]].tolist() == [1, 2]
+    assert step.critical_path.tolist() == [1, 2, 4]
+    assert step.slack.tolist() == [60, 0, 0, 25, 0]
+    assert step.waiters(1).tolist() == [2] and not step.waiters(4).size
+
+
+def test_the_path_can_run_along_an_sm():
+    step = Step(timeline_of(TIMES, SLOW_SIDE), 1)
+    assert (step.start_ns, step.length_ns) == (200, 200)
+    assert step.critical_path.tolist() == [1, 3, 4]
+    assert step.slack.tolist() == [75, 0, 15, 0, 0]
+
+
+def test_totals_by_op():
+    rows = tables.by_op(Totals(timeline_of())).as_json()
+    in_ns = {
+        key: [round(row[key] * 1e3, 6) for row in rows] for key in rows[0] if key.endswith("_us")
+    }
+    assert in_ns["blamed_us"] == [30, 12.5, 0, 0]
+    assert in_ns["cost_us"] == [100, 37.5, 12.5, 25]
+    assert in_ns["critical_us"] == [100, 50, 0, 50]
+    assert in_ns["floor_us"] == [80, 20, 0, 0]
+    assert [row["gb_s"] for row in rows[:2]] == pytest.approx([0.8, 20 / 37.5])
+
+
+def test_stalls_name_the_op_to_blame():
+    first, *_ = tables.stalls(Totals(timeline_of())).as_json()
+    assert first == {
+        "op": "b",
+        "stall": "waiting",
+        "us": 0.03,
+        "percent": 15,
+        "blamed": "a",
+        "line": "small.yaml:1",
+    }
+
+
+def test_means_and_comparisons():
+    timeline = timeline_of(TIMES, SLOW_SIDE)
+    assert Totals(timeline).critical_share.tolist() == [0, 1, 0.5, 0.5, 1]
+    first, *_ = tables.compare(Totals(timeline, [1]), Totals(timeline, [0])).as_json()
+    assert first["op"] == "side" and first["change_us"] == first["working_us"] == pytest.approx(
+        0.02
+    )
+
+
+def test_lanes_share_out_each_cell():
+    lanes = Lanes(Step(timeline_of(), 0))
+    cells = lanes.cells(np.array([0, 1, 2]), np.array([0, 100, 200]))
+    expected = [[[60, 10, 30, 0, 0], [0, 10, 25, 15, 50]], [[0, 20, 50, 30, 0], [25, 25, 50, 0, 0]]]
+    assert np.allclose(cells.states * 100, expected)
+    assert np.allclose(cells.critical, [[0, 0.5], [1, 0.5]]) and cells.colour.tolist() == [
+        [0, 1],
+        [0, 3],
+    ]
+    assert lanes.tasks_at(np.array([0, 1]), np.array([5, 120, 200])).tolist() == [
+        [0, 2, 2],
+        [1, 3, 4],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("waits", "silent", "expected"),
+    [
+        (
+            [(2, "event", 1, 1), (4, "event", 2, 1)],
+            [1],
+            ["1 of its 2", "without signalling: `a`, block 1", "never ended: `b`"],
+        ),
+        ([(1, "tile", 0, 0), (2, "event", 1, 1)], [], ["no weights", "never ended: `a`, block 1"]),
+        ([(2, "event", 1, 2)], [], ["too late"]),
+        (
+            [(0, "step", 0, 0), (1, "step", 0, 0)],
+            [1],
+            ["Event 0 had 0", "without signalling: `end`"],
+        ),
+    ],
+)
+def test_hangs_are_explained(waits, silent, expected):
+    timeline = timeline_of()
+    waits = [Wait(**dict(zip(Wait.model_fields, wait, strict=True))) for wait in waits]
+    hang = Hang(kind="decode", deadline_ns=10**9, waits=waits, silent_sms=silent)
+    text = "\n".join(explain_hang(hang, timeline.tasks, timeline.events, timeline.describe))
+    assert (
+        all(part in text for part in expected)
+        and "block 0, on SM 0 (small.yaml:1)\n  ended" not in text
+    )
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+def test_a_real_trace_adds_up(demo, kind):
+    totals = Totals(demo.timelines[kind])
+    idle_ns = totals.by_sm[:, State.IDLE].mean()
+    assert totals.by_sm.min() >= 0 and np.allclose(totals.by_sm.sum(axis=1), totals.step_ns)
+    for table in (tables.by_op, tables.by_line, tables.by_layer):
+        rows = [row for row in table(totals).as_json() if row["cost_us"] is not None]
+        assert sum(row["cost_us"] for row in rows) * 1e3 + idle_ns == pytest.approx(totals.step_ns)
+        assert sum(row["critical_us"] for row in rows) * 1e3 == pytest.approx(totals.step_ns)
+    step = Step(totals.timeline, 0)
+    assert not step.slack[step.critical_path].any() and np.median(step.slack) > 0
+
+
+def test_layers_fold_and_bytes_match_the_floor(demo):
+    totals = Totals(demo.timelines[0])
+    assert [len(total.ops) for total in totals.folds] == [16] * 7 + [1] * 3
+    assert sum(total.floor_ns for total in totals.folds) == pytest.approx(totals.floor_ns, rel=1e-3)
+    assert [finding.kind for finding in findings(totals)] == ["hand-offs", "op", "op"]
+
+
+@pytest.mark.parametrize("op", [8, 10, 12, 14])
+def test_a_delayed_task_is_the_first_finding(op):
+    profile = load_profile("h100")
+    (timeline,) = simulate_spec(lower("qwen3-0.6b", ["num_hidden_layers=4"]), profile).timelines
+    task = timeline.tasks.of_op(op).start + 3
+    steps = simulate(timeline, profile, 256, Changes(delays_ns={task: 20_000}))
+    first, *others = findings(Totals(replace(timeline, steps=steps)))
+    assert (first.kind, first.task) == ("slow task", task) and first.cost_ns == pytest.approx(
+        20_000, rel=0.1
+    )
+    assert timeline.describe(task) in first.text and all(
+        other.kind != "slow task" for other in others
+    )
+
+
+def test_search(demo):
+    step = Step(demo.timelines[0], 0)
+
+    def found(query):
+        return [(op.name, op.layer) for op in map(step.timeline.op_of, search(step, query))]
+
+    assert found("Attention") == found("rope") == [("attention", layer) for layer in range(16)]
+    assert found("down layer 5") == found("layers.5.mlp.down") == [("down_proj", 5)]
+    assert found("llama.yaml:41 layer 2") == [("o_proj", 2)] and not found("nothing")
+    assert set(step.timeline.tasks.sm[search(step, "sm 17")]) == {17}

@@ -1,0 +1,190 @@
+"""Drives the viewer at 80 x 24. UPDATE_SNAPSHOTS=1 rewrites the screens that are kept."""
+
+import asyncio
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from textual import events
+
+from mpkspec.tools.subjects import DEMO, open_subject
+from mpkspec.tui.app import Viewer
+from mpkspec.tui.look import LIGHT
+from mpkspec.tui.painter import GUTTER
+from tests.debugger.conftest import HANG
+from tests.shapes import UNUSUAL
+
+SNAPSHOTS = Path(__file__).with_name("snapshots")
+
+
+def in_a_loop(test):
+    @functools.wraps(test)
+    def run(*args, **fixtures):
+        asyncio.run(test(*args, **fixtures))
+
+    return run
+
+
+def strips(pilot):
+    return pilot.app.screen._compositor.render_strips()
+
+
+async def press(pilot, keys=""):
+    """`=a_b` types "a b". Returns the screen, once all has settled."""
+    for key in [*keys.split(), None]:
+        if key:
+            await pilot.press(*(key[1:].replace("_", " ") if key.startswith("=") else [key]))
+        await pilot.pause()
+        await pilot.app.workers.wait_for_complete()
+        await pilot.pause()
+    return "".join(strip.text.rstrip() + "\n" for strip in strips(pilot))
+
+
+def viewing(subject=DEMO, other=None, size=(80, 24)):
+    return Viewer(open_subject(str(subject)), other and open_subject(other)).run_test(size=size)
+
+
+@pytest.mark.parametrize(
+    ("name", "subject", "keys"),
+    [
+        ("overview", DEMO, ""),
+        ("lanes", DEMO, "enter o"),
+        ("critical", DEMO, "c"),
+        ("findings", DEMO, "2"),
+        ("stalls", DEMO, "4"),
+        ("help", DEMO, "question_mark"),
+        ("hang", HANG, ""),
+    ],
+)
+@in_a_loop
+async def test_snapshots(name, subject, keys):
+    async with viewing(subject) as pilot:
+        screen = await press(pilot, keys)
+    screen = "".join(
+        line[:79].rstrip() + "\n" for line in screen.splitlines()
+    )  # without scroll bars
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        (SNAPSHOTS / f"{name}.txt").write_text(screen, encoding="utf-8")
+    assert screen == (SNAPSHOTS / f"{name}.txt").read_text(encoding="utf-8")
+
+
+@in_a_loop
+async def test_keys_zoom_pan_and_scroll():
+    async with viewing() as pilot:
+        view = pilot.app.view
+        assert view.row_edges[[0, -1]].tolist() == [0, 132]
+        await press(pilot, "0 w w")
+        start_ns, span_ns = view.start_ns, view.span_ns
+        assert span_ns == pytest.approx(view.step.length_ns / 1.6**2)
+        await press(pilot, "d right a")
+        assert view.start_ns == pytest.approx(start_ns + 0.2 * span_ns)
+        await press(pilot, "s s s down pagedown")
+        assert (view.start_ns, view.span_ns) == (0, view.step.length_ns)
+        assert view.row_edges.tolist() == list(range(12, 24))
+
+
+@in_a_loop
+async def test_the_mouse_selects_zooms_and_drags():
+    async with viewing() as pilot:
+        view = pilot.app.view
+        await press(pilot, "o")
+        at_ns = view.start_ns + 40.5 * view.span_ns / (80 - GUTTER)
+        await pilot.click(view, (GUTTER + 40, 4))
+        task = view.selected
+        assert (
+            view.step.timeline.tasks.sm[task] == 3
+            and view.step.free[task] <= at_ns <= view.step.ended[task]
+        )
+        span_ns = view.span_ns
+        view.post_message(events.MouseScrollUp(view, GUTTER + 40, 4, 0, 0, 0, False, False, False))
+        await pilot.pause()
+        assert view.span_ns < span_ns and view._time_at(GUTTER + 40) == pytest.approx(at_ns)
+        await pilot.mouse_down(view, (GUTTER + 40, 6))
+        await pilot.hover(view, (GUTTER + 30, 4))
+        await pilot.mouse_up(view, (GUTTER + 30, 4))
+        assert view._time_at(GUTTER + 30) == pytest.approx(at_ns) and (
+            view.first_sm,
+            view.selected,
+        ) == (2, task)
+
+
+@in_a_loop
+async def test_search_blame_and_source():
+    async with viewing() as pilot:
+        view = pilot.app.view
+        screen = await press(pilot, "slash =llama.yaml:41_layer_5 enter")
+        task = view.selected
+        assert "`o_proj` of layer 5" in screen and "needs `attention` of layer 5" in screen
+        await press(pilot, "b")
+        assert view.selected == view.step.blamed[task]
+        source = await press(pilot, "y")
+        assert "{op: attention, q: q" in source and "namespace task_attention_0" in source
+        await press(pilot, "escape backspace")
+        assert view.selected == task
+        assert "`gate_proj+up_proj` of layer 5" in await press(pilot, "full_stop")
+
+
+@in_a_loop
+async def test_tokens_step_back_into_the_prompt():
+    async with viewing() as pilot:
+        assert "decode 4/5, token 255" in await press(pilot, "enter left_square_bracket")
+        screen = await press(pilot, "left_square_bracket " * 9 + "3")
+        assert "prefill 1/1, token 248" in screen and "prefill step 1 of 1" in screen
+
+
+@in_a_loop
+async def test_tables_sort_group_and_lead_to_tasks():
+    async with viewing() as pilot:
+        assert (await press(pilot, "3 s")).splitlines()[5].split()[0] == "gate_proj+up_proj"
+        assert (await press(pilot, "r")).splitlines()[5].split()[0] == "sample"
+        assert "`sample`, step 0" in await press(pilot, "enter")
+        assert "llama.yaml:34" in await press(pilot, "3 g")
+        assert "decode step 5 of 5" in await press(pilot, "5 m")
+
+
+@in_a_loop
+async def test_compare_and_what_if():
+    async with viewing(other="llama-3.2-1b") as pilot:
+        screen = await press(pilot, "6")
+        assert "The other is llama-3.2-1b, SIMULATED" in screen and "change" in screen
+        screen = await press(pilot, "7 enter =logits=4x enter")
+        assert all(part in screen for part in ("SIMULATED", "handoffs=free", "sms=66", "logits=4x"))
+
+
+@in_a_loop
+async def test_light_terminals_and_no_colour(monkeypatch):
+    monkeypatch.setenv("COLORFGBG", "0;15")
+    async with viewing() as pilot:
+        coloured = await press(pilot)
+        assert pilot.app.view.palette is LIGHT
+        await press(pilot, "t")
+        assert pilot.app.view.palette is not LIGHT
+    monkeypatch.setenv("NO_COLOR", "1")
+    async with viewing() as pilot:
+        assert await press(pilot) == coloured and set("▇░·»") <= set(coloured.splitlines()[6])
+        colours = {
+            s.style.color.triplet
+            for strip in strips(pilot)
+            for s in strip
+            if s.style and s.style.color
+        }
+        assert all(len(set(colour)) == 1 for colour in colours if colour)
+
+
+@pytest.mark.parametrize("subject", ["hostile", "cpu", "hang"])
+@in_a_loop
+async def test_every_tab_says_where_its_trace_is_from(cli, hostile_spec, tmp_path, subject):
+    cli("run", UNUSUAL, "--device", "cpu", "--max-new-tokens", 2, "--trace", tmp_path / "t")
+    path, badge = {
+        "hostile": (hostile_spec, "SIMULATED"),
+        "cpu": (tmp_path / "t", "CPU-measured"),
+        "hang": (HANG, "GPU-measured"),
+    }[subject]
+    async with viewing(path) as pilot:
+        for keys in ("enter b f c o down", "2", "3 g", "4", "5", "6 s", "7"):
+            screen = await press(pilot, keys)
+            assert screen.startswith(f" {badge}") and "\x1b" not in screen
+        assert "\x1b" not in await press(pilot, "y")
+        await pilot.resize_terminal(12, 5)
+        await press(pilot, "escape 1 w")
