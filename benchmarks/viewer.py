@@ -15,7 +15,7 @@ MOST_OPEN_S, MOST_FRAME_MS = 2, 50
 
 
 def write_trace(path):
-    """A simulated step of qwen3-8b, over and over, with noise so that it compresses like a real one."""
+    """A simulated step of qwen3-8b, repeated, with noise so that it does not just compress away."""
     import numpy as np
 
     from mpkspec.tools.subjects import open_subject
@@ -53,9 +53,8 @@ async def measure(path, launched):
                 app.view.action_zoom(1)
                 app.screen._compositor.render_strips()
                 frames_ms.append((time.perf_counter() - began) * 1e3)
-    print(
-        f"opens in {open_s:.2f} s; a frame takes {statistics.median(frames_ms):.0f} ms, at worst {max(frames_ms):.0f}"
-    )
+    frame = f"{statistics.median(frames_ms):.0f} ms, at worst {max(frames_ms):.0f}"
+    print(f"opens in {open_s:.2f} s; a frame takes {frame}")
     return open_s < MOST_OPEN_S and max(frames_ms) < MOST_FRAME_MS
 
 

@@ -1,5 +1,6 @@
 """What each SM did within any windows of time, at a cost that does not depend on the zoom."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,7 @@ from mpkspec.ir.values import Array
 from mpkspec.trace.step import State, Step
 
 COLOURS = 10  # folds beyond so many share colours
-_STATES, _BY_COLOUR, _CRITICAL = slice(0, 4), slice(4, 4 + COLOURS), 4 + COLOURS
+_STATES, _BY_COLOUR = slice(0, 4), slice(4, 4 + COLOURS)
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,6 @@ class Cells:
 
     states: Array  # with a last axis by State
     colour: Array  # of the op that ran longest
-    critical: Array
 
 
 class Lanes:
@@ -28,11 +28,10 @@ class Lanes:
         order = tasks.queue
         self._starts = (step.bounds[order, :4] + tasks.sm[order, None] * step.length_ns).ravel()
         self._lengths = step.spent[order].ravel()
-        counts_for = np.zeros((len(order), 4, _CRITICAL + 1), bool)
+        counts_for = np.zeros((len(order), 4, _BY_COLOUR.stop), bool)
         counts_for[:, :, _STATES] = np.eye(4)
         colours = _BY_COLOUR.start + step.timeline.fold[order] % COLOURS
         counts_for[np.arange(len(order)), State.WORKING :, colours] = True
-        counts_for[:, State.HANDOFF :, _CRITICAL] = step.is_critical[order, None]
         self._counts_for = counts_for.reshape(len(self._starts), -1)
         amounts = self._counts_for * self._lengths[:, None]
         self._before = np.cumsum(amounts, axis=0) - amounts
@@ -51,7 +50,26 @@ class Lanes:
         shares = spent / (np.diff(row_edges)[:, None] * np.diff(edges_ns))[..., None]
         idle = 1 - shares[..., _STATES].sum(axis=2, keepdims=True)
         states = np.concatenate([shares[..., _STATES], idle], axis=2)
-        return Cells(states, shares[..., _BY_COLOUR].argmax(axis=2), shares[..., _CRITICAL])
+        return Cells(states, shares[..., _BY_COLOUR].argmax(axis=2))
+
+    def critical_path(
+        self, row_edges: Array, edges_ns: Array
+    ) -> Iterator[tuple[int, slice, slice, int]]:
+        """For each of its tasks in view: the row, the hand-off's and run's columns, the colour."""
+        step, path = self.step, self.step.critical_path
+        rows = np.searchsorted(row_edges, step.timeline.tasks.sm[path], side="right") - 1
+        columns = np.searchsorted(
+            edges_ns, step.bounds[path][:, [State.HANDOFF, State.WORKING, -1]]
+        )
+        for task, row, (runnable, ready, ended) in zip(path, rows, columns.tolist(), strict=True):
+            if 0 <= row < len(row_edges) - 1 and ended and ready < len(edges_ns):
+                running = slice(max(ready - 1, 0), ended)
+                yield (
+                    row,
+                    slice(max(runnable - 1, 0), running.start),
+                    running,
+                    step.timeline.fold[task] % COLOURS,
+                )
 
     def tasks_at(self, sms: Array, times_ns: Array) -> Array:
         """[SMs, times]: the task that each is waiting for or running, or else its last."""

@@ -24,8 +24,10 @@ def search(step: Step, query: str) -> Array:
     known = [_words_of(manifest, op) for op in manifest.ops]
     chosen = np.ones(len(tasks), bool)
     for word in _NUMBERED.sub(" ", query).split():
-        exact = [word in words for words in known]
-        matches = exact if any(exact) else [any(word in own for own in words) for words in known]
+        exactly = [word in words for words in known]
+        in_name = [word in words[0] for words in known]
+        anywhere = [any(word in own for own in words) for words in known]
+        matches = next(filter(any, (exactly, in_name)), anywhere)
         chosen &= np.array(matches)[tasks.op]
     layers = np.array([-1 if op.layer is None else op.layer for op in manifest.ops])[tasks.op]
     numbers = {

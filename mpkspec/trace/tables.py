@@ -88,14 +88,14 @@ def by_line(totals: Totals) -> Table:
     rows = [
         (
             manifest.cite(line),
-            *figures.get(line, blank),
             ", ".join(runs_in[line]),
+            *figures.get(line, blank),
             manifest.line_text(line),
         )
         for line in lines
     ]
     tasks = [totals.worst(next(iter(runs_in[line].values())).tasks) for line in lines]
-    columns = (_LINE, *_FIGURES, Column("ops", "runs in", None), Column("text", "text", None))
+    columns = (_LINE, Column("ops", "runs in", None), *_FIGURES, Column("text", "text", None))
     return Table("Spec lines", columns, rows, tasks)
 
 

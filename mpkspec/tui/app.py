@@ -1,5 +1,6 @@
 """The viewer: its tabs, and the step that they all show."""
 
+import gc
 import os
 from functools import partial
 from typing import ClassVar
@@ -120,6 +121,7 @@ class Viewer(App[None]):
         self._recolour()
         self._frame_at_first()
         self._analyse()
+        gc.freeze()  # or a full collection would now and then stall a frame for 80 ms
 
     def _say(self, selector: str, words: Text) -> None:
         self.main.query_one(selector, Static).update(words)
@@ -160,8 +162,9 @@ class Viewer(App[None]):
         elif step.hung:
             self._say("#details", plain("Hang: " + "\n".join(hang_lines(step.timeline))))
         else:
-            lines = (f"{n}. {finding.text}" for n, finding in enumerate(self.found, 1))
-            self._say("#details", plain("\n".join(lines)))
+            finding = "".join(f"{finding.text}\n" for finding in self.found[:1])
+            hint = "Click a task or press enter to select one. Tab 2 has more findings."
+            self._say("#details", plain(finding) + plain(hint, self.palette.muted))
 
     def on_go_to(self, message: GoTo) -> None:
         self.action_tab("Timeline")

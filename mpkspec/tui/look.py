@@ -1,9 +1,7 @@
 """Colours and glyphs. A state has a glyph of its own, so that it shows without colour."""
 
 from dataclasses import dataclass
-from functools import cache
 
-from rich.style import Style
 from rich.text import Text
 
 from mpkspec.errors import printable
@@ -70,11 +68,6 @@ LIGHT = Palette(
     faint="#b4b9c0",
     alert="#d11a1a",
 )
-
-
-@cache
-def style(colour: str, reverse: bool = False, underline: bool = False) -> Style:
-    return Style(color=colour, reverse=reverse, underline=underline)
 
 
 def plain(words: str, look: str = "") -> Text:

@@ -83,10 +83,16 @@ class TimelineView(Widget, can_focus=True):
     def paint(self) -> list[Strip]:
         edges_ns = np.linspace(self.start_ns, self.start_ns + self.span_ns, self._columns + 1)
         painter = Painter(
-            self.lanes, self.palette, edges_ns, self.row_edges, self.selected, self.shows_critical
+            self.lanes,
+            self.palette,
+            self.rich_style,
+            edges_ns,
+            self.row_edges,
+            self.selected,
+            self.shows_critical,
         )
         rows = [painter.ruler(), *painter.lanes_rows(), painter.minimap()]
-        return [Strip(row).apply_style(self.rich_style) for row in rows]
+        return list(map(Strip, rows))
 
     def render_line(self, y: int) -> Strip:
         self._strips = self._strips or self.paint()

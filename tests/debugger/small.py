@@ -1,6 +1,7 @@
 """A trace small enough to work out on paper.
 
-Op `a` (tasks 0 and 1) feeds `b` (task 2), which feeds `end` (task 4). `side` (task 3) feeds only `end`.
+Op `a` (tasks 0 and 1) feeds `b` (task 2), which feeds `end` (task 4).
+Op `side` (task 3) feeds only `end`.
 
     SM 0   task 0: ready 10, ended 40                task 2: ready 110, ended 150, starved 15
     SM 1   task 1: ready 20, ended 100, starved 30   task 3: ready 105, ended 125
@@ -53,7 +54,8 @@ def small_trace(*steps):
         written_by="a test", measured_on="gpu", device="a card", tick_ns=1, bytes_a_second=1e9,
         spec="small", sources=(parts.SourceFile(name="small.yaml", text="a\nb\nside\nend"),),
         overrides=(), floor_bytes=100, floor_bytes_per_token=0, kinds=(kind,),
-        ops=(_op("a", 1, 2, 0, 40), _op("b", 2, 1, 1, 20), _op("side", 3, 1, 1, 0), _op("end", 4, 1, 2, 0)),
+        ops=(_op("a", 1, 2, 0, 40), _op("b", 2, 1, 1, 20), _op("side", 3, 1, 1, 0),
+             _op("end", 4, 1, 2, 0)),
     )  # fmt: skip
     tasks = Tasks(
         *map(

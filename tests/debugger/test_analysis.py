@@ -25,7 +25,8 @@ SLOW_SIDE = [*TIMES[:3], (100, 105, 0, 165), (165, 170, 0, 200)]
 
 
 def timeline_of(*steps):
-    assert inconsistency(trace := small_trace(*steps)) is None
+    trace = small_trace(*steps)
+    assert inconsistency(trace) is None
     return trace.timelines[0]
 
 
@@ -95,10 +96,9 @@ def test_lanes_share_out_each_cell():
     cells = lanes.cells(np.array([0, 1, 2]), np.array([0, 100, 200]))
     expected = [[[60, 10, 30, 0, 0], [0, 10, 25, 15, 50]], [[0, 20, 50, 30, 0], [25, 25, 50, 0, 0]]]
     assert np.allclose(cells.states * 100, expected)
-    assert np.allclose(cells.critical, [[0, 0.5], [1, 0.5]]) and cells.colour.tolist() == [
-        [0, 1],
-        [0, 3],
-    ]
+    assert cells.colour.tolist() == [[0, 1], [0, 3]]
+    _, second, _ = lanes.critical_path(np.array([0, 1, 2]), np.arange(0, 201, 10) + 0.5)
+    assert second == (0, slice(9, 10), slice(10, 15), 1)
     assert lanes.tasks_at(np.array([0, 1]), np.array([5, 120, 200])).tolist() == [
         [0, 2, 2],
         [1, 3, 4],
@@ -174,7 +174,7 @@ def test_search(demo):
     def found(query):
         return [(op.name, op.layer) for op in map(step.timeline.op_of, search(step, query))]
 
-    assert found("Attention") == found("rope") == [("attention", layer) for layer in range(16)]
+    assert found("Att") == found("rope") == [("attention", layer) for layer in range(16)]
     assert found("down layer 5") == found("layers.5.mlp.down") == [("down_proj", 5)]
     assert found("llama.yaml:41 layer 2") == [("o_proj", 2)] and not found("nothing")
     assert set(step.timeline.tasks.sm[search(step, "sm 17")]) == {17}

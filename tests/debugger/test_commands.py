@@ -121,7 +121,8 @@ def test_dot_needs_no_graphviz_and_pictures_say_how_to_get_it(cli, tmp_path, mon
 @needs_dot
 @pytest.mark.parametrize(("level", "expected"), [("op", "q = rope [2048]"), ("task", "o_proj")])
 def test_a_trace_s_picture_has_times_and_the_critical_path(cli, tmp_path, level, expected):
-    assert cli("graph", DEMO, "-o", path := tmp_path / "g.svg", "--level", level)[0] == 0
+    path = tmp_path / "g.svg"
+    assert cli("graph", DEMO, "-o", path, "--level", level)[0] == 0
     texts = svg_text(path)
     assert expected in texts and any(text.startswith("measured on a GPU") for text in texts)
     assert path.read_text().count('stroke="#c1121f"') > 10
@@ -130,7 +131,8 @@ def test_a_trace_s_picture_has_times_and_the_critical_path(cli, tmp_path, level,
 @needs_dot
 @pytest.mark.parametrize("level", ["op", "task"])
 def test_names_stay_text_in_pictures(cli, hostile_spec, tmp_path, level):
-    assert cli("graph", hostile_spec, "-o", path := tmp_path / "g.svg", "--level", level)[0] == 0
+    path = tmp_path / "g.svg"
+    assert cli("graph", hostile_spec, "-o", path, "--level", level)[0] == 0
     assert '␛[2J[red]<b>"\\N&' in svg_text(path)
 
 
