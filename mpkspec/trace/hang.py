@@ -47,12 +47,12 @@ def explain_hang(
         producers, seen = events.producers(event), waiters[0].seen
         ended = finished[producers] | (event == STEP_EVENT)
         yield f"Event {event} had {seen} of its {len(producers)} signals."
-        yield from _listed("waiting", [wait.task for wait in waiters], describe)
         if seen >= len(producers):
             yield "  they came too late: the deadline is too short, or the GPU is shared"
         elif seen < ended.sum():
             silent = producers[ended & np.isin(tasks.sm[producers], hang.silent_sms)]
             yield from _listed("ended without signalling", silent.tolist(), describe)
         yield from _listed("never ended", producers[~ended].tolist(), describe)
+        yield from _listed("waiting", [wait.task for wait in waiters], describe)
     if len(by_event) > _EVENTS_SHOWN:
         yield f"Tasks also waited for {len(by_event) - _EVENTS_SHOWN} later events."

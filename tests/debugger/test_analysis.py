@@ -127,10 +127,7 @@ def test_hangs_are_explained(waits, silent, expected):
     waits = [Wait(**dict(zip(Wait.model_fields, wait, strict=True))) for wait in waits]
     hang = Hang(kind="decode", deadline_ns=10**9, waits=waits, silent_sms=silent)
     text = "\n".join(explain_hang(hang, timeline.tasks, timeline.events, timeline.describe))
-    assert (
-        all(part in text for part in expected)
-        and "block 0, on SM 0 (small.yaml:1)\n  ended" not in text
-    )
+    assert all(part in text for part in expected) and "signalling: `a`, block 0" not in text
 
 
 @pytest.mark.parametrize("kind", [0, 1])
