@@ -17,12 +17,12 @@ params:
   mlp_bias: false
   rope_parameters: {rope_type: default, rope_theta: 10000}
 config:
-  aliases:
-    rope_scaling: rope_parameters
-    rope_scaling.type: rope_parameters.rope_type
-    rope_parameters.type: rope_parameters.rope_type
-    rope_theta: rope_parameters.rope_theta
-  require: {rope_interleaved: false, sliding_window: null, partial_rotary_factor: 1, rope_parameters.partial_rotary_factor: 1, rope_parameters.rope_type: [default, llama3]}
+  aliases: {rope_scaling: rope_parameters, rope_theta: rope_parameters.rope_theta,
+            rope_scaling.type: rope_parameters.rope_type,
+            rope_parameters.type: rope_parameters.rope_type}
+  require: {rope_interleaved: false, sliding_window: null, partial_rotary_factor: 1,
+            rope_parameters.partial_rotary_factor: 1,
+            rope_parameters.rope_type: [default, llama3]}
 functions:
   act(t): activation(hidden_act, t)
 weights:
