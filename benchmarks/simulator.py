@@ -129,10 +129,8 @@ if __name__ == "__main__":
     runs = json.loads((options.folder / "runs.json").read_text())
     traces = [load_trace(options.folder / run["trace"]) for run in runs if run["calibrates"]]
     if options.calibrate:
-        # A launch's first step starts with empty rings and caches.
-        decodes = [trace.timelines[0] for trace in traces]
-        profile = calibrate([Totals(t, range(1, len(t.steps))) for t in decodes])
+        profile = calibrate([Totals(trace.timelines[0]) for trace in traces])
         options.calibrate.write_text(profile.model_dump_json(indent=2) + "\n")
     else:
-        profile = profile_for(traces[0].manifest.device)
+        profile = profile_for(traces[0].manifest)
     sys.exit(0 if compare(runs, profile, options.folder) else "a target was missed")

@@ -5,6 +5,7 @@ import json
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +92,10 @@ def _temporary_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}.tmp")
 
 
-def check_writable(path: Path) -> None:
-    """Refuses, before any work is done, an output file that could not be written."""
+def check_writable(path: Path, *inputs: str | Path | None) -> None:
+    """Refuses, before any work is done, an output that cannot be written, or that is an input."""
+    if any(given and holds(partial(path.samefile, given)) for given in inputs):
+        raise InputError(f"{path} is an input of this command; name another file to write")
     if holds(path.is_dir):
         raise InputError(f"{path} is a folder; name a file to write")
     if not holds(path.parent.is_dir):

@@ -80,6 +80,8 @@ def test_only_the_latest_steps_are_kept(tiny, tmp_path, monkeypatch):
         ("manifest.json", lambda data: "{}", "not an mpkspec trace"),
         ("manifest.json", lambda data: json.dumps(json.loads(data) | {"ops": 1}), "damaged: ops"),
         ("0/tasks.op.npy", lambda data: npy(np.array([{}])), "not the array of int64"),
+        ("0/tasks.op.npy", lambda data: data[:10] + b"{(" + data[12:], "bad header"),
+        ("0/steps.times.npy", lambda data: npy(np.load(io.BytesIO(data))[::-1]), "out of order"),
         ("0/tasks.queue.npy", lambda data: npy(np.load(io.BytesIO(data)) + 1), "miss a task"),
         ("0/events.wait.npy", lambda data: npy(np.load(io.BytesIO(data))[::-1]), "a later one"),
         ("0/steps.times.npy", lambda data: npy(np.zeros((1, 1, 4), np.int64)), "do not match"),

@@ -25,7 +25,7 @@ AgainstOption = Annotated[
 ]
 KindOption = Annotated[str | None, typer.Option(metavar="decode|prefill", help="The kind of step.")]
 StepOption = Annotated[int | None, typer.Option(metavar="N", help="One step, counted from 1.")]
-_WHAT_IF = "OP=2x, handoffs=free or sms=66; several with commas."
+_WHAT_IF = "OP=2x, OP=free, handoffs=free or sms=66; several with commas."
 
 
 def require_terminal() -> None:
@@ -54,12 +54,13 @@ def view(
     overrides: common.SetOption = None,
 ) -> None:
     """Shows each SM's timeline in the terminal."""
+    from mpkspec.tools.report import choose_timeline
     from mpkspec.tools.subjects import DEMO, open_subject
 
     if demo == (subject is not None):
         raise InputError("give a trace, a spec, or --demo")
     trace = open_subject(str(DEMO) if subject is None else subject, overrides or ())
-    other = None if against is None else open_subject(against)
+    other = None if against is None else open_subject(against, like=choose_timeline(trace))
     require_terminal()
     open_viewer(trace, other)
 
@@ -88,11 +89,13 @@ def report(
     from mpkspec.trace.totals import Totals
 
     if perfetto:
-        check_writable(perfetto)
+        check_writable(perfetto, trace, against)
     timeline = tool.choose_timeline(load_trace(trace), kind)
     steps, other = tool.choose_steps(timeline, step), None
     if against is not None:
-        other = Totals(tool.choose_timeline(open_subject(against), timeline.kind.name))
+        other = Totals(
+            tool.choose_timeline(open_subject(against, like=timeline), timeline.kind.name)
+        )
     made = tool.make_report(Totals(timeline, steps), what_if or (), other)
     if as_json:
         show_json(tool.report_json(made))
@@ -157,7 +160,7 @@ def simulate(
     from mpkspec.trace.profile import load_profile
     from mpkspec.trace.totals import Totals
 
-    check_writable(output)
+    check_writable(output, spec, gpu)
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
     trace = simulate_spec(lower(spec, overrides or ()), load_profile(gpu), context, changes)
     save_trace(trace, output)

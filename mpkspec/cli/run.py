@@ -109,7 +109,7 @@ def run(
 
     given = _gather_prompts(prompt, prompt_ids, prompts)
     if trace:
-        check_writable(trace)
+        check_writable(trace, spec, prompts)
     with (
         _viewed(trace) if view else nullcontext(trace) as trace_path,
         load_lowered(

@@ -10,10 +10,11 @@ from mpkspec.tools.what_if import Answer, Oracle
 from mpkspec.trace.findings import Finding, findings, microseconds
 from mpkspec.trace.format import Timeline, Trace
 from mpkspec.trace.hang import explain_hang
-from mpkspec.trace.profile import profile_for
 from mpkspec.trace.step import State
 from mpkspec.trace.tables import TABLES, Table, compare
 from mpkspec.trace.totals import Totals
+
+NO_TOTALS = "This step never ended, so it has no totals. The timeline shows how far it got."
 
 _WIDTH = 100
 _ROWS_SHOWN = 8  # of a table that was not asked for by name
@@ -25,7 +26,9 @@ def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
     if kind is None:
         return next((t for t in recorded.values() if t.hang), next(iter(recorded.values())))
     if kind not in recorded:
-        raise InputError(f"this trace has no {kind} steps, only {' and '.join(recorded)}")
+        raise InputError(
+            f"{trace.manifest.title}, has no {kind} steps, only {' and '.join(recorded)}"
+        )
     return recorded[kind]
 
 
@@ -51,7 +54,8 @@ def headline(totals: Totals) -> str:
         steps = f"{timeline.kind.name} step {totals.steps[0] + 1} of {len(timeline.steps)}"
     floor = totals.floor_ns
     ratio = f", {totals.step_ns / floor:.2f} x its floor of {microseconds(floor)}" if floor else ""
-    where = f"{timeline.kind.sms} SMs, {totals.context:,.0f} cached tokens"
+    sms = timeline.kind.sms
+    where = f"{sms} SM{'s' * (sms > 1)}, {totals.context:,.0f} cached tokens"
     length = "a step that hung" if totals.hung else f"{microseconds(totals.step_ns)} a step"
     return f"{length}{ratio} ({steps}; {where})"
 
@@ -68,16 +72,20 @@ class Report:
     totals: Totals
     findings: list[tuple[Finding, Answer | None]]
     answers: list[Answer]
+    simulated_for: str  # the device whose profile gave the answers
     other: Totals | None
 
 
 def make_report(totals: Totals, questions: Sequence[str], other: Totals | None) -> Report:
-    timeline = totals.timeline
-    oracle = Oracle(timeline, profile_for(timeline.manifest.device), totals.context)
+    if other and (totals.hung or other.hung):
+        raise InputError("a step that hung has no times to compare")
+    oracle = Oracle(totals)
     answers = list(map(oracle.ask, questions))
-    can_ask = not Oracle.refusal(timeline)
-    found = [(f, oracle.ask(f.remedy) if f.remedy and can_ask else None) for f in findings(totals)]
-    return Report(totals, found, answers, other)
+    found = [
+        (f, oracle.ask(f.remedy) if f.remedy and not oracle.refusal else None)
+        for f in findings(totals)
+    ]
+    return Report(totals, found, answers, oracle.profile.device, other)
 
 
 def _answer_json(answer: Answer) -> dict[str, Any]:
@@ -90,16 +98,16 @@ def _answer_json(answer: Answer) -> dict[str, Any]:
 
 def _run_json(totals: Totals) -> dict[str, Any]:
     manifest, floor_ns = totals.timeline.manifest, totals.floor_ns
-    states = totals.by_sm.mean(axis=0) / 1e3
+    states = {s.name.lower(): float(totals.by_sm[:, s].mean()) / 1e3 for s in State}
     return {
         "spec": manifest.spec,
         "measured_on": manifest.measured_on,
         "device": manifest.device,
         "kind": totals.timeline.kind.name,
         "steps": len(totals.steps),
-        "step_us": totals.step_ns / 1e3,
+        "step_us": None if totals.hung else totals.step_ns / 1e3,
         "floor_us": floor_ns and floor_ns / 1e3,
-        "classes_us": {state.name.lower(): float(states[state]) for state in State},
+        "classes_us": None if totals.hung else states,
     }
 
 
@@ -124,7 +132,8 @@ def report_json(report: Report) -> dict[str, Any]:
         **_run_json(totals),
         "hang": hang_lines(timeline) or None,
         "findings": found,
-        **{name: build(totals).as_json() for name, build in TABLES.items()},
+        **{name: [] if totals.hung else build(totals).as_json() for name, build in TABLES.items()},
+        "simulated_for": report.simulated_for,
         "what_if": list(map(_answer_json, report.answers)),
         "against": other and _run_json(other) | {"ops": compare(totals, other).as_json()},
     }
@@ -150,11 +159,13 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
     yield headline(totals)
     if hang := hang_lines(timeline):
         yield from ("", f"Hang: {hang[0]}", *hang[1:])
-    if report.findings:
-        yield "\nFindings"
+    if totals.hung:
+        yield f"\n{NO_TOTALS}"
+        return
+    yield "\nFindings"
     for number, (finding, answer) in enumerate(report.findings, 1):
         text = f"{finding.text} {remedy_text(answer)}" if answer else finding.text
-        if answer and -answer.change_ns < finding.cost_ns / 4:
+        if answer and abs(answer.change_ns) < finding.cost_ns / 4:
             text += " Loading goes on meanwhile, which hides most of the cost."
         yield textwrap.fill(
             text,
@@ -163,6 +174,11 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
             subsequent_indent=" " * 5,
             break_on_hyphens=False,
         )
+    if (floor_ns := totals.floor_ns) and len(report.findings) > 1:
+        above = microseconds(totals.step_ns - floor_ns)
+        yield f"  These overlap: the whole step is {above} above its floor."
+    if report.simulated_for != timeline.manifest.device and any(a for _, a in report.findings):
+        yield f"  This GPU has no profile, so the simulations are for {report.simulated_for}."
     yield "\nWhere an SM's time goes, on average"
     for state in sorted(State, key=lambda state: -totals.by_sm[:, state].sum()):
         ns = totals.by_sm[:, state].mean()
@@ -176,5 +192,6 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
         yield f"  The other is {other.timeline.manifest.title}:"
         yield f"  {headline(other)}"
     if report.answers:
-        yield f"\nWhat if, from a simulated {microseconds(report.answers[0].before_ns)}"
+        before = microseconds(report.answers[0].before_ns)
+        yield f"\nWhat if, from {before} on a simulated {report.simulated_for}"
         yield from (f"  {remedy_text(answer)}" for answer in report.answers)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError, suggest
@@ -11,12 +12,13 @@ from mpkspec.lower.pipeline import Lowered, lower, step_kinds
 from mpkspec.runtime.executor import describe_kernel
 from mpkspec.schema import limits
 from mpkspec.schema.source import Source
-from mpkspec.trace.format import ENDED, Timeline, Trace
-from mpkspec.trace.profile import Profile
+from mpkspec.trace.format import ENDED, Trace
+from mpkspec.trace.profile import Profile, profile_for
 from mpkspec.trace.record import Clock, Recorder
-from mpkspec.trace.simulator import Changes, simulate
+from mpkspec.trace.simulator import Changes, missing_costs, simulate
+from mpkspec.trace.totals import Totals
 
-USAGE = "OP=2x, handoffs=free or sms=66"
+USAGE = "OP=2x, OP=free, handoffs=free or sms=66"
 DEFAULT_CONTEXT = 256
 
 
@@ -26,23 +28,32 @@ class Question:
     sms: int | None
 
 
+def _known_op(name: str, op_names: Sequence[str]) -> str:
+    if name not in op_names:
+        whole = [known for known in op_names if name in known.split("+")]
+        advice = f"it is fused into `{whole[0]}`" if whole else suggest(name, op_names, "ops")
+        raise InputError(f"there is no op `{name}`; {advice}")
+    return name
+
+
 def parse_question(text: str, op_names: Sequence[str]) -> Question:
     """Changes that hold together are separated by commas."""
-    speedups, free_handoffs, sms = {}, False, None
+    speedups: dict[str, float] = {}
+    free_ops, free_handoffs, sms = set(), False, None
     for part in filter(None, (part.strip() for part in text.split(","))):
         name, _, value = (side.strip() for side in part.rpartition("="))
         if (name.replace("-", ""), value) == ("handoffs", "free"):
             free_handoffs = True
+        elif name and value == "free":
+            free_ops.add(_known_op(name, op_names))
         elif name == "sms" and re.fullmatch(r"[0-9]{1,9}", value):
             if not 1 <= (sms := int(value)) <= limits.SMS:
                 raise InputError(f"`{part}`: the SMs must number from 1 to {limits.SMS:,}")
         elif name and re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,3})?x", value) and float(value[:-1]):
-            if name not in op_names:
-                raise InputError(f"there is no op `{name}`; {suggest(name, op_names, 'ops')}")
-            speedups[name] = float(value[:-1])
+            speedups[name] = speedups.get(_known_op(name, op_names), 1) * float(value[:-1])
         else:
             raise InputError(f"cannot read the what-if `{part}`; write {USAGE}")
-    return Question(Changes(speedups, free_handoffs), sms)
+    return Question(Changes(speedups, frozenset(free_ops), free_handoffs), sms)
 
 
 def _recorder(lowered: Lowered, profile: Profile, sms: int) -> Recorder:
@@ -59,7 +70,10 @@ def simulate_spec(
     question = parse_question(what_if, [op.name for op in lowered.plan.ops])
     recorder = _recorder(lowered, profile, question.sms or profile.sms)
     (schedule,) = recorder.finish().timelines
-    manifest = schedule.manifest.model_copy(update={"what_if": what_if})
+    assumed: dict[str, Any] = {"what_if": what_if, "profile": profile.model_dump()}
+    if question.changes.speedups:  # they cut the bytes, so that the spec's floor no longer holds
+        assumed["bytes_a_second"] = None
+    manifest = schedule.manifest.model_copy(update=assumed)
     steps = simulate(schedule, profile, context, question.changes)
     return Trace(manifest, (replace(schedule, manifest=manifest, steps=steps),))
 
@@ -78,16 +92,17 @@ class Answer:
 class Oracle:
     """Compares the simulation of a trace's schedule with and without a change."""
 
-    def __init__(self, timeline: Timeline, profile: Profile, context: float) -> None:
-        self.timeline, self.profile, self.context = timeline, profile, round(context)
+    def __init__(self, totals: Totals) -> None:
+        self.timeline, self.context = totals.timeline, round(totals.context)
+        self.profile = profile_for(totals.timeline.manifest)
 
-    @staticmethod
-    def refusal(timeline: Timeline) -> str | None:
-        if timeline.manifest.measured_on == "cpu":
-            return (
-                "the simulator models a GPU, and this trace is of the CPU; try `mpkspec simulate`"
-            )
-        return "the simulator models decode steps only" if timeline.kind.rows > 1 else None
+    @cached_property
+    def refusal(self) -> str | None:
+        if self.timeline.manifest.measured_on == "cpu":
+            return "the simulator models a GPU, and this trace is of the CPU; simulate its spec"
+        if self.timeline.kind.rows > 1:
+            return "the simulator models decode steps only"
+        return missing_costs(self.timeline, self.profile)
 
     def _step_ns(self, question: str) -> float:
         schedule, manifest = self.timeline, self.timeline.manifest
@@ -105,7 +120,9 @@ class Oracle:
         return self._step_ns("")
 
     def ask(self, question: str) -> Answer:
-        if refusal := self.refusal(self.timeline):
-            raise InputError(refusal)
+        if self.refusal:
+            raise InputError(self.refusal)
+        if not question.strip(", "):
+            raise InputError(f"this what-if is empty; write {USAGE}")
         after_ns = self._step_ns(question)
         return Answer(question, self.before_ns, after_ns)

@@ -32,6 +32,8 @@ def _check_manifest(manifest: Manifest) -> Checks:
     in_files = all(p.source < len(lines) and p.line <= lines[p.source] for p in places)
     yield in_files, "a place lies outside the spec's files"
     yield all(len(kind.op_lines) == len(ops) for kind in manifest.kinds), "an op has no CUDA"
+    kinds = [kind.name for kind in manifest.kinds]
+    yield not manifest.hang or manifest.hang.kind in kinds, "the hang is in no kind of step"
 
 
 def _check_timeline(timeline: Timeline, ops: int) -> Checks:
@@ -88,6 +90,7 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
     began, ready, ended = (steps.times[..., column] for column in (BEGAN, READY, ENDED))
     ordered = (began <= ready).all() and (ready <= ended).all()
     yield _within(steps.times, _LATEST_NS) and ordered, "a task's times are out of order"
+    yield _rising(ended[:, -1]), "the steps are out of order"
     queued = tasks.rank > 0
     yield (began[:, queued] >= ended[:, tasks.before[queued]]).all(), "an SM runs two tasks at once"
 

@@ -8,7 +8,7 @@ import graphviz
 
 from mpkspec.errors import InputError, RunError, printable
 from mpkspec.files import check_writable, write_file
-from mpkspec.trace.format import Manifest
+from mpkspec.trace.format import Timeline
 
 CRITICAL, MUTED, PLAIN = "#c1121f", "#5f6b7a", "#dbe7f3"
 _FORMATS = (".dot", ".svg", ".png")
@@ -66,9 +66,12 @@ def new_graph(title: str, *notes: str, **attributes: str) -> graphviz.Digraph:
     )
 
 
-def choose_layer(manifest: Manifest, layer: int | None) -> int | None:
-    """By default the middle one, since the first and last often differ."""
+def choose_layer(timeline: Timeline, layer: int | None) -> int | None:
+    """By default the one that hung, or else the middle one: the first and last often differ."""
+    manifest, hang = timeline.manifest, timeline.hang
     layers = sorted({op.layer for op in manifest.ops if op.layer is not None})
+    if layer is None and hang and hang.waits:
+        return timeline.op_of(min(wait.task for wait in hang.waits)).layer
     if layer is None:
         return layers[len(layers) // 2] if layers else None
     if layer not in layers:

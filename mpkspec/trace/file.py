@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from dataclasses import fields
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, TypeVar
 
 import numpy as np
@@ -49,7 +50,10 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
     """Checks the header against the data, so that a false shape allocates nothing."""
     stream = io.BytesIO(data := archive.read(name))
     np.lib.format.read_magic(stream)
-    shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    try:
+        shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(stream)
+    except (SyntaxError, TokenError, TypeError):
+        raise ValueError(f"{name} has a bad header") from None
     if dtype != "<i8" or fortran_order or math.prod(shape) * 8 != len(data) - stream.tell():
         raise ValueError(f"{name} is not the array of int64 that its header describes")
     return np.frombuffer(data, dtype, offset=stream.tell()).reshape(shape)
@@ -68,9 +72,9 @@ def _read_manifest(archive: zipfile.ZipFile, path: Path) -> Manifest:
         data = json.loads(archive.read(_MANIFEST))
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(f"{path} is a zip file, but not an mpkspec trace")
-    if data.get("version") != VERSION:
+    if type(version := data.get("version")) is int and version > VERSION:
         raise InputError(
-            f"{path} has trace format {str(data.get('version'))[:20]}, "
+            f"{path} has trace format {version}, "
             f"and this mpkspec reads format {VERSION}; upgrade mpkspec"
         )
     try:

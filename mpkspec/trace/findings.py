@@ -13,6 +13,7 @@ SHOWN = 3
 
 # A task is singled out when it costs both this much time, and this share of the step.
 _LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE = 2000, 0.005
+_LEAST_RATIO_ON_A_CPU = 3  # where times are noisy
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,19 @@ def microseconds(ns: float) -> str:
     return f"{ns / 1e3:,.1f} µs"
 
 
+def _is_serial(totals: Totals) -> bool:
+    """On the CPU tasks take turns, so their waits say nothing."""
+    return totals.timeline.manifest.measured_on == "cpu"
+
+
 def _slow_tasks(totals: Totals) -> Iterator[Finding]:
     least_ns = max(_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE * totals.step_ns)
     run = totals.spent[:, State.WORKING :].sum(axis=1)
-    typical = totals.typical_run(run)
-    for task in np.argsort(-totals.overrun)[:SHOWN].tolist():
-        if (cost_ns := float(totals.overrun[task])) >= least_ns:
+    typical, overrun = totals.peers.typical(run), totals.overrun
+    if _is_serial(totals):
+        overrun = overrun * (run > _LEAST_RATIO_ON_A_CPU * typical)
+    for task in np.argsort(-overrun)[:SHOWN].tolist():
+        if (cost_ns := float(overrun[task])) >= least_ns:
             text = (
                 f"One slow task costs {microseconds(cost_ns)}: {totals.timeline.describe(task)}. "
                 f"It runs for {microseconds(run[task])}, where its like take "
@@ -61,20 +69,24 @@ def _costly_ops(totals: Totals, explained: list[Finding]) -> Iterator[Finding]:
     for total in totals.folds:
         op, count = total.ops[0], len(total.ops)
         counted_ns = sum(found.cost_ns for found in explained if found.task in total.tasks)
-        if (cost_ns := total.cost_ns - (total.floor_ns or 0) - counted_ns) <= 0:
+        own_ns = (
+            totals.spent[total.tasks, State.WORKING].sum() if _is_serial(totals) else total.cost_ns
+        )
+        if (cost_ns := float(own_ns) - (total.floor_ns or 0) - counted_ns) <= 0:
             continue
         over = " more than its bytes need" if total.floor_ns else ""
         each = f", {microseconds(cost_ns / count)} in each of {count} layers" if count > 1 else ""
         text = (
             f"`{op.name}` ({totals.timeline.manifest.cite(op.place)}) takes "
-            f"{microseconds(cost_ns)}{over}{each}. The main cause: {_reason(totals, total)}."
+            f"{microseconds(cost_ns)}{over}{each}."
         )
-        yield Finding("op", cost_ns, text, totals.worst(total.tasks), f"{op.name}=2x")
+        text += "" if _is_serial(totals) else f" The main cause: {_reason(totals, total)}."
+        yield Finding("op", cost_ns, text, totals.worst(total.tasks), f"{op.name}=free")
 
 
 def _handoffs(totals: Totals) -> Iterator[Finding]:
     on_path = totals.critical[:, State.HANDOFF]
-    if cost_ns := float(on_path.sum()):
+    if not _is_serial(totals) and (cost_ns := float(on_path.sum())):
         count = totals.critical_share.sum()
         text = (
             f"Hand-offs take {microseconds(cost_ns)} of the critical path: {count:.0f} of them, "

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -106,9 +106,9 @@ class Kind(Part):
     name: str
     rows: Positive
     sms: Positive
-    ring_slots: Positive
-    tiles_in_flight: Positive
-    prefetch_tiles: Count
+    ring_slots: Annotated[Positive, Field(le=1024)]
+    tiles_in_flight: Annotated[Positive, Field(le=1024)]
+    prefetch_tiles: Annotated[Count, Field(le=1024)]
     cuda: str
     op_lines: tuple[tuple[Positive, Positive], ...]  # for each op, its first and last line of CUDA
     line_map: dict[Positive, Place]  # from lines of CUDA
@@ -134,7 +134,7 @@ class Hang(Part):
 
 class Manifest(Part):
     format: str = FORMAT
-    version: int = VERSION
+    version: Annotated[int, Field(ge=1)] = VERSION
     written_by: str
     measured_on: MeasuredOn
     device: str
@@ -149,6 +149,7 @@ class Manifest(Part):
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1)]
     hang: Hang | None = None
     what_if: str = ""  # the changes that a simulation assumed
+    profile: dict[str, Any] | None = None  # and its figures for the GPU
 
     @property
     def provenance(self) -> str:

@@ -21,6 +21,20 @@ def finished_tasks(tasks: Tasks, waits: Iterable[Wait]) -> Array:
     return np.asarray(tasks.rank < reached[tasks.sm])
 
 
+def _silent(hang: Hang, tasks: Tasks, events: Events, wait: Wait, finished: Array) -> Array:
+    """The producers of a wait's event that ended, but whose signal never came."""
+    producers = events.producers(wait.event)
+    ended = producers[finished[producers] | (wait.event == STEP_EVENT)]
+    return np.asarray(ended[np.isin(tasks.sm[ended], hang.silent_sms) & (wait.seen < len(ended))])
+
+
+def silent_producers(hang: Hang, tasks: Tasks, events: Events) -> dict[int, int]:
+    """For each stuck task that a lost signal held up, whose it was."""
+    finished = finished_tasks(tasks, hang.waits)
+    waits = (wait for wait in hang.waits if wait.awaited == "event")
+    return {w.task: int(task) for w in waits for task in _silent(hang, tasks, events, w, finished)}
+
+
 def _listed(label: str, tasks: Sequence[int], describe: Callable[[int], str]) -> Iterator[str]:
     yield from (f"  {label}: {describe(task)}" for task in tasks[:_TASKS_SHOWN])
     if len(tasks) > _TASKS_SHOWN:
@@ -49,9 +63,8 @@ def explain_hang(
         yield f"Event {event} had {seen} of its {len(producers)} signals."
         if seen >= len(producers):
             yield "  they came too late: the deadline is too short, or the GPU is shared"
-        elif seen < ended.sum():
-            silent = producers[ended & np.isin(tasks.sm[producers], hang.silent_sms)]
-            yield from _listed("ended without signalling", silent.tolist(), describe)
+        silent = _silent(hang, tasks, events, waiters[0], finished)
+        yield from _listed("ended without signalling", silent.tolist(), describe)
         yield from _listed("never ended", producers[~ended].tolist(), describe)
         yield from _listed("waiting", [wait.task for wait in waiters], describe)
     if len(by_event) > _EVENTS_SHOWN:

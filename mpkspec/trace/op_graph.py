@@ -68,8 +68,11 @@ def _folded_label(timeline: Timeline, ops: list[Op]) -> str:
 def op_graph(timeline: Timeline, layer: int | None, totals: Totals | None) -> graphviz.Digraph:
     """With `totals`, each op shows its mean over the layers."""
     manifest, ops = timeline.manifest, timeline.manifest.ops
-    layer = drawing.choose_layer(manifest, layer)
+    layer = drawing.choose_layer(timeline, layer)
     notes = [f"fused ops of a {timeline.kind.name} step on {timeline.kind.sms} SMs"]
+    if totals and totals.hung:
+        notes.append(f"{manifest.provenance}: the step hung, so it has no times")
+        totals = None
     if totals:
         notes.append(f"{manifest.provenance}: {microseconds(totals.step_ns)} a step")
         notes.append("orange: hand-offs, and waits blamed on the op; red: the critical path")
@@ -77,13 +80,9 @@ def op_graph(timeline: Timeline, layer: int | None, totals: Totals | None) -> gr
 
     def node_of(number: int) -> str:
         own = ops[number].layer
-        return (
-            f"op{number}"
-            if own is None or own == layer
-            else "earlier"
-            if own < (layer or 0)
-            else "later"
-        )
+        if own is None or own == layer:
+            return f"op{number}"
+        return "earlier" if layer is None or own < layer else "later"
 
     nodes = list(map(node_of, range(len(ops))))
     critical = dict.fromkeys(("earlier", "later"), totals is not None)

@@ -1,5 +1,6 @@
 """What the simulator knows of a GPU. The profiles are JSON files, which calibration writes."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from mpkspec.errors import InputError, suggest
 from mpkspec.files import read_json_object
 from mpkspec.ir.gpu import H100, Gpu
 from mpkspec.schema import limits
+from mpkspec.trace.format import Manifest
 
 FOLDER = Path(__file__).with_name("profiles")
 DEFAULT = "h100"
@@ -64,7 +66,9 @@ def load_profile(reference: str) -> Profile:
         ) from None
 
 
-def profile_for(device: str) -> Profile:
-    """That of the device, or else the default one."""
+def profile_for(manifest: Manifest) -> Profile:
+    """The one that a trace was simulated with, or that of its device, or else the default."""
+    with suppress(ValidationError):
+        return Profile.model_validate(manifest.profile)
     profiles = {name: load_profile(name) for name in _shipped()}
-    return next((p for p in profiles.values() if p.device == device), profiles[DEFAULT])
+    return next((p for p in profiles.values() if p.device == manifest.device), profiles[DEFAULT])

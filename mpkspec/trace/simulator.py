@@ -23,8 +23,16 @@ from mpkspec.trace.profile import Profile
 @dataclass(frozen=True)
 class Changes:
     speedups: Mapping[str, float] = field(default_factory=dict)  # by op: of its work and its bytes
+    free_ops: frozenset[str] = (
+        frozenset()
+    )  # whose work takes no time, though their bytes still load
     free_handoffs: bool = False
     delays_ns: Mapping[int, float] = field(default_factory=dict)  # by task
+
+
+def missing_costs(timeline: Timeline, profile: Profile) -> str | None:
+    unknown = sorted({op.core for op in timeline.manifest.ops} - profile.cores.keys())
+    return f"the profile of {profile.device} has no costs for {unknown[0]}" if unknown else None
 
 
 def tiles_of_tasks(timeline: Timeline, context: int) -> Array:
@@ -50,17 +58,12 @@ class _Simulation:
     def __init__(
         self, timeline: Timeline, profile: Profile, context: int, changes: Changes
     ) -> None:
-        tasks, events, kind, ops = (
-            timeline.tasks,
-            timeline.events,
-            timeline.kind,
-            timeline.manifest.ops,
-        )
-        if unknown := {op.core for op in ops} - profile.cores.keys():
-            raise InputError(
-                f"the profile of {profile.device} has no costs for {', '.join(unknown)}"
-            )
+        tasks, events, kind = timeline.tasks, timeline.events, timeline.kind
+        ops = timeline.manifest.ops
+        if problem := missing_costs(timeline, profile):
+            raise InputError(problem)
         costs = np.array([(c.task_ns, c.tile_ns) for c in (profile.cores[op.core] for op in ops)])
+        costs[[op.name in changes.free_ops for op in ops]] = 0
         speedup = np.array([changes.speedups.get(op.name, 1) for op in ops])[tasks.op]
         task_ns, tile_ns = costs[tasks.op].T / speedup
         self.work_ns = (task_ns + tile_ns * tiles_of_tasks(timeline, context)).tolist()

@@ -8,7 +8,7 @@ import numpy as np
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.ir.values import Array
 from mpkspec.trace.format import BEGAN, ENDED, READY, STARVED, Timeline
-from mpkspec.trace.hang import finished_tasks
+from mpkspec.trace.hang import finished_tasks, silent_producers
 
 
 class State(IntEnum):
@@ -41,6 +41,10 @@ class Step:
         self.has_producer: Array = events.wait != STEP_EVENT
         self.blamed: Array = events.latest_producers(self.ended)[events.wait]
         fired = np.where(self.has_producer, self.ended[self.blamed], 0)
+        hang = timeline.hang if self.hung else None
+        self.silenced = silent_producers(hang, tasks, events) if hang else {}
+        for task, producer in self.silenced.items():
+            self.blamed[task], fired[task] = producer, self.ready[task]
         self.held_by_producer: Array = self.has_producer & (fired >= self.free)
         self.runnable: Array = np.clip(fired, self.free, self.ready)
         starved = np.minimum(times[:, STARVED], self.ended - self.ready)

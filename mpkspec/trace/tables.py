@@ -1,6 +1,6 @@
 """The tables that the report and the viewer both show. Times are in µs a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,10 @@ class Column:
     key: str
     title: str
     format: str | None = ",.1f"  # None for text
+    blank: str = ""
 
     def show(self, cell: Any) -> str:
-        return "" if cell is None else format(cell, self.format or "")
+        return self.blank if cell is None else format(cell, self.format or "")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Table:
     title: str
     columns: tuple[Column, ...]
     rows: list[tuple[Any, ...]]
-    tasks: list[int]  # for each row, one to look at
+    tasks: Sequence[int | None]  # for each row, one to look at
 
     def as_json(self) -> list[dict[str, Any]]:
         return [
@@ -102,7 +103,7 @@ def by_line(totals: Totals) -> Table:
 def by_layer(totals: Totals) -> Table:
     groups = totals.grouped(lambda op: op.layer)
     rows = [(total.ops[0].layer, *_figures(total)) for total in groups]
-    columns = (Column("layer", "layer", "d"), *_FIGURES)
+    columns = (Column("layer", "layer", "d", blank="none"), *_FIGURES)
     return Table("Layers", columns, rows, [totals.worst(total.tasks) for total in groups])
 
 
@@ -114,7 +115,7 @@ def by_sm(totals: Totals) -> Table:
         times = (*totals.by_sm[sm, list(order)], totals.critical[own].sum())
         speed = size_bytes / totals.step_ns
         rows.append((sm, *(float(ns) / 1e3 for ns in times), len(own), size_bytes / 1e6, speed))
-        worst.append(totals.worst(own) if len(own) else 0)
+        worst.append(totals.worst(own) if len(own) else None)
     columns = (
         Column("sm", "SM", "d"),
         *(_STATES[state] for state in order),
@@ -172,14 +173,14 @@ def _by_name(totals: Totals) -> dict[tuple[str, int], Total]:
 def compare(ours: Totals, other: Totals) -> Table:
     """The largest changes first. A positive one means that ours is slower."""
     mine, theirs = _by_name(ours), _by_name(other)
-    found: list[tuple[tuple[Any, ...], int]] = []
+    found: list[tuple[tuple[Any, ...], int | None]] = []
     for key in mine | theirs:
         pair = mine.get(key), theirs.get(key)
         costs = [total and total.cost_ns / 1e3 for total in pair]
         now, then = (
             np.array([t.cost_ns, *t.spent_ns[list(_OWN)], t.caused_ns]) if t else 0 for t in pair
         )
-        task = ours.worst(mine[key].tasks) if key in mine else 0
+        task = ours.worst(mine[key].tasks) if key in mine else None
         found.append(((key[0], *costs, *(np.subtract(now, then) / 1e3).tolist()), task))
     found.sort(key=lambda entry: -abs(entry[0][3]))
     changes = ("change", *(state.label for state in _OWN), "blamed")

@@ -39,7 +39,10 @@ def _add_bundle(
         f"{text(op.name, bold=True)}&nbsp;&nbsp;{text(f'{units}, {where}')}",
         {"fillcolor": drawing.PLAIN},
     )
-    if step:
+    if step and not step.finished[bundle].all():
+        label += f"&nbsp;&nbsp;{text('never ended')}"
+        look = {"fillcolor": "white"}
+    elif step:
         spent = step.spent[bundle].mean(axis=0)
         stalled_ns = spent[: State.WORKING].sum()
         times = f"stalls {stalled_ns / 1e3:.1f}, runs {microseconds(spent[State.WORKING :].sum())}"
@@ -51,7 +54,7 @@ def _add_bundle(
 
 def task_graph(timeline: Timeline, layer: int | None, step: Step | None) -> graphviz.Digraph:
     manifest, events = timeline.manifest, timeline.events
-    layer = drawing.choose_layer(manifest, layer)
+    layer = drawing.choose_layer(timeline, layer)
     in_layer = np.array([op.layer == layer for op in manifest.ops])[timeline.tasks.op]
     bundles = _bundles(timeline, np.flatnonzero(in_layer).tolist(), step)
     if len(bundles) > _MOST_NODES:
@@ -60,7 +63,10 @@ def task_graph(timeline: Timeline, layer: int | None, step: Step | None) -> grap
         )
     notes = ["boxes are tasks; ovals are events, with the signals that each needs"]
     if step:
-        notes.append(f"{manifest.provenance}: {timeline.kind.name} step {step.index + 1}")
+        notes.append(
+            f"{manifest.provenance}: {timeline.kind.name} step {step.index + 1}"
+            + ", which hung" * step.hung
+        )
         notes.append(
             "orange: waiting and hand-off; red: the critical path, dashed along an SM's queue"
         )
@@ -84,10 +90,10 @@ def task_graph(timeline: Timeline, layer: int | None, step: Step | None) -> grap
         graph.edge(f"e{wait}", f"t{task}", **_BOLD if held else {})
         for event in events.signals(task).tolist():
             decides = task in path and event in awaited
-            graph.edge(f"t{task}", f"e{event}" if event else "end", **_BOLD if decides else {})
-        used |= dict.fromkeys([wait, *filter(None, events.signals(task).tolist())])
+            graph.edge(f"t{task}", f"e{event}", **_BOLD if decides else {})
+        used |= dict.fromkeys([wait, *events.signals(task).tolist()])
     for event in used:
-        label = "step begins" if event == STEP_EVENT else f"e{event}: {events.count[event]}"
+        label = "between steps" if event == STEP_EVENT else f"e{event}: {events.count[event]}"
         graph.node(f"e{event}", label, shape="ellipse", fillcolor="white", fontsize="9")
     for before, task in itertools.pairwise(path):
         if step and not step.held_by_producer[task]:

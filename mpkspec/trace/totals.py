@@ -8,6 +8,7 @@ import numpy as np
 
 from mpkspec.ir.values import Array
 from mpkspec.trace.format import Op, Timeline
+from mpkspec.trace.peers import Peers
 from mpkspec.trace.step import State, Step
 
 
@@ -33,9 +34,10 @@ class Totals:
     """Arrays by task, of the mean over the steps."""
 
     def __init__(self, timeline: Timeline, steps: Sequence[int] | None = None) -> None:
-        """By default over all steps, but for one that hung."""
+        """By default over the steps that ended, without the first, which starts from cold."""
         self.timeline, count = timeline, len(timeline.tasks)
-        self.steps = steps or range(max(1, len(timeline.steps) - bool(timeline.hang)))
+        ended = len(timeline.steps) - bool(timeline.hang)
+        self.steps = steps or range(1, ended) or [0]
         self.spent, self.critical = np.zeros((2, count, 4))
         self.caused, self.critical_share, self.overrun = np.zeros((3, count))
         self.by_sm = np.zeros((timeline.kind.sms, len(State)))
@@ -60,25 +62,13 @@ class Totals:
         self.waits_between += sums.reshape(self.waits_between.shape)
 
     @cached_property
-    def _peers(self) -> tuple[Array, Array, Array]:
-        """Tasks of one fold with as many units: each one's group, and the groups end to end."""
-        tasks = self.timeline.tasks
-        keys = self.timeline.fold * (int(tasks.last.max()) + 1) + tasks.last - tasks.first
-        _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-        return group, np.argsort(group, kind="stable"), np.concatenate([[0], np.cumsum(sizes)])
-
-    def typical_run(self, run_ns: Array) -> Array:
-        """For each task, the median among its peers."""
-        group, order, starts = self._peers
-        return np.array([np.median(part) for part in np.split(run_ns[order], starts[1:-1])])[group]
+    def peers(self) -> Peers:
+        return Peers(self.timeline)
 
     def _overruns(self, step: Step) -> Array:
-        """How much longer than its peers each critical task ran, while holding its op up."""
-        tasks, path, run = self.timeline.tasks, step.critical_path, step.ended - step.ready
-        others = np.where(step.is_critical, 0, step.ended)
-        runner_up = np.maximum.reduceat(others, np.flatnonzero(np.diff(tasks.op, prepend=-1)))
-        lead = step.ended[path] - runner_up[tasks.op[path]]
-        return np.asarray(np.maximum(np.minimum((run - self.typical_run(run))[path], lead), 0))
+        """How much longer than its peers each critical task ran."""
+        run = step.ended - step.ready
+        return np.asarray(np.maximum(run - self.peers.typical(run), 0)[step.critical_path])
 
     @property
     def step_ns(self) -> float:
@@ -95,7 +85,7 @@ class Totals:
 
     def floor_of(self, size_bytes: float) -> float | None:
         bandwidth = self.timeline.manifest.bytes_a_second
-        return size_bytes / bandwidth * 1e9 if bandwidth and not self.hung else None
+        return size_bytes / bandwidth * 1e9 if bandwidth else None
 
     @property
     def hung(self) -> bool:

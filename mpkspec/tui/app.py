@@ -11,8 +11,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Static, TabbedContent, TabPane
 
-from mpkspec.tools.report import choose_timeline, hang_lines, headline
-from mpkspec.tools.what_if import Oracle
+from mpkspec.tools.report import NO_TOTALS, choose_timeline, hang_lines, headline
 from mpkspec.trace import search, tables
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import ENDED, Timeline, Trace
@@ -234,11 +233,11 @@ class Viewer(App[None]):
         if isinstance(view, WhatIfView):
             view.start(totals)
             assert view.oracle
-            refusal = Oracle.refusal(totals.timeline)
-            return (
-                refusal
-                or f"SIMULATED for {view.oracle.profile.device}. The trace: {headline(totals)}"
-            )
+            simulated = f"SIMULATED for {view.oracle.profile.device}"
+            return view.oracle.refusal or f"{simulated}. The trace: {headline(totals)}"
+        if totals.hung or (name == "Compare" and other and other.hung):
+            view.show(tables.Table("", (), [], []))
+            return NO_TOTALS
         if name != "Compare":
             build = {"Ops": _GROUPINGS[self.grouping], "Stalls": tables.stalls, "SMs": tables.by_sm}
             view.show(build[name](totals))

@@ -61,7 +61,9 @@ def _region(step: Step, task: int) -> str:
     ]
     if streamed := op.streamed_bytes(step.position) * (last - first):
         parts.append(f"streams {format_bytes(streamed)}")
-    if step.finished[task]:
+    if task in step.silenced.values():
+        parts.append("ENDED WITHOUT SIGNALLING")
+    elif not step.hung:
         slack = f"slack {microseconds(step.slack[task])}"
         parts.append("on the critical path" if step.is_critical[task] else slack)
     return ", ".join(parts)
@@ -80,8 +82,10 @@ def _awaited(step: Step, task: int) -> str:
     if not step.has_producer[task]:
         return "only the step before"
     events = step.timeline.events
-    count = events.count[events.wait[task]]
-    return f"{step.timeline.describe(step.blamed[task])}, last of {count}"
+    event = events.wait[task]
+    role = "silent" if task in step.silenced else "last"
+    blamed = step.timeline.describe(step.blamed[task])
+    return f"{blamed}, {role} of {events.count[event]} for event {event}"
 
 
 def _awaiting(step: Step, task: int) -> str:
@@ -100,9 +104,10 @@ def task_details(step: Step, task: int, palette: Palette) -> Text:
         "needs": _awaited(step, task),
         "feeds": _awaiting(step, task),
     }
-    lines = [plain(timeline.describe(task), f"bold {palette.op(timeline.fold[task])}")]
+    name = plain(timeline.describe(task), f"bold {palette.op(timeline.fold[task])}")
+    lines = [name + plain(f" task {task}", f"not bold {palette.muted}")]
     lines += [
-        plain(f"{name:<6}", palette.muted) + plain(fact, palette.ink)
-        for name, fact in facts.items()
+        plain(f"{label:<6}", palette.muted) + plain(fact, palette.ink)
+        for label, fact in facts.items()
     ]
     return Text("\n").join(lines)

@@ -38,7 +38,7 @@ class FindingsView(VerticalScroll, can_focus=False):
                 palette.op(0) if state in (State.WORKING, State.STARVED) else palette.stall(state)
             )
             bars.append((glyph.strip() or "_") * round(ns / totals.step_ns * _BAR_COLUMNS), colour)
-        self.query_one("#states", Static).update(bars)
+        self.query_one("#states", Static).update("" if totals.hung else bars)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.post_message(GoTo(self.found[event.option_index].task))

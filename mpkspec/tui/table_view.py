@@ -33,9 +33,14 @@ class TableView(DataTable[Text]):
         self._descending = True
 
     def show(self, table: Table) -> None:
-        if table.columns != self.table.columns:
-            self._sorted_by = None
-        self.table = table
+        """Leaves the cursor where it is if nothing has changed."""
+        if table != self.table:
+            self._sorted_by = self._sorted_by if table.columns == self.table.columns else None
+            self.table = table
+            self._fill()
+
+    def _fill(self) -> None:
+        table = self.table
         order = list(range(len(table.rows)))
         if (by := self._sorted_by) is not None:
             filled = [row for row in order if table.rows[row][by] is not None]
@@ -61,7 +66,7 @@ class TableView(DataTable[Text]):
             not self._descending if is_again else bool(self.table.columns[column].format)
         )
         self._sorted_by = column
-        self.show(self.table)
+        self._fill()
 
     def action_sort_by(self, direction: int) -> None:
         if self.table.columns:
@@ -75,5 +80,6 @@ class TableView(DataTable[Text]):
         self._sort(event.column_index)
 
     def on_data_table_row_selected(self, event: DataTable.RowSelected) -> None:
-        if self.table.tasks:
-            self.post_message(GoTo(self.table.tasks[int(event.row_key.value or 0)]))
+        row = int(event.row_key.value or 0)
+        if self.table.tasks and (task := self.table.tasks[row]) is not None:
+            self.post_message(GoTo(task))

@@ -8,7 +8,6 @@ from textual.worker import get_current_worker
 
 from mpkspec.errors import MpkspecError
 from mpkspec.tools.what_if import USAGE, Answer, Oracle
-from mpkspec.trace.profile import profile_for
 from mpkspec.trace.tables import Column, Table
 from mpkspec.trace.totals import Totals
 from mpkspec.tui.dialogs import Prompt
@@ -33,9 +32,9 @@ class WhatIfView(TableView):
         timeline = totals.timeline
         if self.oracle and self.oracle.timeline is timeline:
             return
-        self.oracle = Oracle(timeline, profile_for(timeline.manifest.device), totals.context)
+        self.oracle = Oracle(totals)
         self.show(Table("", _COLUMNS, [], []))
-        if not Oracle.refusal(timeline):
+        if not self.oracle.refusal:
             costliest = sorted(totals.folds, key=lambda total: -total.cost_ns)[:_MOST_OPS]
             faster = dict.fromkeys(f"{total.ops[0].name}=2x" for total in costliest)
             self._ask("handoffs=free", *faster, f"sms={max(1, timeline.kind.sms // 2)}")

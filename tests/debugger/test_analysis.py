@@ -9,6 +9,7 @@ from mpkspec.lower.pipeline import lower
 from mpkspec.tools.what_if import simulate_spec
 from mpkspec.trace import tables
 from mpkspec.trace.consistency import inconsistency
+from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import Hang, Wait
 from mpkspec.trace.hang import explain_hang
@@ -18,6 +19,7 @@ from mpkspec.trace.search import search
 from mpkspec.trace.simulator import Changes, simulate
 from mpkspec.trace.step import State, Step
 from mpkspec.trace.totals import Totals
+from tests.debugger.conftest import HANG
 from tests.debugger.small import TIMES, small_trace
 
 # As TIMES, but `side` ends at 165, so that `end` follows it on SM 1 without waiting for `b`.
@@ -84,7 +86,7 @@ def test_stalls_name_the_op_to_blame():
 
 def test_means_and_comparisons():
     timeline = timeline_of(TIMES, SLOW_SIDE)
-    assert Totals(timeline).critical_share.tolist() == [0, 1, 0.5, 0.5, 1]
+    assert Totals(timeline, [0, 1]).critical_share.tolist() == [0, 1, 0.5, 0.5, 1]
     first, *_ = tables.compare(Totals(timeline, [1]), Totals(timeline, [0])).as_json()
     assert first["op"] == "side" and first["change_us"] == first["working_us"] == pytest.approx(
         0.02
@@ -150,12 +152,15 @@ def test_layers_fold_and_bytes_match_the_floor(demo):
     assert [finding.kind for finding in findings(totals)] == ["hand-offs", "op", "op"]
 
 
-@pytest.mark.parametrize("op", [8, 10, 12, 14])
-def test_a_delayed_task_is_the_first_finding(op):
+@pytest.mark.parametrize(
+    ("op", "together"), [(8, 1), (10, 1), (10, 2), (12, 1), (14, 1), (28, 1), (30, 1)]
+)
+def test_a_delayed_task_is_the_first_finding(op, together):
     profile = load_profile("h100")
     (timeline,) = simulate_spec(lower("qwen3-0.6b", ["num_hidden_layers=4"]), profile).timelines
-    task = timeline.tasks.of_op(op).start + 3
-    steps = simulate(timeline, profile, 256, Changes(delays_ns={task: 20_000}))
+    task = timeline.tasks.of_op(op).stop - 1
+    delays_ns = {task - 1: 17_000, task: 20_000} if together > 1 else {task: 20_000}
+    steps = simulate(timeline, profile, 256, Changes(delays_ns=delays_ns))
     first, *others = findings(Totals(replace(timeline, steps=steps)))
     assert (first.kind, first.task) == ("slow task", task) and first.cost_ns == pytest.approx(
         20_000, rel=0.1
@@ -175,3 +180,11 @@ def test_search(demo):
     assert found("down layer 5") == found("layers.5.mlp.down") == [("down_proj", 5)]
     assert found("llama.yaml:41 layer 2") == [("o_proj", 2)] and not found("nothing")
     assert set(step.timeline.tasks.sm[search(step, "sm 17")]) == {17}
+
+
+def test_in_a_hang_the_silent_producer_takes_the_blame():
+    timeline = load_trace(HANG).timelines[0]
+    step, stuck = Step(timeline, 0), [wait.task for wait in timeline.hang.waits]
+    (culprit,) = set(step.blamed[stuck])
+    assert timeline.describe(culprit).startswith("`down_proj` of layer 2, block 40")
+    assert not step.spent[stuck, State.HANDOFF].any()

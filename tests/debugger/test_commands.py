@@ -67,13 +67,40 @@ def test_a_cpu_trace(cli, tiny_spec, tmp_path):
         tmp_path / "t",
     )
     status, text, _ = cli("report", tmp_path / "t", "--kind", "prefill")
-    assert status == 0 and "measured on the CPU" in text and "Simulated" not in text
+    assert (
+        status == 0
+        and "measured on the CPU" in text
+        and "Simulated" not in text
+        and "Hand-offs" not in text
+    )
     assert "models a GPU" in cli("report", tmp_path / "t", "--what-if", "handoffs=free")[2]
 
 
-def test_a_hang(cli):
+def test_a_spec_is_compared_at_the_trace_s_sms_and_context(cli, tmp_path):
+    cli("simulate", "smollm2-135m", "-o", tmp_path / "t", "--sms", 20, "--context", 900)
+    facts = json.loads(cli("report", tmp_path / "t", "--json", "--against", "smollm2-135m")[1])
+    assert facts["step_us"] == facts["against"]["step_us"]
+
+
+def test_an_output_never_replaces_an_input(cli, tiny_spec):
+    before = tiny_spec.read_bytes()
+    for command in (
+        ["simulate", tiny_spec, "-o"],
+        ["run", tiny_spec, "--trace"],
+        ["report", tiny_spec, "--perfetto"],
+    ):
+        status, _, errors = cli(*command, tiny_spec)
+        assert status == 2 and "is an input" in errors and tiny_spec.read_bytes() == before
+
+
+def test_a_hang(cli, tmp_path):
+    assert json.loads(cli("report", HANG, "--json")[1])["step_us"] is None
+    for level in ("op", "task"):
+        cli("graph", HANG, "-o", tmp_path / "g.dot", "--level", level)
+        source = (tmp_path / "g.dot").read_text()
+        assert "hung" in source and "layer 3" in source and "µs" not in source
     text = cli("report", HANG)[1]
-    assert "Event 108 had 127 of its 128 signals" in text and "Findings" not in text
+    assert "Event 108 had 127 of its 128 signals" in text and "GB/s" not in text
     assert (
         "ended without signalling: `down_proj` of layer 2, block 40, on SM 52 (llama.yaml:45)"
         in text

@@ -29,6 +29,7 @@ def ideal(**figures):
         (Changes(), [10, 10, 120, 120, 230], [110, 110, 220, 220, 330]),
         (Changes(free_handoffs=True), [0, 0, 100, 100, 200], [100, 100, 200, 200, 300]),
         (Changes(speedups={"a": 2, "b": 4}), [10, 10, 70, 70, 180], [60, 60, 95, 170, 280]),
+        (Changes(free_ops=frozenset("a")), [10, 10, 20, 20, 130], [10, 10, 120, 120, 230]),
         (Changes(delays_ns={0: 7}), [10, 10, 127, 120, 237], [117, 110, 227, 220, 337]),
     ],
 )
@@ -61,7 +62,7 @@ def test_a_simulation_is_a_valid_trace_that_says_what_it_is(sms):
 
 def test_the_demo_is_predicted_from_its_own_schedule_and_sources(demo):
     totals = Totals(demo.timelines[0])
-    oracle = Oracle(totals.timeline, H100, totals.context)
+    oracle = Oracle(totals)
     assert oracle.before_ns == pytest.approx(totals.step_ns, rel=0.1)
     assert oracle.ask("logits=2x").change_ns == pytest.approx(-totals.folds[7].cost_ns / 2, rel=0.2)
     assert oracle.ask("sms=66").change_ns > 100_000 and oracle.ask("sms=132").change_ns == 0
@@ -74,8 +75,27 @@ def test_the_demo_is_predicted_from_its_own_schedule_and_sources(demo):
         ("attention=0x", "OP=2x"),
         ("sms=0", "from 1"),
         ("fast", "OP=2x"),
+        ("", "empty"),
+        ("up_proj=2x", "fused into"),
     ],
 )
 def test_bad_questions(demo, question, words):
     with pytest.raises(InputError, match=words):
-        Oracle(demo.timelines[0], H100, 9).ask(question)
+        Oracle(Totals(demo.timelines[0])).ask(question)
+
+
+def test_a_question_builds_on_the_profile_and_the_changes_of_its_trace():
+    lowered, slow = (
+        lower("smollm2-135m"),
+        H100.model_copy(update={"device": "Slow", "handoff_ns": 9000}),
+    )
+    before, after = (
+        Totals(simulate_spec(lowered, slow, what_if=f"attention={times}x").timelines[0])
+        for times in (4, 8)
+    )
+    answer = Oracle(before).ask("attention=2x")
+    assert (answer.before_ns, answer.after_ns, before.floor_ns) == (
+        before.step_ns,
+        after.step_ns,
+        None,
+    )

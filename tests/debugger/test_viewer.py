@@ -139,6 +139,7 @@ async def test_tables_sort_group_and_lead_to_tasks():
         assert (await press(pilot, "3 s")).splitlines()[5].split()[0] == "gate_proj+up_proj"
         assert (await press(pilot, "r")).splitlines()[5].split()[0] == "sample"
         assert "`sample`, step 0" in await press(pilot, "enter")
+        assert "`shortlist`" in await press(pilot, "3 down enter 3 enter")
         assert "llama.yaml:34" in await press(pilot, "3 g")
         assert "decode step 5 of 5" in await press(pilot, "5 m")
 
