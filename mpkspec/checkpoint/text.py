@@ -62,14 +62,23 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
+def _read_tokenizer(text: str) -> Any:
+    """Without any truncation or padding that the file asks for."""
+    tokenizer = Tokenizer.from_str(text)
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class CheckpointTokenizer(Codec):
     def __init__(self, repository: Repository, text: str) -> None:
         try:
-            self._tokenizer = Tokenizer.from_str(text)
+            self._tokenizer = _read_tokenizer(text)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"cannot read tokenizer.json of {repository.name}: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._repository = repository
         self._settings = repository.json("tokenizer_config.json")
         self._special = _special_tokens(self._settings)
