@@ -64,7 +64,7 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
 
 def _read_tokenizer(text: str) -> Any:
     """Without any truncation or padding that the file asks for."""
-    tokenizer = Tokenizer.from_str(text)
+    tokenizer: Any = Tokenizer.from_str(text)
     if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
