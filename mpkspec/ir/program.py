@@ -170,6 +170,11 @@ class Events:
         return tasks[starts[event] : starts[event + 1]]
 
 
+def name_units(unit: str, first: int, last: int) -> str:
+    """`last` is included."""
+    return f"{unit} {first}" if first == last else f"{unit}s {first}..{last}"
+
+
 @dataclass(frozen=True)
 class OpLabel:
     """How messages name an op's tasks."""
@@ -182,7 +187,7 @@ class OpLabel:
     def of_task(self, tasks: Tasks, task: int) -> str:
         first, last = tasks.first.item(task), tasks.last.item(task) - 1
         layer = "" if self.layer is None else f" of layer {self.layer}"
-        units = f"{self.unit} {first}" if first == last else f"{self.unit}s {first}..{last}"
+        units = name_units(self.unit, first, last)
         return f"`{self.name}`{layer}, {units}, on SM {tasks.sm.item(task)} ({self.place})"
 
 

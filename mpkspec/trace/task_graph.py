@@ -7,6 +7,7 @@ import graphviz
 import numpy as np
 
 from mpkspec.errors import InputError
+from mpkspec.ir.program import name_units
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.trace import drawing
 from mpkspec.trace.drawing import CRITICAL, MUTED, text
@@ -33,7 +34,7 @@ def _add_bundle(
 ) -> None:
     tasks, op = timeline.tasks, timeline.op_of(bundle[0])
     first, last = tasks.first[bundle[0]], tasks.last[bundle[-1]] - 1
-    units = f"{op.unit} {first}" if first == last else f"{op.unit}s {first}..{last}"
+    units = name_units(op.unit, first, last)
     where = f"SM {tasks.sm[bundle[0]]}" if len(bundle) == 1 else f"{len(bundle)} tasks"
     label, look = (
         f"{text(op.name, bold=True)}&nbsp;&nbsp;{text(f'{units}, {where}')}",
