@@ -58,7 +58,14 @@ class WeightRules(Section):
         {}, description="A weight, and the one that stands in for it. `if` makes this conditional."
     )
     rename: dict[str, str] = Field(
-        {}, description="The start of a name in a checkpoint, and what the steps call it."
+        {},
+        description="The start of a name in a checkpoint, or after `*.` any run of its parts, and "
+        "what the steps call it.",
+    )
+    unstack: dict[str, list[str]] = Field(
+        {},
+        description="The end of the name of a tensor that holds every expert, and the ends of the "
+        "names, with `$expert`, of the equal parts that one expert's rows make.",
     )
     ignore: list[str] = Field([], description="Patterns, with `*`, of tensors that may go unused.")
 
