@@ -6,7 +6,7 @@
 #include "span.cuh"
 
 // One warp's running softmax over the slabs that it is dealt. The step's rows are mma's eight columns.
-template <int DIMS>
+template <int DIMS, int WINDOW>
 struct Softmax {
   static constexpr int STEPS = DIMS / 16, COLUMNS = ROWS > 1 ? 2 : 1;  // query rows that a lane follows
   u32 query[STEPS][2];
@@ -25,7 +25,9 @@ struct Softmax {
   }
 
   // The slab holds `tokens` tokens. When `causal`, row r sees those up to r. Slots past them hold anything.
-  INLINE void fold(const uint4* slab, int tokens, bool causal, float scale_log2) {
+  // Its first token is `age` older than row 0, and `rate` turns a product into a power of two's exponent.
+  template <class Rate>
+  INLINE void fold(const uint4* slab, int tokens, bool causal, int age, Rate rate) {
     const int lane = lane_id(), pair = lane % 4 * 2;
     float even[4] = {}, odd[4] = {};
 #pragma unroll
@@ -35,13 +37,15 @@ struct Softmax {
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
       const int visible = causal ? min(tokens, pair + c + 1) : tokens;
-      const float low = lane / 4 < visible ? (even[c] + odd[c]) * scale_log2 : minus_infinity();
-      const float high = lane / 4 + 8 < visible ? (even[c + 2] + odd[c + 2]) * scale_log2 : minus_infinity();
+      auto sees = [&](int token) { return token < visible && (!WINDOW || age + pair + c - token < WINDOW); };
+      const float low = sees(lane / 4) ? rate(even[c] + odd[c]) : minus_infinity();
+      const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
       float best = fmaxf(top[c], fmaxf(low, high));
 #pragma unroll
       for (int distance = 4; distance < 32; distance *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
-      weights[c] = fast_exp2(low - best), weights[c + 2] = fast_exp2(high - best);
-      rescale[c] = fast_exp2(top[c] - best);
+      const float base = WINDOW && best == minus_infinity() ? 0.0f : best;  // a window may hide a whole slab
+      weights[c] = fast_exp2(low - base), weights[c + 2] = fast_exp2(high - base);
+      rescale[c] = fast_exp2(top[c] - base);
       top[c] = best, total[c] = total[c] * rescale[c] + weights[c] + weights[c + 2];
     }
 
@@ -60,9 +64,19 @@ struct Softmax {
   }
 };
 
+constexpr float LOG2_E = 1.442695041f;
+
+struct AttentionSettings {
+  u64 cache_bytes;  // from the start of a page
+  float scale;
+  const float* sinks;
+};
+
 // Shape gives:
 //   head_dim
 //   group            query heads to a KV head
+//   window           tokens that one sees, or 0 for all
+//   has_sinks        each head has one more score, whose value is zero
 //   tile_slabs       slabs in a tile of the ring
 //   merge_dims       dims whose sums the warps merge in one pass
 //   packet, packets  how a lane holds a head's columns (see Span)
@@ -82,9 +96,8 @@ struct Attention {
 
   Worker& worker;
   Scratch& scratch;
-  u64 cache_bytes;  // from the start of a page
-  float scale_log2;
-  Softmax<DIMS> softmax;
+  AttentionSettings settings;
+  Softmax<DIMS, Shape::window> softmax;
 
   // The slab of the cache that this head must append `row` to, if any.
   INLINE bf16* slab_to_append(int head, int row) const {
@@ -92,7 +105,7 @@ struct Attention {
     const u32 position = control.sequence.position + row;
     char* page = worker.launch.kv + worker.launch.page_table[position / PAGE_TOKENS] * PAGE_BYTES;
     const int slab = (head / Shape::group * PAGE_TOKENS + position % PAGE_TOKENS) / SLAB_TOKENS;
-    return reinterpret_cast<bf16*>(page + cache_bytes) + slab * SLAB;
+    return reinterpret_cast<bf16*>(page + settings.cache_bytes) + slab * SLAB;
   }
 
   template <class Expression, class Index>
@@ -132,23 +145,27 @@ struct Attention {
   }
 
   // Slabs are dealt to the warps in turn, the fresh one last.
-  INLINE void attend() {
+  template <class Rate>
+  INLINE void attend(Rate rate) {
     const int history = control.sequence.position, slabs = ceil_div(history, SLAB_TOKENS);
+    const int oldest = oldest_visible(history, Shape::window) / (SLAB_TOKENS * Shape::tile_slabs) * Shape::tile_slabs;
+    auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
     softmax.begin(scratch.queries);
 #pragma unroll 1
-    for (int first = 0; first < slabs + Shape::tile_slabs; first += Shape::tile_slabs) {
+    for (int first = oldest; first < slabs + Shape::tile_slabs; first += Shape::tile_slabs) {
       const bool fresh = first >= slabs;
       const int own = first + u32(warp_id() - first) % WARPS;
       const uint4* slab = reinterpret_cast<const uint4*>(scratch.fresh);
       if (!fresh) slab = worker.take_tile() + (own - first) * (SLAB / 8);
+      const int age = fresh ? 0 : history - own * SLAB_TOKENS;
       if (fresh ? warp_id() == slabs % WARPS : own < min(first + Shape::tile_slabs, slabs))
-        softmax.fold(slab, fresh ? worker.live_rows() : history - own * SLAB_TOKENS, fresh, scale_log2);
+        softmax.fold(slab, fresh ? worker.live_rows() : age, fresh, age, exponent);
       if (!fresh) worker.free_tile();
     }
   }
 
-  INLINE float merged(int row, int dim) const {
-    float best = minus_infinity(), total = 0.0f, sum = 0.0f;
+  INLINE float merged(int row, int dim, float sink) const {
+    float best = sink, total = 0.0f, sum = 0.0f;
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) best = fmaxf(best, scratch.top[warp][row]);
 #pragma unroll
@@ -156,11 +173,11 @@ struct Attention {
       const float weight = fast_exp2(scratch.top[warp][row] - best);
       total += weight * scratch.total[warp][row], sum += weight * scratch.sums[warp][row][dim];
     }
-    return __fdividef(sum, total);
+    return __fdividef(sum, Shape::has_sinks ? total + fast_exp2(sink - best) : total);
   }
 
   template <class Output>
-  INLINE void merge(int head, Output output) {
+  INLINE void merge(int head, float sink, Output output) {
     const int lane = lane_id(), warp = warp_id(), pair = lane % 4 * 2;
 #pragma unroll
     for (int c = 0; c < softmax.COLUMNS; c++) {
@@ -182,20 +199,21 @@ struct Attention {
 #pragma unroll 1
       for (int i = thread_id(); i < ROWS * MERGE_DIMS; i += WORKERS)
         if (int row = i / MERGE_DIMS, dim = i % MERGE_DIMS; start + dim < HEAD_DIM)
-          assign(output[row][head * HEAD_DIM + start + dim], merged(row, dim));
+          assign(output[row][head * HEAD_DIM + start + dim], merged(row, dim, sink));
     }
   }
 };
 
-template <class Shape, class Output, class Query, class Key, class Value>
-INLINE void attention(Worker& worker, u64 cache_bytes, float scale, Output output, Query query, Key key, Value value) {
+template <class Shape, class Output, class Query, class Key, class Value, class Rate>
+INLINE void attention(Worker& worker, AttentionSettings settings, Output output, Query query, Key key, Value value, Rate rate) {
   using A = Attention<Shape>;
-  A self{worker, worker.scratch<typename A::Scratch>(), cache_bytes, scale * 1.442695041f};
+  A self{worker, worker.scratch<typename A::Scratch>(), settings};
 #pragma unroll 1
   for (int head = worker.task().first, last = worker.task().last; head < last; head++) {
+    const float sink = Shape::has_sinks ? settings.sinks[head] : minus_infinity();
     self.prepare(head, query, key, value);
-    self.attend();
-    self.merge(head, output);
+    self.attend(rate);
+    self.merge(head, sink * LOG2_E, output);
   }
   worker.publish();
 }

@@ -27,6 +27,23 @@ struct RingCursor {
   }
 };
 
+// One slot of a route: an expert for each row.
+struct Choices {
+  const float* first;
+  u32 stride;
+
+  INLINE u32 operator[](int row) const { return first[row * stride]; }
+  INLINE bool is_first_with_its_expert(int row) const {
+    bool is_first = true;
+#pragma unroll 1
+    for (int earlier = 0; earlier < row; earlier++) is_first &= (*this)[earlier] != (*this)[row];
+    return is_first;
+  }
+};
+
+// The oldest token that the one at `position` sees. A window of 0 is no window.
+INLINE int oldest_visible(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
+
 // Returns whether `done()` came true before the deadline. A short wait never reads the clock.
 template <class Done>
 INLINE bool poll(u64 deadline_ns, Done done) {

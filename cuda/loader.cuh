@@ -13,7 +13,8 @@ struct Prefetcher {
 struct Loader {
   const Launch& launch;
   const u32 queue_first, queue_last;
-  u32 step = 0, steps_noted = 0, position = 0, in_flight = 0;
+  u32 step = 0, steps_noted = 0, position = 0, rows = 0, in_flight = 0;
+  u32 known_choice = STEP_EVENT;  // the event of the latest route that is known to have run in this step
   bool stopped = false;
   RingCursor head, oldest;  // the next tile to send, and the oldest that may not have landed
   Prefetcher ahead;
@@ -52,10 +53,10 @@ struct Loader {
     ahead.next += bytes, ahead.left_bytes -= bytes, ahead.lead_bytes += bytes;
   }
 
-  INLINE void await_free_slot() {
-    Mbarrier& empty = control.empty[head.slot];
-    // Prefetches are paced at about the SM's share of the bandwidth, or they would delay hand-offs.
-    for (u32 due = clock() + launch.prefetch_gap_cycles / 2; !empty.test(head.parity ^ 1) && !told_to_stop();)
+  // Prefetches are paced at about the SM's share of the bandwidth, or they would delay hand-offs.
+  template <class Done>
+  INLINE void prefetch_until(Done done) {
+    for (u32 due = clock() + launch.prefetch_gap_cycles / 2; !done() && !told_to_stop();)
       if (ahead.lead_bytes < int(launch.prefetch_bytes) && int(u32(clock()) - due) >= 0) {
         prefetch_tile();
         due = clock() + launch.prefetch_gap_cycles;
@@ -64,7 +65,7 @@ struct Loader {
 
   INLINE void send(const char* source, u32 bytes, u64 policy) {
     if (in_flight == launch.tiles_in_flight) retire_oldest();
-    await_free_slot();
+    prefetch_until([&]() INLINED { return control.empty[head.slot].test(head.parity ^ 1); });
     if (stopped) return;
     control.full[head.slot].arrive_expecting(bytes);
     bulk_copy(head.tile(), source, bytes, control.full[head.slot], policy);
@@ -73,8 +74,7 @@ struct Loader {
   }
 
   // The order that product() takes tiles in: groups of blocks, panels of depth, blocks, tiles.
-  INLINE void send_matrix(const Fetch& fetch, u32 index) {
-    const char* start = matrix_start(fetch);
+  INLINE void send_matrix(const Fetch& fetch, u32 index, const char* start) {
     const u32 blocks = fetch.last - fetch.first;
     const u64 policy = evict_first_policy(), total_bytes = matrix_bytes(fetch);
     u64 sent_bytes = 0;
@@ -85,8 +85,25 @@ struct Loader {
             u32 bytes = min(end - at, TILE_BYTES);
             send(start + u64(block) * fetch.unit_bytes + at, bytes, policy);
             sent_bytes += bytes;
-            if ((ahead.lead_bytes -= bytes) <= 0) ahead = {index, start + sent_bytes, total_bytes - sent_bytes, 0};
+            if ((!CHOICES || fetch.source == FETCH_MATRIX) && (ahead.lead_bytes -= bytes) <= 0)
+              ahead = {index, start + sent_bytes, total_bytes - sent_bytes, 0};
           }
+  }
+
+  // The acquire orders the route's stores before the loads of its choices. The weights never change, so the
+  // copies need no fence. Meanwhile the prefetcher, which passes experts by, works on what comes after them.
+  INLINE void send_experts(const Fetch& fetch, u32 index) {
+    note_step();
+    if (fetch.choice_event != known_choice) {
+      const u32* counter = launch.events + fetch.choice_event * EVENT_WORDS;
+      prefetch_until([&]() INLINED { return acquire_global(counter) > step; });
+      known_choice = fetch.choice_event;
+    }
+    const Choices choices{reinterpret_cast<const float*>(launch.activations) + fetch.choice, fetch.choice_stride};
+#pragma unroll 1
+    for (u32 row = 0; row < (ROWS == 1 ? 1 : rows) && !stopped; row++)
+      if (choices.is_first_with_its_expert(row))
+        send_matrix(fetch, index, matrix_start(fetch) + u64(choices[row]) * fetch.expert_stride * ALIGN_BYTES);
   }
 
   // Learns this step's position. The workers acquired the end of the last step before they opened this
@@ -95,23 +112,31 @@ struct Loader {
     if (steps_noted > step) return;
     while (acquire_shared(&control.steps_opened) <= step)
       if (told_to_stop()) return;
-    position = control.sequence.position;
+    position = control.sequence.position, rows = min(control.sequence.pending, ROWS);
+    known_choice = STEP_EVENT;
     fence_copies_from_global();
     release_shared(&control.steps_noted, steps_noted = step + 1);
   }
 
-  // The order that attention() takes tiles in: heads, then the slabs of earlier steps' tokens.
+  // The order that attention() takes tiles in: heads, then the slabs of earlier steps' tokens, from the
+  // tile in which the first row's window begins.
   INLINE void send_history(const Fetch& fetch) {
     note_step();
     const u32 slab_bytes = fetch.unit_bytes / (PAGE_TOKENS / SLAB_TOKENS);
-    const u64 history_bytes = u64(ceil_div(position, SLAB_TOKENS)) * slab_bytes;
+    u32 first_page = 0, first_at = 0;
+    if (const u32 oldest = oldest_visible(position, fetch.window)) {
+      first_page = oldest / PAGE_TOKENS;
+      first_at = oldest % PAGE_TOKENS / SLAB_TOKENS * slab_bytes / fetch.chunk_bytes * fetch.chunk_bytes;
+    }
+    const u32 slabs = ceil_div(position, SLAB_TOKENS) - first_page * (PAGE_TOKENS / SLAB_TOKENS);
+    const u64 history_bytes = u64(slabs) * slab_bytes - first_at;
     const u64 policy = evict_normal_policy();  // the other heads of the group read the same bytes
     for (u32 head = fetch.first; head < fetch.last; head++) {
       const char* in_page = launch.kv + u64(fetch.offset) * ALIGN_BYTES + head / fetch.group * fetch.unit_bytes;
       u64 left_bytes = history_bytes;
-      for (u32 page = 0; left_bytes && !stopped; page++) {
+      for (u32 page = first_page, at = first_at; left_bytes && !stopped; page++, at = 0) {
         const char* source = in_page + launch.page_table[page] * PAGE_BYTES;
-        for (u32 at = 0; at < fetch.unit_bytes && left_bytes; at += fetch.chunk_bytes) {
+        for (; at < fetch.unit_bytes && left_bytes; at += fetch.chunk_bytes) {
           u32 bytes = min(left_bytes, u64(fetch.chunk_bytes));
           send(source + at, bytes, policy);
           left_bytes -= bytes;
@@ -127,7 +152,8 @@ struct Loader {
       for (u32 index = queue_first; index < queue_last && !stopped; index++) {
         const Fetch fetch = upcoming;
         upcoming = launch.fetches[after(index)];
-        if (fetch.source == FETCH_MATRIX) send_matrix(fetch, index);
+        if (fetch.source == FETCH_MATRIX) send_matrix(fetch, index, matrix_start(fetch));
+        if (CHOICES && fetch.source == FETCH_EXPERT) send_experts(fetch, index);
         if (fetch.source == FETCH_HISTORY) send_history(fetch);
       }
       note_step();

@@ -4,6 +4,7 @@
 #include "attention.cuh"
 #include "loader.cuh"
 #include "product.cuh"
+#include "router.cuh"
 #include "rowwise.cuh"
 #include "sample.cuh"
 

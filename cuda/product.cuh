@@ -20,10 +20,31 @@ struct ProductResult {
   float mean[MEANS ? MEANS : 1];
 };
 
+// The means that an input expression needs before it can give its operand. Where a row is too long to hold,
+// the expression is swept over it once for each level of them, and each sweep settles the next level.
+template <int COUNT>
+struct InnerMeans {
+  float settled[COUNT ? COUNT : 1], sums[COUNT ? COUNT : 1];
+  int next;  // in the order that the expression asks for them; a constant once inlined
+};
+
+template <class Base, int COUNT, bool SWEPT>
+struct ProductSpan : Base {
+  InnerMeans<COUNT>& means;
+
+  INLINE float mean(const Values<Base::N>& values) const {
+    if constexpr (!SWEPT) return Base::mean(values);
+    means.sums[means.next] += Base::thread_sum(values);
+    return means.settled[means.next++];
+  }
+};
+
 // Shape gives:
 //   columns, depth   the matrix is [columns, depth]
 //   panes            matrices interleaved in each block, such as a gate and its up projection
 //   means            means over the input row, which scale the result afterwards
+//   inner_means      those that the input itself needs
+//   sweeps           over the row to find them; 0 where the threads hold it whole
 //   group            blocks that share one barrier and one pass of the output expression
 //   panel            depth staged in shared memory at once
 //   packet, packets  how a thread holds input columns (see Span)
@@ -33,7 +54,7 @@ struct Product {
   static constexpr int PANES = Shape::panes, MEANS = Shape::means, BLOCK_COLUMNS = BLOCK_ROWS / PANES;
   static constexpr int TEAM = WORKERS / ROWS, TILE_DEPTH = WARPS * WARP_DEPTH;
   static constexpr bool ONE_PANEL = DEPTH <= PANEL;
-  using InputSpan = Span<TEAM, Shape::packet, Shape::packets>;
+  using InputSpan = ProductSpan<Span<TEAM, Shape::packet, Shape::packets>, Shape::inner_means, Shape::sweeps != 0>;
   using Result = ProductResult<PANES, MEANS>;
   static_assert(ROWS <= 8 && TEAM % 32 == 0 && GROUP * BLOCK_COLUMNS * ROWS <= WORKERS);
   static_assert(ONE_PANEL || PANEL % TILE_DEPTH == 0);
@@ -41,20 +62,39 @@ struct Product {
   struct Scratch {
     bf16 staged[ROWS][PANEL + 8];  // the padding spreads rows over the banks
     float partial[2][WARPS][ROWS][GROUP * BLOCK_ROWS];  // two, so that a group may start while the last is read
-    float terms[MEANS ? MEANS : 1][WARPS];
+    float terms[MEANS ? MEANS : 1][WARPS], team_sums[WARPS];
   };
 
   Worker& worker;
   Scratch& scratch;
   float terms[MEANS ? MEANS : 1];
+  InnerMeans<Shape::inner_means> inner;
+
+  INLINE InputSpan span_from(int first, int count) {
+    inner.next = 0;
+    return {{int(thread_id() % WORKERS / TEAM), first, count, scratch.team_sums}, inner};
+  }
+
+  template <class Input>
+  INLINE void settle_inner_means(Input input) {
+#pragma unroll 1
+    for (int sweep = 0; sweep < Shape::sweeps; sweep++) {
+#pragma unroll
+      for (int m = 0; m < Shape::inner_means; m++) inner.sums[m] = 0.0f;
+#pragma unroll 1
+      for (int done = 0; done < Shape::depth; done += InputSpan::COLUMNS) input(span_from(done, Shape::depth - done));
+#pragma unroll
+      for (int m = 0; m < Shape::inner_means; m++)
+        inner.settled[m] = span_from(0, 0).team_sum(inner.sums[m]) * (1.0f / Shape::depth);
+    }
+  }
 
   // Evaluates the input for `length` columns from `start`, into bf16. Padding becomes zero.
   template <class Input>
   INLINE void stage(Input input, int start, int length) {
-    const int row = thread_id() % WORKERS / TEAM;
 #pragma unroll 1
     for (int done = 0; done < length; done += InputSpan::COLUMNS) {
-      const InputSpan span{row, start + done, min(length, Shape::depth - start) - done};
+      const InputSpan span = span_from(start + done, min(length, Shape::depth - start) - done);
       const auto given = input(span);
 #pragma unroll
       for (int i = 0; i < InputSpan::N; i += Shape::packet) {
@@ -62,7 +102,7 @@ struct Product {
 #pragma unroll
         for (int j = 0; j < Shape::packet; j += 2)
           pairs.at[j / 2] = pack_bf16(span.masked(given.operand, i + j), span.masked(given.operand, i + j + 1));
-        if (int at = done + span.offset(i); at < length) *reinterpret_cast<decltype(pairs)*>(&scratch.staged[row][at]) = pairs;
+        if (int at = done + span.offset(i); at < length) *reinterpret_cast<decltype(pairs)*>(&scratch.staged[span.row][at]) = pairs;
       }
 #pragma unroll
       for (int m = 0; m < MEANS; m++) terms[m] += span.thread_sum(given.terms[m]);
@@ -98,6 +138,8 @@ struct Product {
   template <class Input>
   INLINE void multiply_group(Input input, int blocks, int number) {
     const bool stages = !ONE_PANEL || number == 0;
+    if constexpr (Shape::sweeps != 0)
+      if (number == 0) settle_inner_means(input);
 #pragma unroll
     for (int m = 0; m < MEANS; m++) terms[m] = 0.0f;
 #pragma unroll 1
@@ -132,25 +174,51 @@ struct Product {
     }
     return result;
   }
+
+  // Multiplies the task's blocks of one matrix, and writes the rows that `is_wanted` picks. `number` counts groups.
+  //
+  // `output(span, multiply)` first loads what it needs besides the product, then calls multiply(), so
+  // that those loads are under way while the tensor cores work.
+  template <class Input, class Output, class Wanted>
+  INLINE void run(Input input, Output output, int& number, Wanted is_wanted) {
+    const int first = worker.task().first, last = worker.task().last;
+    const int row = thread_id() / (GROUP * BLOCK_COLUMNS), column = thread_id() % (GROUP * BLOCK_COLUMNS);
+    const int end = row < ROWS && is_wanted(row) ? min(last * BLOCK_COLUMNS, Shape::columns) : 0;
+#pragma unroll 1
+    for (int block = first; block < last; block += GROUP, number++) {
+      const int own = block * BLOCK_COLUMNS + column;
+      const bool active = own < end;
+      output(Span<1, 1, 1>{row, own, active}, [&]() INLINED {
+        multiply_group(input, min(GROUP, last - block), number);
+        return active ? gather(number, row, column) : Result{};
+      });
+    }
+  }
 };
 
-// `output(span, multiply)` first loads what it needs besides the product, then calls multiply(), so
-// that those loads are under way while the tensor cores work.
 template <class Shape, class Input, class Output>
 INLINE void product(Worker& worker, Input input, Output output) {
   using P = Product<Shape>;
-  P self{worker, worker.scratch<typename P::Scratch>()};
-  const int first = worker.task().first, last = worker.task().last;
-  const int row = thread_id() / (P::GROUP * P::BLOCK_COLUMNS), column = thread_id() % (P::GROUP * P::BLOCK_COLUMNS);
-  const int end = min(last * P::BLOCK_COLUMNS, Shape::columns);
-#pragma unroll 1
-  for (int block = first, number = 0; block < last; block += P::GROUP, number++) {
-    const int own = block * P::BLOCK_COLUMNS + column;
-    const bool active = row < ROWS && own < end;
-    output(Span<1, 1, 1>{row, own, active}, [&]() INLINED {
-      self.multiply_group(input, min(P::GROUP, last - block), number);
-      return active ? self.gather(number, row, column) : typename P::Result{};
-    });
-  }
+  int number = 0;
+  P{worker, worker.scratch<typename P::Scratch>()}.run(input, output, number, [](int) INLINED { return true; });
   worker.publish();
+}
+
+// Each row takes the matrix of the expert in one column of `route`. The loader sends each that some row has, in
+// the order of the rows, so with a single row the workers need not know which.
+template <class Shape, class Input, class Output, int STRIDE>
+INLINE void expert_product(Worker& worker, Input input, Output output, Rows<float, STRIDE> route, u32 slot) {
+  if constexpr (ROWS == 1) {
+    product<Shape>(worker, input, output);
+  } else {
+    using P = Product<Shape>;
+    P self{worker, worker.scratch<typename P::Scratch>()};
+    const Choices choices{route[0] + slot, STRIDE};
+    worker.wait();
+#pragma unroll 1
+    for (int lead = 0, number = 0; lead < worker.live_rows(); lead++)
+      if (uniform(choices.is_first_with_its_expert(lead)))
+        self.run(input, output, number, [&](int row) INLINED { return choices[row] == choices[lead]; });
+    worker.publish();
+  }
 }

@@ -35,18 +35,36 @@ struct Span {
 
   template <class T, int STRIDE>
   INLINE Values<N> read(Rows<T, STRIDE> buffer) const { return load(buffer[row] + first); }
+
+  // The RUN columns from START in each PERIOD columns of a buffer.
+  template <int START, int RUN, int PERIOD, int STRIDE>
+  INLINE Values<N> pick(Rows<float, STRIDE> buffer) const {
+    Values<N> values;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      const u32 own = first + offset(i);
+      values.at[i] = holds(i) ? buffer[row][own / RUN * PERIOD + START + own % RUN] : 0.0f;
+    }
+    return values;
+  }
+
+  template <int STRIDE>
+  INLINE float column(Rows<float, STRIDE> buffer, u32 index) const { return count > 0 ? buffer[row][index] : 0.0f; }
+
   // A weight with an entry for each column, and one that every group of columns shares.
   INLINE Values<N> vector(const float* weight) const { return load(weight + first); }
   INLINE Values<N> group_vector(const float* weight) const { return load(weight); }
   INLINE float position() const { return control.sequence.position + row; }
+  INLINE u32 token() const { return control.sequence.token[row]; }
+  // A row that holds no token may lie past the end of a table of positions.
+  INLINE u32 position_below(u32 end) const { return min(control.sequence.position + row, end - 1); }
 
-  // The row of a packed matrix that this row's token names.
-  INLINE Values<N> lookup(const bf16* matrix, int padded_depth) const {
-    u32 token = control.sequence.token[row];
+  // One row of a packed matrix.
+  INLINE Values<N> lookup(const bf16* matrix, int padded_depth, u32 entry) const {
     Values<N> values;
 #pragma unroll
     for (int i = 0; i < N; i++)
-      values.at[i] = holds(i) ? to_float(matrix[matrix_index(token, first + offset(i), padded_depth)]) : 0.0f;
+      values.at[i] = holds(i) ? to_float(matrix[matrix_index(entry, first + offset(i), padded_depth)]) : 0.0f;
     return values;
   }
 
@@ -66,18 +84,20 @@ struct Span {
     return sum;
   }
 
-  INLINE float mean(const Values<N>& values) const {
+  INLINE float mean(const Values<N>& values) const { return team_sum(thread_sum(values)) * (1.0f / count); }
+
+  INLINE float team_sum(float share) const {
     static_assert(TEAM == 32 || TEAM == WORKERS);
-    float sum = warp_sum(thread_sum(values));
+    float sum = warp_sum(share);
     if constexpr (TEAM == WORKERS) {
-      sync_workers();  // the last mean has been read
+      sync_workers();  // the last sum has been read
       if (lane_id() == 0) scratch[warp_id()] = sum;
       sync_workers();
       sum = 0.0f;
 #pragma unroll
       for (int warp = 0; warp < WARPS; warp++) sum += scratch[warp];
     }
-    return sum * (1.0f / count);
+    return sum;
   }
 
   // Exchanges columns DISTANCE apart within each run of 2 * DISTANCE, in the first LIMIT columns.

@@ -21,10 +21,15 @@ INLINE u32 scramble(u32 x) {
   return x ^ x >> 16;
 }
 
-// The same bits as RandomWeights in mpkspec/checkpoint/random_weights.py.
-extern "C" __global__ void random_rows(bf16* plain, u32 first_row, u32 rows, u32 depth, u32 key, float step) {
-  for (u32 i = grid_thread(); i < rows * depth; i += grid_threads())
-    assign(plain[i], float(int(scramble(scramble(key + first_row + i / depth) ^ i % depth)) >> 8) * step);
+// The same bits as RandomWeights in mpkspec/checkpoint/random_weights.py. A view has a `table` of the rows that it
+// takes from the stored tensor, or from its transpose.
+extern "C" __global__ void random_rows(bf16* plain, const u32* table, u32 first_row, u32 rows, u32 depth, u32 transposed,
+                                       u32 key, float step) {
+  for (u32 i = grid_thread(); i < rows * depth; i += grid_threads()) {
+    const u32 row = table ? table[i / depth] : first_row + i / depth, k = i % depth;
+    const u32 bits = transposed ? scramble(scramble(key + k) ^ row) : scramble(scramble(key + row) ^ k);
+    assign(plain[i], float(int(bits) >> 8) * step);
+  }
 }
 
 extern "C" __global__ void fill_with_noise(u32* words, u64 count) {

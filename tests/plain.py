@@ -1,40 +1,125 @@
 """Evaluates a graph value by value in float64, with no fusion, tasks, cache or shared buffers."""
 
+import ml_dtypes
 import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
+from mpkspec.ir.values import Stack, View
 
 
-def _attend(node, q, k, v):
-    tokens, dim = len(q), node.cache.head_dim
-    q, k, v = (x.reshape(tokens, -1, dim) for x in (q, k, v))
-    k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", q, k) * node.scale))
-    return np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), v).reshape(tokens, -1)
+def _softmax(x):
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
 
 
-def logits(graph, weights, tokens):
-    def tensor(node):
-        return weights.read(node.tensor, 0, node.tensor.shape[0]).astype(np.float64)
+def _swap(node, x):
+    column = np.arange(x.shape[1])
+    own = column % node.group
+    step = np.where(own // node.distance % 2, -node.distance, node.distance)
+    return x[:, column + step * (own < node.limit)]
 
-    def in_groups(x, group):
-        return x.reshape(len(x), -1, group)
 
-    done = {}
-    rules = {
-        expr.Constant: lambda n: n.number,
-        expr.Position: lambda n: np.arange(len(tokens))[:, None],
-        expr.Read: lambda n: done[graph.definitions[n.value]],
-        expr.Vector: lambda n: np.resize(tensor(n), n.width),
-        expr.Lookup: lambda n: tensor(n)[tokens],
-        expr.Unary: lambda n, x: UNARY[n.function](x),
-        expr.Binary: lambda n, x, y: BINARY[n.function](x, y),
-        expr.Mean: lambda n, x: in_groups(x, n.group).mean(2).repeat(n.group, axis=1),
-        expr.Swap: lambda n, x: np.roll(in_groups(x, n.group), n.distance, 2).reshape(x.shape),
-        expr.Dot: lambda n, x: x @ tensor(n).T,
-        expr.Attend: _attend,
+def _pick(node, x):
+    periods = x.reshape(len(x), -1, node.period)
+    return periods[:, :, node.start : node.start + node.run].reshape(len(x), -1)
+
+
+class Evaluation:
+    """`experts` maps a route's value to choices that replace its own. `bf16` rounds each result."""
+
+    def __init__(self, graph, weights, tokens, experts=None, bf16=False):
+        self.graph, self.weights, self.tokens = graph, weights, np.array(tokens)
+        self.forced = {graph.definitions[value]: ids for value, ids in (experts or {}).items()}
+        self.bf16, self.done, self.ranks = bf16, {}, {}
+        for root in graph.definitions.values():
+            self.evaluate(root, self.done)
+            self.done[root] = self.done[root] if isinstance(root, expr.Route) else self.kept(root)
+        self.logits = self[graph.logits]
+
+    def __getitem__(self, value):
+        return self.done[self.graph.definitions[value]]
+
+    def rounded(self, x):
+        return x.astype(ml_dtypes.bfloat16).astype(np.float64) if self.bf16 else x
+
+    def kept(self, root):
+        return self.rounded(np.broadcast_to(self.done[root], (len(self.tokens), root.size)))
+
+    def evaluate(self, root, done):
+        for node in expr.walk(root, stop=lambda n: n in done or isinstance(n, expr.Attend)):
+            if node not in done:
+                done[node] = self.compute(node, *(done.get(arg) for arg in node.args))
+        return done[root]
+
+    def tensor(self, tensor):
+        if isinstance(tensor, Stack):
+            return np.array([self.tensor(expert) for expert in tensor.experts])
+        if isinstance(tensor, View):  # as written, only a transpose makes one
+            return self.tensor(tensor.source).T
+        return self.weights.read(tensor, 0, tensor.shape[0]).astype(np.float64)
+
+    def of_each_row(self, node):
+        data = self.tensor(node.tensor)
+        return data[self.done[node.expert][:, 0].astype(int)] if node.expert else data[None]
+
+    def compute(self, node, *args):
+        positions = np.arange(len(self.tokens))
+        match node:
+            case expr.Constant():
+                return node.number
+            case expr.Position():
+                return positions[:, None]
+            case expr.Read():
+                return self[node.value]
+            case expr.Pick():
+                return _pick(node, self[node.value])
+            case expr.Column():
+                return self[node.value][:, [node.index]]
+            case expr.Vector():
+                return np.tile(self.of_each_row(node), node.width // node.tensor.shape[0])
+            case expr.Lookup():
+                return self.tensor(node.tensor)[positions if node.by_position else self.tokens]
+            case expr.Unary():
+                return UNARY[node.function](*args)
+            case expr.Binary():
+                return BINARY[node.function](*args)
+            case expr.Mean():
+                groups = args[0].reshape(len(args[0]), -1, node.group)
+                return groups.mean(axis=2).repeat(node.group, axis=1)
+            case expr.Swap():
+                return _swap(node, *args)
+            case expr.Dot():
+                return (self.of_each_row(node) @ args[0][:, :, None])[:, :, 0]
+            case expr.Attend():
+                return self.attend(node)
+            case expr.Route():
+                return self.route(node, *args)
+
+    def attend(self, node):
+        count, dim = len(self.tokens), node.cache.head_dim
+        q, k, v = (self[part.value].reshape(count, -1, dim) for part in node.args[:3])
+        k, v = (x.repeat(q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+        products = self.rounded(np.einsum("ihd,jhd->hij", q, k) * node.scale)
+        scores = self.evaluate(node.score, {expr.Score(): products})
+        seen = np.tri(count) - np.tri(count, k=-(node.cache.window or count))
+        sinks = self.tensor(node.sinks)[:, None, None] if node.sinks else -np.inf
+        scores = [np.where(seen, scores, -np.inf), np.full((len(scores), count, 1), sinks)]
+        weights = self.rounded(_softmax(np.concatenate(scores, axis=2))[:, :, :-1])
+        return np.einsum("hij,jhd->ihd", weights, v).reshape(count, -1)
+
+    def route(self, node, scores, ranks):
+        self.ranks[node] = ranks
+        best = np.argsort(-ranks, axis=1, kind="stable")[:, : node.top]
+        experts = self.forced.get(node, best)
+        weights = np.take_along_axis(_softmax(scores) if node.softmax else scores, experts, 1)
+        weights = weights / (weights.sum(axis=1, keepdims=True) if node.normalize else 1)
+        return np.concatenate([experts, self.rounded(weights)], axis=1)
+
+
+def experts_by_route(plan, experts):
+    """From an executor's [tokens, choices]."""
+    return {
+        route: experts[:, start : start + route.size // 2]
+        for route, start in plan.choice_starts.items()
     }
-    for node in expr.walk(*graph.definitions.values()):
-        done[node] = rules[type(node)](node, *(done[arg] for arg in node.args))
-    return done[graph.definitions[graph.logits]]

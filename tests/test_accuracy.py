@@ -50,7 +50,7 @@ def test_the_gate_catches_a_small_mistake(saved, override):
 def test_unusual_steps_match_a_plain_evaluation(sms):
     tokens = some_tokens(20, 777)
     overrides = ["residual=0"]
-    expected = plain.logits(lower(UNUSUAL, overrides).graph, RandomWeights(0), tokens)
+    expected = plain.Evaluation(lower(UNUSUAL, overrides).graph, RandomWeights(0), tokens).logits
     with mpkspec.load(UNUSUAL, device="cpu", sms=sms, overrides=overrides) as model:
         for step in ("prefill", "decode"):
             assert reference.error(model.logits(tokens, step=step), expected) < GATE

@@ -22,7 +22,7 @@ _LAYOUT_CONSTANTS = (
     *("ALIGN_BYTES", "SLAB_TOKENS", "PAGE_TOKENS"),
 )
 _RECORD_CONSTANTS = (
-    *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY"),
+    *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY", "FETCH_EXPERT"),
     *("FAULT_EVENT", "FAULT_STEP", "FAULT_RING", "TOKEN_NAN"),
 )
 
@@ -81,6 +81,7 @@ def _prelude(program: Program, task: records.Record, sizes: dict[str, int]) -> l
         *_layout_constants(),
         *(f"constexpr u32 {name} = {getattr(records, name)}u;" for name in _RECORD_CONSTANTS),
         *(f"constexpr int {name} = {number};" for name, number in sizes.items()),
+        f"constexpr int CHOICES = {program.plan.choices};",
         f"constexpr u64 PAGE_BYTES = {program.plan.page_bytes};",
         *(line for r in (*shared, records.EXIT, records.LAUNCH) for line in ("", *r.cuda())),
         "",
@@ -111,7 +112,7 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
     kinds: list[tuple[FusedOp, list[Line]]] = []
     kind_of_op, operands = [], []
     for op in plan.ops:
-        printer = TaskPrinter(rows, plan.buffers)
+        printer = TaskPrinter(rows, plan.buffers, plan.choice_starts)
         body = _task_kind(op, printer)
         kind_of_op.append(numbers.setdefault(tuple(map(_with_citation, body)), len(kinds)))
         operands.append(tuple(printer.operands))

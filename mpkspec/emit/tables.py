@@ -5,7 +5,8 @@ import numpy as np
 from mpkspec.emit.source import KernelSource
 from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir import records
-from mpkspec.ir.expr_cuda import Operand
+from mpkspec.ir.cores.base import Stream
+from mpkspec.ir.expr_cuda import Number, Operand
 from mpkspec.ir.layout import ALIGN_BYTES, Pack
 from mpkspec.ir.program import Program
 from mpkspec.ir.values import Array, Cache
@@ -15,6 +16,8 @@ _ADDRESSABLE_BYTES = ALIGN_BYTES << 32
 
 def _offset(program: Program, operand: Operand) -> int:
     plan = program.plan
+    if isinstance(operand, Number):
+        return operand.number
     if isinstance(operand, Pack):
         offset_bytes = plan.weight_offsets[operand]
     elif isinstance(operand, Cache):
@@ -42,22 +45,34 @@ def task_table(program: Program, source: KernelSource) -> Array:
     return np.asarray(table[tasks.queue])
 
 
+def _fetch(program: Program, stream: Stream) -> dict[str, int]:
+    source = stream.source
+    fields = {
+        "offset": _offset(program, source),
+        "unit_bytes": stream.unit_bytes,
+        "group": stream.group,
+        "chunk_bytes": stream.chunk_bytes,
+    }
+    if isinstance(source, Cache):
+        return fields | {"source": records.FETCH_HISTORY, "window": source.window or 0}
+    if stream.expert is None:
+        return fields | {"source": records.FETCH_MATRIX}
+    route = stream.expert.value
+    return fields | {
+        "source": records.FETCH_EXPERT,
+        "expert_stride": source.copy_bytes // ALIGN_BYTES,
+        "choice": _offset(program, route) * ALIGN_BYTES // 4 + stream.expert.index,
+        "choice_stride": program.plan.buffers[route].stride,
+        "choice_event": program.choice_events[route],
+    }
+
+
 def fetch_table(program: Program) -> Array:
     of_op = np.zeros(len(program.plan.ops), records.FETCH.dtype)
     for number, op in enumerate(program.plan.ops):
         if stream := op.core.stream(program.kind.rows):
-            is_matrix = isinstance(stream.source, Pack)
-            source = records.FETCH_MATRIX if is_matrix else records.FETCH_HISTORY
-            offset = _offset(program, stream.source)
-            of_op[number] = (
-                source,
-                offset,
-                0,
-                0,
-                stream.unit_bytes,
-                stream.group,
-                stream.chunk_bytes,
-            )
+            for name, value in _fetch(program, stream).items():
+                of_op[name][number] = value
     table: Array = of_op[program.tasks.op]
     table["first"], table["last"] = program.tasks.first, program.tasks.last
     return np.asarray(table[program.tasks.queue])

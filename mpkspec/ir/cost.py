@@ -1,24 +1,43 @@
 """The bytes that a step moves."""
 
+from collections import Counter
+
 from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS, Pack
-from mpkspec.ir.values import Tensor
+from mpkspec.ir.values import Cache, Tensor
+
+
+def _weight_elements(graph: Graph) -> int:
+    """A row's experts all differ, so each of a route's slots reads a copy of its own."""
+    elements: dict[tuple[Tensor, expr.Column | None], int] = {}
+    for node in expr.walk(*graph.definitions.values()):
+        if isinstance(node, expr.Dot | expr.Vector) and node.tensor.data is None:
+            elements[node.tensor, node.expert] = node.tensor.elements
+        elif isinstance(node, expr.Lookup):
+            elements.setdefault((node.tensor, None), node.size)
+        elif isinstance(node, expr.Attend) and node.sinks:
+            elements[node.sinks, None] = node.sinks.elements
+    return sum(elements.values())
+
+
+def _caches(graph: Graph) -> list[Cache]:
+    return [n.cache for n in expr.walk(*graph.definitions.values()) if isinstance(n, expr.Attend)]
 
 
 def floor_bytes(graph: Graph, context: float) -> float:
     """What a decode step must read, unpadded and in bfloat16, with `context` tokens cached."""
-    elements: dict[Tensor, int] = {}
-    cached = 0
-    for node in expr.walk(*graph.definitions.values()):
-        if isinstance(node, expr.Dot | expr.Vector) and node.tensor.data is None:
-            elements[node.tensor] = node.tensor.elements
-        elif isinstance(node, expr.Lookup):
-            elements.setdefault(node.tensor, node.size)
-        elif isinstance(node, expr.Attend):
-            cached += 2 * node.cache.size
-    return BF16_BYTES * (sum(elements.values()) + cached * context)
+    cached = sum(2 * cache.size * cache.visible(context) for cache in _caches(graph))
+    return BF16_BYTES * (_weight_elements(graph) + cached)
+
+
+def cached_token_bytes(graph: Graph) -> dict[int | None, int]:
+    """What one cached token adds to the floor, by the window that it must lie in to count."""
+    by_window: Counter[int | None] = Counter()
+    for cache in _caches(graph):
+        by_window[cache.window] += 2 * cache.size * BF16_BYTES
+    return dict(by_window)
 
 
 def streamed_bytes(core: Core, context: int) -> int:
@@ -28,4 +47,4 @@ def streamed_bytes(core: Core, context: int) -> int:
         return 0
     if isinstance(stream.source, Pack):
         return stream.unit_bytes
-    return stream.unit_bytes * context // PAGE_TOKENS
+    return int(stream.unit_bytes * stream.source.visible(context)) // PAGE_TOKENS

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mpkspec.ir.values import Cache, Tensor, Value
+import numpy as np
+
+from mpkspec.ir.values import Array, Cache, Tensor, Value
 from mpkspec.schema.evaluate import Symbolic
 
 _NODES: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()
@@ -39,6 +41,9 @@ class Expr(Symbolic, metaclass=_Interned):
     def __add__(self, other: "Expr | float") -> "Expr":
         return Binary("+", self, lift(other))
 
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return Binary("-", self, lift(other))
+
     def __mul__(self, other: "Expr | float") -> "Expr":
         return Binary("*", self, lift(other))
 
@@ -62,6 +67,32 @@ class Read(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Pick(Expr):
+    """The `run` columns from `start` in each `period` columns of a value."""
+
+    value: Value
+    start: int
+    run: int
+    period: int
+
+    def columns(self) -> int:
+        return self.value.size // self.period * self.run
+
+    @property
+    def indices(self) -> Array:
+        own = np.arange(self.size)
+        return own // self.run * self.period + self.start + own % self.run
+
+
+@dataclass(frozen=True, eq=False)
+class Column(Expr):
+    """In every column, one column of a value: a chosen expert, or its weight."""
+
+    value: Value
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
 class Named(Expr):
     """The whole of a value's definition, standing where a Read of it stood."""
 
@@ -75,6 +106,7 @@ class Vector(Expr):
 
     tensor: Tensor
     width: int
+    expert: Column | None  # which of a Stack
 
     def columns(self) -> int:
         return self.width
@@ -82,9 +114,10 @@ class Vector(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Expr):
-    """The row of a matrix that the token names."""
+    """The row of a matrix that the token names, or its position."""
 
     tensor: Tensor
+    by_position: bool
 
     def columns(self) -> int:
         return self.tensor.shape[1]
@@ -113,10 +146,11 @@ class Mean(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Swap(Expr):
-    """Within each run of `group` columns, exchanges neighbouring runs of `distance`."""
+    """In the first `limit` of each `group` columns, exchanges neighbouring runs of `distance`."""
 
     arg: Expr
     group: int
+    limit: int
     distance: int
 
 
@@ -126,9 +160,18 @@ class Dot(Expr):
 
     tensor: Tensor
     arg: Expr
+    expert: Column | None  # which of a Stack
 
     def columns(self) -> int:
         return self.tensor.shape[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Score(Expr):
+    """One query times one key, scaled."""
+
+    def columns(self) -> int:
+        return 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +183,25 @@ class Attend(Expr):
     value: Expr
     cache: Cache
     scale: float
+    score: Expr  # what the softmax takes, from a Score
+    sinks: Tensor | None  # for each query head, one more score, whose value is zero
 
     def columns(self) -> int:
         return self.query.size
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Expr):
+    """The `top` columns that rank highest, best first, and then the weight of each."""
+
+    scores: Expr
+    ranks: Expr
+    top: int
+    softmax: bool  # of the scores, over all columns
+    normalize: bool  # the chosen weights then add up to one
+
+    def columns(self) -> int:
+        return 2 * self.top
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +233,11 @@ def is_heavy(node: Expr) -> bool:
     return isinstance(node, Dot | Attend)
 
 
+def is_load(node: Expr) -> bool:
+    """Whether the node brings a number from memory for each column."""
+    return isinstance(node, Read | Pick | Vector | Lookup)
+
+
 def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each node once, after its arguments. Does not look inside nodes that `stop` picks."""
     done: dict[Expr, None] = {}
@@ -201,3 +265,12 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
 
 def reads(*roots: Expr) -> list[Value]:
     return [node.value for node in walk(*roots) if isinstance(node, Read)]
+
+
+def gathers(*roots: Expr) -> list[Value]:
+    """The values that are read out of column order, and so must be whole in memory."""
+    return list({node.value: 0 for node in walk(*roots) if isinstance(node, Pick | Column)})
+
+
+def sources(*roots: Expr) -> list[Value]:
+    return list({n.value: 0 for n in walk(*roots) if isinstance(n, Read | Pick | Column)})

@@ -10,9 +10,18 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.layout import Buffer, Pack
-from mpkspec.ir.values import Cache, Origin, Value
+from mpkspec.ir.values import Cache, Origin, Tensor, Value
 
-Operand = Value | Pack | Cache
+
+@dataclass(frozen=True)
+class Number:
+    """A whole number in a task's descriptor, so that ops which differ in it share their code."""
+
+    number: int
+    purpose: str
+
+
+Operand = Value | Pack | Cache | Number
 
 _LONGEST_INLINE = 60  # characters; a longer part of an expression gets a line of its own
 
@@ -41,7 +50,8 @@ class _Phase(IntEnum):
 
 
 def _phases(nodes: list[expr.Expr]) -> dict[expr.Expr, _Phase]:
-    own = {expr.Read: _Phase.AFTER_WAIT, expr.Result: _Phase.AFTER_CORE}
+    own: dict[type, _Phase] = dict.fromkeys((expr.Read, expr.Pick, expr.Column), _Phase.AFTER_WAIT)
+    own[expr.Result] = _Phase.AFTER_CORE
     phases: dict[expr.Expr, _Phase] = {}
     for node in nodes:
         phases[node] = max(
@@ -51,7 +61,7 @@ def _phases(nodes: list[expr.Expr]) -> dict[expr.Expr, _Phase]:
 
 
 def _stem(node: expr.Expr) -> str:
-    if isinstance(node, expr.Read | expr.Named):
+    if isinstance(node, expr.Read | expr.Pick | expr.Column | expr.Named):
         return node.value.name
     if isinstance(node, expr.Vector | expr.Lookup):
         return node.tensor.name.removesuffix(".weight").rpartition(".")[2]
@@ -71,6 +81,7 @@ class TaskPrinter:
 
     rows: int
     buffers: Mapping[Value, Buffer]
+    choice_starts: Mapping[Value, int]
     operands: dict[Operand, int] = field(default_factory=dict)
 
     def slot(self, operand: Operand) -> int:
@@ -79,6 +90,16 @@ class TaskPrinter:
     def activation(self, value: Value) -> str:
         buffer = self.buffers[value]
         return f"worker.activation<{buffer.dtype}, {buffer.stride}>({self.slot(value)})"
+
+    def number(self, number: int, purpose: str) -> str:
+        return f"worker.task().operand[{self.slot(Number(number, purpose))}]"
+
+    def vector(self, tensor: Tensor) -> str:
+        return f"worker.weight<float>({self.slot(Pack((tensor,)))})"
+
+    def column(self, node: expr.Column) -> str:
+        """The arguments of Span::column."""
+        return f"{self.activation(node.value)}, {self.number(node.index, 'column')}"
 
     def function(
         self,
@@ -98,12 +119,13 @@ class TaskPrinter:
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         early = {arg for node in nodes for arg in node.args if phases[arg] < phases[node]}
         lines: dict[_Phase, list[Line]] = {phase: [] for phase in _Phase}
-        lines[_Phase.AFTER_WAIT].append(Line("  worker.wait();"))
+        if expr.Score() not in phases:  # scores come long after the wait
+            lines[_Phase.AFTER_WAIT].append(Line("  worker.wait();"))
         texts: dict[expr.Expr, str] = {}
         taken: Counter[str] = Counter()
         for node in nodes:
             text = texts[node] = self._text(node, [texts[arg] for arg in node.args])
-            if isinstance(node, expr.Constant | expr.Position | expr.Result):
+            if isinstance(node, expr.Constant | expr.Position | expr.Score | expr.Result):
                 continue
             is_arithmetic = isinstance(node, expr.Unary | expr.Binary)
             if (
@@ -134,14 +156,23 @@ class TaskPrinter:
                 return "span.position()"
             case expr.Read(value):
                 return f"span.read({self.activation(value)})"
+            case expr.Pick(value, start, run, period):
+                return f"span.template pick<{start}, {run}, {period}>({self.activation(value)})"
+            case expr.Column():
+                return f"span.column({self.column(node)})"
+            case expr.Score():
+                return "score"
             case expr.Named():
                 return args[0]
             case expr.Vector(tensor):
                 load = "group_vector" if expr.group_of(node) else "vector"
-                return f"span.{load}(worker.weight<float>({self.slot(Pack((tensor,)))}))"
-            case expr.Lookup(tensor):
+                skip = f" + int({args[0]}) * {Pack((tensor,)).copy_bytes // 4}" if args else ""
+                return f"span.{load}({self.vector(tensor)}{skip})"
+            case expr.Lookup(tensor, by_position):
                 pack = Pack((tensor,))
-                return f"span.lookup(worker.weight<bf16>({self.slot(pack)}), {pack.padded_depth})"
+                row = f"span.position_below({tensor.shape[0]})" if by_position else "span.token()"
+                table = f"worker.weight<bf16>({self.slot(pack)})"
+                return f"span.lookup({table}, {pack.padded_depth}, {row})"
             case expr.Unary("negative"):
                 return f"(-{args[0]})"
             case expr.Unary(function) | expr.Binary(function) if function.isidentifier():
@@ -150,8 +181,8 @@ class TaskPrinter:
                 return f"({args[0]} {operator} {args[1]})"
             case expr.Mean():
                 return f"span.mean({_bare(args[0])})"
-            case expr.Swap(_, group, distance):
-                return f"span.template swap<{distance}, {group}>({_bare(args[0])})"
+            case expr.Swap(_, _, limit, distance):
+                return f"span.template swap<{distance}, {limit}>({_bare(args[0])})"
             case expr.Result(name):
                 return f"result.{name}"
         raise TypeError(f"only a core can print {type(node).__name__}")

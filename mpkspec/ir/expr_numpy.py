@@ -17,7 +17,8 @@ class Memory(Protocol):
     position: int  # of the first row
     tokens: Array  # [rows]
 
-    def weight(self, tensor: Tensor) -> Array: ...
+    def weight(self, tensor: Tensor) -> Array:
+        """A Stack has one more axis in front."""
 
     def read(self, value: Value, first: int, last: int) -> Array:
         """[rows, last - first]"""
@@ -29,6 +30,9 @@ class Memory(Protocol):
 
     def append(self, cache: Cache, first: int, data: Array) -> None:
         """Takes [2, heads, rows, head_dim]."""
+
+    def note_experts(self, route: Value, experts: Array) -> None:
+        """Takes [rows, top], for the trace."""
 
     def choose(self, token: int | None) -> None:
         """Reports the last row's best token, or None if its logits hold a NaN."""
@@ -49,11 +53,27 @@ def _mean(data: Array, group: int) -> Array:
     return means if means.shape[1] == 1 else np.repeat(means, group, axis=1)
 
 
-def _vector(window: Window, node: expr.Vector) -> Array:
+def _vector(window: Window, node: expr.Vector, expert: Array | None = None) -> Array:
     data = window.memory.weight(node.tensor)
-    if len(data) == node.width:
-        return data[None, window.first : window.last]
-    return data[None].repeat((window.last - window.first) // len(data), axis=0).reshape(1, -1)
+    data = data[None] if expert is None else data[expert[:, 0].astype(int)]
+    if data.shape[1] == node.width:
+        return data[:, window.first : window.last]
+    return np.tile(data, (window.last - window.first) // data.shape[1])
+
+
+def _swap(data: Array, node: expr.Swap) -> Array:
+    groups = data.reshape(-1, node.group)
+    pairs = groups[:, : node.limit].reshape(len(groups), -1, 2, node.distance)
+    swapped = pairs[:, :, ::-1].reshape(len(groups), -1)
+    if node.limit < node.group:
+        swapped = np.concatenate([swapped, groups[:, node.limit :]], axis=1)
+    return swapped.reshape(data.shape)
+
+
+def _lookup(window: Window, node: expr.Lookup) -> Array:
+    memory = window.memory
+    rows = _positions(memory)[:, 0].astype(int) if node.by_position else memory.tokens
+    return memory.weight(node.tensor)[rows, window.first : window.last]
 
 
 def _positions(memory: Memory) -> Array:
@@ -71,12 +91,19 @@ def _step(node: expr.Expr) -> Callable[..., Array]:
             return lambda w: _positions(w.memory)
         case expr.Read(value):
             return lambda w: w.memory.read(value, w.first, w.last)
+        case expr.Pick(value):
+            indices = node.indices
+            return lambda w: w.memory.read(value, 0, value.size)[:, indices[w.first : w.last]]
+        case expr.Column(value, index):
+            return lambda w: w.memory.read(value, index, index + 1)
+        case expr.Score():
+            return lambda w: w.results["score"]
         case expr.Named():
             return lambda w, x: x
         case expr.Vector():
-            return lambda w: _vector(w, node)
-        case expr.Lookup(tensor):
-            return lambda w: w.memory.weight(tensor)[w.memory.tokens, w.first : w.last]
+            return lambda w, *expert: _vector(w, node, *expert)
+        case expr.Lookup():
+            return lambda w: _lookup(w, node)
         case expr.Unary(function):
             unary = UNARY[function]
             return lambda w, x: unary(x)
@@ -85,8 +112,8 @@ def _step(node: expr.Expr) -> Callable[..., Array]:
             return lambda w, x, y: binary(x, y)
         case expr.Mean(_, group):
             return lambda w, x: _mean(x, group)
-        case expr.Swap(_, _, distance):
-            return lambda w, x: x.reshape(len(x), -1, 2, distance)[:, :, ::-1].reshape(x.shape)
+        case expr.Swap():
+            return lambda w, x: _swap(x, node)
         case expr.Result(name):
             return lambda w: w.results[name]
     raise TypeError(f"only a core can evaluate {type(node).__name__}")
@@ -105,3 +132,8 @@ class Evaluator:
         for step, args in self._steps:
             done.append(step(window, *[done[arg] for arg in args]))
         return [done[root] for root in self._roots]
+
+    def by_row(self, window: Window) -> list[Array]:
+        """With a row for each token, even where an expression reads only weights."""
+        rows = len(window.memory.tokens)
+        return [data if len(data) == rows else data.repeat(rows, 0) for data in self(window)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpkspec.errors import suggest
-from mpkspec.ir.expr import Binary, Constant, Expr, Read, Unary, lift, walk
+from mpkspec.ir.expr import Binary, Constant, Expr, Unary, lift, reads, walk
 from mpkspec.ir.values import Array
 from mpkspec.schema.diagnostics import spec_error
 from mpkspec.schema.evaluate import Algebra, is_number
@@ -92,9 +92,9 @@ def _check_sizes(operands: list[Expr], span: Span) -> None:
     sized = {operand.size: operand for operand in operands if operand.size}
     if len(sized) > 1:
         notes = [
-            (node.value.origin.span, f"`{node.value.name}` has {size} columns")
+            (value.origin.span, f"`{value.name}` has {size} columns")
             for size, operand in sized.items()
-            for node in [node for node in walk(operand) if isinstance(node, Read)][:1]
+            for value in reads(operand)[:1]
         ]
         message = f"this combines values of {' and '.join(map(str, sized))} columns"
         raise spec_error("shape", span, message, "give both the same size", *notes)

@@ -16,6 +16,8 @@ class Graph:
     tensors: Mapping[str, Tensor]  # that a checkpoint must hold
     ties: Mapping[str, str]  # a tensor's name, and that of the one standing in for it
     branches: Mapping[Span, tuple[int, int]]  # how often each `if` held, and failed
+    most_positions: int | None = None  # where a table of learned positions ends
+    context_notes: tuple[str, ...] = ()  # on each thing that the context limit decided
 
     @property
     def parameters(self) -> int:
@@ -36,11 +38,14 @@ def _text(root: expr.Expr, number: Mapping[Value, int]) -> str:
         parts = [
             texts[field] if isinstance(field, expr.Expr) else str(getattr(field, "name", field))
             for field in node.fields
+            if field is not None
         ]
         match node:
             case expr.Read(value):
                 text = f"{value.name}%{number[value]}"
-            case expr.Constant() | expr.Vector():
+            case expr.Column(value, index):
+                text = f"{value.name}%{number[value]}[{index}]"
+            case expr.Constant() | expr.Vector(expert=None):
                 text = parts[0]
             case expr.Binary(operator) if not operator.isidentifier():
                 text = f"({parts[1]} {operator} {parts[2]})"

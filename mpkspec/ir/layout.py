@@ -31,7 +31,7 @@ class Pack:
     """Weights as the device holds them.
 
     A vector is float32. Matrices are bfloat16, in blocks of BLOCK_ROWS rows that they share
-    equally: each is a pane of the pack. Padding is zero.
+    equally: each is a pane of the pack. Padding is zero. Experts' copies lie end to end.
     """
 
     tensors: tuple[Tensor, ...]
@@ -59,6 +59,10 @@ class Pack:
 
     @property
     def bytes(self) -> int:
+        return len(self.tensors[0].copies) * self.copy_bytes
+
+    @property
+    def copy_bytes(self) -> int:
         if self.is_matrix:
             return self.blocks * self.block_bytes
         return round_up(self.tensors[0].elements * 4, ALIGN_BYTES)

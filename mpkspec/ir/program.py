@@ -61,6 +61,8 @@ class Plan:
     weight_bytes: int
     cache_offsets: Mapping[Cache, int]  # within a page
     page_bytes: int
+    choice_starts: Mapping[Value, int]  # of each route, among a row's chosen experts
+    choices: int  # of experts, for a row in all layers
 
     @property
     def ops(self) -> tuple[FusedOp, ...]:
@@ -214,6 +216,7 @@ class Schedule:
 @dataclass(frozen=True)
 class Program(Schedule):
     events: Events
+    choice_events: Mapping[Value, int]  # what a loader waits for, to know a route's experts
 
     def __str__(self) -> str:
         events = self.events

@@ -10,7 +10,7 @@ from mpkspec.ir.layout import MAX_ROWS
 
 STEP_EVENT = 0  # signalled by the last task of a step, and awaited by every SM before its first
 EVENT_WORDS = 32  # a counter has a cache line to itself
-FETCH_MATRIX, FETCH_HISTORY = 1, 2
+FETCH_MATRIX, FETCH_HISTORY, FETCH_EXPERT = 1, 2, 3
 FAULT_EVENT, FAULT_STEP, FAULT_RING = 1, 2, 3  # waiting for a task's event, the last step, a tile
 TOKEN_NAN = 0xFFFFFFFE  # reported in place of a token when the logits hold a NaN
 TOKEN_UNWRITTEN = 0xFFFFFFFF
@@ -56,7 +56,7 @@ def task_record(signals: int, operands: int) -> Record:
         Field("u32", "wait_count", "signals a step that the event gets; 0 for no wait"),
         Field("u32", "signal_count"),
         Field("u32", "signal", "events", signals),
-        Field("u32", "operand", "offsets, in units of ALIGN_BYTES", operands),
+        Field("u32", "operand", "offsets in units of ALIGN_BYTES, and numbers", operands),
     )
     return Record("Task", "One SM's share of an op.", fields)
 
@@ -65,13 +65,18 @@ FETCH = Record(
     "Fetch",
     "What the loader streams for a task.",
     (
-        Field("u32", "source", "FETCH_MATRIX, FETCH_HISTORY, or 0 for nothing"),
+        Field("u32", "source", "a FETCH_ constant, or 0 for nothing"),
         Field("u32", "offset", "into the weights or a page, in units of ALIGN_BYTES"),
         Field("u32", "first"),
         Field("u32", "last"),
         Field("u32", "unit_bytes", "a block of the matrix, or a head's share of a page"),
         Field("u32", "group", "blocks multiplied together, or query heads to a KV head"),
         Field("u32", "chunk_bytes", "a block's share of a panel, or a tile of slabs"),
+        Field("u32", "window", "the tokens that one sees, or 0 for all"),
+        Field("u32", "expert_stride", "from one expert's matrix to the next, in ALIGN_BYTES"),
+        Field("u32", "choice", "the float among the activations that holds row 0's expert"),
+        Field("u32", "choice_stride", "floats from there to row 1's"),
+        Field("u32", "choice_event", "that the route signals, once a step"),
     ),
 )
 SEQUENCE = Record(
@@ -129,6 +134,7 @@ LAUNCH = Record(
         Field("float*", "logits", "[max_steps * ROWS, vocabulary], or null"),
         Field("TaskRecord*", "task_records", "[traced_steps, task_count]"),
         Field("StepRecord*", "step_records", "[traced_steps]"),
+        Field("u32*", "choices", "the experts chosen: [choice_steps, ROWS, CHOICES]"),
         Field("Exit*", "exits", "[SMs], in host memory"),
         Field("u64", "deadline_ns", "for any one wait"),
         Field("u32", "prompt_length"),
@@ -137,6 +143,7 @@ LAUNCH = Record(
         Field("u32", "max_steps"),
         Field("u32", "steps_before", "of this kind, in the request's earlier launches"),
         Field("u32", "traced_steps", "the latest that are kept; 0 turns tracing off"),
+        Field("u32", "choice_steps", "likewise, for `choices`"),
         Field("u32", "task_count"),
         Field("u32", "tiles_in_flight"),
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),

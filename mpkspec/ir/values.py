@@ -1,9 +1,10 @@
 """The things that a model computes with. Each is equal only to itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from mpkspec.schema.source import Span
@@ -48,6 +49,65 @@ class Tensor:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def copies(self) -> tuple["Tensor", ...]:
+        """What the device holds under this name: one tensor, or one for each expert."""
+        return (self,)
+
+    @property
+    def stored(self) -> tuple["Tensor", ...]:
+        """The checkpoint's tensors that this is made from."""
+        return (self,)
+
+    def select(self, name: str, rows: Array) -> "Tensor":
+        shape = (len(rows), *self.shape[1:])
+        return View(name, shape, self.role, self.origin, source=self, transposed=False, rows=rows)
+
+    def transpose(self) -> "Tensor":
+        shape, rows = self.shape[::-1], np.arange(self.shape[1])
+        return View(
+            self.name, shape, self.role, self.origin, source=self, transposed=True, rows=rows
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class View(Tensor):
+    """Some rows of a checkpoint's tensor, or of its transpose, in rising order."""
+
+    source: Tensor
+    transposed: bool
+    rows: Array
+
+    @property
+    def stored(self) -> tuple[Tensor, ...]:
+        return (self.source,)
+
+    def select(self, name: str, rows: Array) -> Tensor:
+        return replace(self, name=name, shape=(len(rows), *self.shape[1:]), rows=self.rows[rows])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stack(Tensor):
+    """A tensor of `shape` for each expert."""
+
+    experts: tuple[Tensor, ...]
+
+    @property
+    def copies(self) -> tuple[Tensor, ...]:
+        return self.experts
+
+    @property
+    def stored(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for expert in self.experts for tensor in expert.stored)
+
+    def select(self, name: str, rows: Array) -> Tensor:
+        experts = tuple(expert.select(name, rows) for expert in self.experts)
+        return replace(self, name=name, shape=experts[0].shape, experts=experts)
+
+    def transpose(self) -> Tensor:
+        experts = tuple(expert.transpose() for expert in self.experts)
+        return replace(self, shape=experts[0].shape, experts=experts)
+
 
 @dataclass(frozen=True, eq=False)
 class Cache:
@@ -56,6 +116,11 @@ class Cache:
     name: str
     heads: int
     head_dim: int
+    window: int | None = None  # the tokens that one sees, itself among them
+
+    def visible(self, context: float) -> float:
+        """How many of `context` earlier tokens the next one sees."""
+        return context if self.window is None else min(context, self.window - 1)
 
     @property
     def size(self) -> int:

@@ -4,19 +4,19 @@ A step that fails poisons its value, and what reads that is skipped without a me
 So one pass reports every independent mistake.
 """
 
-import re
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
-from mpkspec.errors import suggest
-from mpkspec.ir.expr import Expr, Lookup, Read
+from mpkspec.ir.expr import Column, Expr, Lookup, Read, Route
 from mpkspec.ir.functions import ValueAlgebra
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.ops.base import OpError, Tokens
-from mpkspec.ir.values import Array, Cache, Origin, Role, Tensor, Value
+from mpkspec.ir.ops.base import Indices, OpError
+from mpkspec.ir.values import Origin, Tensor, Value
+from mpkspec.lower.frame import Frame, Params, StepBuilder, insert_constants
 from mpkspec.lower.op_steps import check_steps, op_of
 from mpkspec.lower.tensors import TensorTable
 from mpkspec.schema import limits
@@ -25,68 +25,24 @@ from mpkspec.schema.diagnostics import Diagnostic, Report, SpecError, already_re
 from mpkspec.schema.evaluate import Scope, Symbolic, is_number
 from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
-from mpkspec.schema.steps import Assign, Branch, Repeat, Step, Steps, Unreadable, Use
+from mpkspec.schema.steps import Assign, Branch, Experts, Repeat, Step, Steps, Unreadable, Use
 from mpkspec.schema.validation import check, describe, field_names
 from mpkspec.schema.yaml_tree import BROKEN, Node
-
-Params = tuple[str, ...]  # that something was computed from, the most direct first
 
 
 class _TooLarge(Exception):
     """Ends the whole pass, where carrying on would take too long."""
 
 
-@dataclass(frozen=True)
-class _Frame:
-    constants: dict[str, Any]
-    params_of: dict[str, Params]
-    prefix: str = ""
-    callers: tuple[Span, ...] = ()
-    depth: int = 0
-
-    def join(self, name: str) -> str:
-        return ".".join(part for part in (self.prefix, name) if part)
-
-
-@dataclass(frozen=True)
-class _Builder:
-    table: TensorTable
-    frame: _Frame
-    origin: Origin
-
-    def tensor(self, name: str, shape: tuple[int, ...], role: Role) -> Tensor:
-        return self.table.weight(self.frame.join(name), shape, role, self.origin)
-
-    def constant(self, name: str, data: Array) -> Tensor:
-        return self.table.constant(name, data, self.origin)
-
-    def cache(self, heads: int, head_dim: int) -> Cache:
-        return Cache(self.frame.join("kv"), heads, head_dim)
-
-
-def _insert_constants(node: Node, frame: _Frame) -> str:
-    """A name with each `$constant` replaced."""
-
-    def constant(match: re.Match[str]) -> str:
-        if match[1] not in frame.constants:
-            help = suggest(match[1], frame.constants, "constants")
-            raise spec_error("unknown-name", node.span, f"`{match[0]}` names no constant", help)
-        value = frame.constants[match[1]]
-        if value is BROKEN:
-            raise already_reported()
-        if type(value) not in (int, str):
-            message = f"`{match[0]}` is {describe(value)}, which cannot be part of a name"
-            raise spec_error("type", node.span, message, "use a whole number or text")
-        return str(value)
-
-    return re.sub(r"\$(\w*)", constant, node.value)
-
-
 class _Elaborator:
-    def __init__(self, spec: Spec, report: Report) -> None:
+    def __init__(self, spec: Spec, report: Report, context: int | None) -> None:
         self.spec, self.report, self.params = spec, report, spec.values
         self.table = TensorTable(spec, report)
-        self.names: dict[str, Any] = {"tokens": Tokens()}
+        self.names: dict[str, Any] = {"tokens": Indices(False), "positions": Indices(True)}
+        self.latest: str | None = None  # the name that was assigned last
+        trained = limits.SIZE if report else spec.context  # a faulty param may be no number
+        self.contexts = trained, context or trained
+        self.notes: dict[str, None] = {}
         self.size_params: dict[str, Params] = {}  # for each of `names`
         self.definitions: dict[Value, Expr] = {}
         self.branches: dict[Span, tuple[int, int]] = {}
@@ -95,7 +51,7 @@ class _Elaborator:
 
     # ---- Expressions
 
-    def params_behind(self, names: Iterable[str], frame: _Frame) -> Params:
+    def params_behind(self, names: Iterable[str], frame: Frame) -> Params:
         found = [
             frame.params_of.get(name) or self.size_params.get(name, ()) for name in sorted(names)
         ]
@@ -107,7 +63,7 @@ class _Elaborator:
         return blame(diagnostic, behind, self.spec.sources)
 
     @contextmanager
-    def scope(self, frame: _Frame) -> Iterator[Scope]:
+    def scope(self, frame: Frame) -> Iterator[Scope]:
         names = ChainMap(frame.constants, self.names)
         scope = Scope(names, self.params, self.spec.functions, ValueAlgebra())
         try:
@@ -117,7 +73,7 @@ class _Elaborator:
             kept = [d for d in error.diagnostics if d.code != "unknown-name" or not self.skipped]
             raise SpecError(*(self.blame(d, params) for d in kept)) from None
 
-    def evaluate(self, node: Node, frame: _Frame) -> tuple[Any, Params]:
+    def evaluate(self, node: Node, frame: Frame) -> tuple[Any, Params]:
         with self.scope(frame) as scope:
             return scope.evaluate(node), self.params_behind(scope.read, frame)
 
@@ -130,18 +86,19 @@ class _Elaborator:
 
     # ---- Steps
 
-    def run(self, steps: Steps, frame: _Frame) -> None:
+    def run(self, steps: Steps, frame: Frame) -> None:
         for step in steps:
             try:
                 self.run_step(step, frame)
             except SpecError as error:
                 self.report.add(error)
                 if isinstance(step, Assign):
-                    self.names[step.name] = BROKEN
+                    self.names.update(dict.fromkeys(step.names, BROKEN))
+                    self.latest = step.names[-1]
                 else:
                     self.skipped = True
 
-    def admit(self, node: Node, frame: _Frame) -> None:
+    def admit(self, node: Node, frame: Frame) -> None:
         self.steps_run += 1
         if frame.depth > limits.NESTING:
             message = f"steps are nested more than {limits.NESTING} deep"
@@ -153,7 +110,7 @@ class _Elaborator:
             return
         raise _TooLarge
 
-    def run_step(self, step: Step, frame: _Frame) -> None:
+    def run_step(self, step: Step, frame: Frame) -> None:
         if isinstance(step, Unreadable) or (
             isinstance(step, Use) and step.block not in self.spec.blocks
         ):
@@ -177,7 +134,7 @@ class _Elaborator:
                 called = replace(frame, callers=(*frame.callers, node.value["use"].span))
                 self.run(self.spec.blocks[block], self.enter(node, called))
 
-    def repeat_count(self, node: Node, frame: _Frame) -> int:
+    def repeat_count(self, node: Node, frame: Frame) -> int:
         with self.scope(frame) as scope:
             count = scope.evaluate(node)
             if not is_number(count) or not 0 <= count <= limits.REPEAT or count % 1:
@@ -186,7 +143,7 @@ class _Elaborator:
                 raise spec_error("value", node.span, message, help)
         return int(count)
 
-    def enter(self, node: Node, outer: _Frame) -> _Frame:
+    def enter(self, node: Node, outer: Frame) -> Frame:
         """The frame inside a step that may have `let` and `prefix`."""
         frame = replace(
             outer,
@@ -207,28 +164,66 @@ class _Elaborator:
                 constant = given
             frame.constants[name] = constant
         if prefix := node.get("prefix"):
-            return replace(frame, prefix=frame.join(_insert_constants(prefix, frame)))
+            return replace(frame, prefix=frame.join(insert_constants(prefix, frame)))
         return frame
 
-    def assign(self, step: Assign, frame: _Frame) -> None:
-        name, node = step.name, step.node
-        if name in frame.constants:
+    def assign(self, step: Assign, frame: Frame) -> None:
+        node = step.node
+        for name in frame.constants.keys() & step.names:
             message = f"`{name}` is already a {'param' if name in self.params else 'constant'}"
             raise spec_error("shadow", node.key_span, message, "give this value another name")
         origin = Origin(node.key_span, frame.callers, frame.constants.get("layer"))
-        if isinstance(node.value, dict):
-            root, params = self.build_op(step, frame, origin)
-            op = node.value["op"].value
+        op = node.value["op"].value if isinstance(node.value, dict) else "expression"
+        built: Any
+        if isinstance(step, Experts):
+            built, params = self.mix_experts(step, frame, origin)
+        elif isinstance(node.value, dict):
+            built, params = self.build_op(step, frame, origin)
         else:
-            (root, params), op = self.evaluate(node, frame), "expression"
-        if not isinstance(root, Expr):
-            message = f"a step computes a value from earlier ones, but this is {describe(root)}"
+            built, params = self.evaluate(node, frame)
+        roots = built if isinstance(built, list) and isinstance(node.value, dict) else [built]
+        if not isinstance(roots[0], Expr):
+            message = f"a step computes a value from earlier ones, but this is {describe(built)}"
             help = "put a constant under `params` or `let`; only `embed` reads `tokens`"
             raise spec_error("step", node.span, message, help)
-        self.names[name], self.size_params[name] = self.define(name, op, root, origin), params
+        if len(roots) != len(step.names):
+            message = f"there are {len(step.names)} names here, but the step computes {len(roots)}"
+            help = "a split takes a name for each of its sizes, and any other step one name"
+            raise spec_error("step", node.key_span, message, help)
+        for name, root in zip(step.names, roots, strict=True):
+            self.names[name], self.size_params[name] = self.define(name, op, root, origin), params
+        self.latest = step.names[-1]
 
-    def build_op(self, step: Assign, frame: _Frame, origin: Origin) -> tuple[Expr, Params]:
+    def mix_experts(self, step: Experts, frame: Frame, origin: Origin) -> tuple[Expr, Params]:
+        """Unrolls the steps once for each slot of the route. What they assign stays inside."""
+        _refuse_in_expert(step, frame)
+        given, _ = self.evaluate(node := step.node.value["route"], frame)
+        route = self.definitions[given.value] if isinstance(given, Read) else None
+        if not isinstance(route, Route):
+            message = f"`route` must be the name of a route step, but is {describe(given)}"
+            raise spec_error("type", node.span, message, "write `- r: {op: route, ...}` before")
+        outer = self.names, self.size_params
+        shares: list[Expr] = []
+        try:
+            for slot in range(route.top):
+                self.names, self.size_params, self.latest = dict(outer[0]), dict(outer[1]), None
+                inner = replace(frame, expert=Column(given.value, slot), experts=route.scores.size)
+                self.run(step.steps, self.enter(step.node, inner))
+                if self.skipped or self.names.get(self.latest or "") is BROKEN:
+                    raise already_reported()
+                if self.latest is None:
+                    message, help = "an expert has no result", "assign a value in its `steps`"
+                    raise spec_error("step", origin.span, message, help)
+                share = self.names[self.latest] * Column(given.value, route.top + slot)
+                shares.append(self.define(f"{step.names[0]}_share", "experts", share, origin))
+            return reduce(Expr.__add__, shares), self.size_params[self.latest or ""]
+        finally:
+            self.names, self.size_params = outer
+
+    def build_op(self, step: Assign, frame: Frame, origin: Origin) -> tuple[Any, Params]:
         op, settings = op_of(step.node)
+        if not op.fits_in_expert:
+            _refuse_in_expert(step, frame)
         given: dict[str, Any] = {}
         params: dict[str, Params] = {}
         for key, item in settings.items():
@@ -236,11 +231,14 @@ class _Elaborator:
             with self.report.catching():
                 if key in op.names:
                     is_text = isinstance(item.value, str)
-                    given[key] = _insert_constants(item, frame) if is_text else item.plain()
+                    given[key] = insert_constants(item, frame) if is_text else item.plain()
+                elif key in op.bound:
+                    inner = replace(frame, constants=frame.constants | {key: op.bound[key]})
+                    given[key], params[key] = self.evaluate(item, inner)
                 elif key in field_names(op):
                     given[key], params[key] = self.evaluate(item, frame)
-            if isinstance(given[key], Expr):
-                given[key] = self.define(f"{step.name}_{key}", "expression", given[key], origin)
+            if isinstance(given[key], Expr) and key not in op.bound:
+                given[key] = self.define(f"{step.names[0]}_{key}", "expression", given[key], origin)
             elif isinstance(given[key], dict) and item.span.text in self.params:
                 settings[key] = self.spec.params[item.span.text].node  # errors point at its keys
                 params[key] = ()
@@ -249,13 +247,23 @@ class _Elaborator:
             blamed = (self.blame(d, params.get(str(path[0]), ())) for path, d in checked)
             raise SpecError(*blamed)
         try:
-            root = checked.build(_Builder(self.table, frame, origin))
+            root = checked.build(StepBuilder(self.table, frame, origin, *self.contexts, self.notes))
         except OpError as error:
             span = next(settings[key].span for key in error.keys if key in settings)
             behind = [name for key in error.keys for name in params.get(key, ())]
-            found = Diagnostic("shape", span, error.message, error.help)
+            notes = tuple(
+                (value.origin.span, f"`{value.name}` has {value.size} columns")
+                for key in error.keys
+                if isinstance(given.get(key), Read) and (value := given[key].value)
+            )
+            found = Diagnostic("shape", span, error.message, error.help, notes)
             raise SpecError(self.blame(found, behind)) from None
         return root, next((params[key] for key in ("size", "in", "q") if key in params), ())
+
+    def shortest_table(self, by_position: bool) -> Tensor | None:
+        lookups = (node for node in self.definitions.values() if isinstance(node, Lookup))
+        tables = (node.tensor for node in lookups if node.by_position == by_position)
+        return min(tables, key=lambda table: table.shape[0], default=None)
 
     def finish(self) -> Graph:
         logits = self.names.get("logits")
@@ -266,28 +274,40 @@ class _Elaborator:
             self.table.check_ties(self.report)
         self.report.raise_any()
         assert isinstance(logits, Read)
-        tables = [node.tensor for node in self.definitions.values() if isinstance(node, Lookup)]
-        smallest = min(tables, key=lambda table: table.shape[0])
-        if logits.size > smallest.shape[0]:
-            message = f"there are {logits.size} logits, but only {smallest.shape[0]} embeddings"
-            help, note = (
-                "every token that can be chosen needs a row",
-                (smallest.origin.span, "here"),
-            )
+        words, places = self.shortest_table(False), self.shortest_table(True)
+        if words is None:
+            message, help = "no step reads `tokens`", "start with `- x: {op: embed, in: tokens}`"
+            raise spec_error("missing-tokens", self.spec.model_span, message, help)
+        if logits.size > words.shape[0]:
+            message = f"there are {logits.size} logits, but only {words.shape[0]} embeddings"
+            help, note = "every token that can be chosen needs a row", (words.origin.span, "here")
             raise spec_error("shape", logits.value.origin.span, message, help, note)
-        tensors, ties = self.table.tensors, self.table.ties
         return Graph(
-            self.definitions, logits.value, smallest.shape[0], tensors, ties, self.branches
+            self.definitions,
+            logits.value,
+            words.shape[0],
+            self.table.tensors,
+            self.table.ties,
+            self.branches,
+            places.shape[0] if places else None,
+            tuple(self.notes),
         )
 
 
-def elaborate(spec: Spec, report: Report) -> Graph:
+def _refuse_in_expert(step: Assign, frame: Frame) -> None:
+    if frame.expert:
+        op = step.node.value["op"]
+        message = f"`{op.value}` cannot be one of an expert's steps"
+        raise spec_error("step", op.span, message, "move this step out of `experts`")
+
+
+def elaborate(spec: Spec, report: Report, context: int | None = None) -> Graph:
     """Raises a SpecError with everything in `report`, its own findings and earlier ones."""
     check_steps(spec, report)
-    elaborator = _Elaborator(spec, report)
+    elaborator = _Elaborator(spec, report, context)
     params_of = {name: (name, *sorted(param.inputs)) for name, param in spec.params.items()}
     try:
-        elaborator.run(spec.model, _Frame(spec.values, params_of))
+        elaborator.run(spec.model, Frame(spec.values, params_of))
     except _TooLarge:
         report.raise_any()
     return elaborator.finish()

@@ -2,23 +2,35 @@
 
 from dataclasses import replace
 
+from mpkspec.ir import expr
 from mpkspec.ir.cores import match
 from mpkspec.ir.cores.base import Mismatch
-from mpkspec.ir.expr import Dot, Expr, Named, Read, is_heavy, reads, substitute, walk
+from mpkspec.ir.expr import (
+    Dot,
+    Expr,
+    Named,
+    Read,
+    Route,
+    is_heavy,
+    reads,
+    sources,
+    substitute,
+    walk,
+)
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import FusedOp, OpGraph, Refusal
 from mpkspec.ir.values import Value
 
 # Bounds on a fused expression, which keep it in registers.
 _MOST_NODES = 128
-_MOST_LOADS = 10
+_MOST_LOADS = 12
 
 
 def _needed(definitions: dict[Value, Expr], logits: Value) -> dict[Value, Expr]:
     needed = {logits}
     for value in reversed(definitions):
         if value in needed:
-            needed.update(reads(definitions[value]))
+            needed.update(sources(definitions[value]))
     return {value: root for value, root in definitions.items() if value in needed}
 
 
@@ -31,29 +43,46 @@ class _Fuser:
         self.roots = dict(graph.definitions)
         self.readers: dict[Value, set[Value]] = {value: set() for value in self.roots}
         for value, root in self.roots.items():
-            for source in reads(root):
+            for source in sources(root):
                 self.readers[source].add(value)
         self.heavy = {value for value, root in self.roots.items() if any(map(is_heavy, walk(root)))}
         self.refusals: dict[Value, list[Refusal]] = {}
+        self.repeated: set[Value] = set()  # already computed inside one of their readers
+        self.waves: dict[Value, int] = {}
+
+    def wave_after(self, root: Expr) -> int:
+        return max((self.waves[source] + 1 for source in sources(root)), default=0)
+
+    def gathered(self, source: Value) -> str:
+        if isinstance(self.roots[source], Route):
+            return "every SM needs the choice before it can load an expert"
+        return "a split divides only the weights of a `linear` that nothing else reads"
 
     def try_inline(self, source: Value, reader: Value) -> None:
         inner, outer = self.roots[source], self.roots[reader]
+        if source in expr.gathers(outer):
+            raise Mismatch(self.gathered(source))
         is_shared = len(self.readers[source]) > 1
         if is_shared and source in self.heavy:
             raise Mismatch("several steps read it, and it is too costly to repeat")
         # Repeating cheap work pays only where it spares a streaming task a hand-off.
         if is_shared and reader not in self.heavy:
             raise Mismatch("several steps read it")
+        # Else a residual stream would be recomputed from ever earlier layers.
+        is_early = 0 < self.waves[source] < self.wave_after(outer) - 1
+        if is_early and (is_shared or source in self.repeated):
+            raise Mismatch("it is ready in good time, so repeating it would gain nothing")
         fused = substitute(outer, {Read(source): Named(source, inner)})
         nodes = walk(fused)
-        if len(nodes) > _MOST_NODES or sum(n.size > 0 and not n.args for n in nodes) > _MOST_LOADS:
+        if len(nodes) > _MOST_NODES or sum(map(expr.is_load, nodes)) > _MOST_LOADS:
             raise Mismatch("together they would not fit in registers")
         match(reader, fused)
         if source in self.heavy:
             self.heavy.add(reader)
         self.roots[reader] = fused
         self.readers[source].remove(reader)
-        for earlier in reads(inner):
+        self.repeated.add(source)
+        for earlier in sources(inner):
             self.readers[earlier].add(reader)
             if not self.readers[source]:
                 self.readers[earlier].discard(source)
@@ -69,7 +98,10 @@ class _Fuser:
                 except Mismatch as mismatch:
                     self.refusals[reader].append(Refusal(source, reader, str(mismatch)))
             else:
-                return
+                break
+        root = self.roots[reader]
+        self.waves[reader] = self.wave_after(root)
+        self.refusals[reader] += [Refusal(v, reader, self.gathered(v)) for v in expr.gathers(root)]
 
 
 def _label(value: Value, heavy: Expr) -> str:
@@ -83,8 +115,15 @@ def _label(value: Value, heavy: Expr) -> str:
 def _fused_op(graph: Graph, output: Value, root: Expr) -> FusedOp:
     members = (*(node.value for node in walk(root) if isinstance(node, Named)), output)
     heavy = {v: node for v in members for node in walk(graph.definitions[v]) if is_heavy(node)}
-    name = "+".join(_label(value, node) for value, node in heavy.items()) or output.name
+    name = "+".join(_label(value, node) for value, node in heavy.items())
+    name = name or (output.op if isinstance(root, Route) else output.name)
     return FusedOp(match(output, root), members, next(iter(heavy), output), name)
+
+
+def keep_apart(graph: Graph) -> OpGraph:
+    """In place of `fuse`, where every value is to be looked at."""
+    ops = tuple(_fused_op(graph, value, root) for value, root in graph.definitions.items())
+    return OpGraph(graph, ops, ())
 
 
 def fuse(graph: Graph) -> OpGraph:

@@ -110,6 +110,15 @@ class _Linker:
                 events.setdefault(key, len(events) + 1) for key in keys
             ]
 
+    def choice_events(self) -> dict[Value, int]:
+        """For each route, an event that it alone signals."""
+        found = {}
+        for op, fused in enumerate(self.plan.ops):
+            if fused.core.choices:
+                key = ((self.tasks.of_op(op).start, self.tasks.of_op(op).stop),)
+                found[fused.members[-1]] = self.events.setdefault(key, len(self.events) + 1)
+        return found
+
     def link(self) -> Events:
         last = len(self.plan.ops) - 1
         for op in range(last + 1):
@@ -126,4 +135,6 @@ class _Linker:
 
 
 def link(schedule: Schedule) -> Program:
-    return Program(schedule.plan, schedule.kind, schedule.tasks, _Linker(schedule).link())
+    linker = _Linker(schedule)
+    choice_events = linker.choice_events()
+    return Program(schedule.plan, schedule.kind, schedule.tasks, linker.link(), choice_events)

@@ -6,20 +6,22 @@ from mpkspec.ir.ops.base import Op
 from mpkspec.schema.diagnostics import Report, SpecError, already_reported, spec_error
 from mpkspec.schema.expression import parse_expression
 from mpkspec.schema.spec import Spec
-from mpkspec.schema.steps import Assign, Use, every_step
+from mpkspec.schema.steps import Assign, Experts, Use, every_step
 from mpkspec.schema.validation import check, describe, field_names
 from mpkspec.schema.yaml_tree import BROKEN, Node
+
+_NAMES = (*OPS, "experts")
 
 
 def op_of(node: Node) -> tuple[type[Op], dict[str, Node]]:
     """The op that a step's mapping names, and its other keys."""
     name = node.get("op")
     if name is None:
-        raise spec_error("op", node.span, "this step has no `op`", suggest("", OPS, "ops"))
+        raise spec_error("op", node.span, "this step has no `op`", suggest("", _NAMES, "ops"))
     if name.value is BROKEN:
         raise already_reported()
     if not isinstance(name.value, str) or name.value not in OPS:
-        help = suggest(str(name.value), OPS, "ops")
+        help = suggest(str(name.value), _NAMES, "ops")
         raise spec_error("op", name.span, f"there is no op {describe(name.plain())}", help)
     return OPS[name.value], {key: item for key, item in node.value.items() if key != "op"}
 
@@ -40,6 +42,8 @@ def check_steps(spec: Spec, report: Report) -> None:
     for body in (spec.model, *spec.blocks.values()):
         for step in every_step(body):
             with report.catching():
+                if isinstance(step, Experts):
+                    continue  # checked when it was parsed
                 if isinstance(step, Assign) and isinstance(step.node.value, dict):
                     _check_op(step.node, report)
                 elif isinstance(step, Use) and step.block not in spec.blocks:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from mpkspec.ir.expr import reads, walk
+from mpkspec.ir.expr import sources, walk
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import MAX_ROWS
 from mpkspec.ir.program import Plan, Program, StepKind
 from mpkspec.ir.values import Tensor, Value
 from mpkspec.lower.elaborate import elaborate
-from mpkspec.lower.fuse import drop_unused, fuse
+from mpkspec.lower.fuse import drop_unused, fuse, keep_apart
 from mpkspec.lower.link import link
 from mpkspec.lower.place import place
+from mpkspec.lower.splits import fold_splits
 from mpkspec.lower.tile import tile
 from mpkspec.lower.verify import verify
 from mpkspec.lower.waves import add_sampling, sort_into_waves
@@ -20,7 +22,18 @@ from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 
 # From a Graph to a Plan. Each takes what the one before returns.
-PASSES: tuple[Callable[[Any], Any], ...] = (drop_unused, fuse, add_sampling, sort_into_waves, place)
+Passes = tuple[Callable[[Any], Any], ...]
+_AFTER_FUSION: Passes = (add_sampling, sort_into_waves, place)
+PASSES: Passes = (drop_unused, fold_splits, drop_unused, fuse, *_AFTER_FUSION)
+_UNFUSED: Passes = (drop_unused, keep_apart, *_AFTER_FUSION)
+
+
+def _plan(graph: Graph, passes: Passes) -> Plan:
+    stage: Any = graph
+    for run_pass in passes:
+        stage = run_pass(stage)
+    assert isinstance(stage, Plan)
+    return stage
 
 
 @dataclass(frozen=True)
@@ -34,17 +47,33 @@ class Lowered:
     def program(self, kind: StepKind) -> Program:
         return verify(link(tile(self.plan, kind)))
 
+    def for_context(self, context: int) -> "Lowered":
+        """Where the context limit decides something, as it does for longrope."""
+        if not self.graph.context_notes:
+            return self
+        graph = elaborate(self.spec, Report(), context)
+        return Lowered(self.spec, graph, _plan(graph, PASSES))
+
+    def unfused(self) -> "Lowered":
+        """With each step as an op of its own, so that every value reaches memory."""
+        return Lowered(self.spec, self.graph, _plan(self.graph, _UNFUSED))
+
+    @cached_property
+    def used(self) -> Graph:
+        """As written, less the steps that the logits do not depend on."""
+        return drop_unused(self.graph)
+
     def steps_that_waste_weights(self) -> list[str]:
         """Those that nothing reads, where they or the steps dropped with them have weights."""
-        kept = self.plan.graph.source.definitions
+        kept = self.used.definitions
         weighted: dict[Value, None] = {}
         read: set[Value] = set()
         for value, root in self.graph.definitions.items():
             if value not in kept:
-                read.update(sources := list(reads(root)))
+                read.update(inputs := sources(root))
                 fields = (field for node in walk(root) for field in node.fields)
                 has_own = any(isinstance(f, Tensor) and f.data is None for f in fields)
-                if has_own or any(source in weighted for source in sources):
+                if has_own or any(source in weighted for source in inputs):
                     weighted[value] = None
         ends = (f"`{value.name}` ({value.origin.span})" for value in weighted if value not in read)
         return list(dict.fromkeys(ends))
@@ -54,10 +83,7 @@ def lower(reference: Reference, overrides: Overrides = ()) -> Lowered:
     report = Report()
     spec = load_spec(reference, overrides, report)
     graph = elaborate(spec, report)
-    stage: Any = graph
-    for run_pass in PASSES:
-        stage = run_pass(stage)
-    return Lowered(spec, graph, stage)
+    return Lowered(spec, graph, _plan(graph, PASSES))
 
 
 def step_kinds(sms: int, prefill_rows: int = MAX_ROWS) -> tuple[StepKind, ...]:

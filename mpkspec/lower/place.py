@@ -50,9 +50,11 @@ def place(graph: OpGraph) -> Plan:
     cores = [op.core for op in graph.ops]
     packs = (pack for core in cores for pack in core.packs)
     caches = (a.target for core in cores for a in core.accesses if isinstance(a.target, Cache))
+    routes = {op.members[-1]: op.core.choices for op in graph.ops if op.core.choices}
     return Plan(
         graph,
         *_place_activations(graph),
         *_end_to_end(packs, lambda pack: pack.bytes),
         *_end_to_end(caches, lambda cache: cache.heads * head_page_bytes(cache)),
+        *_end_to_end(routes, routes.__getitem__),
     )

@@ -1,17 +1,22 @@
 """The tensors that a spec's steps name, with ties applied."""
 
 from mpkspec.errors import suggest
-from mpkspec.ir.values import Array, Origin, Role, Tensor
+from mpkspec.ir.values import Array, Origin, Role, Stack, Tensor
+from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, spec_error
 from mpkspec.schema.evaluate import Scope
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.yaml_tree import Node
+
+EXPERT = "$expert"
 
 
 class TensorTable:
     def __init__(self, spec: Spec, report: Report) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._constants: dict[bytes, Tensor] = {}
+        self._stacks: dict[tuple[str, tuple[int, ...], int], Tensor] = {}
+        self._transposes: dict[Tensor, Tensor] = {}
         self._ties: dict[str, Node] = {}
         self._asked_for: set[str] = set()
         for rule in spec.ties:
@@ -39,7 +44,8 @@ class TensorTable:
 
     def weight(self, name: str, shape: tuple[int, ...], role: Role, origin: Origin) -> Tensor:
         self._asked_for.add(name)
-        name = self.ties.get(name, name)
+        if name in self._ties:
+            name = f"{self._ties[name].value}.weight"
         tensor = self.tensors.setdefault(name, Tensor(name, shape, role, origin))
         if tensor.shape != shape:
             message = f"`{name}` is {list(shape)} here, but {list(tensor.shape)} elsewhere"
@@ -48,6 +54,24 @@ class TensorTable:
                 "shape", origin.span, message, help, (tensor.origin.span, "first used")
             )
         return tensor
+
+    def stack(
+        self, name: str, shape: tuple[int, ...], role: Role, origin: Origin, experts: int
+    ) -> Tensor:
+        """A weight for each expert, whose number takes the place of EXPERT in `name`."""
+        if (key := (name, shape, experts)) not in self._stacks:
+            if len(self.tensors) + experts > limits.TENSORS:
+                message = f"this spec has more than {limits.TENSORS:,} tensors"
+                raise spec_error("limit", origin.span, message, "use fewer layers or experts")
+            names = (name.replace(EXPERT, str(expert)) for expert in range(experts))
+            members = tuple(self.weight(each, shape, role, origin) for each in names)
+            self._stacks[key] = Stack(name, shape, role, origin, experts=members)
+        return self._stacks[key]
+
+    def transpose(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._transposes:
+            self._transposes[tensor] = tensor.transpose()
+        return self._transposes[tensor]
 
     def constant(self, name: str, data: Array, origin: Origin) -> Tensor:
         """Equal constants are stored once, whichever layers use them."""

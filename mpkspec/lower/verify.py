@@ -10,7 +10,7 @@ import numpy as np
 
 from mpkspec.errors import RunError
 from mpkspec.ir.cores.base import Access
-from mpkspec.ir.program import Program
+from mpkspec.ir.program import FusedOp, Program
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.ir.values import Array, Cache, Value
 
@@ -114,6 +114,23 @@ class _Sweep:
                 self.require_order(earlier, use)
         self.tenants[value], self.tenant_at[buffer.offset_bytes] = [use], value
 
+    def check_loader(self, fused: FusedOp) -> None:
+        """A loader reads a choice after one signal of its event, and before the task ends.
+
+        The task's own read of it shows that the buffer lasts until then, and that the route
+        does not wait for tiles which the loader has yet to send.
+        """
+        stream = fused.core.stream(self.program.kind.rows)
+        if not stream or not stream.expert:
+            return
+        route = stream.expert.value
+        if Access("read", route) not in fused.core.accesses:
+            raise VerifyError(f"only the loader of `{fused.name}` reads `{route.name}`")
+        writers = self.tenants[route][0].tasks
+        producers = self.program.events.producers(self.program.choice_events[route])
+        if producers.tolist() != [writers.start] or writers.stop != writers.start + 1:
+            raise VerifyError(f"race: the loader of `{fused.name}` may read `{route.name}` early")
+
     def check_step_edge(self) -> None:
         """The end of a step orders it before the next, for the workers and for the loaders."""
         tasks, last = self.program.tasks, len(self.program.tasks) - 1
@@ -136,6 +153,7 @@ class _Sweep:
                     if access.target in caches["append"]:
                         raise VerifyError(f"two ops append to `{access.target.name}`")
                 caches[access.mode].add(access.target)
+            self.check_loader(fused)
         for cache in caches["history"] - caches["append"]:
             raise VerifyError(f"the loader reads `{cache.name}`, which no step appends to")
         self.check_step_edge()

@@ -13,7 +13,7 @@ from mpkspec.errors import RunError
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.program import Program
-from mpkspec.ir.values import Array, Cache, Tensor, Value
+from mpkspec.ir.values import Array, Cache, Stack, Tensor, Value
 from mpkspec.lower.pipeline import Lowered, step_kinds
 from mpkspec.runtime.executor import Executor, Request, describe_kernel, nan_logits
 from mpkspec.runtime.host_memory import free_host_bytes
@@ -65,6 +65,9 @@ class _Memory:
         self.position, self.tokens = 0, np.empty(0, np.int64)
         self.chosen: int | None = None
         self.regions: Regions = {}
+        self._choice_starts = plan.choice_starts
+        self.experts = np.zeros((_PREFILL_ROWS, plan.choices), np.int64)
+        self.kept: dict[Value, Array] = {}  # [length, size], for values that outlast their step
 
     def _admit(self, mode: str, target: Value | Cache, first: int, last: int) -> None:
         for start, end in self.regions.get((mode, target), ()):
@@ -82,6 +85,9 @@ class _Memory:
     def write(self, value: Value, first: int, data: Array) -> None:
         self._admit("write", value, first, first + data.shape[1])
         self.columns(value, first, first + data.shape[1])[:] = data
+        if value in self.kept:
+            rows = slice(self.position, self.position + len(self.tokens))
+            self.kept[value][rows, first : first + data.shape[1]] = data
 
     def history(self, cache: Cache, first: int, last: int) -> Array:
         self._admit("history", cache, first, last)
@@ -95,6 +101,10 @@ class _Memory:
         head = first // head_dim
         self._caches[cache][:, head : head + heads, self.position : self.position + rows] = data
 
+    def note_experts(self, route: Value, experts: Array) -> None:
+        start = self._choice_starts[route]
+        self.experts[: len(experts), start : start + experts.shape[1]] = experts
+
     def choose(self, token: int | None) -> None:
         self.chosen = token
 
@@ -105,7 +115,7 @@ class CpuExecutor(Executor):
     def __init__(self, lowered: Lowered, sms: int) -> None:
         """Tasks run one at a time, so the fastest graph is that for a single SM."""
         tensors = {tensor for pack in lowered.plan.weight_offsets for tensor in pack.tensors}
-        needed = 4 * sum(tensor.elements for tensor in tensors)
+        needed = 4 * sum(tensor.elements * len(tensor.copies) for tensor in tensors)
         self.require_memory("the weights in float32", needed, free_host_bytes())
         self.lowered = lowered
         self.programs = {k.name: lowered.program(k) for k in step_kinds(sms, _PREFILL_ROWS)}
@@ -116,9 +126,11 @@ class CpuExecutor(Executor):
     def load(self, weights: Weights) -> None:
         for pack in loading(self.lowered.plan.weight_offsets):
             for tensor in (t for t in pack.tensors if t not in self.weights):
-                self.weights[tensor] = data = np.empty(tensor.shape, np.float32)
-                for first, last in chunks(tensor):
-                    data[first:last] = weights.read(tensor, first, last)
+                data = np.empty((len(tensor.copies), *tensor.shape), np.float32)
+                for copy, into in zip(tensor.copies, data, strict=True):
+                    for first, last in chunks(copy):
+                        into[first:last] = weights.read(copy, first, last)
+                self.weights[tensor] = data if isinstance(tensor, Stack) else data[0]
 
     def _step(
         self, program: Program, memory: _Memory, tokens: Array, recorder: Recorder | None
@@ -150,14 +162,29 @@ class CpuExecutor(Executor):
                 return
             pending = np.array([memory.chosen])
 
-    def logits(self, tokens: Array, kind: str) -> Array:
+    def _force(
+        self, tokens: Array, kind: str, kept: Iterable[Value]
+    ) -> tuple[dict[Value, Array], Array]:
         program, memory = self.programs[kind], _Memory(self, len(tokens))
-        value, rows = self.lowered.graph.logits, program.kind.rows
-        logits = np.empty((len(tokens), value.size), np.float32)
+        memory.kept = {value: np.empty((len(tokens), value.size), np.float32) for value in kept}
+        experts, rows = np.empty((len(tokens), program.plan.choices), np.int64), program.kind.rows
         for at in range(0, len(tokens), rows):
             self._step(program, memory, tokens[at : at + rows], None)
-            logits[at : at + rows] = memory.columns(value, 0, value.size)
-        return logits
+            experts[at : at + rows] = memory.experts[: len(memory.tokens)]
+        return memory.kept, experts
+
+    def teacher_force(self, tokens: Array, kind: str) -> tuple[Array, Array]:
+        logits = self.lowered.graph.logits
+        kept, experts = self._force(tokens, kind, [logits])
+        return kept[logits], experts
+
+    def values(self, tokens: Array) -> dict[Value, Array]:
+        """[tokens, size] for each of the spec's values that reaches memory."""
+        buffers = self.lowered.plan.buffers
+        stored = [value for value in self.lowered.graph.definitions if value in buffers]
+        needed = 4 * len(tokens) * sum(value.size for value in stored)
+        self.require_memory(f"every value of {len(tokens):,} tokens", needed, free_host_bytes())
+        return self._force(np.asarray(tokens), "prefill", stored)[0]
 
     def recorder(self) -> Recorder:
         kernels = [describe_kernel(p, emit_source(p, H100)) for p in self.programs.values()]
@@ -173,4 +200,5 @@ def _as_steps(program: Program, stamps: Array, memory: _Memory) -> Steps:
     tasks, (ready, ended) = program.tasks, stamps.T
     began = np.where(tasks.rank > 0, ended[tasks.before], ready.min())
     times = np.stack([began, ready, np.zeros_like(ready), ended], axis=1)
-    return Steps(np.array([memory.position]), np.array([len(memory.tokens)]), times[None])
+    position, rows = np.array([memory.position]), np.array([len(memory.tokens)])
+    return Steps(position, rows, times[None], memory.experts[None, : program.kind.rows].copy())

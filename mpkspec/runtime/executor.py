@@ -37,8 +37,11 @@ class Executor(ABC):
         """Yields each token as it is chosen. Closing the generator cancels the rest."""
 
     @abstractmethod
+    def teacher_force(self, tokens: Array, kind: str) -> tuple[Array, Array]:
+        """Logits [tokens, vocabulary] and experts [tokens, choices], from one kind of step."""
+
     def logits(self, tokens: Array, kind: str) -> Array:
-        """[tokens, vocabulary], with every token going through steps of one kind."""
+        return self.teacher_force(tokens, kind)[0]
 
     @abstractmethod
     def recorder(self) -> Recorder: ...

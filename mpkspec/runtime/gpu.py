@@ -215,20 +215,24 @@ class GpuExecutor(Executor):
             if recorder:
                 _record(recorder, traces)
 
-    def logits(self, tokens: Array, kind: str) -> Array:
+    def teacher_force(self, tokens: Array, kind: str) -> tuple[Array, Array]:
         kernel, columns = self.kernels[kind], self.lowered.graph.logits.size
-        rows = kernel.program.kind.rows
-        steps = max(1, _LOGITS_BYTES // (rows * columns * 4))
+        rows, choices = kernel.program.kind.rows, self.lowered.plan.choices
+        steps = max(1, _LOGITS_BYTES // (rows * (columns + choices) * 4))
         logits = np.empty((len(tokens), columns), np.float32)
+        experts = np.empty((len(tokens), choices), np.uint32)
         with self._start(Request(tokens, 1)) as (run, stack):
-            buffer = self.cuda.allocate(steps * rows * columns * 4)
+            buffer = self.cuda.allocate(steps * rows * (columns + choices) * 4)
             stack.callback(self.cuda.free, buffer)
+            chosen = buffer + steps * rows * columns * 4
             while run.pending:
                 before = run.position
-                self._launch(kernel, run, steps, logits=buffer)
+                self._launch(kernel, run, steps, logits=buffer, choices=chosen, choice_steps=steps)
                 self._finish(kernel, run)
                 self.cuda.read(buffer, logits[before : run.position])
-        return logits
+                if choices:
+                    self.cuda.read(chosen, experts[before : run.position])
+        return logits, experts.astype(np.int64)
 
     def recorder(self) -> Recorder:
         self.cuda.activate()

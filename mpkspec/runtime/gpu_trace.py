@@ -29,7 +29,11 @@ class TraceBuffer:
         self._slots = min(steps, steps_kept(program)) + 1  # one more, for a step that hangs
         self._step_bytes = self._slots * STEP_TIMES.dtype.itemsize
         self._slot_bytes = len(program.tasks) * TASK_TIMES.dtype.itemsize
-        self._address = device.allocate(self._step_bytes + self._slots * self._slot_bytes)
+        self._experts = np.zeros((self._slots, program.kind.rows, program.plan.choices), np.uint32)
+        records_bytes = self._step_bytes + self._slots * self._slot_bytes
+        self._address = device.allocate(records_bytes + self._experts.nbytes)
+        self._choices = self._address + records_bytes
+        device.fill(self._address, records_bytes + self._experts.nbytes, 0)
 
     def __enter__(self) -> Self:
         return self
@@ -42,6 +46,8 @@ class TraceBuffer:
             "step_records": self._address,
             "task_records": self._address + self._step_bytes,
             "traced_steps": self._slots,
+            "choices": self._choices,
+            "choice_steps": self._slots,
             "steps_before": self.steps_run,
         }
 
@@ -52,17 +58,23 @@ class TraceBuffer:
             self.device.read(self._address + self._step_bytes + slot * self._slot_bytes, into)
         return words[:, tasks.index_in_queue]
 
+    def _chosen(self, slots: Array) -> Array:
+        if self._experts.size:
+            self.device.read(self._choices, self._experts)
+        return self._experts[slots].astype(np.int64)
+
     def read(self) -> Steps:
         slots = np.arange(max(0, self.steps_run - self._slots + 1), self.steps_run) % self._slots
         steps = self.device.read(self._address, np.empty(self._slots, STEP_TIMES.dtype))[slots]
         times = _unwrap(self._words(slots), steps["ended_ns"][:, None, None])
-        return Steps(steps["position"].astype(np.int64), steps["rows"].astype(np.int64), times)
+        position, rows = (steps[name].astype(np.int64) for name in ("position", "rows"))
+        return Steps(position, rows, times, self._chosen(slots))
 
     def read_hung_step(self, error: DeadlineError, position: int, rows: int) -> Steps:
         """Tasks that never ended are given no length, at a time a little after all the others."""
         tasks = self.program.tasks
-        words = self._words(np.array([self.steps_run % self._slots]))
-        (times,) = _unwrap(words, np.array([error.stalled_ns]))
+        slots = np.array([self.steps_run % self._slots])
+        (times,) = _unwrap(self._words(slots), np.array([error.stalled_ns]))
         finished = finished_tasks(tasks, error.hang.waits)
         quiet_ns = times[finished, ENDED].max() if finished.any() else error.stalled_ns
         times[~finished] = [(quiet_ns + _SHOWN_OF_A_HANG_NS) * (c in STAMPS) for c in range(4)]
@@ -70,4 +82,4 @@ class TraceBuffer:
         for wait in error.hang.waits:
             before = tasks.before[wait.task]
             times[wait.task, BEGAN] = times[before, ENDED] if tasks.rank[wait.task] else start_ns
-        return Steps(np.array([position]), np.array([rows]), times[None])
+        return Steps(np.array([position]), np.array([rows]), times[None], self._chosen(slots))

@@ -222,10 +222,14 @@ def load_lowered(
     chat: bool = False,
 ) -> Model:
     """The last three describe a call to come, to be refused before the slow work if it is wrong."""
-    trained = lowered.spec.context
-    max_context = (
-        trained if max_context is None else check_count("the context", max_context, limits.SIZE)
-    )
+    trained, table = lowered.spec.context, lowered.graph.most_positions or limits.SIZE
+    if max_context is None:
+        max_context = min(trained, table)
+    elif (max_context := check_count("the context", max_context, limits.SIZE)) > table:
+        raise InputError(f"a context of {max_context:,} is beyond the {table:,} learned positions")
+    lowered = lowered.for_context(max_context)
+    for note in lowered.graph.context_notes:
+        log.warning("%s", note)
     if max_context > trained:
         log.warning(
             "a context of %d is beyond the spec's %s of %d", max_context, CONTEXT_PARAM, trained

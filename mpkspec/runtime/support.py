@@ -9,11 +9,13 @@ from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import CHUNK_ELEMENTS, Weights, chunks
 from mpkspec.emit.nvrtc import compile_cubin
 from mpkspec.emit.source import support_source
-from mpkspec.ir.layout import BF16_BYTES, Pack
+from mpkspec.ir.layout import BF16_BYTES
 from mpkspec.ir.program import Plan
+from mpkspec.ir.values import Tensor, View
 from mpkspec.runtime.driver import Device
 from mpkspec.runtime.progress import loading
 
+_STAGING_BYTES = CHUNK_ELEMENTS * BF16_BYTES  # then a table of a view's rows
 _STREAM_READ_BYTES = 8 << 30
 _BYTES_A_THREAD = 64  # in stream_read
 
@@ -26,30 +28,45 @@ class Support:
     def _run(self, name: str, *args: Any, blocks: int = 2048, threads: int = 256) -> None:
         self.device.launch(self.device.function(self._module, name), blocks, threads, args)
 
-    def _load_matrices(self, pack: Pack, address: int, weights: Weights, staging: int) -> None:
-        for pane, tensor in enumerate(pack.tensors):
+    def _stage_random(
+        self, weights: RandomWeights, tensor: Tensor, first: int, last: int, staging: int
+    ) -> None:
+        (stored,), table, transposed = tensor.stored, 0, False
+        if isinstance(tensor, View):
+            table, transposed = staging + _STAGING_BYTES, tensor.transposed
+            self.device.write(table, tensor.rows[first:last].astype(np.uint32))
+        shape = np.array([first, last - first, tensor.shape[1], transposed], np.uint32)
+        seed = np.uint32(weights.key(stored)), weights.step(stored)
+        self._run("random_rows", np.uint64(staging), np.uint64(table), *shape, *seed)
+
+    def _load_matrices(
+        self, panes: tuple[Tensor, ...], address: int, weights: Weights, staging: int
+    ) -> None:
+        for pane, tensor in enumerate(panes):
             for first, last in chunks(tensor):
-                shape = np.array([first, last - first, tensor.shape[1]], np.uint32)
                 if isinstance(weights, RandomWeights):
-                    seed = np.uint32(weights.key(tensor)), weights.step(tensor)
-                    self._run("random_rows", np.uint64(staging), *shape, *seed)
+                    self._stage_random(weights, tensor, first, last, staging)
                 else:
                     plain = weights.read(tensor, first, last).astype(ml_dtypes.bfloat16, copy=False)
                     self.device.write(staging, plain)
-                panes = np.uint32(pane), np.uint32(len(pack.tensors))
-                self._run("pack_rows", np.uint64(address), np.uint64(staging), *shape, *panes)
+                shape = [first, last - first, tensor.shape[1], pane, len(panes)]
+                places = np.uint64(address), np.uint64(staging)
+                self._run("pack_rows", *places, *np.array(shape, np.uint32))
 
     def load_weights(self, plan: Plan, weights: Weights) -> int:
         """A chunk at a time, so that neither the host nor the device holds a second copy."""
         device = self.device
         device.fill(base := device.allocate(plan.weight_bytes), plan.weight_bytes, 0)
-        staging = device.allocate(CHUNK_ELEMENTS * BF16_BYTES)
+        most_rows = max(pack.tensors[0].shape[0] for pack in plan.weight_offsets)
+        staging = device.allocate(_STAGING_BYTES + 4 * most_rows)
         for pack in loading(plan.weight_offsets):
-            address, tensor = base + plan.weight_offsets[pack], pack.tensors[0]
-            if pack.is_matrix:
-                self._load_matrices(pack, address, weights, staging)
-            else:
-                device.write(address, weights.read(tensor, 0, tensor.elements).astype(np.float32))
+            for copy, panes in enumerate(zip(*(t.copies for t in pack.tensors), strict=True)):
+                address = base + plan.weight_offsets[pack] + copy * pack.copy_bytes
+                if pack.is_matrix:
+                    self._load_matrices(panes, address, weights, staging)
+                else:
+                    vector = weights.read(panes[0], 0, panes[0].elements)
+                    device.write(address, vector.astype(np.float32))
         device.synchronize()
         device.free(staging)
         return base

@@ -12,7 +12,11 @@ from mpkspec.schema.diagnostics import spec_error
 from mpkspec.schema.source import Span
 
 LITERALS = {"true": True, "false": False, "null": None}
-RESERVED = {"tokens", "layer", "repeat", "use", "steps", "let", "prefix", *LITERALS}
+RESERVED = {
+    *("tokens", "positions", "layer", "expert"),
+    *("repeat", "use", "steps", "let", "prefix"),
+    *LITERALS,
+}
 
 _GRAMMAR = (
     *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.List, ast.Call, ast.IfExp),

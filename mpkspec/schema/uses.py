@@ -81,7 +81,10 @@ class Uses:
             self._name(node)
         elif key != "let" and node.get("op"):
             for setting, item in node.value.items():
-                (self._name if setting in ("op", "weight") else self._expression)(item)
+                if setting in ("op", "weight", "name", "sinks", "prefix"):
+                    self._name(item)
+                else:
+                    (self._steps if setting == "steps" else self._expression)(item)
         else:
             self._expression(node)
 

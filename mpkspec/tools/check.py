@@ -36,7 +36,7 @@ def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
     decode, *_ = [lowered.program(kind) for kind in step_kinds(H100.sms)]
     fused = Counter((op.name, op.core.name, tuple(map(_step, op.members))) for op in plan.ops)
     refused = Counter((_step(r.value), _step(r.reader), r.reason) for r in plan.graph.refusals)
-    unused = (value for value in lowered.graph.definitions if value not in used.definitions)
+    unused = (value for value in lowered.graph.definitions if value not in lowered.used.definitions)
     checkpoint = lowered.spec.checkpoint
     return {
         "spec": lowered.spec.name,

@@ -24,6 +24,7 @@ def _rising(numbers: Array) -> bool:
 def _check_manifest(manifest: Manifest) -> Checks:
     ops = manifest.ops
     yield all(op.main < len(op.members) for op in ops), "an op's main step is missing"
+    yield all(op.choices[0] < op.choices[1] for op in ops if op.choices), "an op has no expert"
     producers = [(n, r.producer) for n, op in enumerate(ops) for r in op.regions]
     yield all(p is None or p < n for n, p in producers), "an op reads from a later one"
     places = [place for op in ops for m in op.members for place in (m.place, *m.callers)]
@@ -87,6 +88,10 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
         "a step is too long",
     )
     yield steps.times.shape == (recorded, count, 4), "the records do not match the tasks"
+    if steps.experts.size:
+        choices = max((op.choices[1] for op in timeline.manifest.ops if op.choices), default=0)
+        fits = steps.experts.shape == (recorded, timeline.kind.rows, choices)
+        yield fits and _within(steps.experts, limits.EXPERTS), "the experts do not match the routes"
     began, ready, ended = (steps.times[..., column] for column in (BEGAN, READY, ENDED))
     ordered = (began <= ready).all() and (ready <= ended).all()
     yield _within(steps.times, _LATEST_NS) and ordered, "a task's times are out of order"

@@ -5,7 +5,7 @@ import json
 import math
 import zipfile
 import zlib
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any, TypeVar
@@ -60,7 +60,12 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
 
 
 def _read_group(archive: zipfile.ZipFile, number: int, group: type[Arrays]) -> Arrays:
-    return group(*(_read_array(archive, _member(number, group, f.name)) for f in fields(group)))
+    arrays = {}
+    for field in fields(group):
+        member = _member(number, group, field.name)
+        if field.default_factory is MISSING or member in archive.namelist():
+            arrays[field.name] = _read_array(archive, member)
+    return group(**arrays)
 
 
 def _read_manifest(archive: zipfile.ZipFile, path: Path) -> Manifest:

@@ -1,7 +1,7 @@
 """What a trace holds. docs/trace-format.md describes the file."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
@@ -68,6 +68,10 @@ class Weight(Part):
     shape: tuple[Positive, ...]
 
 
+def _visible(context: float, window: int | None) -> float:
+    return context if window is None else min(context, window - 1)
+
+
 class Op(Part):
     name: str
     core: str
@@ -81,6 +85,8 @@ class Op(Part):
     weights: tuple[Weight, ...]
     unit_bytes: Count  # that the loader streams for a unit
     unit_bytes_per_token: Count  # and more for each cached token
+    window: Positive | None = None  # of which it sees fewer than this
+    choices: tuple[Count, Count] | None = None  # the experts that it chooses or runs, as a range
 
     @property
     def place(self) -> Place:
@@ -92,12 +98,12 @@ class Op(Part):
         return self.name, self.place, self.members[self.main].callers
 
     def streamed_bytes(self, context: float) -> float:
-        return self.unit_bytes + self.unit_bytes_per_token * context
+        return self.unit_bytes + self.unit_bytes_per_token * _visible(context, self.window)
 
     def memory_bytes(self, context: float) -> float:
         """For a unit. Heads that share a cache stream the same bytes, which leave memory once."""
         sharers = max((r.share for r in self.regions if r.mode == "history"), default=1)
-        return self.unit_bytes + self.unit_bytes_per_token * context / sharers
+        return self.unit_bytes + (self.streamed_bytes(context) - self.unit_bytes) / sharers
 
 
 class Kind(Part):
@@ -145,6 +151,7 @@ class Manifest(Part):
     overrides: tuple[str, ...]
     floor_bytes: Count  # that a decode step must read
     floor_bytes_per_token: Count  # and more for each cached token
+    floor_bytes_in_window: dict[Positive, Count] = {}  # and for each that lies in such a window
     ops: Annotated[tuple[Op, ...], Field(min_length=1)]
     kinds: Annotated[tuple[Kind, ...], Field(min_length=1)]
     hang: Hang | None = None
@@ -170,6 +177,7 @@ class Manifest(Part):
 
     def floor_ns(self, context: float) -> float | None:
         size_bytes = self.floor_bytes + self.floor_bytes_per_token * context
+        size_bytes += sum(b * _visible(context, w) for w, b in self.floor_bytes_in_window.items())
         return size_bytes / self.bytes_a_second * 1e9 if self.bytes_a_second else None
 
     @property
@@ -188,6 +196,8 @@ class Steps:
     position: Array  # [steps], of each one's first row
     rows: Array  # [steps], that held a token
     times: Array  # [steps, tasks, 4], in ns
+    # [steps, the kind's rows, choices]; empty where there are no experts, or none were recorded
+    experts: Array = field(default_factory=lambda: np.zeros((0, 0, 0), np.int64))
 
     def __len__(self) -> int:
         return len(self.position)

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpkspec.ir.cost import floor_bytes, streamed_bytes
+from mpkspec.ir.cost import cached_token_bytes, floor_bytes, streamed_bytes
 from mpkspec.ir.gpu import Pacing
-from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.listing import Listing
 from mpkspec.ir.program import FusedOp, Program
 from mpkspec.ir.values import Array, Cache, Value
@@ -46,7 +45,7 @@ class RecordedKernel:
 class Recorder:
     def __init__(self, spec: Spec, kernels: Sequence[RecordedKernel], clock: Clock) -> None:
         self._spec, self._programs = spec, [kernel.program for kernel in kernels]
-        self._steps: dict[str, deque[tuple[int, int, Array]]] = {
+        self._steps: dict[str, deque[tuple[int, int, Array, Array]]] = {
             program.kind.name: deque(maxlen=steps_kept(program)) for program in self._programs
         }
         self.hang: parts.Hang | None = None
@@ -57,7 +56,7 @@ class Recorder:
             for access in op.core.accesses
             if access.mode == "write"
         }
-        weight_bytes = floor_bytes(plan.graph.source, 0)
+        token_bytes = cached_token_bytes(plan.graph.source)
         self._manifest = parts.Manifest(
             written_by=f"mpkspec {__version__}",
             measured_on=clock.measured_on,
@@ -67,8 +66,9 @@ class Recorder:
             spec=spec.name,
             sources=tuple(parts.SourceFile(name=s.name, text=s.text) for s in spec.sources),
             overrides=spec.overrides,
-            floor_bytes=int(weight_bytes),
-            floor_bytes_per_token=int(floor_bytes(plan.graph.source, 1) - weight_bytes),
+            floor_bytes=int(floor_bytes(plan.graph.source, 0)),
+            floor_bytes_per_token=token_bytes.get(None, 0),
+            floor_bytes_in_window={window: n for window, n in token_bytes.items() if window},
             ops=tuple(self._op(op, writers) for op in plan.ops),
             kinds=tuple(map(self._kind, kernels)),
         )
@@ -101,6 +101,7 @@ class Recorder:
         )
         tensors = (tensor for pack in op.core.packs for tensor in pack.tensors)
         unit_bytes = streamed_bytes(op.core, 0)
+        caches = (a.target for a in op.core.accesses if isinstance(a.target, Cache))
         return parts.Op(
             name=op.name,
             core=op.core.name,
@@ -113,8 +114,19 @@ class Recorder:
             regions=tuple(regions),
             weights=tuple(parts.Weight(name=t.name, shape=t.shape) for t in tensors),
             unit_bytes=unit_bytes,
-            unit_bytes_per_token=(streamed_bytes(op.core, PAGE_TOKENS) - unit_bytes) // PAGE_TOKENS,
+            unit_bytes_per_token=streamed_bytes(op.core, 1) - unit_bytes,
+            window=next((cache.window for cache in caches), None),
+            choices=self._choices(op),
         )
+
+    def _choices(self, op: FusedOp) -> tuple[int, int] | None:
+        starts, stream = self._programs[0].plan.choice_starts, op.core.stream(1)
+        if stream and stream.expert:
+            first = starts[stream.expert.value] + stream.expert.index
+            return first, first + 1
+        if op.core.choices:
+            return starts[op.members[-1]], starts[op.members[-1]] + op.core.choices
+        return None
 
     def _kind(self, kernel: RecordedKernel) -> parts.Kind:
         program, listing = kernel.program, kernel.listing
@@ -131,7 +143,8 @@ class Recorder:
         )
 
     def add(self, kind: str, steps: Steps) -> None:
-        self._steps[kind].extend(zip(steps.position, steps.rows, steps.times, strict=True))
+        experts = steps.experts if steps.experts.size else np.zeros((len(steps), 0, 0), np.int64)
+        self._steps[kind].extend(zip(steps.position, steps.rows, steps.times, experts, strict=True))
 
     @property
     def has_steps(self) -> bool:
@@ -143,9 +156,10 @@ class Recorder:
         manifest, timelines = self._manifest.model_copy(update={"hang": self.hang}), []
         for kind, program in zip(manifest.kinds, self._programs, strict=True):
             kept = self._steps[kind.name]
-            position, rows, times = (np.array([s[i] for s in kept], np.int64) for i in range(3))
+            columns = (np.array([step[i] for step in kept], np.int64) for i in range(4))
+            position, rows, times, experts = columns
             times = times.reshape(len(kept), len(program.tasks), 4)
             times[..., STAMPS] -= start_ns
-            steps = Steps(position, rows, times)
+            steps = Steps(position, rows, times, experts)
             timelines.append(Timeline(manifest, kind, program.tasks, program.events, steps))
         return Trace(manifest, tuple(timelines))

@@ -11,7 +11,7 @@ from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, Stream, gr
 from mpkspec.ir.expr import Attend, Expr, reads, unnamed
 from mpkspec.ir.expr_cuda import Line, TaskPrinter, float_literal
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
-from mpkspec.ir.values import Array, Value
+from mpkspec.ir.values import Array, Tensor, Value
 
 _MOST_MERGED_BYTES = 16_384
 
@@ -47,7 +47,11 @@ class Attention(Core):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return self.node.args
+        return self.node.query, self.node.key, self.node.value
+
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        return (self.node.sinks,) if self.node.sinks else ()
 
     def list_accesses(self) -> Iterator[Access]:
         for value in reads(self.node.query):
@@ -59,8 +63,9 @@ class Attention(Core):
         yield Access("write", self.output, self.head_dim)
 
     @cached_property
-    def _evaluators(self) -> tuple[Evaluator, Evaluator]:
-        return Evaluator(self.node.query), Evaluator(self.node.key, self.node.value)
+    def _evaluators(self) -> tuple[Evaluator, Evaluator, Evaluator]:
+        node = self.node
+        return Evaluator(node.query), Evaluator(node.key, node.value), Evaluator(node.score)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         group = self.group
@@ -74,21 +79,29 @@ class Attention(Core):
         dim, rows, cache = self.head_dim, len(memory.tokens), self.node.cache
         kv_first, kv_last = first // self.group, layout.ceil_div(last, self.group)
         kv_heads = kv_last - kv_first
-        (queries,) = self._evaluators[0](Window(memory, first * dim, last * dim))
-        fresh = np.array(self._evaluators[1](Window(memory, kv_first * dim, kv_last * dim)))
+        query, key_and_value, score = self._evaluators
+        (queries,) = query.by_row(Window(memory, first * dim, last * dim))
+        fresh = np.array(key_and_value.by_row(Window(memory, kv_first * dim, kv_last * dim)))
         fresh = fresh.reshape(2, rows, kv_heads, dim).swapaxes(1, 2)  # [2, KV heads, rows, dim]
-        past = memory.history(cache, kv_first * dim, kv_last * dim)
+        oldest = memory.position - int(cache.visible(memory.position))
+        past = memory.history(cache, kv_first * dim, kv_last * dim)[:, :, oldest:]
         # [KV heads, query heads of each x rows, dim]
         queries = (queries * self.node.scale).reshape(rows, -1, dim).swapaxes(0, 1)
         queries = queries.reshape(kv_heads, -1, dim)
-        recent: Array = queries @ fresh[0].swapaxes(1, 2)
+        scores = np.concatenate([queries @ keys.swapaxes(1, 2) for keys in (past[0], fresh[0])], 2)
+        (scores,) = score(Window(memory, 0, 0, {"score": scores}))
         if rows > 1:
-            seen = np.tile(np.tri(rows, dtype=bool), (queries.shape[1] // rows, 1))
-            recent = np.where(seen, recent, np.float32(-np.inf))
-        scores = np.concatenate([queries @ past[0].swapaxes(1, 2), recent], axis=2)
-        weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+            age = np.arange(rows)[:, None] - np.arange(-past.shape[2], rows)
+            seen = (age >= 0) & (age < (cache.window or np.inf))
+            seen = np.tile(seen, (queries.shape[1] // rows, 1))
+            scores = np.where(seen, scores, np.float32(-np.inf))
+        sinks: Array = np.array(-np.inf, np.float32)
+        if self.node.sinks:
+            sinks = memory.weight(self.node.sinks)[first:last].repeat(rows).reshape(kv_heads, -1, 1)
+        top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
+        weights = np.exp(scores - top)
         sums = weights[..., :-rows] @ past[1] + weights[..., -rows:] @ fresh[1]
-        sums /= weights.sum(axis=2, keepdims=True)
+        sums /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
         result = sums.reshape(-1, rows, dim).swapaxes(0, 1).reshape(rows, -1)
         memory.write(self.output, first * dim, result)
         if first % self.group == 0:
@@ -120,21 +133,28 @@ class Attention(Core):
         return layout.slab_bytes(self.node.cache) + queries + layout.WARPS * floats * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        node = self.node
         shape = {
             "head_dim": self.head_dim,
             "group": self.group,
+            "window": node.cache.window or 0,
+            "has_sinks": int(bool(node.sinks)),
             "tile_slabs": self._tile_slabs,
             "merge_dims": self._merge_dims(printer.rows),
             **packets_for(self._dims, self.head_dim, 32),
         }
         lines = []
-        for name, root in zip(("query", "key", "value"), self.node.args, strict=True):
-            head = f"auto {name} = [&](const auto& span)"
+        heads = (f"auto {name} = [&](const auto& span)" for name in ("query", "key", "value"))
+        for head, root in zip((*heads, "auto rate = [](float score)"), node.args, strict=True):
             lines += printer.function(head, [root], lambda texts: f"return {texts[0]};")
-        cache, scale = printer.slot(self.node.cache), float_literal(self.node.scale)
+        settings = (
+            f"worker.operand_bytes({printer.slot(node.cache)})",
+            float_literal(node.scale),
+            printer.vector(node.sinks) if node.sinks else "nullptr",
+        )
         lines += [
             Line(f"const auto output = {printer.activation(self.output)};"),
-            Line(f"const u64 cache_bytes = worker.operand_bytes({cache});"),
-            Line(f"attention<Shape>(worker, cache_bytes, {scale}, output, query, key, value);"),
+            Line(f"const AttentionSettings settings{{{', '.join(settings)}}};"),
+            Line("attention<Shape>(worker, settings, output, query, key, value, rate);"),
         ]
         return DeviceBody(shape, lines)

@@ -12,7 +12,7 @@ from mpkspec.ir import expr
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import Pack, ceil_div
-from mpkspec.ir.values import Array, Cache, Value
+from mpkspec.ir.values import Array, Cache, Tensor, Value
 
 # `history` reads what earlier steps appended to a cache.
 Mode = Literal["read", "write", "history", "append"]
@@ -52,6 +52,7 @@ class Stream:
     unit_bytes: int
     group: int
     chunk_bytes: int
+    expert: expr.Column | None = None  # which copy of a pack, known only once it has been chosen
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Core(ABC):
     def units(self) -> int: ...
 
     @abstractmethod
-    def list_accesses(self) -> Iterable[Access]: ...
+    def list_accesses(self) -> Iterable[Access]:
+        """All but those of values that `expressions` gather from."""
 
     @abstractmethod
     def run(self, memory: Memory, first: int, last: int) -> None:
@@ -85,6 +87,16 @@ class Core(ABC):
     def expressions(self) -> tuple[expr.Expr, ...]:
         return ()
 
+    @property
+    def vectors(self) -> tuple[Tensor, ...]:
+        """Those that the core reads itself, outside its expressions."""
+        return ()
+
+    @property
+    def choices(self) -> int:
+        """How many experts it chooses for each row."""
+        return 0
+
     def stream(self, rows: int) -> Stream | None:
         return None
 
@@ -94,12 +106,14 @@ class Core(ABC):
 
     @cached_property
     def accesses(self) -> tuple[Access, ...]:
-        return tuple(self.list_accesses())
+        gathered = (Access("read", value) for value in expr.gathers(*self.expressions))
+        return (*gathered, *self.list_accesses())
 
     @cached_property
     def packs(self) -> tuple[Pack, ...]:
         nodes = expr.walk(*self.expressions)
         packs = [Pack((n.tensor,)) for n in nodes if isinstance(n, expr.Vector | expr.Lookup)]
+        packs += [Pack((tensor,)) for tensor in self.vectors]
         if (stream := self.stream(1)) and isinstance(stream.source, Pack):
             packs.append(stream.source)
         return tuple(dict.fromkeys(packs))

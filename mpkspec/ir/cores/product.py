@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from mpkspec.ir import expr
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, Stream, groups_in
+from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, Stream
 from mpkspec.ir.expr import Binary, Dot, Expr, Mean, Named, Result, reads, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
 from mpkspec.ir.layout import BF16_BYTES, BLOCK_ROWS, WARPS, WORKERS, Pack, ceil_div
-from mpkspec.ir.values import Value
+from mpkspec.ir.values import Array, Tensor, Value
 
 _MOST_PANES = 2
 _MOST_STAGED_BYTES = 32_768
@@ -23,14 +25,14 @@ def _is_mean(node: Expr) -> bool:
 
 
 def _split_scale(node: Expr) -> tuple[Expr | None, Expr | None]:
-    """Splits `node` into a factor free of means, and one that is the same in every column.
+    """Splits off a factor that is made of means, and so is the same in every column.
 
-    The second can wait until after the product, so a norm costs no pass of its own over the row.
+    It can wait until after the product, so a norm costs no pass of its own over the row.
     """
     outside = walk(node, stop=_is_mean)
     if not any(map(_is_mean, outside)):
         return node, None
-    if all(part.args or not part.size for part in outside):
+    if not any(map(expr.is_load, outside)):
         return None, node
     if isinstance(node, Named):
         operand, scale = _split_scale(node.arg)
@@ -39,7 +41,14 @@ def _split_scale(node: Expr) -> tuple[Expr | None, Expr | None]:
         sides = zip(_split_scale(node.left), _split_scale(node.right), strict=True)
         operand, scale = (a * b if a and b else a or b for a, b in sides)
         return operand, scale
-    raise Mismatch("a product can take a norm only as a factor of its whole input")
+    return node, None
+
+
+def _nesting_of_means(*roots: Expr) -> int:
+    depths: dict[Expr, int] = {}
+    for node in walk(*roots):
+        depths[node] = _is_mean(node) + max(map(depths.__getitem__, node.args), default=0)
+    return max(depths.values())
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +57,7 @@ class Product(Core):
 
     output: Value
     pack: Pack
+    expert: expr.Column | None  # which copy of the pack
     operand: Expr  # over the depth
     terms: tuple[Expr, ...]  # over the depth; their means are the Results `mean[i]`
     epilogue: Expr  # over the output's columns; each pane's product is a Result `dot[i]`
@@ -60,20 +70,21 @@ class Product(Core):
             raise Mismatch("a product reads every column of its input, which many SMs produce")
         if any(expr.group_of(node) for node in outside):
             raise Mismatch("it works on groups of columns, which a product spreads over SMs")
-        if len(dots) > _MOST_PANES or any(dot.arg is not dots[0].arg for dot in dots):
+        if len(dots) > _MOST_PANES or any(dot.args != dots[0].args for dot in dots):
             raise Mismatch(f"a task holds at most {_MOST_PANES} products, of the same input")
         source = dots[0].arg
         operand, scale = _split_scale(source)
-        means = [node for node in walk(source) if isinstance(node, Mean)]
+        grouped = (node for node in walk(source) if expr.group_of(node))
+        if not operand or any(not isinstance(n, Mean) or n.group != source.size for n in grouped):
+            raise Mismatch("a product takes only elementwise work and norms of its whole input")
+        means = [n for n in walk(scale, stop=_is_mean) if isinstance(n, Mean)] if scale else []
         terms = tuple(mean.arg for mean in means)
-        if not operand or groups_in(operand, *terms) or any(m.group != source.size for m in means):
-            raise Mismatch("a product takes only elementwise work and one norm of its whole input")
         results: dict[Expr, Expr] = {dot: Result(f"dot[{i}]") for i, dot in enumerate(dots)}
         if scale:
             scale = expr.substitute(scale, {m: Result(f"mean[{i}]") for i, m in enumerate(means)})
             results = {dot: result * scale for dot, result in results.items()}
         pack = Pack(tuple(dot.tensor for dot in dots))
-        return cls(output, pack, operand, terms, expr.substitute(root, results))
+        return cls(output, pack, dots[0].expert, operand, terms, expr.substitute(root, results))
 
     @property
     def units(self) -> int:
@@ -85,7 +96,7 @@ class Product(Core):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.operand, *self.terms, self.epilogue)
+        return (self.operand, *self.terms, self.epilogue, *([self.expert] if self.expert else []))
 
     @property
     def _takes_plain_input(self) -> bool:
@@ -107,11 +118,22 @@ class Product(Core):
         before, after = self._evaluators
         start = first * self.pack.block_columns
         end = min(last * self.pack.block_columns, self.output.size)
-        operand, *means = before(Window(memory, 0, self.depth))
+        operand, *means = before.by_row(Window(memory, 0, self.depth))
         results = {f"mean[{i}]": mean for i, mean in enumerate(means)}
         for i, tensor in enumerate(self.pack.tensors):
-            results[f"dot[{i}]"] = (memory.weight(tensor)[start:end] @ operand.T).T
+            results[f"dot[{i}]"] = self._multiply(memory, tensor, slice(start, end), operand)
         memory.write(self.output, start, after(Window(memory, start, end, results))[0])
+
+    def _multiply(self, memory: Memory, tensor: Tensor, columns: slice, operand: Array) -> Array:
+        matrix = memory.weight(tensor)
+        if not self.expert:
+            return np.asarray(matrix[columns] @ operand.T).T
+        experts = memory.read(self.expert.value, self.expert.index, self.expert.index + 1)[:, 0]
+        product = np.empty((len(operand), columns.stop - columns.start), np.float32)
+        for expert in set(experts.tolist()):
+            rows = experts == expert
+            product[rows] = (matrix[int(expert), columns] @ operand[rows].T).T
+        return product
 
     def _panel(self, rows: int) -> int:
         return min(self.pack.padded_depth, _MOST_STAGED_BYTES // BF16_BYTES // rows)
@@ -121,24 +143,27 @@ class Product(Core):
 
     def stream(self, rows: int) -> Stream:
         panel_bytes = BLOCK_ROWS * self._panel(rows) * BF16_BYTES
-        return Stream(self.pack, self.pack.block_bytes, self._group(rows), panel_bytes)
+        return Stream(self.pack, self.pack.block_bytes, self._group(rows), panel_bytes, self.expert)
 
     def scratch_bytes(self, rows: int) -> int:
         staged = rows * (self._panel(rows) + 8) * BF16_BYTES
         partial = 2 * WARPS * rows * self._group(rows) * BLOCK_ROWS * 4
-        return staged + partial + max(1, len(self.terms)) * WARPS * 4
+        return staged + partial + (max(1, len(self.terms)) + 1) * WARPS * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         rows, inputs = printer.rows, (self.operand, *self.terms)
-        loads = sum(1 for node in walk(*inputs) if node.size and not node.args)
+        loads = sum(map(expr.is_load, walk(*inputs)))
         packet = 8 if self._takes_plain_input else 4
         needed = ceil_div(self._panel(rows), WORKERS // rows * packet)
         passes = ceil_div(needed, max(1, _INPUT_REGISTERS // (packet * loads)))
+        is_held_whole = passes == 1 and self._panel(rows) == self.pack.padded_depth
         shape = {
             "columns": self.output.size,
             "depth": self.depth,
             "panes": len(self.pack.tensors),
             "means": len(self.terms),
+            "inner_means": sum(map(_is_mean, walk(*inputs))),
+            "sweeps": 0 if is_held_whole else _nesting_of_means(*inputs),
             "group": self._group(rows),
             "panel": self._panel(rows),
             "packet": packet,
@@ -156,4 +181,7 @@ class Product(Core):
             core="const auto result = multiply();",
             origin=self.output.origin,
         )
-        return DeviceBody(shape, [*before, *after, Line("product<Shape>(worker, input, output);")])
+        call = "product<Shape>(worker, input, output);"
+        if self.expert:
+            call = f"expert_product<Shape>(worker, input, output, {printer.column(self.expert)});"
+        return DeviceBody(shape, [*before, *after, Line(call)])

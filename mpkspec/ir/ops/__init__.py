@@ -4,13 +4,21 @@ from mpkspec.ir.ops.attention import Attention
 from mpkspec.ir.ops.base import Op
 from mpkspec.ir.ops.embed import Embed
 from mpkspec.ir.ops.linear import Linear
-from mpkspec.ir.ops.rms_norm import RmsNorm
+from mpkspec.ir.ops.norms import LayerNorm, RmsNorm
 from mpkspec.ir.ops.rope import Rope
+from mpkspec.ir.ops.route import Route
+from mpkspec.ir.ops.split import Split
+from mpkspec.ir.ops.weight import Weight
 
+# `experts` is written like an op, but holds steps: see schema/steps.py.
 OPS: dict[str, type[Op]] = {
     "embed": Embed,
     "rms_norm": RmsNorm,
+    "layer_norm": LayerNorm,
     "linear": Linear,
+    "split": Split,
+    "weight": Weight,
     "rope": Rope,
     "attention": Attention,
+    "route": Route,
 }

@@ -1,6 +1,7 @@
 """What every op is made of."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
@@ -13,11 +14,14 @@ from mpkspec.schema.evaluate import Symbolic
 from mpkspec.schema.validation import describe
 
 
-class Tokens(Symbolic):
-    """The model's input: a token id for each row."""
+@dataclass(frozen=True)
+class Indices(Symbolic):
+    """The model's inputs: for each row a token id, or its place in the sequence."""
+
+    are_positions: bool
 
     def __str__(self) -> str:
-        return "the token ids"
+        return "the positions" if self.are_positions else "the token ids"
 
 
 def _operand(given: Any) -> Expr:
@@ -49,20 +53,37 @@ class OpError(Exception):
 class Builder(Protocol):
     """Gives an op what lives outside its expression. Names are relative to the step's prefix."""
 
-    def tensor(self, name: str, shape: tuple[int, ...], role: Role) -> Tensor: ...
+    @property
+    def trained_context(self) -> int: ...
 
-    def constant(self, name: str, data: Array) -> Tensor: ...
+    @property
+    def context(self) -> int:
+        """The limit of this run. An op that goes by it says so with `note`."""
 
-    def cache(self, heads: int, head_dim: int) -> Cache: ...
+    def note(self, text: str) -> None: ...
+
+    def tensor(self, name: str, shape: tuple[int, ...], role: Role) -> Tensor:
+        """One that is the same for every expert."""
+
+    def vector(self, name: str, length: int, role: Role, width: int) -> Expr: ...
+
+    def product(self, name: str, x: Expr, size: int, transposed: bool) -> Expr: ...
+
+    def constant(self, name: str, data: Array, width: int) -> Expr: ...
+
+    def cache(self, heads: int, head_dim: int, window: int | None) -> Cache: ...
 
 
 class Op(Section, ABC):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     names: ClassVar[tuple[str, ...]] = ("weight",)  # settings that are text, not expressions
+    bound: ClassVar[dict[str, Expr]] = {}  # settings that are expressions of their own name
+    fits_in_expert: ClassVar[bool] = True
 
     @abstractmethod
-    def build(self, builder: Builder) -> Expr: ...
+    def build(self, builder: Builder) -> Expr | list[Expr]:
+        """A list holds one for each name that the step assigns."""
 
 
 def count_groups(operand: Expr, operand_key: str, group: int, group_key: str) -> int:

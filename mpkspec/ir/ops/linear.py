@@ -1,6 +1,6 @@
 from pydantic import Field
 
-from mpkspec.ir.expr import Dot, Expr, Vector
+from mpkspec.ir.expr import Expr
 from mpkspec.ir.ops.base import Builder, Op, Operand, Size
 
 
@@ -11,12 +11,10 @@ class Linear(Op):
     weight: str = Field(description="The matrix's name in the checkpoint, without `.weight`.")
     size: Size = Field(description="The columns of the result.")
     bias: bool = Field(False, description="Whether to add the tensor `<weight>.bias`.")
+    transposed: bool = Field(False, description="The stored matrix is [columns of `in`, size].")
 
     def build(self, builder: Builder) -> Expr:
-        matrix = builder.tensor(f"{self.weight}.weight", (self.size, self.x.size), "matrix")
-        product = Dot(matrix, self.x)
+        product = builder.product(f"{self.weight}.weight", self.x, self.size, self.transposed)
         if not self.bias:
             return product
-        return product + Vector(
-            builder.tensor(f"{self.weight}.bias", (self.size,), "bias"), self.size
-        )
+        return product + builder.vector(f"{self.weight}.bias", self.size, "bias", self.size)

@@ -1,0 +1,63 @@
+// Chooses each row's experts, and weighs them. A warp takes a row.
+#pragma once
+#include "best.cuh"
+#include "span.cuh"
+
+template <int N>
+struct RouterInput {
+  Values<N> scores, ranks;
+};
+
+template <int N>
+INLINE RouterInput<N> router_input(const Values<N>& scores, const Values<N>& ranks) { return {scores, ranks}; }
+
+template <class Scores>
+INLINE Values<Scores::N> softmax_of(const Scores& span, Values<Scores::N> scores) {
+  Best best;
+#pragma unroll
+  for (int i = 0; i < Scores::N; i++)
+    if (span.holds(i)) best.offer(scores.at[i], 0);
+  scores = fn::exp(scores - best.of_warp().logit());
+  return scores * (1.0f / warp_sum(span.thread_sum(scores)));
+}
+
+// Writes the experts, best first, and then their weights. Whatever a row holds, even NaN, its experts are real
+// and differ, since loaders take them for addresses.
+//
+// Shape gives experts, top, softmax and normalize, and the packets of scores that a lane holds.
+template <class Shape, class Input, class Output>
+INLINE void router(Worker& worker, Input input, Output output, u32 first_choice) {
+  using Scores = Span<32, 1, Shape::packets>;
+  static_assert(ROWS <= WARPS && Shape::top <= 32 && Scores::N <= 32);
+  if (const int row = uniform(warp_id()), lane = lane_id(); row < ROWS) {
+    const Scores span{row, 0, Shape::experts};
+    const auto given = input(span);
+    const auto weights = Shape::softmax ? softmax_of(span, given.scores) : given.scores;
+    u32 taken = 0, expert = 0;  // a bit for each of this lane's scores; lane i keeps slot i
+    float weight = 0.0f;
+#pragma unroll 1
+    for (int slot = 0; slot < Shape::top; slot++) {
+      Best best;
+#pragma unroll
+      for (int i = 0; i < Scores::N; i++)
+        if (span.holds(i) && !(taken >> i & 1)) best.offer(given.ranks.at[i], span.offset(i));
+      const u32 chosen = best.of_warp().token;
+      float found = 0.0f;
+#pragma unroll
+      for (int i = 0; i < Scores::N; i++)
+        if (span.offset(i) == chosen) found = weights.at[i], taken |= 1u << i;
+      found = __shfl_sync(ALL_LANES, found, chosen % 32);
+      if (lane == slot) expert = chosen, weight = found;
+    }
+    if (Shape::normalize) weight /= warp_sum(weight);
+    if (lane < Shape::top) {
+      const Launch& launch = worker.launch;
+      output[row][lane] = expert, output[row][Shape::top + lane] = weight;
+      if (launch.choice_steps) {
+        const u64 slot = (launch.steps_before + worker.step) % launch.choice_steps;
+        launch.choices[(slot * ROWS + row) * CHOICES + first_choice + lane] = expert;
+      }
+    }
+  }
+  worker.publish();
+}
