@@ -88,7 +88,7 @@ def test_every_misfit_is_listed(folder):
     edit_tensors(folder, spoil)
     with pytest.raises(InputError) as raised:
         logits_of(folder)
-    for part in ("is I8", "[300, 48]", "did you mean `model.nrom.weight`", "no step uses"):
+    for part in ("is I8", "[300, 48]", "nearest are `model.nrom.weight`", "no step uses"):
         assert part in str(raised.value)
 
 

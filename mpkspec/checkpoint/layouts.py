@@ -1,0 +1,97 @@
+"""Applies a spec's `weights:` rules, so that a checkpoint's tensors have the steps' names."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpkspec.checkpoint.mxfp4 import dequantised
+from mpkspec.checkpoint.tensor_files import Entry, entries_of
+from mpkspec.errors import InputError
+from mpkspec.ir.values import Array
+from mpkspec.schema.document import WeightRules
+
+_ANYWHERE, _EXPERT = "*.", "$expert"
+
+
+@dataclass(frozen=True)
+class _Part(Entry):
+    """A run of another entry's rows."""
+
+    whole: Entry
+    start: int
+
+    def rows(self, first: int, last: int) -> Array:
+        return self.whole.rows(self.start + first, self.start + last)
+
+    def item(self, index: int) -> Entry:
+        return self.whole.item(self.start + index)
+
+
+def _replace_parts(name: str, old: str, new: str) -> str:
+    if old not in name:
+        return name
+    left, run = name.split("."), old.split(".")
+    done = []
+    while left:
+        matches = left[: len(run)] == run
+        done.append(new if matches else left[0])
+        del left[: len(run) if matches else 1]
+    return ".".join(filter(None, done))
+
+
+def renamed(name: str, rules: Mapping[str, str]) -> str:
+    """By the first rule that matches the start, and then by every `*.` rule in turn."""
+    for old, new in rules.items():
+        if not old or name == old or name.startswith(f"{old}."):
+            name = ".".join(filter(None, (new, name[len(old) :].removeprefix("."))))
+            break
+    for old, new in rules.items():
+        if old.startswith(_ANYWHERE):
+            name = _replace_parts(name, old.removeprefix(_ANYWHERE), new)
+    return name
+
+
+def is_ignored(name: str, rules: WeightRules) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in rules.ignore)
+
+
+def _unstacked(name: str, stack: Entry, rules: WeightRules) -> Iterator[tuple[str, Entry]]:
+    end = next((end for end in rules.unstack if f".{name}".endswith(f".{end}")), None)
+    if end is None or is_ignored(name, rules):
+        yield name, stack
+        return
+    parts = rules.unstack[end]
+    if not parts or not all(_EXPERT in part for part in parts):
+        raise InputError(f"`weights: unstack` must give `{end}` names that each hold `{_EXPERT}`")
+    if len(stack.shape) < 2 or 0 in stack.shape or stack.shape[1] % len(parts):
+        raise InputError(
+            f"`{stack.source}` is {list(stack.shape)}, but `weights: unstack` needs "
+            f"[experts, rows, ...] with rows that make {len(parts)} equal part(s)"
+        )
+    shape = (stack.shape[1] // len(parts), *stack.shape[2:])
+    for expert in range(stack.shape[0]):
+        whole = stack.item(expert)
+        for index, part in enumerate(parts):
+            entry = _Part(stack.source, shape, stack.dtype, whole, index * shape[0])
+            yield name.removesuffix(end) + part.replace(_EXPERT, str(expert)), entry
+
+
+def offered_entries(paths: Sequence[Path], rules: WeightRules) -> dict[str, Entry]:
+    """By the names that steps use."""
+
+    def add(entries: dict[str, Entry], name: str, entry: Entry) -> None:
+        if (other := entries.setdefault(name, entry)) is not entry:
+            same = other.source == entry.source == name
+            sources = "" if same else f", as `{other.source}` and as `{entry.source}`"
+            raise InputError(f"{paths[0].parent} holds the tensor `{name}` twice{sources}")
+
+    stored: dict[str, Entry] = {}
+    for path in paths:
+        for entry in entries_of(path):
+            add(stored, entry.source, entry)
+    offered: dict[str, Entry] = {}
+    for stored_name, whole in dequantised(stored).items():
+        for name, entry in _unstacked(renamed(stored_name, rules.rename), whole, rules):
+            add(offered, name, entry)
+    return offered

@@ -1,0 +1,61 @@
+"""Says how the tensors that a checkpoint offers differ from those that a spec needs."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from mpkspec.checkpoint.layouts import is_ignored
+from mpkspec.checkpoint.nearest import NearestNames, pattern_of
+from mpkspec.checkpoint.tensor_files import FLOATS, Entry
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.values import Tensor
+from mpkspec.schema.document import WeightRules
+
+_KINDS_SHOWN = 8
+
+
+def _missing(tensor: Tensor, nearest: NearestNames, unused: Collection[str]) -> str:
+    names = [f"`{name}`{' (unused)' * (name in unused)}" for name in nearest.to(tensor.name)]
+    hint = f"the nearest are {', '.join(names)}" if names else "no name there is like it"
+    return f"`{tensor.name}` ({tensor.origin}) is missing; {hint}"
+
+
+def _unfit(tensor: Tensor, entry: Entry) -> str:
+    name = f"`{tensor.name}`" + f" (from `{entry.source}`)" * (entry.source != tensor.name)
+    if entry.dtype not in FLOATS:
+        return f"{name} is {entry.dtype}, not bfloat16, float16 or float32"
+    message = f"{name} is {list(entry.shape)}, but {tensor.origin} needs {list(tensor.shape)}"
+    if tensor.role == "matrix" and entry.shape == tensor.shape[::-1]:
+        message += "; it would fit if that step's `transposed` were switched"
+    return message
+
+
+def misfits(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:
+    """Lines for the user. A mistake that every layer or expert repeats is given once."""
+    unused = {
+        name: entry
+        for name, entry in entries.items()
+        if name not in graph.tensors and name not in graph.ties and not is_ignored(name, rules)
+    }
+    alike: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name, tensor in graph.tensors.items():
+        entry = entries.get(name)
+        if entry is None or entry.dtype not in FLOATS or entry.shape != tensor.shape:
+            alike[pattern_of(name), entry is None].append(name)
+    spare: dict[str, list[str]] = defaultdict(list)
+    for name in unused:
+        spare[pattern_of(name)].append(name)
+    if not (kinds := [*alike.values(), *spare.values()]):
+        return []
+    nearest = NearestNames(entries, unused)
+    lines = []
+    for name, *others in kinds[:_KINDS_SHOWN]:
+        if name in unused:
+            line = f"no step uses `{name}`; if so, list it under `weights: ignore`"
+        elif name in entries:
+            line = _unfit(graph.tensors[name], entries[name])
+        else:
+            line = _missing(graph.tensors[name], nearest, unused)
+        lines.append(f"{line} (and {len(others):,} more like it)" if others else line)
+    if more := sum(map(len, kinds[_KINDS_SHOWN:])):
+        lines.append(f"and {more:,} more")
+    return lines
