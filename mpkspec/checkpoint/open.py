@@ -14,11 +14,13 @@ from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.text import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
-from mpkspec.files import read_text
+from mpkspec.files import holds, read_text
 from mpkspec.ir.graph import Graph
-from mpkspec.schema.hf_config import disagreements, foreign_type
+from mpkspec.schema.disagreements import disagreements
+from mpkspec.schema.hf_config import foreign_type, text_config
 from mpkspec.schema.spec import Spec
 
+_TOKENIZER = "tokenizer.json"
 _TOKENIZER_BYTES = 200_000_000
 
 log = logging.getLogger("mpkspec")
@@ -58,6 +60,24 @@ def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: G
         raise InputError(f"{foreign_type(spec, config)}{error}") from None
 
 
+def _codec(checkpoint: Repository, named: Path | str | None) -> Codec:
+    """The tokenizer that the spec names, which must exist, or else the checkpoint's, if any."""
+    if named is None:
+        repository, path = checkpoint, checkpoint.find_optional(_TOKENIZER)
+    else:
+        if isinstance(named, Path) and named.name == _TOKENIZER:
+            named = named.parent
+        if isinstance(named, Path) and not holds(named.is_dir):
+            raise InputError(f"the spec's `tokenizer`, {named}, is not a folder")
+        repository = open_repository(named)
+        if not (path := repository.find(_TOKENIZER)):
+            raise InputError(f"the spec's `tokenizer`, {named}, has no {_TOKENIZER}")
+    if path is None:
+        return NoTokenizer(repository.name)
+    refuse_lfs_pointer(path)
+    return CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
+
+
 def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> Checkpoint:
     """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own."""
     reference = spec.checkpoint if reference is None else reference
@@ -65,15 +85,13 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
         return _random("random", graph, "the spec names no checkpoint: ")
     if isinstance(reference, str) and reference.partition(":")[0] == "random":
         return _random(reference, graph, "")
-    repository = open_repository(reference)
+    repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
     config = repository.json("config.json")
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
-    codec: Codec = NoTokenizer(repository.name)
-    if path := repository.find_optional("tokenizer.json"):
-        refuse_lfs_pointer(path)
-        codec = CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
-    stops = {*_end_tokens(config), *_end_tokens(repository.json("generation_config.json"))}
+    codec = _codec(repository, spec.tokenizer)
+    listings = (config, text_config(config), repository.json("generation_config.json"))
+    stops = {token for settings in listings for token in _end_tokens(settings)}
     known = frozenset(t for t in (*stops, *codec.stop_tokens) if 0 <= t < graph.vocabulary)
     return Checkpoint(
         repository.name, partial(_stored, repository, config, spec, graph), codec, known

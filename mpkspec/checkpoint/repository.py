@@ -84,17 +84,22 @@ class Folder(Repository):
 class Hub(Repository):
     """Downloads each file when it is first asked for, all from the commit of the first."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         super().__init__(name)
+        self._revision = revision
         self._commit: str | None = None
         self._answered = False  # the Hub has, as against the cache
+
+    @property
+    def _pinned(self) -> str | None:
+        return self._commit or self._revision
 
     def find(self, filename: str) -> Path | None:
         from huggingface_hub import try_to_load_from_cache  # slow to import
 
         cached = None
         with suppress(OSError, ValueError):  # the download says what is wrong
-            cached = try_to_load_from_cache(self.name, filename, revision=self._commit)
+            cached = try_to_load_from_cache(self.name, filename, revision=self._pinned)
         # Anything but a path or None marks a file that the commit is known to lack.
         if self._commit and cached is not None and not isinstance(cached, str):
             return None
@@ -123,12 +128,14 @@ class Hub(Repository):
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self._commit))
+            return Path(hf_hub_download(self.name, filename, revision=self._pinned))
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name} is gated: accept its licence at https://huggingface.co/{self.name} "
                 "and run `hf auth login`, or try `--weights random`"
             ) from None
+        except errors.RevisionNotFoundError:
+            raise InputError(f"{self.name} has no branch, tag or commit `{self._pinned}`") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise InputError(
                 f"{self.name} is not a folder, and the Hub has no such model or keeps it private; "
@@ -161,7 +168,8 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
-def open_repository(reference: str | Path) -> Repository:
+def open_repository(reference: str | Path, revision: str | None = None) -> Repository:
+    """`revision` is that of a Hub id."""
     path = expand_home(reference)
     could_be_hub_id = isinstance(reference, str) and re.fullmatch(
         r"\w[\w.-]*(/[\w.-]+)?", reference
@@ -175,4 +183,4 @@ def open_repository(reference: str | Path) -> Repository:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if not could_be_hub_id:
         raise InputError(f"there is no folder `{reference}` to read weights from")
-    return Hub(str(reference))
+    return Hub(str(reference), revision)

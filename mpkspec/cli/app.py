@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mpkspec.cli import bench, debug, inspect_spec, run
+from mpkspec.cli import bench, debug, import_spec, inspect_spec, run
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import MpkspecError
 from mpkspec.version import __version__
@@ -24,6 +24,7 @@ for command in (
     *(debug.graph, bench.bench, inspect_spec.schema),
 ):
     app.command()(command)
+app.command("import")(import_spec.import_)
 
 
 def _show_version(wanted: bool) -> None:

@@ -28,11 +28,12 @@ def bench(
     overrides: common.SetOption = None,
 ) -> None:
     """Times a token, beside the floor that memory bandwidth sets."""
+    from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.runtime.model import load_lowered
     from mpkspec.tools import bench as tool
 
-    lowered = lower(spec, overrides or ())
+    lowered = lower(resolve_spec(spec), overrides or ())
     bandwidth = tool.measure_bandwidth(device)
     with load_lowered(lowered, weights, bandwidth.device, prompt_tokens + new_tokens, sms) as model:
         runs = tool.time_runs(model, tool.random_prompt(lowered, prompt_tokens), new_tokens)

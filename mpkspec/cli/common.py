@@ -18,7 +18,10 @@ class DeviceChoice(StrEnum):
 
 
 SpecArgument = Annotated[
-    str, typer.Argument(metavar="SPEC", help="A YAML file, or the name of a shipped spec.")
+    str,
+    typer.Argument(
+        metavar="SPEC", help="A YAML file, a shipped spec's name, a checkpoint folder or a Hub id."
+    ),
 ]
 SetOption = Annotated[
     list[str] | None,

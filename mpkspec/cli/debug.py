@@ -153,6 +153,7 @@ def simulate(
     overrides: common.SetOption = None,
 ) -> None:
     """Predicts a decode step's timeline, with no GPU or weights."""
+    from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.tools.report import headline
     from mpkspec.tools.what_if import simulate_spec
@@ -162,7 +163,9 @@ def simulate(
 
     check_writable(output, spec, gpu)
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
-    trace = simulate_spec(lower(spec, overrides or ()), load_profile(gpu), context, changes)
+    trace = simulate_spec(
+        lower(resolve_spec(spec), overrides or ()), load_profile(gpu), context, changes
+    )
     save_trace(trace, output)
     show(trace.manifest.title)
     show(headline(Totals(trace.timelines[0])))

@@ -19,10 +19,11 @@ def check(
     overrides: common.SetOption = None,
 ) -> None:
     """Validates a spec, and says what fused and what did not."""
+    from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.tools import check as tool
 
-    facts = tool.check(lower(spec, overrides or ()), resolved)
+    facts = tool.check(lower(resolve_spec(spec), overrides or ()), resolved)
     if as_json:
         show_json(facts)
     else:
@@ -36,10 +37,11 @@ def emit(
     overrides: common.SetOption = None,
 ) -> None:
     """Writes the CUDA source, the cubins and the task graphs."""
+    from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.tools.emit_files import emit_files
 
-    for kernel in emit_files(lower(spec, overrides or ()), output, sms or H100.sms):
+    for kernel in emit_files(lower(resolve_spec(spec), overrides or ()), output, sms or H100.sms):
         program, cubin = kernel.program, kernel.cubin
         show(
             f"{output / program.kind.name}.cubin: {len(program.tasks):,} tasks, "

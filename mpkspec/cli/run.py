@@ -104,6 +104,7 @@ def run(
     overrides: common.SetOption = None,
 ) -> None:
     """Generates text, greedily."""
+    from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.runtime.model import load_lowered
 
@@ -113,7 +114,7 @@ def run(
     with (
         _viewed(trace) if view else nullcontext(trace) as trace_path,
         load_lowered(
-            lower(spec, overrides),
+            lower(resolve_spec(spec), overrides),
             weights,
             device,
             max_context,

@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, Self, overload
 
+from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
 from mpkspec.checkpoint.text import TextStream
 from mpkspec.errors import InputError, RunError
@@ -199,13 +200,14 @@ def load(
     sms: int | None = None,
     deadline_s: float = limits.DEADLINE_S,
 ) -> Model:
-    """Compiles a spec, given as a path or a shipped name, and loads its weights.
+    """Compiles a spec and loads its weights.
 
+    `spec` is a path, a shipped name, or a checkpoint folder or Hub id, whose config is imported.
     `weights` is a folder, a Hub id, `random` or `random:SEED`; the default is the spec's
     `checkpoint`. `device` is `auto`, `cuda` or `cpu`. `overrides` maps params to values, or is
     `NAME=VALUE` texts. `sms` limits the SMs used, and `deadline_s` any one wait inside the kernel.
     """
-    lowered = lower(Path(spec) if isinstance(spec, PathLike) else spec, overrides)
+    lowered = lower(resolve_spec(Path(spec) if isinstance(spec, PathLike) else spec), overrides)
     return load_lowered(lowered, weights, device, max_context, sms, deadline_s)
 
 

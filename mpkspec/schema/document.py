@@ -42,13 +42,36 @@ class UseStep(Scoped):
 class ConfigRules(Section):
     """How a Hugging Face config.json gives this family's params."""
 
+    wrappers: list[str] = Field(
+        [], description="The model_types of multimodal configs whose `text_config` this reads."
+    )
     aliases: dict[str, str] = Field(
-        {}, description="A config key, and the param (dotted, for a part of one) that it sets."
+        {},
+        description="A config key, and the param (dotted, for a part of one) that it sets. They "
+        "apply in order.",
+    )
+    values: dict[str, dict[str, str]] = Field(
+        {}, description="A param, and other spellings of its values with what each stands for."
+    )
+    replace: dict[str, dict[str, Any]] = Field(
+        {},
+        description="A mapping param that a config replaces whole, and the keys that then fill its "
+        "gaps.",
+    )
+    switches: dict[str, str] = Field(
+        {}, description="A param, and the one that must be true for it to have any effect."
+    )
+    per_layer: dict[str, str] = Field(
+        {},
+        description="A param that is null or has an entry for each layer, and the expression of "
+        "`layer` that null stands for.",
     )
     require: dict[str, Any] = Field(
         {}, description="A config key, and the value or list of values that this family supports."
     )
-    ignore: list[str] = Field([], description="Config keys that do not change the computation.")
+    ignore: list[str] = Field(
+        [], description="Config keys, or patterns with `*`, that do not change the computation."
+    )
 
 
 class WeightRules(Section):
@@ -80,6 +103,12 @@ class Document(Section):
     model_type: str | None = Field(None, description="The `model_type` of matching config files.")
     checkpoint: str | None = Field(
         None, description="The default weights: a Hub id, a folder from this file, or `random`."
+    )
+    revision: str | None = Field(
+        None, min_length=1, description="The branch, tag or commit of a `checkpoint` on the Hub."
+    )
+    tokenizer: str | None = Field(
+        None, description="A Hub id, or a folder from this file, to take the tokenizer from."
     )
     params: dict[str, Any] = Field(
         {}, description="Named constants: each a literal, or `{default: EXPRESSION}`."

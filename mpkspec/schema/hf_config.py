@@ -1,127 +1,233 @@
 """Reads a Hugging Face config.json through a family's `config:` rules."""
 
-import copy
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.schema.diagnostics import SpecError
+from mpkspec.schema import config_keys
+from mpkspec.schema.diagnostics import Report, SpecError
 from mpkspec.schema.evaluate import Scope
-from mpkspec.schema.params import default_of, literal
-from mpkspec.schema.spec import CONTEXT_PARAM, Spec
+from mpkspec.schema.params import default_of, literal, resolve_params
+from mpkspec.schema.source import Span
+from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
+from mpkspec.schema.yaml_tree import BROKEN, Node, number_in
+
+Settings = dict[str, Any]
 
 
-def _merged(old: Any, new: Any) -> Any:
-    """Mappings merge key by key, and null changes nothing."""
-    if not isinstance(new, dict):
-        return old if new is None else new
-    old = old if isinstance(old, dict) else {}
-    return old | {key: _merged(old.get(key), v) for key, v in new.items() if v is not None}
+@dataclass(frozen=True)
+class Reading:
+    given: Settings  # the params that the config sets
+    values: Settings  # all params, with the family's defaults for the rest
+    unknown: Settings  # keys that no rule accounts for, and that are not null
+    notices: list[str]
 
 
-def _nested(dotted: str, value: Any) -> Any:
-    for part in reversed(dotted.split(".")):
-        value = {part: value}
-    return value
+def text_config(config: Mapping[str, Any]) -> Settings:
+    """The settings of the language model, which a multimodal checkpoint nests."""
+    if not isinstance(inner := config.get(config_keys.NESTED), dict):
+        return dict(config)
+    return inner | {k: config[k] for k in config_keys.FROM_WRAPPER if config.get(k) is not None}
 
 
-def _owner(config: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
-    """The mapping that holds a dotted key, or else an empty one, and the key's last part."""
-    *path, key = dotted.split(".")
-    for part in path:
-        config = config[part] if isinstance(config.get(part), dict) else {}
-    return config, key
-
-
-def _take(config: dict[str, Any], dotted: str) -> Any:
-    owner, key = _owner(config, dotted)
-    return owner.pop(key, None)
-
-
-def _in_spec_terms(spec: Spec, config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without ignored keys and nulls, and with aliases followed."""
-    left = copy.deepcopy(dict(config))
-    for key in spec.config.ignore:
-        _take(left, key)
-    # Longer names go first, so that `a.b` is taken out of `a` before `a` itself moves.
-    aliases = sorted(spec.config.aliases.items(), key=lambda alias: -alias[0].count("."))
-    moved = [(target, _take(left, source)) for source, target in aliases]
-    settings: dict[str, Any] = _merged({}, left)
-    for target, value in moved:
-        if value is not None:
-            settings = _merged(settings, _nested(target, value))
-    return settings
+def architectures(config: Mapping[str, Any]) -> list[str]:
+    names = config.get("architectures")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def foreign_type(spec: Spec, config: Mapping[str, Any]) -> str:
     """The start of a refusal where the checkpoint is of another family, and else nothing."""
     theirs = config.get("model_type")
-    if not spec.model_type or theirs in (None, spec.model_type):
+    if not spec.model_type or theirs in (None, spec.model_type, *spec.config.wrappers):
         return ""
     return f"model_type is {describe(theirs)} in the checkpoint, not {describe(spec.model_type)}: "
 
 
-def _unsupported(spec: Spec, settings: dict[str, Any]) -> Iterator[str]:
-    for dotted, supported in spec.config.require.items():
-        owner, key = _owner(settings, dotted)
+def owner_of(settings: Settings, dotted: str) -> tuple[Settings, str]:
+    """The mapping that holds a dotted key, or else an empty one, and the key's last part."""
+    *path, key = dotted.split(".")
+    for part in path:
+        settings = settings[part] if isinstance(settings.get(part), dict) else {}
+    return settings, key
+
+
+def is_ignored(spec: Spec, key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in spec.config.ignore)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def _cleaned(value: Any) -> Any:
+    """A copy with quoted numbers read, as a spec reads them, and no nulls inside mappings."""
+    if isinstance(value, dict):
+        return {key: _cleaned(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_cleaned(item) for item in value]
+    number = number_in(value.strip()) if isinstance(value, str) else None
+    return value if number is None else number
+
+
+def _move(settings: Settings, source: str, target: str, notices: list[str]) -> Any:
+    """As in transformers, a mapping takes the place of its target, and anything else yields."""
+    owner, key = owner_of(settings, source)
+    if (value := owner.pop(key, None)) in (None, {}):
+        return None
+    *path, key = target.split(".")
+    for part in path:
+        if settings.get(part) is None:
+            settings[part] = {}
+        if not isinstance(settings := settings[part], dict):
+            raise InputError(f"the checkpoint's config has {part} = {describe(settings)}")
+    old = settings.get(key)
+    if isinstance(value, dict):
+        if old and old != value and not path:
+            notices.append(f"the config's {source} replaces its {target}, as in transformers")
+        settings[key] = _merged(old, value) if path else value
+    elif old is None:
+        settings[key] = value
+    return value
+
+
+def _in_spec_terms(spec: Spec, config: Settings, notices: list[str]) -> Settings:
+    """Without ignored keys, and with old spellings of keys and values replaced."""
+    rules = spec.config
+    settings = {key: _cleaned(v) for key, v in config.items() if not is_ignored(spec, key)}
+    for dotted in rules.ignore:
+        owner, key = owner_of(settings, dotted)
+        owner.pop(key, None)
+    whole = {name for name in rules.replace if settings.get(name)}
+    for source, target in rules.aliases.items():
+        if _move(settings, source, target, notices) is not None:
+            whole.add(target)
+    for name, start in rules.replace.items():
+        if name in whole and name in spec.params and isinstance(settings.get(name), dict):
+            inherited = literal(spec.defaults.get(name, spec.params[name].node))
+            taken_back = dict.fromkeys(inherited) if isinstance(inherited, dict) else {}
+            settings[name] = taken_back | start | settings[name]
+    for dotted, spellings in rules.values.items():
+        owner, key = owner_of(settings, dotted)
+        if isinstance(owner.get(key), str):
+            owner[key] = spellings.get(owner[key], owner[key])
+    return settings
+
+
+def _as_node(value: Any, span: Span) -> Node:
+    if isinstance(value, dict):
+        return Node({key: _as_node(item, span) for key, item in value.items()}, span)
+    return Node([_as_node(v, span) for v in value] if isinstance(value, list) else value, span)
+
+
+def _given_params(spec: Spec, defaults: Mapping[str, Node], settings: Settings) -> Settings:
+    """Null turns a switch off, and leaves a list or a mapping as the family has it."""
+    given: Settings = {}
+    for name, param in spec.params.items():
+        if name not in settings:
+            continue
+        value, node = settings[name], defaults.get(name, param.node)
+        usual = param.value if default_of(node) else literal(node)
+        if isinstance(value, dict) and "default" in value:  # a spec would compute it
+            raise InputError(f"the checkpoint's config has a mapping for {name}, with `default`")
+        if value is None and isinstance(usual, bool):
+            given[name] = False
+        elif type(usual) is int and isinstance(value, float) and value.is_integer():
+            given[name] = int(value)
+        elif value is not None or not isinstance(usual, dict | list):
+            given[name] = value
+    return given
+
+
+def values_with(spec: Spec, defaults: Mapping[str, Node], given: Settings) -> Settings:
+    """All params but those whose default cannot be computed from what is given."""
+    nodes = dict(defaults)
+    for name, value in given.items():
+        if value is None and name in spec.computed:
+            nodes[name] = spec.computed[name]
+        else:
+            usual = literal(nodes[name]) if name in nodes and not default_of(nodes[name]) else None
+            nodes[name] = _as_node(_merged(usual, value), spec.params[name].node.span)
+    params = resolve_params(nodes, spec.sources, Report())
+    return {name: param.value for name, param in params.items() if param.value is not BROKEN}
+
+
+def implied_list(spec: Spec, name: str, values: Settings, layers: int) -> list[Any] | None:
+    """What a `per_layer` param stands for when it is null."""
+    rule, values = Node(spec.config.per_layer[name], spec.model_span), spec.values | values
+    try:
+        scopes = (Scope(values | {"layer": i}, values, spec.functions) for i in range(layers))
+        return [scope.evaluate(rule) for scope in scopes]
+    except SpecError:
+        return None
+
+
+def _without_effect(spec: Spec, given: Settings, values: Settings) -> Iterator[str]:
+    for name, switch in spec.config.switches.items():
+        if name in given and values.get(switch) is False:
+            yield name
+    for name in spec.config.per_layer:
+        listed = given.get(name)
+        if isinstance(listed, list) and listed == implied_list(spec, name, values, len(listed)):
+            yield name
+
+
+def _unsupported(spec: Spec, settings: Settings, required: Settings) -> Iterator[str]:
+    for dotted, supported in required.items():
+        owner, key = owner_of(settings, dotted)
         choices = supported if isinstance(supported, list) else [supported]
-        switched_off = owner.get(f"use_{key}") is False
-        if not switched_off and owner.get(key) not in (None, supported, *choices):
-            yield (
-                f"the checkpoint's config has {dotted} = {describe(owner[key])}, "
-                f"but {spec.name} supports only {' or '.join(map(describe, choices))}"
-            )
+        if (value := owner.get(key)) in (None, supported) or owner.get(f"use_{key}") is False:
+            continue
+        entries = value if isinstance(value, list) else [value]
+        if odd := [entry for entry in entries if entry not in choices]:
+            found = f"{describe(odd[0])} in {dotted}" if entries is value else None
+            found = found or f"{dotted} = {describe(value)}"
+            only = "an empty one" if supported == {} else " or ".join(map(describe, choices))
+            yield f"the checkpoint's config has {found}, but {spec.name} supports only {only}"
 
 
-def params_from_config(spec: Spec, config: Mapping[str, Any]) -> dict[str, Any]:
-    """The params that `config` sets. Refuses a config that the spec cannot compute."""
-    if quantised := config.get("quantization_config"):
+def _refuse_other_kinds(settings: Settings) -> None:
+    if quantised := settings.pop("quantization_config", None):
         method = quantised.get("quant_method") if isinstance(quantised, dict) else quantised
-        raise InputError(
-            f"the checkpoint is quantised ({describe(method)}); "
-            "mpkspec reads bfloat16, float16 and float32 weights"
-        )
-    settings = _in_spec_terms(spec, config)
-    if causes := list(_unsupported(spec, settings)):
+        if method != "mxfp4":
+            raise InputError(
+                f"the checkpoint is quantised ({describe(method)} in quantization_config); "
+                "mpkspec reads bfloat16, float16, float32 and MXFP4 weights"
+            )
+    names = architectures(settings)
+    if names and all(name.endswith(config_keys.OTHER_HEADS) for name in names):
+        raise InputError(f"the checkpoint is a {describe(names[0])}, which does not generate text")
+
+
+def is_known(spec: Spec, key: str) -> bool:
+    """Whether some rule accounts for a key at the top of a config."""
+    rules = spec.config
+    return (
+        any(key in keys for keys in (spec.params, rules.aliases, rules.require))
+        or key in config_keys.REQUIRED
+        or is_ignored(spec, key)
+        or any(fnmatchcase(key, pattern) for pattern in config_keys.BOOKKEEPING)
+    )
+
+
+def read_config(spec: Spec, config: Mapping[str, Any], defaults: Mapping[str, Node]) -> Reading:
+    """Refuses a config that the spec cannot compute. `defaults` stand for what it leaves out."""
+    notices: list[str] = []
+    settings = _in_spec_terms(spec, text_config(config), notices)
+    _refuse_other_kinds(settings)
+    given = _given_params(spec, defaults, settings)
+    for name in set(_without_effect(spec, given, values_with(spec, defaults, given))):
+        del given[name], settings[name]
+    generic = {key: only for key, only in config_keys.REQUIRED.items() if key not in spec.params}
+    if causes := list(_unsupported(spec, settings, generic | spec.config.require)):
         raise InputError(foreign_type(spec, config) + "; ".join(causes))
-    return {name: value for name, value in settings.items() if name in spec.params}
-
-
-def _with_defaults(spec: Spec, given: dict[str, Any]) -> dict[str, Any]:
-    """What a config leaves out has the family's value."""
-    defaults = {name: n for name, n in spec.defaults.items() if name not in spec.config.ignore}
-    literals = {name: literal(node) for name, node in defaults.items() if not default_of(node)}
-    params: dict[str, Any] = _merged(literals, given)
-    for name, node in defaults.items():
-        if name not in params and (expression := default_of(node)):
-            with suppress(SpecError):  # from a value that is itself a disagreement
-                params[name] = Scope(spec.values | params, {}, {}).evaluate(expression)
-    return params
-
-
-def _differences(name: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key, value in theirs.items():
-            yield from _differences(f"{name}.{key}", ours.get(key), value)
-    elif ours != theirs:
-        yield name, ours, theirs
-
-
-def _notice(name: str, ours: Any, theirs: Any) -> str:
-    return f"{name} is {describe(ours)} in the spec and {describe(theirs)} in the checkpoint"
-
-
-def disagreements(spec: Spec, config: Mapping[str, Any]) -> list[str]:
-    """Where a checkpoint's config and the spec would compute different things."""
-    given = params_from_config(spec, config)
-    found = []
-    if foreign_type(spec, config):
-        found.append(_notice("model_type", spec.model_type, config["model_type"]))
-    for param, value in (_with_defaults(spec, given) if config else {}).items():
-        for name, ours, theirs in _differences(param, spec.params[param].value, value):
-            if name != CONTEXT_PARAM and not (ours is None and name in spec.config.require):
-                owner, key = _owner(given, name)
-                found.append(_notice(name, ours, theirs) + ("" if key in owner else ", by default"))
-    return found
+    for dotted in spec.config.require:  # a part that the family lacks has been checked, and is done
+        (owner, key), (ours, _) = owner_of(given, dotted), owner_of(spec.values, dotted)
+        if key not in ours:
+            owner.pop(key, None)
+    unknown = {k: v for k, v in settings.items() if v is not None and not is_known(spec, k)}
+    return Reading(given, values_with(spec, defaults, given), unknown, notices)

@@ -43,11 +43,9 @@ def _kind(node: Node) -> str | None:
 
 
 def _override(name: str, old: Node | None, new: Node, report: Report) -> Node:
-    """`new` in place of `old`. Mappings merge key by key, and `null` resets a computed param."""
+    """`new` in place of `old`. Mappings merge key by key."""
     if old is None:
         return new
-    if new.value is None and default_of(old):
-        return old
     expected, given = _kind(old), _kind(new)
     if expected and given and expected != given:
         help = f"write it like `{name}: {old.span.text.partition(chr(10))[0]}`"
@@ -86,6 +84,7 @@ class ParamMerger:
     aliases: Mapping[str, str]
     report: Report
     nodes: dict[str, Node] = field(default_factory=dict)
+    computed: dict[str, Node] = field(default_factory=dict)  # the defaults that `null` restores
 
     def add_file(self, root: Node) -> None:
         inherited = dict(self.nodes)
@@ -121,6 +120,10 @@ class ParamMerger:
         self._set(name, node)
 
     def _set(self, name: str, new: Node) -> None:
+        if default_of(new):
+            self.computed[name] = new
+        elif new.value is None:
+            new = self.computed.get(name, new)
         old, checked = self.nodes.get(name), replace(new, value=BROKEN)
         with self.report.catching():
             if old:
@@ -138,7 +141,8 @@ class ParamMerger:
 
     def _check_no_aliases(self, name: str, old: Node, new: Node) -> None:
         for key, item in new.value.items() if isinstance(new.value, dict) else ():
-            if f"{name}.{key}" in self.aliases and not old.get(key):
+            is_new = (part := old.get(key)) is None or part.value is None
+            if f"{name}.{key}" in self.aliases and is_new and item.value is not None:
                 raise self._unknown(f"{name}.{key}", item.key_span, {})
 
     def _home(self, name: str, known: Mapping[str, Node]) -> str | None:

@@ -24,7 +24,8 @@ from mpkspec.schema.yaml_tree import BROKEN, Node, parse_yaml
 
 CONTEXT_PARAM = "max_position_embeddings"
 
-Reference = str | Path | tuple[Source, ...]  # a name, a file, or a whole chain as a trace keeps it
+# A name, a file, text that is in no file, or a whole chain as a trace keeps it.
+Reference = str | Path | Source | tuple[Source, ...]
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,11 @@ class Spec:
     overrides: tuple[str, ...]
     model_type: str | None
     checkpoint: Path | str | None
+    revision: str | None  # of `checkpoint`
+    tokenizer: Path | str | None
     params: Mapping[str, Param]
     defaults: Mapping[str, Node]  # the family's params, which a config.json may leave out
+    computed: Mapping[str, Node]  # the computed defaults that null stands for
     functions: Mapping[str, Function | None]
     blocks: Mapping[str, Steps]
     model: Steps
@@ -57,6 +61,10 @@ class Spec:
 def shipped_specs() -> dict[str, Path]:
     """Models and families, by name."""
     return {path.stem: path for path in sorted(shipped("specs").rglob("*.yaml"))}
+
+
+def _folder_of(source: Source) -> Path:
+    return source.path.parent if source.path else Path()
 
 
 def _open(reference: str, beside: Path, extender: Path | None = None) -> Source:
@@ -93,17 +101,22 @@ def _read_document(source: Source, report: Report) -> Node:
     return root
 
 
-def _read_chain(reference: str, report: Report) -> list[Node]:
+def _open_first(reference: str) -> Source:
     try:
-        chain = [_read_document(_open(reference, Path()), report)]
+        return _open(reference, Path())
     except FileNotFoundError as error:
+        if reference and holds(expand_home(reference).is_dir):
+            raise InputError(f"`{reference}` is a folder, and has no config.json") from None
         raise InputError(f"`{reference}` is neither a file nor a shipped spec; {error}") from None
+
+
+def _read_chain(first: Source, report: Report) -> list[Node]:
+    chain = [_read_document(first, report)]
     while (parent := chain[-1].get("extends")) and parent.value is not None:
-        path = parent.span.source.path
-        if not isinstance(parent.value, str) or path is None:
+        if not isinstance(parent.value, str):
             raise already_reported()
         try:
-            source = _open(parent.value, path.parent, path)
+            source = _open(parent.value, _folder_of(parent.span.source), parent.span.source.path)
         except FileNotFoundError as error:
             message = f"`{parent.value}` is neither a file nor a shipped spec"
             raise spec_error("extends", parent.span, message, str(error)) from None
@@ -119,7 +132,7 @@ def _read_chain(reference: str, report: Report) -> list[Node]:
 
 def _merge_params(
     chain: list[Node], overrides: Sequence[str], uses: Uses, report: Report
-) -> tuple[dict[str, Node], dict[str, Node]]:
+) -> tuple[ParamMerger, dict[str, Node]]:
     """The spec's params, and the family's: those of the nearest file that gives a `model_type`."""
     rules = [root.entries("config").get("aliases") for root in reversed(chain)]
     named = [rule.value for rule in rules if rule and isinstance(rule.value, dict)]
@@ -133,7 +146,7 @@ def _merge_params(
     for text in overrides:
         with report.catching():
             merger.add_override(text)
-    return merger.nodes, defaults
+    return merger, defaults
 
 
 def _merge_functions(chain: list[Node], uses: Uses, report: Report) -> dict[str, Function | None]:
@@ -175,17 +188,54 @@ def _merge_rules(chain: list[Node], section: str) -> dict[str, Any]:
     return merged
 
 
+def _gives_param(root: Node, dotted: str) -> bool:
+    node = root.get("params")
+    for part in dotted.split("."):
+        node = node and node.get(part)
+    return node is not None
+
+
+def _config_rules(chain: list[Node], report: Report) -> ConfigRules:
+    """A requirement lapses when a later file brings in the param whose lack it stood for."""
+    required: dict[str, Any] = {}
+    for at, root in reversed(list(enumerate(chain))):
+        for dotted in list(required):
+            if _gives_param(root, dotted) and not any(
+                _gives_param(earlier, dotted) for earlier in chain[at + 1 :]
+            ):
+                del required[dotted]
+        rules = root.entries("config")
+        required |= rules["require"].plain() if "require" in rules else {}
+        for rule in rules["per_layer"].children if "per_layer" in rules else ():
+            with report.catching():
+                parse_expression(rule.value, rule.span)
+    return ConfigRules(**_merge_rules(chain, "config") | {"require": required})
+
+
 def _last_given(chain: list[Node], key: str) -> Node | None:
     return next((node for root in chain if (node := root.get(key))), None)
 
 
-def _checkpoint(node: Node | None) -> Path | str | None:
+def _location(node: Node | None) -> Path | str | None:
     """A folder beside the file that names it, or else the text: a Hub id or `random`."""
-    if node is None or not isinstance(node.value, str) or node.span.source.path is None:
+    if node is None or not isinstance(node.value, str):
         return None
-    path = node.span.source.path.parent / expand_home(node.value)
+    path = _folder_of(node.span.source) / expand_home(node.value)
     is_path = node.value.startswith((".", "/", "~")) or holds(path.exists)
     return path if is_path else node.value
+
+
+def _revision(chain: list[Node], report: Report) -> str | None:
+    """A file that names another checkpoint leaves behind the revision of the one before."""
+    root = next((root for root in chain if root.get("revision") or root.get("checkpoint")), None)
+    node = root and root.get("revision")
+    if node is None or not isinstance(node.value, str):
+        return None
+    checkpoint = _location(_last_given(chain, "checkpoint"))
+    if not isinstance(checkpoint, str) or checkpoint.partition(":")[0] == "random":
+        message = "`revision` pins a checkpoint on the Hub, and this spec names none"
+        report.error("value", node.span, message, "make `checkpoint` a Hub id, or remove this")
+    return node.value
 
 
 def _check_context(params: Mapping[str, Param], report: Report) -> None:
@@ -205,7 +255,8 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
         if isinstance(reference, tuple):
             chain = [_read_document(source, report) for source in reference]
         else:
-            chain = _read_chain(str(reference), report)
+            first = reference if isinstance(reference, Source) else _open_first(str(reference))
+            chain = _read_chain(first, report)
     shapes_valid = not report
     model_node = _last_given(chain, "model")
     if model_node is None:
@@ -217,8 +268,8 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
     model = parse_steps(model_node, report)
     sources = tuple(root.span.source for root in chain)
     uses = Uses(chain)
-    nodes, defaults = _merge_params(chain, texts, uses, report)
-    params = resolve_params(nodes, sources, report)
+    merged, defaults = _merge_params(chain, texts, uses, report)
+    params = resolve_params(merged.nodes, sources, report)
     _check_context(params, report)
     model_type = _last_given(chain, "model_type")
     return Spec(
@@ -226,14 +277,17 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
         sources=sources,
         overrides=texts,
         model_type=model_type.value if model_type else None,
-        checkpoint=_checkpoint(_last_given(chain, "checkpoint")),
+        checkpoint=_location(_last_given(chain, "checkpoint")),
+        revision=_revision(chain, report),
+        tokenizer=_location(_last_given(chain, "tokenizer")),
         params=params,
         defaults=defaults,
+        computed=merged.computed,
         functions=_merge_functions(chain, uses, report),
         blocks=_merge_blocks(chain, model, uses, report),
         model=model,
         model_span=model_node.key_span,
         ties=tuple(tie for root in reversed(chain) if (tie := root.entries("weights").get("tie"))),
-        config=ConfigRules(**_merge_rules(chain, "config") if shapes_valid else {}),
+        config=_config_rules(chain, report) if shapes_valid else ConfigRules(),
         weights=WeightRules(**_merge_rules(chain, "weights") if shapes_valid else {}),
     )

@@ -22,11 +22,12 @@ def open_subject(
         if overrides:
             raise InputError("`--set` changes a spec, and this is a trace")
         return load_trace(Path(reference))
+    from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower  # a trace opens faster without the compiler
     from mpkspec.tools.what_if import simulate_spec
     from mpkspec.trace.profile import DEFAULT, load_profile, profile_for
 
-    lowered = lower(reference, overrides)
+    lowered = lower(resolve_spec(reference), overrides)
     if like is None:
         return simulate_spec(lowered, load_profile(DEFAULT))
     profile = profile_for(like.manifest).model_copy(update={"sms": like.kind.sms})

@@ -14,15 +14,23 @@ params:
   rms_norm_eps: 1e-6
   tie_word_embeddings: false
   attention_bias: false
+  qkv_bias: {default: attention_bias}
   mlp_bias: false
   rope_parameters: {rope_type: default, rope_theta: 10000}
 config:
-  aliases: {rope_scaling: rope_parameters, rope_theta: rope_parameters.rope_theta,
-            rope_scaling.type: rope_parameters.rope_type,
-            rope_parameters.type: rope_parameters.rope_type}
-  require: {rope_interleaved: false, sliding_window: null, partial_rotary_factor: 1,
-            rope_parameters.partial_rotary_factor: 1,
-            rope_parameters.rope_type: [default, llama3]}
+  aliases:
+    rope_scaling: rope_parameters
+    rope_parameters.type: rope_parameters.rope_type
+    rope_theta: rope_parameters.rope_theta
+    partial_rotary_factor: rope_parameters.partial_rotary_factor
+  require:
+    rope_parameters.rope_type: [default, linear, llama3, yarn, longrope]
+    rope_parameters.partial_rotary_factor: 1
+    rope_interleaved: false
+    sliding_window: null
+    use_sliding_window: false
+    layer_types: full_attention
+  ignore: [pretraining_tp, is_llama_config]
 functions:
   act(t): activation(hidden_act, t)
 weights:
@@ -31,19 +39,28 @@ weights:
 blocks:
   # These two read h, and leave their result in `out`.
   attention:
-    - q: {op: linear, in: h, weight: q_proj, size: q_size, bias: attention_bias}
-    - k: {op: linear, in: h, weight: k_proj, size: kv_size, bias: attention_bias}
-    - v: {op: linear, in: h, weight: v_proj, size: kv_size, bias: attention_bias}
+    - use: qkv
     - use: qk_norm
-    - q: {op: rope, in: q, head_dim: head_dim, frequencies: rope_parameters}
-    - k: {op: rope, in: k, head_dim: head_dim, frequencies: rope_parameters}
-    - a: {op: attention, q: q, k: k, v: v, head_dim: head_dim}
+    - use: rope
+    - use: attend
     - out: {op: linear, in: a, weight: o_proj, size: hidden_size, bias: attention_bias}
   mlp:
-    - gate: {op: linear, in: h, weight: gate_proj, size: intermediate_size, bias: mlp_bias}
-    - up: {op: linear, in: h, weight: up_proj, size: intermediate_size, bias: mlp_bias}
-    - out: {op: linear, in: act(gate) * up, weight: down_proj, size: hidden_size, bias: mlp_bias}
+    - {use: gated_mlp, let: {mlp_size: intermediate_size}}
+  # Their parts, which a family can replace one by one.
+  qkv:
+    - q: {op: linear, in: h, weight: q_proj, size: q_size, bias: qkv_bias}
+    - k: {op: linear, in: h, weight: k_proj, size: kv_size, bias: qkv_bias}
+    - v: {op: linear, in: h, weight: v_proj, size: kv_size, bias: qkv_bias}
   qk_norm: []
+  rope:
+    - q: {op: rope, in: q, head_dim: head_dim, frequencies: rope_parameters}
+    - k: {op: rope, in: k, head_dim: head_dim, frequencies: rope_parameters}
+  attend:
+    - a: {op: attention, q: q, k: k, v: v, head_dim: head_dim}
+  gated_mlp:
+    - gate: {op: linear, in: h, weight: gate_proj, size: mlp_size, bias: mlp_bias}
+    - up: {op: linear, in: h, weight: up_proj, size: mlp_size, bias: mlp_bias}
+    - out: {op: linear, in: act(gate) * up, weight: down_proj, size: hidden_size, bias: mlp_bias}
 model:
   - x: {op: embed, in: tokens, weight: model.embed_tokens, rows: vocab_size, size: hidden_size}
   - repeat: num_hidden_layers

@@ -1,0 +1,105 @@
+"""A config.json as a spec: for `import`, and wherever a checkpoint is given as SPEC."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mpkspec.checkpoint.repository import Folder, open_repository
+from mpkspec.errors import InputError
+from mpkspec.files import expand_home, holds, read_json_object
+from mpkspec.schema.families import family_for, load_family
+from mpkspec.schema.source import Source
+from mpkspec.schema.spec import Reference
+from mpkspec.schema.spec_text import spec_text
+
+CONFIG = "config.json"
+_FILE_SUFFIXES = (".yaml", ".yml", ".json")
+
+log = logging.getLogger("mpkspec")
+
+
+@dataclass(frozen=True)
+class FoundConfig:
+    name: str  # of the model
+    origin: str  # as messages show it
+    config: dict[str, Any]
+    checkpoint: Path | str | None
+    revision: str | None = None
+    file: Path | None = None
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("[!.]*.safetensors*"))
+
+
+def find_config(reference: str | Path, revision: str | None = None) -> FoundConfig:
+    """`reference` is a folder, a Hub id or a config file. A folder may lack its weights."""
+    path = expand_home(reference)
+    if holds(path.is_dir) and str(reference):
+        if not holds((path / CONFIG).is_file):
+            raise InputError(f"the folder {path} has no {CONFIG}")
+        path /= CONFIG
+    if holds(path.is_file) or path.suffix == ".json":
+        if revision is not None:
+            raise InputError(f"a revision belongs to a Hub id, and {reference} is on this machine")
+        config, own = read_json_object(path), path.name == CONFIG
+        name = path.parent.resolve().name if own else path.stem
+        folder = path.parent if own and _has_weights(path.parent) else None
+        return FoundConfig(name, str(path), config, folder, file=path)
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(reference)):
+        raise InputError(f"`{reference}` is not a folder, a file or a Hub id")
+    hub = open_repository(str(reference), revision)
+    if not (file := hub.find(CONFIG)):
+        raise InputError(f"{hub.name} has no {CONFIG}")
+    name, origin = hub.name.rpartition("/")[2], f"{CONFIG} of {hub.name}"
+    return FoundConfig(name, origin, read_json_object(file), hub.name, revision, file)
+
+
+def _seen_from(output: Path | None, path: Path) -> str:
+    """A path as the spec must spell it. An absolute one stays so, unless it is beside the spec."""
+    home = (output.parent if output else Path()).resolve()
+    if path.is_absolute() and not path.resolve().is_relative_to(home):
+        return str(path)
+    relative = os.path.relpath(path.resolve(), home)
+    return relative if relative.partition("/")[0] in (".", "..") else f"./{relative}"
+
+
+def as_spec(
+    found: FoundConfig,
+    output: Path | None = None,
+    family: str | None = None,
+    ignore: Sequence[str] = (),
+) -> Source:
+    """Paths in the text start from `output`, or else from the current folder."""
+    parent = family_for(found.config) if family is None else load_family(family)
+    is_own = family is not None and holds((own := expand_home(family)).is_file)
+    checkpoint = found.checkpoint
+    header = {
+        "extends": _seen_from(output, own) if is_own else family or parent.name,
+        "checkpoint": _seen_from(output, checkpoint)
+        if isinstance(checkpoint, Path)
+        else checkpoint,
+        "revision": found.revision,
+    }
+    written = spec_text(parent, found.config, found.origin, header, ignore)
+    for notice in written.notices:
+        log.warning("%s", notice)
+    return Source(f"{found.name}.imported", written.text, output)
+
+
+def resolve_spec(reference: str | Path) -> Reference:
+    """What SPEC stands for: a checkpoint is imported, and anything else is left for `load_spec`."""
+    path = expand_home(reference)
+    if str(reference) and holds(path.is_dir) and Folder(path).find(CONFIG):
+        # Its lack of weights is an error when they are needed, and not a reason for random ones.
+        return as_spec(replace(find_config(path), checkpoint=path))
+    if path.name == CONFIG:
+        return as_spec(find_config(path))
+    is_hub_id = isinstance(reference, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", reference)
+    if is_hub_id and path.suffix not in _FILE_SUFFIXES and not holds(path.exists):
+        return as_spec(find_config(reference))
+    return reference

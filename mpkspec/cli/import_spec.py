@@ -1,0 +1,40 @@
+"""`mpkspec import`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mpkspec.cli.common import show, tell
+
+
+def import_(
+    model: Annotated[
+        str, typer.Argument(metavar="DIR|HUB_ID|config.json", help="Only the config is read.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="SPEC", help="Where to write; by default stdout."),
+    ] = None,
+    family: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The family to extend, in place of the model_type's."),
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(metavar="REV", help="A branch, tag or commit of a Hub model.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="A config key that has no effect. May be repeated."),
+    ] = None,
+) -> None:
+    """Writes a spec from a Hugging Face config."""
+    from mpkspec.tools.import_spec import import_spec
+
+    made = import_spec(model, output, family, revision, ignore or ())
+    if output is None:
+        show(made.text, end="")
+    else:
+        tell(f"wrote {output}, which extends {made.family} and has {made.parameters:,} parameters")
+    if not made.has_checkpoint:
+        tell("no safetensors files go with this config, so the spec names no checkpoint")

@@ -1,0 +1,64 @@
+"""Compares a spec with the config.json of the checkpoint that it is to run."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mpkspec.schema.hf_config import (
+    Settings,
+    foreign_type,
+    implied_list,
+    is_ignored,
+    owner_of,
+    read_config,
+)
+from mpkspec.schema.spec import CONTEXT_PARAM, Spec
+from mpkspec.schema.validation import describe
+
+
+def _differences(name: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        for key, value in theirs.items():
+            yield from _differences(f"{name}.{key}", ours.get(key), value)
+    elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        if places := [i for i, entry in enumerate(ours) if entry != theirs[i]]:
+            yield f"{name}[{places[0]}]", ours[places[0]], theirs[places[0]]
+    elif ours != theirs:
+        yield name, ours, theirs
+
+
+def _comparable(spec: Spec, values: Settings) -> Iterator[tuple[str, Any, Any]]:
+    """Each param that has an effect, with our value and theirs."""
+    for name, theirs in values.items():
+        ours, switch = spec.params[name].value, spec.config.switches.get(name)
+        if name == CONTEXT_PARAM or is_ignored(spec, name):
+            continue
+        if switch and not (spec.values.get(switch) and values.get(switch)):
+            continue
+        if name in spec.config.per_layer and isinstance(listed := ours or theirs, list):
+            ours = ours or implied_list(spec, name, spec.values, len(listed))
+            theirs = theirs or implied_list(spec, name, values, len(listed))
+        yield name, ours, theirs
+
+
+def _notice(name: str, ours: Any, theirs: Any) -> str:
+    return f"{name} is {describe(ours)} in the spec and {describe(theirs)} in the checkpoint"
+
+
+def disagreements(spec: Spec, config: Mapping[str, Any]) -> list[str]:
+    """Where the two would compute different things. Refuses what the spec cannot compute."""
+    if not config:
+        return []
+    reading = read_config(spec, config, spec.defaults)
+    found = []
+    if foreign_type(spec, config):
+        found.append(_notice("model_type", spec.model_type, config["model_type"]))
+    for compared in _comparable(spec, reading.values):
+        for name, ours, theirs in _differences(*compared):
+            owner, key = owner_of(reading.given, name.partition("[")[0])
+            found.append(_notice(name, ours, theirs) + ("" if key in owner else ", by default"))
+    if reading.unknown and spec.model_type:
+        found.append(
+            f"the spec does not read {', '.join(reading.unknown)} of the checkpoint's config; "
+            "list a key that has no effect under `config: ignore`"
+        )
+    return found

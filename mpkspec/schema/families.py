@@ -1,0 +1,61 @@
+"""Finds the family that reads a config.json."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mpkspec.errors import InputError
+from mpkspec.files import shipped
+from mpkspec.schema import config_keys
+from mpkspec.schema.diagnostics import Report
+from mpkspec.schema.hf_config import architectures, is_known, text_config
+from mpkspec.schema.spec import Spec, load_spec
+from mpkspec.schema.validation import describe
+
+GUIDE = "docs/tutorial.md"
+
+
+def family_files() -> dict[str, Path]:
+    """By model_type."""
+    return {path.stem: path for path in sorted((shipped("specs") / "families").glob("*.yaml"))}
+
+
+def load_family(reference: str | Path) -> Spec:
+    report = Report()
+    family = load_spec(reference, (), report)
+    report.raise_any()
+    return family
+
+
+def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
+    """Mostly the number of keys that the family knows; a like name decides between close ones."""
+    settings = text_config(config)
+    name = str(settings.get("model_type") or config.get("model_type"))[:100]
+    known = sum(is_known(family, key) for key in settings)
+    unasked = sum(param not in settings for param in family.params)
+    return known - unasked / 10 + 3 * difflib.SequenceMatcher(None, name, family.name).ratio() ** 2
+
+
+def family_for(config: Mapping[str, Any]) -> Spec:
+    model_type, files = config.get("model_type"), family_files()
+    if isinstance(model_type, str) and model_type in files:
+        return load_family(files[model_type])
+    families = [load_family(path) for path in files.values()]
+    for family in families:
+        if model_type in family.config.wrappers:
+            return family
+    nearest = max(families, key=lambda family: _likeness(family, config))
+    cause = f"no family reads the model_type {describe(model_type)}"
+    if model_type is None:
+        cause = "the config has no model_type"
+    names = architectures(config)
+    if names and not any(name.endswith(config_keys.GENERATING_HEADS) for name in names):
+        cause += f", and {describe(names[0])} is not a causal language model"
+    lacking = [key for key in text_config(config) if not is_known(nearest, key)]
+    shown = ", ".join(lacking[:8]) + (", ..." if len(lacking) > 8 else "")
+    raise InputError(
+        f"{cause}\n  The nearest family is {nearest.name}"
+        + (f", which does not know {shown}" if lacking else "")
+        + f"\n  {GUIDE} shows how to write one, for `mpkspec import --family PATH`"
+    )

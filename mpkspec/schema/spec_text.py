@@ -1,0 +1,123 @@
+"""Writes the spec that a config.json stands for."""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mpkspec.errors import InputError
+from mpkspec.schema.document import FORMAT_VERSION
+from mpkspec.schema.families import GUIDE
+from mpkspec.schema.hf_config import Reading, Settings, foreign_type, read_config, values_with
+from mpkspec.schema.spec import Spec
+from mpkspec.schema.validation import describe
+
+_COLUMNS = 100
+_NOT_TEXT = ("null", "true", "false", "yes", "no", "on", "off", "y", "n")  # in YAML 1.1 or 1.2
+
+
+@dataclass(frozen=True)
+class SpecText:
+    text: str
+    notices: list[str]
+
+
+def _flow(value: Any) -> str:
+    """YAML on one line. Text that could be read as anything else is quoted."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_flow, value))}]"
+    is_word = isinstance(value, str) and re.fullmatch(r"(\.*/|[A-Za-z])[\w./-]*", value, re.ASCII)
+    return str(value) if is_word and value.lower() not in _NOT_TEXT else json.dumps(value)
+
+
+def _entry(key: str, value: Any, indent: str) -> Iterator[str]:
+    start = f"{indent}{_flow(key)}:"
+    if len(line := f"{start} {_flow(value)}") <= _COLUMNS or not isinstance(value, dict | list):
+        yield line
+    elif isinstance(value, dict):
+        yield start
+        for inner, item in value.items():
+            yield from _entry(inner, item, f"{indent}  ")
+    else:
+        line = f"{start} ["
+        for item in map(_flow, value):
+            if len(line) + len(item) >= _COLUMNS:
+                yield line.rstrip()
+                line = f"{indent}  "
+            line += f"{item}, "
+        yield f"{line.removesuffix(', ')}]"
+
+
+def _comment(text: str) -> list[str]:
+    plain = text.encode("unicode_escape").decode()
+    return [f"# {line}" for line in textwrap.wrap(plain, _COLUMNS - 2, break_on_hyphens=False)]
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _changed(usual: Any, value: Any) -> Any:
+    """Of a mapping, only the parts that differ."""
+    if not (isinstance(usual, dict) and isinstance(value, dict)):
+        return value
+    return {k: _changed(usual.get(k), v) for k, v in value.items() if not _same(usual.get(k), v)}
+
+
+def _own_params(family: Spec, reading: Reading) -> Settings:
+    """Those that would come out otherwise if the spec left them to the family."""
+    nodes, own = {name: p.node for name, p in family.params.items()}, {}
+    for name, value in reading.given.items():
+        others = {other: v for other, v in reading.given.items() if other != name}
+        usual = values_with(family, nodes, others).get(name)
+        if not _same(usual, reading.values.get(name, value)):
+            own[name] = _changed(usual, value)
+    return own
+
+
+def _refuse_unknown(family: Spec, unknown: Settings, origin: str) -> None:
+    """A key that is false switches off something that the family does not do anyway."""
+    if keys := [key for key, value in unknown.items() if value is not False]:
+        shown = ", ".join(f"{key} = {describe(unknown[key])}" for key in keys)
+        raise InputError(
+            f"{origin} has {shown}, which the family {family.name} does not know\n"
+            "  For a key that has no effect, use `mpkspec import --ignore KEY`\n"
+            f"  For one that has, {GUIDE} shows how to extend the family"
+        )
+
+
+def spec_text(
+    family: Spec,
+    config: Mapping[str, Any],
+    origin: str,
+    header: Mapping[str, str | None],
+    ignore: Sequence[str] = (),
+) -> SpecText:
+    """`origin` names the config. `header` has `extends`, `checkpoint` and `revision`."""
+    rules = family.config.model_copy(update={"ignore": [*family.config.ignore, *ignore]})
+    family = replace(family, config=rules)
+    reading = read_config(family, config, {name: p.node for name, p in family.params.items()})
+    _refuse_unknown(family, reading.unknown, origin)
+    notices = list(reading.notices)
+    if foreign := foreign_type(family, config):
+        notices.append(f"{foreign}reading it as {family.name} all the same")
+    if reading.unknown:
+        notices.append(f"taking {', '.join(reading.unknown)} to be off: unknown, but false")
+    lines = _comment(f"Imported from {origin}.")
+    lines += _comment("`mpkspec check --resolved` shows the params that the family adds.")
+    lines += [line for notice in notices for line in _comment(f"Note: {notice}.")]
+    lines.append(f"version: {FORMAT_VERSION}")
+    lines += [f"{key}: {_flow(value)}" for key, value in header.items() if value is not None]
+    if not header.get("checkpoint"):
+        lines.append("# checkpoint: a folder or a Hub id. Without one, the weights are random.")
+    if params := _own_params(family, reading):
+        lines.append("params:  # where they differ from the family's")
+        lines += [line for name, value in params.items() for line in _entry(name, value, "  ")]
+    if ignored := [*ignore, *reading.unknown]:
+        lines += ["config:  # keys that are taken to have no effect"]
+        lines += _entry("ignore", ignored, "  ")
+    return SpecText("\n".join(lines) + "\n", notices)
