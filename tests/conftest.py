@@ -6,6 +6,7 @@ import pytest
 import mpkspec
 from mpkspec.cli.app import main
 from tests import shapes
+from tests.families import FAMILIES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -15,18 +16,36 @@ def _own_kernel_cache(tmp_path_factory):
     os.environ.setdefault("MPKSPEC_CACHE", str(tmp_path_factory.mktemp("kernels")))
 
 
-@pytest.fixture(scope="session")
-def smollm2():
-    """The folder of the real checkpoint."""
+def download(name):
+    """The folder of a real checkpoint."""
     import huggingface_hub
 
     try:
         return huggingface_hub.snapshot_download(
-            SMOLLM2, allow_patterns=["*.json", "*.safetensors"]
+            name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
         )
     except Exception as error:
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up(f"cannot download {SMOLLM2}: {error}")
+        give_up(f"cannot download {name}: {error}")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return download(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def family_checkpoint(tmp_path_factory):
+    """Gives the checkpoint folder of an entry of FAMILIES, which `mpkspec.load` takes as it is."""
+    from tests import reference
+
+    @functools.cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name)
+        reference.initialise(*FAMILIES[name]).save_pretrained(folder)
+        return folder
+
+    return save
 
 
 @pytest.fixture(scope="session")

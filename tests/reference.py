@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import transformers
+from transformers.pytorch_utils import Conv1D
 
 from mpkspec.checkpoint.weights import Weights
 
@@ -14,26 +15,45 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
+def _implementations(config):
+    """The fused attention drops soft caps, and the fused experts need aligned sizes."""
+    capped = getattr(config, "attn_logit_softcapping", None) is not None
+    return {"experts_implementation": "eager", "attn_implementation": "eager" if capped else None}
+
+
+def _randomise(name, weight, owner):
+    if name.endswith("bias"):
+        weight.normal_(0, 0.2)
+    elif name.endswith("sinks"):
+        weight.normal_(1, 1)
+    elif weight.ndim > 1:
+        transposed = isinstance(owner, Conv1D) or getattr(owner, "is_transposed", False)
+        weight.normal_(0, weight.shape[-2 if transposed else -1] ** -0.5)
+    elif weight.any():
+        weight.uniform_(0.5, 1.5)
+    else:  # a norm that starts at zero scales by 1 + weight
+        weight.uniform_(-0.5, 0.5)
+    weight.copy_(weight.bfloat16())
+
+
 def initialise(model_type, params, device="cpu", dtype=torch.float32):
     """Weights that bfloat16 holds exactly, large enough for attention to prefer some tokens."""
-    settings = {"bos_token_id": None, "eos_token_id": None, **copy.deepcopy(params)}
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    config = transformers.AutoConfig.for_model(model_type, **no_tokens | copy.deepcopy(params))
     torch.manual_seed(0)
     with torch.device(device), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, **_implementations(config)
+        )
         for name, weight in model.named_parameters():
-            if weight.ndim == 2:
-                weight.normal_(0, weight.shape[1] ** -0.5)
-            elif name.endswith(".bias"):
-                weight.normal_(0, 0.2)
-            else:
-                weight.uniform_(0.5, 1.5)
-            weight.copy_(weight.bfloat16())
-    return model
+            _randomise(name, weight, model.get_submodule(name.rpartition(".")[0]))
+    return model.eval()
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    options = _implementations(transformers.AutoConfig.from_pretrained(folder))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    return model.to(device)
 
 
 def logits(model, tokens):

@@ -9,7 +9,7 @@ import pytest
 
 from mpkspec import InputError
 from mpkspec.schema.diagnostics import Report
-from mpkspec.schema.hf_config import disagreements
+from mpkspec.schema.disagreements import disagreements
 from mpkspec.schema.spec import load_spec
 
 REAL = {
@@ -26,19 +26,29 @@ def spec(name, *overrides):
 
 
 @pytest.mark.parametrize(
-    ("config", "words"),
+    ("family", "config", "words"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, '"yarn".*"default" or "llama3"'),
-        ({"rope_scaling": {"type": "linear"}}, '"linear"'),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, '"dynamic"'),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
-        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
-        ({"sliding_window": 4096}, "sliding_window = 4096"),
-        ({"sliding_window": 4096, "use_sliding_window": True}, "sliding_window = 4096"),
-        ({"model_type": "gemma2", "sliding_window": 4096}, '"gemma2".*sliding_window'),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4}}, '"dynamic".*"linear" or'),
+        ("qwen3", {"rope_parameters": {"rope_type": "mrope"}}, '"mrope"'),
+        ("gpt_neox", {"rope_scaling": {"type": "dynamic"}}, '"dynamic"'),
+        ("gemma3_text", {"rope_scaling": {"type": "dynamic"}}, '"dynamic"'),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("qwen3", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "rotary_factor = 0.5"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved = true"),
+        ("llama", {"sliding_window": 4096}, "sliding_window = 4096"),
+        ("llama", {"sliding_window": 4096, "use_sliding_window": True}, "sliding_window = 4096"),
+        ("llama", {"model_type": "gemma2", "sliding_window": 4096}, '"gemma2".*sliding_window'),
+        ("qwen3", {"layer_types": ["full_attention", "mamba"]}, '"mamba" in layer_types'),
+        ("mixtral", {"layer_types": ["sliding_attention"]}, "layer_types"),
+        ("llama", {"is_causal": False}, "is_causal = false"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50}, "attn_logit_softcapping = 50"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
+        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantised.*fp8"),
     ],
 )
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_what_a_family_cannot_compute_is_refused(family, config, words):
     with pytest.raises(InputError, match=words):
         disagreements(spec(family), config)
@@ -68,6 +78,28 @@ def test_what_a_config_leaves_out_has_the_family_s_value():
         "head_dim is 16 in the spec and 2 in the checkpoint, by default"
     ]
     assert disagreements(narrow, {}) == []
+
+
+def test_a_list_for_each_layer_is_compared_by_what_it_means():
+    usual = ["sliding_attention", "full_attention"] * 13
+    assert disagreements(spec("gemma2"), {"layer_types": usual}) == []
+    assert disagreements(spec("gemma2"), {"layer_types": ["sliding_attention"] * 26}) == [
+        'layer_types[1] is "full_attention" in the spec and "sliding_attention" in the checkpoint'
+    ]
+
+
+def test_a_key_that_the_spec_does_not_read_is_pointed_out():
+    (notice,) = disagreements(spec("llama"), {"attention_chunk_size": 8, "use_cache": True})
+    assert "does not read attention_chunk_size of" in notice
+
+
+def test_a_requirement_lapses_when_its_param_is_brought_in(spec_file):
+    path = spec_file("extends: llama\nparams: {rope_parameters: {partial_rotary_factor: 0.5}}")
+    assert disagreements(spec(path), {"partial_rotary_factor": 0.5}) == []
+
+
+def test_null_restores_a_default_that_an_earlier_family_computes():
+    assert spec("mistral", "num_key_value_heads=null").values["num_key_value_heads"] == 32
 
 
 @pytest.mark.parametrize("value", [0, "many", [1], {"a.b": 1}])

@@ -1,13 +1,19 @@
 """The Hub and its cache, when the network is down or fails part of the way."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    LocalEntryNotFoundError,
+    RevisionNotFoundError,
+)
 
-from mpkspec import RunError
+import mpkspec
+from mpkspec import InputError, RunError
 from mpkspec.checkpoint.repository import Hub
 
 COMMIT = "a" * 40
@@ -88,3 +94,49 @@ def test_only_a_404_from_a_mirror_means_that_there_is_no_such_file(hub, monkeypa
     cause.response = SimpleNamespace(status_code=503)
     with pytest.raises(RunError, match="an HTTP error"):
         repository.find_optional("tokenizer.json")
+
+
+@pytest.fixture
+def served(family_checkpoint, tmp_path, monkeypatch):
+    """A Hub that has a tiny Mistral at the tag `v2`. Gives its folder, and what was asked for."""
+    folder = shutil.copytree(family_checkpoint("mistral"), tmp_path / "hub" / COMMIT)
+    asked = []
+
+    def download(name, filename, revision):
+        asked.append((filename, revision))
+        if revision not in (None, "v2", COMMIT):
+            raise RevisionNotFoundError.__new__(RevisionNotFoundError)
+        if not (folder / filename).exists():
+            raise EntryNotFoundError("404")
+        return str(folder / filename)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return SimpleNamespace(folder=folder, asked=asked)
+
+
+def test_a_hub_id_runs_with_no_spec(served, cli):
+    options = ("--prompt-ids", "1,2", "--max-new-tokens", 3, "--device", "cpu")
+    status, output, _ = cli("run", "owner/model", *options)
+    assert status == 0 and output == cli("run", served.folder, *options)[1]
+
+
+def test_a_pinned_revision(served, cli, tmp_path, spec_file):
+    path = tmp_path / "pinned.yaml"
+    assert cli("import", "owner/model", "--revision", "v2", "-o", path)[0] == 0
+    assert served.asked == [("config.json", "v2")]
+    assert "checkpoint: owner/model\nrevision: v2\n" in path.read_text()
+    mpkspec.load(path, device="cpu").close()
+    assert {revision for _, revision in served.asked} == {"v2", COMMIT}
+    with pytest.raises(InputError, match="no branch, tag or commit `v3`"):
+        mpkspec.load(spec_file("extends: pinned.yaml\nrevision: v3"), device="cpu")
+
+
+def test_a_revision_does_not_pass_to_another_checkpoint(served, cli, tmp_path, spec_file):
+    cli("import", "owner/model", "--revision", "v2", "-o", tmp_path / "pinned.yaml")
+    served.asked.clear()
+    mpkspec.load(tmp_path / "pinned.yaml", "owner/other", "cpu").close()
+    mpkspec.load(spec_file("extends: pinned.yaml\ncheckpoint: owner/other"), device="cpu").close()
+    assert {revision for _, revision in served.asked} == {None, COMMIT}
+    status, _, errors = cli("check", spec_file("extends: pinned.yaml\ncheckpoint: .\nrevision: v2"))
+    assert status == 2 and "pins a checkpoint on the Hub" in errors

@@ -1,0 +1,203 @@
+"""Every family at a tiny, awkward size: its model_type, and the settings for transformers.
+
+Windows and original contexts are shorter than the tokens that tests run, and caps are low enough
+to matter.
+"""
+
+TOKENS = 70
+
+
+def _sizes(hidden, heads, intermediate, layers=2, **more):
+    return {
+        "vocab_size": 331,
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "max_position_embeddings": 128,
+        **more,
+    }
+
+
+def _grouped(hidden, heads, kv_heads, intermediate, layers=2, **more):
+    return _sizes(hidden, heads, intermediate, layers, num_key_value_heads=kv_heads, **more)
+
+
+def _gpt2(hidden, heads, **more):
+    sizes = {"vocab_size": 331, "n_embd": hidden, "n_head": heads, "n_layer": 2, "n_positions": 99}
+    return sizes | more
+
+
+def _rope(kind, theta=500.0, **more):
+    return {"rope_type": kind, "rope_theta": theta, **more}
+
+
+def _longrope(pairs, **more):
+    short, long = ([1 + step * i for i in range(pairs)] for step in (0.1, 0.9))
+    rope = _rope("longrope", short_factor=short, long_factor=long, **more)
+    return {"rope_parameters": rope, "original_max_position_embeddings": 32}
+
+
+_LLAMA3 = _rope(
+    "llama3",
+    factor=8.0,
+    low_freq_factor=1.0,
+    high_freq_factor=4.0,
+    original_max_position_embeddings=16,
+)
+_YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=32)
+_WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+FAMILIES = {
+    "llama-llama3-rope": ("llama", _grouped(54, 3, 1, 101, rope_parameters=_LLAMA3)),
+    "llama-linear-rope": (
+        "llama",
+        _grouped(
+            50,
+            5,
+            5,
+            67,
+            head_dim=14,
+            attention_bias=True,
+            mlp_bias=True,
+            rope_parameters=_rope("linear", factor=3.0),
+        ),
+    ),
+    "mistral": ("mistral", _grouped(60, 6, 2, 101, head_dim=18, sliding_window=11)),
+    "mistral-no-window": ("mistral", _grouped(60, 3, 1, 37, sliding_window=None)),
+    "qwen2-yarn": ("qwen2", _grouped(70, 7, 1, 101, rope_parameters=_YARN)),
+    "qwen2-window": (
+        "qwen2",
+        _grouped(60, 6, 2, 53, 3, max_window_layers=1, tie_word_embeddings=True, **_WINDOW),
+    ),
+    "qwen3": (
+        "qwen3",
+        _grouped(52, 6, 2, 101, head_dim=22, layer_types=[_SLIDING, _FULL], **_WINDOW),
+    ),
+    "gemma2": (
+        "gemma2",
+        _grouped(
+            54,
+            6,
+            2,
+            101,
+            3,
+            head_dim=20,
+            query_pre_attn_scalar=13,
+            sliding_window=9,
+            attn_logit_softcapping=1.5,
+            final_logit_softcapping=2.0,
+        ),
+    ),
+    "gemma3_text": (
+        "gemma3_text",
+        _grouped(
+            54,
+            3,
+            1,
+            101,
+            3,
+            head_dim=26,
+            query_pre_attn_scalar=17,
+            sliding_window=7,
+            sliding_window_pattern=2,
+            rope_parameters={
+                _FULL: _rope("linear", 9000.0, factor=8.0),
+                _SLIDING: _rope("default", 70.0),
+            },
+        ),
+    ),
+    "phi3": ("phi3", _grouped(60, 6, 2, 101, sliding_window=13)),
+    "phi3-partial-longrope": (
+        "phi3",
+        _grouped(72, 3, 1, 53, **_longrope(9, partial_rotary_factor=0.75)),
+    ),
+    "olmo2": ("olmo2", _grouped(60, 6, 2, 101)),
+    "smollm3": ("smollm3", _grouped(60, 6, 2, 53, 3, no_rope_layer_interval=2, **_WINDOW)),
+    "granite": (
+        "granite",
+        _grouped(
+            60,
+            6,
+            2,
+            101,
+            embedding_multiplier=12.0,
+            attention_multiplier=0.2,
+            residual_multiplier=0.22,
+            logits_scaling=8.0,
+        ),
+    ),
+    "gpt2": ("gpt2", _gpt2(57, 3)),
+    "gpt2-scaled-by-layer": (
+        "gpt2",
+        _gpt2(
+            50,
+            5,
+            n_inner=77,
+            activation_function="relu",
+            scale_attn_weights=False,
+            scale_attn_by_inverse_layer_idx=True,
+            tie_word_embeddings=False,
+        ),
+    ),
+    "gpt_neox": ("gpt_neox", _sizes(72, 3, 101)),
+    "gpt_neox-sequential": (
+        "gpt_neox",
+        _sizes(
+            60,
+            3,
+            53,
+            hidden_act="gelu_fast",
+            use_parallel_residual=False,
+            attention_bias=False,
+            rope_parameters=_YARN | {"partial_rotary_factor": 0.5},
+        ),
+    ),
+    "mixtral": ("mixtral", _grouped(60, 6, 2, 43, num_local_experts=5, sliding_window=21)),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _grouped(
+            52,
+            6,
+            2,
+            101,
+            head_dim=22,
+            moe_intermediate_size=37,
+            num_experts=11,
+            num_experts_per_tok=3,
+            norm_topk_prob=True,
+        ),
+    ),
+    "qwen3_moe-dense-layers": (
+        "qwen3_moe",
+        _grouped(
+            42,
+            3,
+            1,
+            53,
+            4,
+            moe_intermediate_size=19,
+            num_experts=5,
+            num_experts_per_tok=2,
+            decoder_sparse_step=2,
+            mlp_only_layers=[1],
+            **_WINDOW,
+        ),
+    ),
+    "olmoe": ("olmoe", _grouped(60, 6, 2, 43, num_experts=7, num_experts_per_tok=3, clip_qkv=1.2)),
+    "gpt_oss": (
+        "gpt_oss",
+        _grouped(
+            96,
+            7,
+            1,
+            32,
+            head_dim=18,
+            num_local_experts=5,
+            num_experts_per_tok=3,
+            sliding_window=9,
+            rope_parameters=_YARN | {"truncate": False},
+        ),
+    ),
+}

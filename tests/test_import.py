@@ -1,0 +1,246 @@
+"""`mpkspec import`, and checkpoints given in place of a spec."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+import mpkspec
+from mpkspec import InputError
+from mpkspec.schema.disagreements import disagreements
+from mpkspec.schema.families import family_files, load_family
+from mpkspec.trace.file import load_trace
+
+REFUSED = {
+    "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is qwen3_moe", "docs/tutorial.md"],
+    "Llama-2-7B-AWQ": ["quantised", "awq"],
+    "Qwen3-32B-FP8": ["quantised", "fp8"],
+    "Qwen3-Next-80B-A3B-Thinking": ['"qwen3_next"', "nearest family is qwen3_moe"],
+    "Qwen3.5-9B": ['"qwen3_5"', "nearest family is qwen3,"],
+    "bert-base-uncased": ['"bert"', "not a causal language model"],
+}
+CONFIGS = os.environ.get("MPKSPEC_TEST_CONFIGS")
+SMALL = {"model_type": "llama", "num_hidden_layers": 1}
+
+
+@pytest.fixture
+def imported(cli, tmp_path):
+    """Imports a config to spec.yaml, and gives the exit status, stderr and the spec's path."""
+
+    def run(config, *options):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        path = tmp_path / "spec.yaml"
+        status, output, errors = cli("import", tmp_path / "config.json", "-o", path, *options)
+        assert not output
+        return status, errors, path
+
+    return run
+
+
+def settings_of(path):
+    """The lines of a spec, without its comments."""
+    lines = (line.partition("#")[0].rstrip() for line in path.read_text().splitlines())
+    return [line for line in lines if line]
+
+
+def parameters_in_transformers(config):
+    settings = {key: v for key, v in config.items() if key != "quantization_config"}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**settings)
+        )
+    return sum(weight.numel() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(CONFIGS).glob("*.json")) if CONFIGS else [], ids=lambda path: path.stem
+)
+def test_real_configs(cli, tmp_path, path):
+    status, _, errors = cli("import", path, "-o", spec := tmp_path / "spec.yaml")
+    if path.stem in REFUSED:
+        assert status == 2 and not spec.exists()
+        assert all(words in errors for words in REFUSED[path.stem]), errors
+    else:
+        config = json.loads(path.read_text())
+        assert status == 0 and f"{parameters_in_transformers(config):,} parameters" in errors
+        assert disagreements(load_family(spec), config) == []
+        assert len(spec.read_text().splitlines()) < 50
+
+
+@pytest.mark.parametrize("model_type", family_files())
+def test_a_family_has_the_defaults_of_transformers(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    for settings in (config.to_dict(), config.to_diff_dict()):
+        family = load_family(model_type)
+        assert disagreements(family, json.loads(json.dumps(settings))) == []
+        assert family.context == config.max_position_embeddings
+
+
+def test_only_what_differs_is_written_however_it_is_spelt(imported):
+    same = SMALL | {"hidden_size": 4096, "head_dim": 128, "vocab_size": 99, "use_cache": True}
+    old = {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}}
+    new = {"rope_parameters": {"factor": 2.0, "rope_type": "linear", "rope_theta": 5e5}}
+    for config in (same | old | {"torch_dtype": "float16"}, same | new | {"dtype": "float16"}):
+        assert settings_of(imported(config)[2]) == [
+            "version: 1",
+            "extends: llama",
+            "params:",
+            "  vocab_size: 99",
+            "  num_hidden_layers: 1",
+            "  rope_parameters: {factor: 2.0, rope_type: linear, rope_theta: 500000.0}",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "name"),
+    [
+        ("mistral", {}, "sliding_window"),
+        ("mistral", {"sliding_window": None}, "sliding_window"),
+        ("mistral", {}, "num_key_value_heads"),
+        ("qwen2", {"num_key_value_heads": None, "num_attention_heads": 16}, "num_key_value_heads"),
+        ("mistral", {"head_dim": None, "hidden_size": 64}, "head_dim"),
+        ("qwen3", {"hidden_size": 64}, "head_dim"),
+        ("gemma2", {}, "tie_word_embeddings"),
+        ("gemma2", {"final_logit_softcapping": None}, "final_logit_softcapping"),
+        ("gemma2", {"hidden_act": "gelu"}, "hidden_activation"),
+        ("qwen3_moe", {"num_local_experts": 9, "mlp_only_layers": None}, "num_experts"),
+        ("gpt2", {"n_embd": 24, "n_inner": None}, "hidden_size"),
+    ],
+)
+def test_keys_that_are_left_out_or_null(imported, model_type, settings, name):
+    config = {"model_type": model_type, "num_hidden_layers": 1, **settings}
+    theirs = getattr(transformers.AutoConfig.for_model(**config), name)
+    assert load_family(imported(config)[2]).values[name] == theirs
+
+
+def test_phi3_s_oldest_name_for_longrope(imported):
+    scaling = {"type": "su", "short_factor": [1.0625] * 48, "long_factor": [2.0625] * 48}
+    path = imported(SMALL | {"model_type": "phi3", "rope_scaling": scaling})[2]
+    rope = load_family(path).values["rope_parameters"]
+    assert (rope["rope_type"], rope["long_factor"]) == ("longrope", scaling["long_factor"])
+    assert max(map(len, settings_of(path))) <= 100
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal language"),
+        ({"model_type": "olmo3"}, "nearest family is olmo"),
+        ({"model_type": "cohere", "logit_scale": 1}, "does not know logit_scale"),
+        ({"model_type": None}, "no model_type"),
+        ({"model_type": ["llama"]}, "docs/tutorial.md"),
+        ({"model_type": "llava", "text_config": SMALL}, "nearest family is llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2, "beta": 1}}, "`beta`"),
+        ({"rope_scaling": "linear", "rope_theta": 5}, "rope_parameters"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size = 8"),
+        ({"hidden_act": "xielu"}, "xielu"),
+        ({"hidden_act": "silu\nmodel: []"}, "no activation"),
+        ({"hidden_size": {"default": "vocab_size"}}, "mapping for hidden_size"),
+        ({"head_dim": "hidden_size // 4"}, "head_dim"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"rms_norm_eps": None}, "rms_norm_eps"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_leaves_the_old_file(imported, spec_file, changes, words):
+    spec_file("as it was")
+    status, errors, path = imported(SMALL | changes)
+    assert status == 2 and words in errors
+    assert path.read_text() == "as it was"
+
+
+def test_an_unknown_key_can_be_waived_and_a_false_one_is_pointed_out(imported):
+    config = SMALL | {"trained by": "us", "use_alibi": False, "unset": None}
+    status, errors, path = imported(config, "--ignore", "trained by")
+    assert status == 0 and "use_alibi" in errors
+    assert settings_of(path)[-1] == '  ignore: ["trained by", use_alibi]'
+    assert disagreements(load_family(path), config) == []
+
+
+def test_a_family_of_one_s_own(imported, tmp_path, cli):
+    (family := tmp_path / "my families" / "mine.yaml").parent.mkdir()
+    family.write_text(
+        "extends: llama\nmodel_type: mine\nparams: {gain: 1}\n"
+        "config: {aliases: {act_gain: gain}}\nfunctions: {act(t): silu(t) * gain}"
+    )
+    config = SMALL | {"model_type": "mine", "act_gain": 3}
+    status, _, path = imported(config, "--family", family)
+    assert status == 0 and load_family(path).values["gain"] == 3
+    assert 'extends: "./my families/mine.yaml"' in settings_of(path)
+    assert "all the same" in imported(SMALL, "--family", family)[1]
+    status, _, errors = cli("import", tmp_path, "--family", family, "-o", family)
+    assert status == 2 and "is an input" in errors
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["absent.json"], "cannot read absent.json"),
+        (["./absent"], "not a folder, a file or a Hub id"),
+        ([""], "not a folder, a file or a Hub id"),
+        (["empty"], "has no config.json"),
+        (["broken.json"], "bad JSON"),
+        ([".", "--revision", "v2"], "belongs to a Hub id"),
+        ([".", "--family", "lama"], "did you mean `llama`"),
+        ([".", "-o", "config.json"], "is an input"),
+        ([".", "-o", "absent/spec.yaml"], "no folder"),
+    ],
+)
+def test_bad_arguments(cli, tmp_path, monkeypatch, spec_file, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    spec_file(json.dumps(SMALL), "config.json")
+    spec_file("{", "broken.json")
+    Path("empty").mkdir()
+    status, output, errors = cli("import", *arguments)
+    assert (status, output) == (2, "") and words in errors
+
+
+def test_the_checkpoint_is_found_from_the_spec(family_checkpoint, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(family_checkpoint("olmo2"), "my: model #1")
+    Path("specs").mkdir()
+    assert cli("import", "my: model #1", "-o", "specs/a.yaml")[0] == 0
+    assert cli("import", "my: model #1/config.json")[1].count('"./my: model #1"') == 1
+    monkeypatch.chdir("/")
+    checkpoint = load_family(tmp_path / "specs/a.yaml").checkpoint
+    assert checkpoint.samefile(tmp_path / "my: model #1")
+
+
+def test_a_folder_without_weights(imported, tmp_path, cli):
+    _, errors, path = imported(SMALL | {"hidden_size": 64, "intermediate_size": 8, "vocab_size": 9})
+    assert "names no checkpoint" in errors and load_family(path).checkpoint is None
+    status, _, errors = cli("run", tmp_path, "--prompt-ids", 1, "--device", "cpu")
+    assert status == 2 and "no model.safetensors" in errors
+
+
+def test_commands_take_a_folder_and_a_trace_keeps_its_spec(family_checkpoint, cli, tmp_path):
+    folder, trace = family_checkpoint("granite"), tmp_path / "run.mpktrace"
+    options = ("--prompt-ids", 1, "--max-new-tokens", 3, "--device", "cpu", "--trace", trace)
+    assert cli("run", folder, *options)[0] == 0
+    assert "logits_scaling: 8.0" in load_trace(trace).manifest.sources[0].text
+    assert cli("check", folder)[1].startswith(f"{folder.name} is valid")
+    assert cli("graph", folder, "-o", tmp_path / "layer.dot")[0] == 0
+    assert cli("simulate", folder, "--context", 9, "-o", trace)[0] == 0
+    assert cli("report", trace, "--what-if", "sms=7")[0] == 0
+
+
+def test_a_spec_can_name_another_tokenizer(family_checkpoint, cli, tmp_path, spec_file):
+    cli("import", family_checkpoint("olmo2"), "-o", tmp_path / "model.yaml")
+    path = spec_file("extends: model.yaml\ntokenizer: ./words")
+    with pytest.raises(InputError, match="is not a folder"):
+        mpkspec.load(path, device="cpu")
+    (tmp_path / "words").mkdir()
+    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+        mpkspec.load(path, device="cpu")
+    words = {f"w{i}": i for i in range(331)}
+    Tokenizer(models.WordLevel(words, "w0")).save(str(tmp_path / "words" / "tokenizer.json"))
+    with mpkspec.load(path, device="cpu") as model:
+        (token,) = model.generate([7], 1).token_ids
+        assert model.generate("w7", 1).text.strip() == f"w{token}"
