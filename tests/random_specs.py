@@ -3,6 +3,7 @@
 import json
 import random
 
+SEEDS = range(24)
 VOCABULARY, POSITIONS = 211, 90
 
 _UNARY = ("silu", "gelu", "gelu_new", "tanh", "sin", "erf", "relu", "abs", "sigmoid")

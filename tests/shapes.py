@@ -63,6 +63,44 @@ WIDE = {
 }
 
 
+def _real(hidden, heads, kv_heads, intermediate, vocabulary, layers, **more):
+    return _shape(
+        hidden, heads, kv_heads, hidden // heads, intermediate, vocabulary, layers, **more
+    )
+
+
+def _multi_head(hidden, heads, vocabulary, layers, **more):
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "vocab_size": vocabulary}
+    return {**sizes, "num_hidden_layers": layers, **more}
+
+
+_TIED = {"tie_word_embeddings": True}
+_GRANITE = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0}
+
+# Each family at the shape of a published model: for dense ones, a small one, as that is harder.
+REAL = {
+    "Llama-3.2-3B": ("llama", _real(3072, 24, 8, 8192, 128256, 28, **_TIED)),
+    "Mistral-7B": ("mistral", _real(4096, 32, 8, 14336, 32000, 32)),
+    "Qwen2.5-3B": ("qwen2", _real(2048, 16, 2, 11008, 151936, 36, **_TIED)),
+    "Qwen3-4B": ("qwen3", _shape(2560, 32, 8, 128, 9728, 151936, 36, **_TIED)),
+    "Gemma-2-2B": ("gemma2", _shape(2304, 8, 4, 256, 9216, 256000, 26)),
+    "Gemma-3-4B": ("gemma3_text", _shape(2560, 8, 4, 256, 10240, 262208, 34, sliding_window=1024)),
+    "Phi-3-mini": ("phi3", _real(3072, 32, 32, 8192, 32064, 32, sliding_window=2047)),
+    "OLMo-2-7B": ("olmo2", _real(4096, 32, 32, 11008, 100352, 32)),
+    "SmolLM3-3B": ("smollm3", _real(2048, 16, 4, 11008, 128256, 36)),
+    "Granite-3-2B": (
+        "granite",
+        _real(2048, 32, 8, 8192, 49155, 40, attention_multiplier=1 / 64, **_GRANITE, **_TIED),
+    ),
+    "GPT-2-XL": ("gpt2", _multi_head(1600, 25, 50257, 48)),
+    "Pythia-2.8B": ("gpt_neox", _multi_head(2560, 32, 50304, 32, intermediate_size=10240)),
+    "Mixtral-8x7B, 24 of 32 layers": ("mixtral", _real(4096, 32, 8, 14336, 32000, 24)),
+    "Qwen3-30B-A3B": ("qwen3_moe", _shape(2048, 32, 4, 128, 6144, 151936, 48, norm_topk_prob=True)),
+    "OLMoE-1B-7B": ("olmoe", _real(2048, 16, 16, 1024, 50304, 16)),
+    "gpt-oss-20b": ("gpt_oss", _shape(2880, 64, 8, 64, 2880, 201088, 24, num_local_experts=32)),
+}
+
+
 def write_spec(folder, family, params):
     path = folder / "model.yaml"
     path.write_text(f"extends: {family}\nparams: {json.dumps(params)}\n")

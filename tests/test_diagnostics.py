@@ -34,7 +34,7 @@ MISTAKES = [
     ("extends: llama\nrope_theta: 5", "rope_theta", "unknown key", "{rope_theta: ...}` under"),
     (llama("rope_scaling: {factor: 8}"), "rope_scaling", "no param", "`rope_parameters: ...`"),
     (llama("rope_parameters: {type: llama3}"), "type", "no param", "{rope_type: ...}"),
-    (llama("rope_parameters: {factor: 8}"), "{factor: 8}", "`rope_type: llama3`", ""),
+    (llama("rope_parameters: {factor: 8}"), "{factor: 8}", "does not read factor", ""),
     *[
         (llama(f"{name}: 1"), name, "no param", "")
         for name in ("activation", "rope", "act", "mlp", "lm_head", "t", "silu", "llama")
@@ -61,7 +61,7 @@ MISTAKES = [
     (llama("num_hidden_layers: 99999"), "99999", "from 0 to 1,024", "layers"),
     (llama("head_dim: 33"), "33", "pairs", "even"),
     (llama("hidden_act: sillu"), "sillu", "no activation", "`silu`"),
-    (llama("rope_parameters: {rope_type: yarn}"), "yarn", "'default' or 'llama3'", "scale"),
+    (llama("rope_parameters: {rope_type: dynamic}"), "dynamic", "'yarn' or 'longrope'", "scale"),
     (llama("rope_parameters: {rope_type: llama3}"), "{rope_type: llama3}", "needs factor", ""),
     (step("x: {op: liner, in: x}"), "liner", "no op", "`linear`"),
     (step("x: {op: linear, in: x, wieght: w, size: 8}"), "wieght", "unknown key", "`weight`"),

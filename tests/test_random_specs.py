@@ -11,10 +11,8 @@ from mpkspec.ir.ops import OPS
 from mpkspec.lower.pipeline import lower, step_kinds
 from mpkspec.runtime.cpu import CpuExecutor
 from tests import plain, reference
-from tests.random_specs import VOCABULARY, write_random_spec
+from tests.random_specs import SEEDS, VOCABULARY, write_random_spec
 from tests.shapes import some_tokens
-
-SEEDS = range(24)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -56,7 +56,7 @@ def _power(base: Expr, exponent: Expr) -> Expr:
 ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     **dict.fromkeys(("silu", "swish"), lambda x: x * Unary("sigmoid", x)),
     "gelu": lambda x: x * 0.5 * (Unary("erf", x * math.sqrt(0.5)) + 1),
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), _gelu_tanh),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _gelu_tanh),
     "relu": _relu,
     "relu2": lambda x: _relu(x) * _relu(x),
 }

@@ -173,7 +173,6 @@ class _Elaborator:
             message = f"`{name}` is already a {'param' if name in self.params else 'constant'}"
             raise spec_error("shadow", node.key_span, message, "give this value another name")
         origin = Origin(node.key_span, frame.callers, frame.constants.get("layer"))
-        op = node.value["op"].value if isinstance(node.value, dict) else "expression"
         built: Any
         if isinstance(step, Experts):
             built, params = self.mix_experts(step, frame, origin)
@@ -190,6 +189,7 @@ class _Elaborator:
             message = f"there are {len(step.names)} names here, but the step computes {len(roots)}"
             help = "a split takes a name for each of its sizes, and any other step one name"
             raise spec_error("step", node.key_span, message, help)
+        op = node.value["op"].value if isinstance(node.value, dict) else "expression"
         for name, root in zip(step.names, roots, strict=True):
             self.names[name], self.size_params[name] = self.define(name, op, root, origin), params
         self.latest = step.names[-1]
@@ -215,7 +215,7 @@ class _Elaborator:
                     message, help = "an expert has no result", "assign a value in its `steps`"
                     raise spec_error("step", origin.span, message, help)
                 share = self.names[self.latest] * Column(given.value, route.top + slot)
-                shares.append(self.define(f"{step.names[0]}_share", "experts", share, origin))
+                shares.append(self.define(f"{step.names[0]}_share", "expression", share, origin))
             return reduce(Expr.__add__, shares), self.size_params[self.latest or ""]
         finally:
             self.names, self.size_params = outer

@@ -25,6 +25,8 @@ from mpkspec.ir.values import Value
 _MOST_NODES = 128
 _MOST_LOADS = 12
 
+_LABELS = {"route": "route", "experts": "combine"}  # light steps that an op is named after
+
 
 def _needed(definitions: dict[Value, Expr], logits: Value) -> dict[Value, Expr]:
     needed = {logits}
@@ -115,8 +117,9 @@ def _label(value: Value, heavy: Expr) -> str:
 def _fused_op(graph: Graph, output: Value, root: Expr) -> FusedOp:
     members = (*(node.value for node in walk(root) if isinstance(node, Named)), output)
     heavy = {v: node for v in members for node in walk(graph.definitions[v]) if is_heavy(node)}
-    name = "+".join(_label(value, node) for value, node in heavy.items())
-    name = name or (output.op if isinstance(root, Route) else output.name)
+    labels = [_label(value, node) for value, node in heavy.items()]
+    labels += [_LABELS[value.op] for value in members if value.op in _LABELS]
+    name = "+".join(labels) or output.name
     return FusedOp(match(output, root), members, next(iter(heavy), output), name)
 
 

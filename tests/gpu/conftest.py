@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,10 @@ def device():
         pytest.skip(f"no usable GPU: {error}")
     yield opened
     opened.close()
+
+
+@pytest.fixture(autouse=True)
+def _return_torch_memory():
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

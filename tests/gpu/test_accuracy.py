@@ -4,58 +4,12 @@ import json
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 
 import mpkspec
-from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.devices import open_executor
 from tests import reference
+from tests.gpu.gate import GATE, STEPS, ratios_from_files, ratios_in_memory
 from tests.shapes import AWKWARD, UNUSUAL, WIDE, some_tokens, write_spec
-
-GATE = 1.5
-STEPS = ("decode", "prefill")
-
-
-def ratios(logits_by_step, bf16, float32):
-    """Printed too, for `pytest -rP`."""
-    allowed = reference.error(bf16, float32)
-    found = {
-        step: reference.error(logits, float32) / allowed for step, logits in logits_by_step.items()
-    }
-    print(
-        f"bfloat16's error {allowed:.4f}; ours over it:", {k: round(v, 2) for k, v in found.items()}
-    )
-    return found.values()
-
-
-def ratios_from_files(spec, folder, tokens, **options):
-    with mpkspec.load(spec, folder, "cuda", **options) as model:
-        ours = {step: model.logits(tokens, step=step) for step in STEPS}
-    models = (reference.load(folder, dtype, "cuda") for dtype in (torch.bfloat16, torch.float32))
-    return ratios(ours, *(reference.logits(model, tokens) for model in models))
-
-
-def ratios_in_memory(spec, tokens):
-    lowered = lower(spec)
-    model = reference.initialise(
-        lowered.spec.model_type, lowered.spec.values, "cuda", torch.bfloat16
-    )
-    executor = open_executor(lowered, "cuda", None, 10)
-    try:
-        executor.load(reference.LiveWeights(model))
-        ours = {step: executor.logits(np.array(tokens), step) for step in STEPS}
-        assert all(np.array_equal(executor.logits(np.array(tokens), s), ours[s]) for s in STEPS)
-    finally:
-        executor.close()
-    return ratios(ours, reference.logits(model, tokens), reference.logits(model.float(), tokens))
-
-
-@pytest.fixture(autouse=True)
-def _return_torch_memory():
-    yield
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("spec", ["smollm2-135m", "qwen3-0.6b", "llama-3.2-1b", "qwen3-8b"])

@@ -1,0 +1,86 @@
+"""Every family, and specs of no family, through the GPU accuracy gate."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import mpkspec
+from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.lower.pipeline import lower
+from mpkspec.runtime.devices import open_executor
+from mpkspec.trace.file import load_trace
+from tests import plain, reference
+from tests.families import FAMILIES, TOKENS
+from tests.gpu import gate
+from tests.random_specs import SEEDS, VOCABULARY, write_random_spec
+from tests.shapes import REAL, some_tokens, write_spec
+from tests.test_experts import equal_logits_spec
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_awkward_shapes(family_checkpoint, name):
+    folder, tokens = family_checkpoint(name), some_tokens(TOKENS, 331)
+    assert max(gate.ratios_from_files(folder, folder, tokens)) <= gate.GATE
+
+
+@pytest.mark.parametrize("sms", [1, 7])
+def test_experts_on_few_sms(family_checkpoint, sms):
+    folder, tokens = family_checkpoint("gpt_oss"), some_tokens(TOKENS, 331)
+    assert max(gate.ratios_from_files(folder, folder, tokens, sms=sms)) <= gate.GATE
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_four_layers_at_full_width(tmp_path, name):
+    family, params = REAL[name]
+    params = params | {"num_hidden_layers": 4}
+    spec, tokens = write_spec(tmp_path, family, params), some_tokens(203, 32000)
+    assert max(gate.ratios_in_memory(spec, tokens, params)) <= gate.GATE
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(64, 1), (64, 150), (256, 65), (96, 600)])
+def test_windows_across_pages(tmp_path, head_dim, window):
+    params = FAMILIES["mistral"][1] | {"head_dim": head_dim, "sliding_window": window}
+    params["max_position_embeddings"] = 1000
+    spec, tokens = write_spec(tmp_path, "mistral", params), some_tokens(907, 331)
+    assert max(gate.ratios_in_memory(spec, tokens, params)) <= gate.GATE
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_specs(tmp_path, seed):
+    """transformers has no such models, so a plain evaluation in bfloat16 sets the bound."""
+    lowered, weights = lower(write_random_spec(tmp_path, seed)), RandomWeights(seed)
+    tokens = some_tokens(75, VOCABULARY)
+    with closing(open_executor(lowered, "cuda", (None, 1, 7)[seed % 3], 10)) as executor:
+        executor.load(weights)
+        ours = gate.run_steps(executor, tokens)
+    for logits, experts in ours.values():
+        exact, rounded = (
+            plain.Evaluation(lowered.used, weights, tokens, experts, bf16) for bf16 in (False, True)
+        )
+        for route, chosen in exact.forced.items():
+            gate.assert_near_the_top(chosen, rounded.ranks[route], exact.ranks[route])
+        ratio = reference.error(logits, exact.logits) / reference.error(
+            rounded.logits, exact.logits
+        )
+        print(f"ours over bfloat16's error {ratio:.2f}")
+        assert ratio <= gate.GATE
+
+
+def test_equal_router_logits(tmp_path):
+    with mpkspec.load(equal_logits_spec(tmp_path), device="cuda") as model:
+        for step in gate.STEPS:
+            assert model.logits([0, 1], step=step).tolist() == [[0.25, 0.25, 0, 0]] * 2
+
+
+def test_experts_are_traced_and_ignore_what_memory_held(family_checkpoint, device, tmp_path):
+    prompt = some_tokens(11, 331)
+    with mpkspec.load(family_checkpoint("qwen3_moe"), device="cuda", deadline_s=2) as model:
+        executor, expected = model._executor, model.generate(prompt, 9).token_ids
+        device.fill(executor.arguments["activations"], executor.activation_bytes, 0xFF)
+        executor.steps_per_launch = 3
+        assert model.generate(prompt, 9, trace=tmp_path / "t").token_ids == expected
+        _, experts = executor.teacher_force(np.array(prompt), "prefill")
+    decode, prefill = (timeline.steps for timeline in load_trace(tmp_path / "t").timelines)
+    assert np.array_equal(prefill.experts.reshape(16, 6)[:11], experts)
+    assert decode.experts.shape == (8, 1, 6) and len(np.unique(decode.experts, axis=0)) > 1
