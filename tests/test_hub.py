@@ -11,6 +11,7 @@ from huggingface_hub.errors import (
     LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
+from safetensors.numpy import load_file
 
 import mpkspec
 from mpkspec import InputError, RunError
@@ -110,7 +111,13 @@ def served(family_checkpoint, tmp_path, monkeypatch):
             raise EntryNotFoundError("404")
         return str(folder / filename)
 
+    def read_header(name, filename, revision):
+        tensors = load_file(folder / filename).items()
+        infos = {key: SimpleNamespace(shape=t.shape, dtype="F32") for key, t in tensors}
+        return SimpleNamespace(tensors=infos)
+
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", read_header)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return SimpleNamespace(folder=folder, asked=asked)
 
@@ -140,3 +147,19 @@ def test_a_revision_does_not_pass_to_another_checkpoint(served, cli, tmp_path, s
     assert {revision for _, revision in served.asked} == {None, COMMIT}
     status, _, errors = cli("check", spec_file("extends: pinned.yaml\ncheckpoint: .\nrevision: v2"))
     assert status == 2 and "pins a checkpoint on the Hub" in errors
+
+
+@pytest.mark.parametrize(
+    ("changes", "overrides", "words"),
+    [
+        ({}, {"intermediate_size": 64}, r"owner/model does not fit.*\n.*\[101, 60\]"),
+        ({}, {"num_hidden_layers": 3}, "is missing"),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}, "quantised"),
+    ],
+)
+def test_a_refusal_comes_before_the_weights_download(served, changes, overrides, words):
+    path = served.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=words):
+        mpkspec.load("owner/model", device="cpu", overrides=overrides)
+    assert "model.safetensors" not in dict(served.asked)

@@ -1,7 +1,7 @@
 """Applies a spec's `weights:` rules, so that a checkpoint's tensors have the steps' names."""
 
 import fnmatch
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,18 +78,21 @@ def _unstacked(name: str, stack: Entry, rules: WeightRules) -> Iterator[tuple[st
 
 
 def offered_entries(paths: Sequence[Path], rules: WeightRules) -> dict[str, Entry]:
+    return offer((entry for path in paths for entry in entries_of(path)), rules, paths[0].parent)
+
+
+def offer(held: Iterable[Entry], rules: WeightRules, holder: Path | str) -> dict[str, Entry]:
     """By the names that steps use."""
 
     def add(entries: dict[str, Entry], name: str, entry: Entry) -> None:
         if (other := entries.setdefault(name, entry)) is not entry:
             same = other.source == entry.source == name
             sources = "" if same else f", as `{other.source}` and as `{entry.source}`"
-            raise InputError(f"{paths[0].parent} holds the tensor `{name}` twice{sources}")
+            raise InputError(f"{holder} holds the tensor `{name}` twice{sources}")
 
     stored: dict[str, Entry] = {}
-    for path in paths:
-        for entry in entries_of(path):
-            add(stored, entry.source, entry)
+    for entry in held:
+        add(stored, entry.source, entry)
     offered: dict[str, Entry] = {}
     for stored_name, whole in dequantised(stored).items():
         for name, entry in _unstacked(renamed(stored_name, rules.rename), whole, rules):

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from mpkspec.checkpoint.preview import refuse_before_download
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import Repository, open_repository, refuse_lfs_pointer
 from mpkspec.checkpoint.stored_weights import StoredWeights
@@ -53,9 +54,9 @@ def _random(reference: str, graph: Graph, why: str) -> Checkpoint:
 
 
 def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: Graph) -> Weights:
-    shards = repository.shards()
     try:
-        return StoredWeights(shards, graph, spec.weights)
+        refuse_before_download(repository, graph, spec.weights)
+        return StoredWeights(repository.shards(), graph, spec.weights)
     except InputError as error:
         raise InputError(f"{foreign_type(spec, config)}{error}") from None
 

@@ -4,6 +4,7 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,6 +14,8 @@ from mpkspec.files import expand_home, holds, read_json_object
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
+
+Header = tuple[str, tuple[int, ...], str]  # a tensor's name, shape and type
 
 log = logging.getLogger("mpkspec")
 
@@ -36,6 +39,10 @@ class Repository(ABC):
         """Empty if there is no such file."""
         path = self.find_optional(filename)
         return read_json_object(path) if path else {}
+
+    def remote_tensors(self) -> list[Header]:
+        """Those of weights that have yet to be downloaded, where they can be had cheaply."""
+        return []
 
     def shards(self) -> list[Path]:
         try:
@@ -123,6 +130,24 @@ class Hub(Repository):
             self.name,
         )
         return None
+
+    def _is_cached(self, filename: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(self.name, filename, revision=self._pinned), str)
+
+    def remote_tensors(self) -> list[Header]:
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        read = partial(parse_safetensors_file_metadata, self.name, revision=self._pinned)
+        # Whatever goes wrong here, the download either meets it too and says so, or does not.
+        with suppress(Exception):
+            index = None if self._is_cached(_WEIGHTS) else self.find(_INDEX)
+            shards = set(read_json_object(index)["weight_map"].values()) if index else {_WEIGHTS}
+            if not all(map(self._is_cached, shards)):
+                tensors = (item for shard in sorted(shards) for item in read(shard).tensors.items())
+                return [(name, tuple(info.shape), info.dtype) for name, info in tensors]
+        return []
 
     def _download(self, filename: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download

@@ -1,0 +1,30 @@
+"""Matches a checkpoint's tensors against a spec by their headers, before they are downloaded."""
+
+from dataclasses import dataclass, replace
+
+from mpkspec.checkpoint.layouts import offer
+from mpkspec.checkpoint.misfits import misfits
+from mpkspec.checkpoint.repository import Repository
+from mpkspec.checkpoint.tensor_files import Entry
+from mpkspec.errors import InputError, RunError
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.values import Array
+from mpkspec.schema.document import WeightRules
+
+
+@dataclass(frozen=True)
+class _Remote(Entry):
+    def rows(self, first: int, last: int) -> Array:
+        raise RunError(f"`{self.source}` has not been downloaded")
+
+    def item(self, index: int) -> Entry:
+        return replace(self, shape=self.shape[1:])
+
+
+def refuse_before_download(repository: Repository, graph: Graph, rules: WeightRules) -> None:
+    if not (headers := repository.remote_tensors()):
+        return
+    entries = offer((_Remote(*header) for header in headers), rules, repository.name)
+    stand_ins = {target: entries[tied] for tied, target in graph.ties.items() if tied in entries}
+    if problems := misfits(stand_ins | entries, graph, rules):
+        raise InputError("\n  ".join([f"{repository.name} does not fit the spec:", *problems]))
