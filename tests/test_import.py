@@ -202,6 +202,19 @@ def test_bad_arguments(cli, tmp_path, monkeypatch, spec_file, arguments, words):
     assert (status, output) == (2, "") and words in errors
 
 
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [("mine/a", "neither a file"), ("mine/b.yaml", "neither a file"), ("mine", "no config.json")],
+)
+def test_a_mistaken_path_is_not_taken_for_a_hub_id(cli, tmp_path, monkeypatch, spec, words):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", pytest.fail)
+    Path("mine").mkdir()
+    Path("mine/a.yaml").touch()
+    status, _, errors = cli("check", spec)
+    assert status == 2 and words in errors
+
+
 def test_the_checkpoint_is_found_from_the_spec(family_checkpoint, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(family_checkpoint("olmo2"), "my: model #1")

@@ -2,13 +2,12 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from mpkspec.checkpoint.repository import Folder, open_repository
+from mpkspec.checkpoint.repository import HUB_ID, Folder, Hub
 from mpkspec.errors import InputError
 from mpkspec.files import expand_home, holds, read_json_object
 from mpkspec.schema.families import family_for, load_family
@@ -50,9 +49,9 @@ def find_config(reference: str | Path, revision: str | None = None) -> FoundConf
         name = path.parent.resolve().name if own else path.stem
         folder = path.parent if own and _has_weights(path.parent) else None
         return FoundConfig(name, str(path), config, folder, file=path)
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(reference)):
+    if not HUB_ID.fullmatch(str(reference)):
         raise InputError(f"`{reference}` is not a folder, a file or a Hub id")
-    hub = open_repository(str(reference), revision)
+    hub = Hub(str(reference), revision, "give a folder that holds the checkpoint")
     if not (file := hub.find(CONFIG)):
         raise InputError(f"{hub.name} has no {CONFIG}")
     name, origin = hub.name.rpartition("/")[2], f"{CONFIG} of {hub.name}"
@@ -91,6 +90,14 @@ def as_spec(
     return Source(f"{found.name}.imported", written.text, output)
 
 
+def _names_a_hub_model(reference: str | Path) -> bool:
+    """`owner/name`, unless that is a file, or looks like one, or is one without its suffix."""
+    if not (isinstance(reference, str) and "/" in reference and HUB_ID.fullmatch(reference)):
+        return False
+    files = (Path(reference + suffix) for suffix in ("", ".yaml"))
+    return not reference.endswith(_FILE_SUFFIXES) and not any(holds(f.exists) for f in files)
+
+
 def resolve_spec(reference: str | Path) -> Reference:
     """What SPEC stands for: a checkpoint is imported, and anything else is left for `load_spec`."""
     path = expand_home(reference)
@@ -99,7 +106,4 @@ def resolve_spec(reference: str | Path) -> Reference:
         return as_spec(replace(find_config(path), checkpoint=path))
     if path.name == CONFIG:
         return as_spec(find_config(path))
-    is_hub_id = isinstance(reference, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", reference)
-    if is_hub_id and path.suffix not in _FILE_SUFFIXES and not holds(path.exists):
-        return as_spec(find_config(reference))
-    return reference
+    return as_spec(find_config(reference)) if _names_a_hub_model(reference) else reference

@@ -12,7 +12,9 @@ from typing import Any
 from mpkspec.errors import InputError, RunError
 from mpkspec.files import expand_home, holds, read_json_object
 
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OTHER_WEIGHTS = "try `--weights DIR` or `--weights random`"
 _LFS_POINTER = b"version https://git-lfs"
 
 Header = tuple[str, tuple[int, ...], str]  # a tensor's name, shape and type
@@ -91,9 +93,12 @@ class Folder(Repository):
 class Hub(Repository):
     """Downloads each file when it is first asked for, all from the commit of the first."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, advice: str = _OTHER_WEIGHTS
+    ) -> None:
+        """`advice` is what to try when a download fails."""
         super().__init__(name)
-        self._revision = revision
+        self._revision, self._advice = revision, advice
         self._commit: str | None = None
         self._answered = False  # the Hub has, as against the cache
 
@@ -157,14 +162,14 @@ class Hub(Repository):
         except errors.GatedRepoError:
             raise InputError(
                 f"{self.name} is gated: accept its licence at https://huggingface.co/{self.name} "
-                "and run `hf auth login`, or try `--weights random`"
+                f"and run `hf auth login`, or {self._advice}"
             ) from None
         except errors.RevisionNotFoundError:
             raise InputError(f"{self.name} has no branch, tag or commit `{self._pinned}`") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise InputError(
                 f"{self.name} is not a folder, and the Hub has no such model or keeps it private; "
-                "check the name, run `hf auth login`, or try `--weights random`"
+                f"check the name, run `hf auth login`, or {self._advice}"
             ) from None
         except errors.LocalEntryNotFoundError as error:
             response = getattr(error.__cause__, "response", None)
@@ -178,10 +183,8 @@ class Hub(Repository):
 
     def _failure(self, filename: str, cause: BaseException) -> str:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        return (
-            f"cannot download {filename} of {self.name} ({reason}); "
-            "give a folder with `--weights DIR`, or try `--weights random`"
-        )
+        at = f" at `{self._revision}`" if self._revision else ""
+        return f"cannot download {filename} of {self.name}{at} ({reason}); {self._advice}"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -196,9 +199,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 def open_repository(reference: str | Path, revision: str | None = None) -> Repository:
     """`revision` is that of a Hub id."""
     path = expand_home(reference)
-    could_be_hub_id = isinstance(reference, str) and re.fullmatch(
-        r"\w[\w.-]*(/[\w.-]+)?", reference
-    )
+    could_be_hub_id = isinstance(reference, str) and HUB_ID.fullmatch(reference)
     try:
         if str(reference) and path.is_dir():
             return Folder(path)

@@ -29,12 +29,12 @@ def load_family(reference: str | Path) -> Spec:
 
 
 def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
-    """Rises with the keys that the family knows and a like name, and falls with its other params."""
+    """Rises with the keys in use that it knows and a like name; falls with its other params."""
     settings = text_config(config)
     name = str(settings.get("model_type") or config.get("model_type"))[:100]
-    known = sum(is_known(family, key) for key in settings)
+    known = sum(is_known(family, key) for key, value in settings.items() if value)
     unasked = sum(param not in settings for param in family.params)
-    return known - unasked / 4 + 3 * difflib.SequenceMatcher(None, name, family.name).ratio() ** 2
+    return known - unasked / 10 + 3 * difflib.SequenceMatcher(None, name, family.name).ratio() ** 2
 
 
 def family_for(config: Mapping[str, Any]) -> Spec:
