@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mpkspec
+from mpkspec.lower.pipeline import lower
 from mpkspec.schema.families import family_files, load_family
 from tests import reference
 from tests.conftest import download
@@ -61,6 +62,10 @@ def test_a_family_is_short_and_in_the_table(model_type):
     assert len(lines) < 100 and max(map(len, lines)) <= 100
     assert load_family(path).model_type == model_type
     assert model_type in {family for family, _ in FAMILIES.values()}
+
+
+def test_qwen3_30b_a3b_has_the_published_parameter_count():
+    assert lower("qwen3-30b-a3b").graph.parameters == 30_532_122_624
 
 
 def test_a_window_of_4_over_6_tokens(edited):

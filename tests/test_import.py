@@ -92,7 +92,7 @@ def test_only_what_differs_is_written_however_it_is_spelt(imported):
             "params:",
             "  vocab_size: 99",
             "  num_hidden_layers: 1",
-            "  rope_parameters: {factor: 2.0, rope_type: linear, rope_theta: 500000.0}",
+            "  rope_parameters: {rope_type: linear, rope_theta: 500000.0, factor: 2.0}",
         ]
 
 

@@ -110,7 +110,7 @@ def test_a_wrong_count_is_rejected(program):
 def test_a_queue_reordered_into_a_cycle_is_rejected(program):
     queue, end = program.tasks.queue.copy(), program.tasks.queue_start[1]
     queue[:end] = queue[:end][::-1]
-    with pytest.raises(VerifyError, match=r"deadlock.*llama.yaml:\d+"):
+    with pytest.raises(VerifyError, match=r"deadlock.*\.yaml:\d+"):
         verify(replace(program, tasks=replace(program.tasks, queue=queue)))
 
 

@@ -62,10 +62,11 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _changed(usual: Any, value: Any) -> Any:
-    """Of a mapping, only the parts that differ."""
+    """Of a mapping, only the parts that differ: the family's in its order, then the rest sorted."""
     if not (isinstance(usual, dict) and isinstance(value, dict)):
         return value
-    return {k: _changed(usual.get(k), v) for k, v in value.items() if not _same(usual.get(k), v)}
+    keys = [key for key in dict.fromkeys([*usual, *sorted(value)]) if key in value]
+    return {k: _changed(usual.get(k), value[k]) for k in keys if not _same(usual.get(k), value[k])}
 
 
 def _own_params(family: Spec, reading: Reading) -> Settings:
