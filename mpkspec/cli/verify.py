@@ -1,0 +1,94 @@
+"""`mpkspec verify`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mpkspec.cli import common
+from mpkspec.cli.common import show, show_json
+from mpkspec.errors import InputError
+from mpkspec.files import check_writable
+from mpkspec.schema import limits
+from mpkspec.tools.prompts import parse_token_ids
+
+if TYPE_CHECKING:
+    from mpkspec.tools.verify.trial import Trial
+
+
+def _compare(trial: "Trial", weights: str | None, as_json: bool) -> None:
+    try:
+        from mpkspec.tools.verify.compare import compare
+    except ImportError as error:
+        raise InputError(
+            f"comparing needs torch and transformers ({error}); install mpkspec with its `verify` "
+            "extra, as in `pip install '.[verify]'`. `--dump` works without them"
+        ) from None
+    verdict = compare(trial, weights)
+    if as_json:
+        show_json(verdict.as_json())
+    else:
+        show(str(verdict))
+    if not verdict.passed:
+        raise typer.Exit(1)
+
+
+def verify(
+    spec: common.SpecArgument,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint."),
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to compare on.")
+    ] = None,
+    prompt_ids: Annotated[
+        str | None, typer.Option(metavar="1,2,3", help="The prompt as token ids.")
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, max=limits.SIZE, metavar="N", help="Random ids; by default 67."),
+    ] = None,
+    max_context: Annotated[
+        int | None, typer.Option(metavar="N", help="The context that `run` would be given.")
+    ] = None,
+    layers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Keeps only the first N layers.")
+    ] = None,
+    dump: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[@LINE]", help="Saves a value instead. May be repeated."),
+    ] = None,
+    layer: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The one layer to dump from.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="The dump: .npy or .npz."),
+    ] = None,
+    as_json: common.JsonOption = False,
+    overrides: common.SetOption = None,
+) -> None:
+    """Compares with transformers, and names the first line that diverges."""
+    from mpkspec.tools.verify import dump as dumping
+    from mpkspec.tools.verify.trial import Trial
+
+    ids = None if prompt_ids is None else parse_token_ids(prompt_ids)
+    given = [choice for choice in (prompt, ids, prompt_tokens) if choice is not None]
+    if len(given) > 1:
+        raise InputError("give only one of --prompt, --prompt-ids and --prompt-tokens")
+    if bool(dump) != bool(output):
+        raise InputError("--dump NAME and -o FILE go together")
+    if layer is not None and not dump:
+        raise InputError("--layer goes with --dump; to compare fewer layers, give --layers")
+    if output:
+        check_writable(output, spec)
+    trial = Trial.prepare(spec, overrides or (), given[0] if given else None, max_context, layers)
+    if not (dump and output):
+        _compare(trial, weights, as_json)
+        return
+    shapes = dumping.dump(trial, weights, dump, layer, output)
+    if as_json:
+        show_json(shapes)
+    else:
+        show("\n".join(f"{key}  {list(shape)}" for key, shape in shapes.items()))

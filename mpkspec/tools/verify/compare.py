@@ -1,0 +1,151 @@
+"""Runs both sides, holds the logits to the accuracy gate, and looks for the cause of a miss."""
+
+import logging
+import math
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
+from mpkspec.checkpoint.repository import open_repository
+from mpkspec.checkpoint.stored_weights import StoredWeights
+from mpkspec.checkpoint.text import NoTokenizer
+from mpkspec.errors import InputError
+from mpkspec.ir import expr
+from mpkspec.ir.values import Array
+from mpkspec.runtime.host_memory import free_host_bytes
+from mpkspec.tools.verify import hf_model
+from mpkspec.tools.verify.hf_observe import observe
+from mpkspec.tools.verify.locate import locate
+from mpkspec.tools.verify.matching import Matching, chosen_experts, sketches
+from mpkspec.tools.verify.trial import Trial
+from mpkspec.tools.verify.verdict import Verdict
+
+_GATE = 1e-4
+_TIMES_ROUNDING = 3
+
+log = logging.getLogger("mpkspec")
+
+
+@dataclass(frozen=True)
+class _Reference:
+    checkpoint: Checkpoint
+    folder: Path
+    config: Any
+    parameters: int
+    tokens: Array
+
+
+def logit_error(ours: Array, theirs: Array) -> float:
+    """Relative L2, after taking away each position's mean logit."""
+    with np.errstate(all="ignore"):
+        ours, theirs = (x - x.mean(axis=1, keepdims=True) for x in (ours, theirs))
+        apart, size = (np.square(x).sum(dtype=np.float64) for x in (ours - theirs, theirs))
+        distance = math.sqrt(apart / size) if apart else 0.0
+    return math.inf if math.isnan(distance) else distance
+
+
+def _admit(trial: Trial, checkpoint: Checkpoint, folder: Path, config: Any) -> _Reference:
+    """Refuses what it can before any weights are made or downloaded."""
+    tokens = trial.tokens(checkpoint)
+    if trial.layers is not None:
+        hf_model.keep_layers(config, trial.layers)
+    parameters = hf_model.parameters(config)
+    trial.require_memory(max(parameters, trial.lowered.graph.parameters), len(tokens))
+    return _Reference(checkpoint, folder, config, parameters, tokens)
+
+
+@contextmanager
+def _initialised(trial: Trial, seed: int) -> Iterator[_Reference]:
+    spec, graph = trial.whole.spec, trial.lowered.graph
+    config = hf_model.config_from_params(spec)
+    name = f"a `{spec.model_type}` model that transformers initialised from the spec's params"
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+
+        def open_weights() -> StoredWeights:
+            hf_model.save_initialised(config, seed, folder)
+            try:
+                return StoredWeights(sorted(folder.glob("*.safetensors")), graph, spec.weights)
+            except InputError as error:
+                raise InputError(str(error).replace(temporary, name)) from None
+
+        yield _admit(trial, Checkpoint(name, open_weights, NoTokenizer(name)), folder, config)
+
+
+@contextmanager
+def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
+    spec = trial.whole.spec
+    source = spec.checkpoint if weights is None else weights
+    source = "random" if source is None else source
+    if isinstance(source, str) and (match := re.fullmatch(r"random(?::([0-9]{1,18}))?", source)):
+        with _initialised(trial, int(match[1] or 0)) as reference:
+            yield reference
+        return
+    checkpoint, repository = (
+        open_checkpoint(source, spec, trial.whole.graph),
+        open_repository(source),
+    )
+    if (path := repository.find("config.json")) is None:
+        raise InputError(f"{repository.name} has no config.json, which transformers needs")
+    config = hf_model.stored_config(path.parent, repository.json(path.name))
+    yield _admit(trial, checkpoint, path.parent, config)
+
+
+def _warn_of_untried_windows(trial: Trial, tokens: int) -> None:
+    nodes = expr.walk(*trial.lowered.graph.definitions.values())
+    window = max((n.cache.window or 0 for n in nodes if isinstance(n, expr.Attend)), default=0)
+    if tokens <= window < trial.context:
+        log.warning(
+            "%d tokens do not try a window of %d; `--prompt-tokens %d` would",
+            *(tokens, window, min(window + 8, trial.context)),
+        )
+
+
+def compare(trial: Trial, weights: str | None) -> Verdict:
+    graph = trial.lowered.graph
+    trial.require_memory(graph.parameters)
+    with _reference(trial, weights) as reference:
+        stored, tokens = reference.checkpoint.weights, reference.tokens
+        _warn_of_untried_windows(trial, len(tokens))
+        fused = trial.fused_logits(stored, tokens)
+        values = trial.values(stored, tokens)
+        plain, ours, routes = values[graph.logits], sketches(values), chosen_experts(graph, values)
+        del values
+        model = hf_model.load(reference.folder, reference.config)
+        widths = {sketch.width for sketch in ours.values()}
+        with hf_model.attempting("run the model"):
+            seen = observe(model, tokens, trial.context, widths, routes)
+        if seen.logits.shape != plain.shape:
+            raise InputError(
+                f"transformers gives {seen.logits.shape[-1]:,} logits, "
+                f"but {graph.logits.origin} gives {graph.logits.size:,}"
+            )
+        if not np.isfinite(seen.logits).all():
+            raise InputError("transformers' own logits are not finite; the weights may hold a NaN")
+        matching = Matching(graph, stored, ours, seen)
+        plain_error, fused_error = (logit_error(logits, seen.logits) for logits in (plain, fused))
+        gate, free = _GATE, free_host_bytes()
+        if max(plain_error, fused_error) > gate:
+            if free is not None and 8 * reference.parameters > free:
+                log.warning("a float64 model does not fit, so the gate cannot allow for rounding")
+            else:
+                with hf_model.attempting("run the model in float64"):
+                    exact = observe(hf_model.widen(model), tokens, trial.context, (), routes).logits
+                gate = max(gate, _TIMES_ROUNDING * logit_error(seen.logits, exact))
+    return Verdict(
+        spec=trial.lowered.spec,
+        reference=reference.checkpoint.name,
+        tokens=len(tokens),
+        errors=matching.errors,
+        logits_error=plain_error,
+        fused_error=fused_error,
+        gate=gate,
+        blame=locate(matching, gate) if plain_error > gate else None,
+    )

@@ -1,0 +1,127 @@
+"""Has transformers configure, initialise and load a model, never with a checkpoint's own code."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from mpkspec.errors import InputError, MpkspecError
+from mpkspec.schema.spec import Spec
+
+_hf: Any = transformers  # its annotations differ from release to release
+_DUMP = "`--dump NAME -o FILE` saves the spec's values, to compare with another reference"
+
+
+@contextmanager
+def attempting(what: str) -> Iterator[None]:
+    """Keeps transformers quiet, and makes one message of whatever it raises."""
+    verbosity, bars = _hf.logging.get_verbosity(), _hf.logging.is_progress_bar_enabled()
+    _hf.logging.set_verbosity(_hf.logging.CRITICAL)
+    _hf.logging.disable_progress_bar()
+    try:
+        yield
+    except (MpkspecError, MemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        raise InputError(f"transformers cannot {what}: {reason}") from None
+    finally:
+        _hf.logging.set_verbosity(verbosity)
+        if bars:
+            _hf.logging.enable_progress_bar()
+
+
+def _require_known(model_type: Any) -> None:
+    known = isinstance(model_type, str) and model_type in _hf.CONFIG_MAPPING
+    if not known or _hf.CONFIG_MAPPING[model_type] not in _hf.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(
+            f"transformers {_hf.__version__} has no causal language model of the type "
+            f"`{model_type}`, and a checkpoint's own code is never run; {_DUMP}"
+        )
+
+
+def config_from_params(spec: Spec) -> Any:
+    if spec.model_type is None:
+        raise InputError(
+            "there is no checkpoint, and the spec has no `model_type` from which transformers "
+            f"could make a model; add one, or give `--weights`, or else {_DUMP}"
+        )
+    _require_known(spec.model_type)
+    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    with attempting(f"make a `{spec.model_type}` config from the spec's params"):
+        return _hf.AutoConfig.for_model(spec.model_type, **special | copy.deepcopy(spec.values))
+
+
+def stored_config(folder: Path, settings: dict[str, Any]) -> Any:
+    """`settings` are those of the folder's config.json."""
+    _require_known(settings.get("model_type"))
+    with attempting(f"read {folder / 'config.json'}"):
+        return _hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def keep_layers(config: Any, layers: int) -> None:
+    text = config.get_text_config()
+    with attempting(f"keep only {layers} layers"):
+        count, text.num_hidden_layers = text.num_hidden_layers, layers
+        for name, value in list(vars(text).items()):
+            if isinstance(value, list) and len(value) == count:  # an entry for each layer
+                setattr(text, name, value[:layers])
+
+
+def _build(config: Any) -> Any:
+    return _hf.AutoModelForCausalLM.from_config(
+        copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
+    )
+
+
+def parameters(config: Any) -> int:
+    with attempting(f"build a `{config.model_type}` model"), torch.device("meta"):
+        return sum(weight.numel() for weight in _build(config).parameters())
+
+
+def save_initialised(config: Any, seed: int, folder: Path) -> None:
+    """The usual small matrices, ones and zeros would hide mistakes, so every weight is redrawn."""
+    with attempting(f"initialise a `{config.model_type}` model"), torch.no_grad():
+        model, generator = _build(config), torch.Generator().manual_seed(seed)
+        for name, weight in model.named_parameters():
+            if name.endswith("bias"):
+                weight.normal_(0, 0.2, generator=generator)
+            elif weight.ndim > 1:
+                weight.normal_(0, weight.shape[-1] ** -0.5, generator=generator)
+            else:
+                weight.uniform_(0.5, 1.5, generator=generator)
+        model.save_pretrained(folder)
+
+
+def load(folder: Path, config: Any) -> Any:
+    """In float32, with the plain code for attention and experts, whose every step can be seen."""
+    options = {}
+    if getattr(config, "quantization_config", None):  # any other kind has been refused
+        options["quantization_config"] = _hf.Mxfp4Config(dequantize=True)
+    with attempting(f"load {folder}"):
+        model, loading = _hf.AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(
+            f"{folder} lacks {len(missing):,} of the tensors that transformers needs, "
+            f"such as `{missing[0]}`; {_DUMP}"
+        )
+    return torch.nn.Module.float(model).requires_grad_(False).eval()
+
+
+def widen(model: Any) -> Any:
+    """To float64, in place. The model's own method refuses one that was stored quantised."""
+    return torch.nn.Module.double(model)

@@ -1,0 +1,131 @@
+"""Runs a transformers model, and records what every torch function in it returns."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from mpkspec.ir.values import Array
+from mpkspec.tools.verify.observed import Call, Observed, Readings, fingerprint
+from mpkspec.tools.verify.sketch import Pool, Sketch
+
+_NEAR_TIE = 1e-3  # of the range of a token's scores
+_FLOATS = (torch.float32, torch.float64)
+
+
+def _is_float(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.dtype in _FLOATS
+
+
+def _is_a_top(scores: Array, ids: Array) -> bool:
+    """Whether `ids` [tokens, k] are the best of `scores` [tokens, experts], but for near ties."""
+    if ids.max() >= scores.shape[1] or ids.min() < 0:
+        return False
+    ranked = np.sort(scores, axis=1)
+    lowest = np.where(np.isfinite(ranked), ranked, ranked[:, -1:]).min(axis=1)
+    least = ranked[:, -ids.shape[1]] - _NEAR_TIE * (ranked[:, -1] - lowest)
+    return bool((np.take_along_axis(scores, ids, axis=1).min(axis=1) >= least).all())
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, tokens: int, widths: Collection[int], routes: Sequence[Array]) -> None:
+        self.tokens, self.widths, self.routes = tokens, widths, routes
+        self.seen = Observed()
+
+    def readings(self, item: Any) -> Readings:
+        if not _is_float(item) or item.numel() // self.tokens not in self.widths:
+            return ()
+        data = item.numpy()
+        axes = (axis for axis, length in enumerate(data.shape) if length == self.tokens)
+        return tuple(Sketch.of(np.moveaxis(data, a, 0).reshape(self.tokens, -1)) for a in axes)
+
+    def keep(self, item: torch.Tensor) -> None:
+        for sketch in self.readings(item):
+            self.seen.tensors.add(sketch)
+        some_rows = item.ndim == 2 and 0 < len(item) <= self.tokens
+        if self.seen.routed and some_rows and item.shape[1] in self.widths:
+            self.seen.routed[-1].add(Sketch.of(item.numpy()))
+
+    def follow_route(self, scores: torch.Tensor, top: Any) -> Any:
+        """Rounding decides a near tie, so there transformers is given the spec's choice."""
+        taken = len(self.seen.routed)
+        if taken == len(self.routes) or not _is_float(scores):
+            return top
+        ids = self.routes[taken]
+        fits = top.indices.shape[-2:] == ids.shape and top.indices.numel() == ids.size
+        if not fits or not _is_a_top(scores.numpy().reshape(self.tokens, -1), ids):
+            return top
+        self.seen.routed.append(Pool())
+        indices = torch.from_numpy(ids).reshape(top.indices.shape)
+        return type(top)((scores.gather(-1, indices), indices))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.topk, torch.Tensor.topk) and args:
+            result = self.follow_route(args[0], result)
+        for item in result if isinstance(result, tuple | list) else [result]:
+            if _is_float(item):
+                self.keep(item)
+        return result
+
+    def module_hook(self, name: str, weight: torch.Tensor) -> Callable[..., None]:
+        known_by = fingerprint(weight.shape, weight.reshape(-1)[: weight.shape[-1]].numpy())
+
+        def hook(module: Any, args: Any, output: Any) -> None:
+            inputs = tuple(self.readings(item) for item in args[:1] if _is_float(item))
+            result = self.readings(output[0] if isinstance(output, tuple) else output)
+            self.seen.modules.append(Call(name, inputs, result, known_by))
+
+        return hook
+
+    def attend(self, function: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        result = function(module, *args, **kwargs)
+        numbers = {key: value for key, value in kwargs.items() if type(value) in (int, float)}
+        settings = {key: value for key, value in numbers.items() if value}
+        inputs = tuple(map(self.readings, args[:3]))
+        call = Call("its attention", inputs, self.readings(result[0]), settings=settings)
+        self.seen.attentions.append(call)
+        return result
+
+
+def _hold_context(rotary: Any, context: int) -> Any:
+    """Longrope's factors follow the last position that it is shown, so it is shown one more."""
+    forward = rotary.forward
+
+    def extended(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        last = torch.full_like(position_ids[..., :1], context - 1)
+        tables = forward(x, torch.cat([position_ids, last], -1), *args, **kwargs)
+        return tuple(table[..., :-1, :] for table in tables)
+
+    return patch.object(rotary, "forward", extended)
+
+
+def observe(
+    model: Any, tokens: Array, context: int, widths: Collection[int], routes: Sequence[Array]
+) -> Observed:
+    """Keeps tensors that have one of `widths` for each token. `routes` are the spec's choices."""
+    recorder = _Recorder(len(tokens), widths, routes)
+    choose = ALL_ATTENTION_FUNCTIONS.get_interface
+
+    def choose_watched(*args: Any, **kwargs: Any) -> Any:
+        return partial(recorder.attend, choose(*args, **kwargs))
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", choose_watched))
+        for name, module in model.named_modules():
+            weight: Any = getattr(module, "weight", None)
+            if _is_float(weight) and weight.ndim:
+                hook = recorder.module_hook(name, weight)
+                stack.enter_context(module.register_forward_hook(hook))
+            if "longrope" in str(getattr(module, "rope_type", "")):
+                stack.enter_context(_hold_context(module, context))
+        with torch.no_grad(), recorder:
+            logits = model(torch.from_numpy(tokens)[None], use_cache=False).logits
+    recorder.seen.logits = logits[0].numpy()
+    return recorder.seen

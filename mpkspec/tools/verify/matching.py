@@ -1,0 +1,112 @@
+"""Pairs a spec's values with what transformers computed, by their weights and by content."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.ir import expr
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.values import Array, Tensor, Value
+from mpkspec.tools.verify.observed import Call, Fingerprint, Observed, Readings, fingerprint
+from mpkspec.tools.verify.sketch import Sketch, error
+
+
+def _routes(graph: Graph, values: Mapping[Value, object]) -> list[Value]:
+    return [value for value in graph.definitions if value.op == "route" and value in values]
+
+
+def chosen_experts(graph: Graph, values: Mapping[Value, Array]) -> list[Array]:
+    """[tokens, k] for each route in turn."""
+    ids = (values[route][:, : route.size // 2] for route in _routes(graph, values))
+    return [np.nan_to_num(chosen, nan=-1).astype(np.int64) for chosen in ids]
+
+
+def sketches(values: Mapping[Value, Array]) -> dict[Value, Sketch]:
+    """Of a route, that of its weights."""
+    return {
+        value: Sketch.of(data[:, value.size // 2 :] if value.op == "route" else data)
+        for value, data in values.items()
+    }
+
+
+def weight_of(graph: Graph, value: Value) -> Tensor | None:
+    """The one matrix or norm weight that the step has to itself."""
+    fields = (field for node in expr.walk(graph.definitions[value]) for field in node.fields)
+    stored = {part for field in fields if isinstance(field, Tensor) for part in field.stored}
+    own = [t for t in stored if t.role != "bias" and t.name in graph.tensors]
+    return own[0] if len(own) == 1 else None
+
+
+def _shared_ending(one: str, other: str) -> int:
+    pairs = list(zip(one.split(".")[::-1], other.split(".")[::-1], strict=False))
+    return next((count for count, (a, b) in enumerate(pairs) if a != b), len(pairs))
+
+
+def _module_calls(graph: Graph, weights: Weights, seen: Observed) -> Iterator[tuple[Value, Call]]:
+    """transformers renames weights as it loads, so names only choose among equal contents."""
+    by_weight: dict[Fingerprint | None, list[Call]] = defaultdict(list)
+    for call in seen.modules:
+        by_weight[call.weight].append(call)
+    for value, root in graph.definitions.items():
+        if tensor := weight_of(graph, value):
+            start = weights.rows(tensor, 0, 1 if len(tensor.shape) > 1 else tensor.shape[0])
+            ranked: dict[int, list[Call]] = defaultdict(list)
+            for call in by_weight[fingerprint(tensor.shape, start)]:
+                if len(call.inputs) == len(expr.sources(root)):  # a tied head is not the embedding
+                    ranked[_shared_ending(f"{call.name}.weight", tensor.name)].append(call)
+            if ranked and len(best := ranked[max(ranked)]) == 1:
+                yield value, best[0]
+
+
+class Matching:
+    """`errors` holds each value's distance from the nearest thing that transformers computed."""
+
+    def __init__(
+        self, graph: Graph, weights: Weights, ours: Mapping[Value, Sketch], seen: Observed
+    ) -> None:
+        self.graph, self.ours = graph, ours
+        self.calls = dict(_module_calls(graph, weights, seen))
+        attentions = [v for v in graph.definitions if v.op == "attention" and v in ours]
+        if len(attentions) == len(seen.attentions):
+            self.calls.update(zip(attentions, seen.attentions, strict=True))
+        routes = _routes(graph, ours)
+        pools = dict(zip(routes, seen.routed, strict=False))
+        self.other_experts = set(routes) - set(pools)
+        self.errors: dict[Value, float] = {}
+        route_of: dict[Value, Value] = {route: route for route in routes}  # and of experts' steps
+        for value in (value for value in graph.definitions if value in ours):
+            route = next((route_of[v] for v in self.inputs(value) if v in route_of), None)
+            if route and value.op != "experts":  # which weighs and adds their results
+                route_of[value] = route
+            if value in self.other_experts or route in self.other_experts:
+                self.errors[value] = math.inf
+            elif route:
+                self.errors[value] = pools[route].error_of_rows(ours[value])
+            else:
+                self.errors[value] = seen.tensors.error(ours[value])
+
+    def inputs(self, value: Value) -> list[Value]:
+        return expr.sources(self.graph.definitions[value])
+
+    def given(self, value: Value) -> list[tuple[Value, Readings]]:
+        """Each input of a step, with what transformers gives the same weight or attention."""
+        call, inputs = self.calls.get(value), self.inputs(value)
+        if call is None or len(call.inputs) != len(inputs):
+            return []
+        return [pair for pair in zip(inputs, call.inputs, strict=True) if pair[1]]
+
+    def counterpart(self, value: Value) -> tuple[float, str] | None:
+        """The distance from the tensor that stands in the value's place, and what that is."""
+        places = [
+            (call.output, f"the output of {call.name}") for call in [self.calls.get(value)] if call
+        ]
+        for reader, call in self.calls.items():
+            given = (theirs for source, theirs in self.given(reader) if source is value)
+            places += [(theirs, f"the input of {call.name}") for theirs in given]
+        for theirs, name in places:
+            if value in self.ours and any(sketch.width == value.size for sketch in theirs):
+                return error(self.ours[value], theirs), name
+        return None

@@ -1,0 +1,90 @@
+"""The spec's side of a comparison: which layers, tokens and context, and the values they give."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkspec.checkpoint.open import Checkpoint
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.errors import InputError, format_bytes
+from mpkspec.ir.values import Array, Value
+from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.runtime.cpu import CpuExecutor
+from mpkspec.runtime.host_memory import free_host_bytes
+from mpkspec.runtime.requests import Requests, check_count
+from mpkspec.schema import limits
+from mpkspec.schema.steps import Repeat, every_step
+
+# More than one prefill step, and a prime, so that no other axis of a tensor is likely as long.
+_DEFAULT_TOKENS = 67
+
+Prompt = str | list[int] | int | None  # a number asks for that many random ids
+
+log = logging.getLogger("mpkspec")
+
+
+def _first_layers(whole: Lowered, layers: int) -> Lowered:
+    spec = whole.spec
+    repeats = (step for step in every_step(spec.model) if isinstance(step, Repeat))
+    counts = {str(step.node.value["repeat"].value) for step in repeats}
+    if len(counts) != 1 or (param := counts.pop()) not in spec.params:
+        raise InputError("--layers needs a spec whose `model` repeats by the name of one param")
+    check_count("--layers", layers, int(spec.values[param]))
+    return lower(spec.sources, [*spec.overrides, f"{param}={layers}"])
+
+
+@dataclass(frozen=True)
+class Trial:
+    whole: Lowered  # which a checkpoint must fit
+    lowered: Lowered  # which is run
+    layers: int | None
+    context: int
+    prompt: str | list[int]
+
+    @staticmethod
+    def prepare(
+        spec: str, overrides: Sequence[str], prompt: Prompt, context: int | None, layers: int | None
+    ) -> "Trial":
+        whole = lower(spec, overrides)
+        lowered = whole if layers is None else _first_layers(whole, layers)
+        most = whole.graph.most_positions or limits.SIZE
+        context = min(whole.spec.context, most) if context is None else context
+        lowered = lowered.for_context(check_count("the context", context, most))
+        for note in lowered.graph.context_notes:
+            log.warning("%s", note)
+        if prompt is None or isinstance(prompt, int):
+            count = check_count("--prompt-tokens", prompt or min(_DEFAULT_TOKENS, context), context)
+            prompt = (
+                np.random.default_rng(0).integers(lowered.graph.vocabulary, size=count).tolist()
+            )
+        assert isinstance(prompt, str | list)
+        if unread := lowered.steps_that_waste_weights():
+            log.warning("nothing reads %s", ", ".join(unread))
+        return Trial(whole, lowered, layers, context, prompt)
+
+    def tokens(self, checkpoint: Checkpoint) -> Array:
+        requests = Requests(self.lowered.graph.vocabulary, self.context, checkpoint)
+        return requests.token_ids(self.prompt, chat=False)
+
+    def require_memory(self, parameters: int, tokens: int = 1) -> None:
+        """One copy of the weights is held at a time, with each value twice over at most."""
+        columns = sum(value.size for value in self.lowered.graph.definitions)
+        needed, free = 4 * (parameters + 2 * tokens * columns), free_host_bytes()
+        if free is not None and needed > free:
+            raise InputError(
+                f"the weights and values in float32 would take {format_bytes(needed)}, but the "
+                f"CPU has {format_bytes(free)} free; `--layers 2` keeps only the first two layers"
+            )
+
+    def values(self, weights: Weights, tokens: Array) -> dict[Value, Array]:
+        """With every step a task of its own."""
+        executor = CpuExecutor(self.lowered.unfused(), 1)
+        executor.load(weights)
+        return executor.values(tokens)
+
+    def fused_logits(self, weights: Weights, tokens: Array) -> Array:
+        executor = CpuExecutor(self.lowered, 1)
+        executor.load(weights)
+        return executor.logits(tokens, "prefill")
