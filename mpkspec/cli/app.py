@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mpkspec.cli import bench, debug, import_spec, inspect_spec, run
+from mpkspec.cli import bench, debug, import_spec, inspect_spec, run, verify
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import MpkspecError
 from mpkspec.version import __version__
@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, inspect_spec.check, inspect_spec.emit, debug.simulate, debug.view, debug.report),
-    *(debug.graph, bench.bench, inspect_spec.schema),
+    *(debug.graph, verify.verify, bench.bench, inspect_spec.schema),
 ):
     app.command()(command)
 app.command("import")(import_spec.import_)
