@@ -44,6 +44,13 @@ def _require_known(model_type: Any) -> None:
         )
 
 
+def _without_nulls(value: Any) -> Any:
+    """Inside a mapping, a spec's null stands for a key that is left out."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+
+
 def config_from_params(spec: Spec) -> Any:
     if spec.model_type is None:
         raise InputError(
@@ -51,9 +58,14 @@ def config_from_params(spec: Spec) -> Any:
             f"could make a model; add one, or give `--weights`, or else {_DUMP}"
         )
     _require_known(spec.model_type)
-    special = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    settings: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    spellings = {param: key for key, param in spec.config.aliases.items()}
     with attempting(f"make a `{spec.model_type}` config from the spec's params"):
-        return _hf.AutoConfig.for_model(spec.model_type, **special | copy.deepcopy(spec.values))
+        default = _hf.AutoConfig.for_model(spec.model_type)
+        for name, value in copy.deepcopy(spec.values).items():
+            known = (key for key in (name, spellings.get(name, name)) if hasattr(default, key))
+            settings[next(known, name)] = _without_nulls(value)
+        return _hf.AutoConfig.for_model(spec.model_type, **settings)
 
 
 def stored_config(folder: Path, settings: dict[str, Any]) -> Any:
