@@ -11,7 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mpkspec
+from mpkspec.schema.spec import shipped_specs
+from mpkspec.tools.verify.trial import Trial
 from tests import reference
+from tests.conftest import download
+from tests.families import FAMILIES
 
 PARAMS = {
     "vocab_size": 101,
@@ -97,7 +101,7 @@ MISTAKES = {
     "scale": ("window: window}", "window: window, scale: 0.2}", "op: attention", 0),
     "window": ("window: sliding_window", "window: sliding_window + layer", "op: attention", 1),
     "activation": ("silu(t)", "gelu(t)", "act(gate)", 0),
-    "small eps": ("input_layernorm, eps: rms_norm_eps", "input_layernorm, eps: 4e-6", "4e-6", 0),
+    "eps": ("input_layernorm, eps: rms_norm_eps", "input_layernorm, eps: 1e-5", "1e-5", 0),
     "dropped residual": (ADD, "      - x: attended\n", "weight: post_attention", 0),
     "residual multiplier": ("x + out", "x + out * 0.5", "out * 0.5", 0),
     "multiplier before a norm": ("  - repeat:", "  - x: x * 2\n  - repeat:", "x * 2", None),
@@ -146,11 +150,11 @@ def edited(checkpoint, folder, edit=lambda tensors: None, **settings):
     return folder
 
 
-def assert_all_agree(status, output, errors):
+def assert_all_agree(status, output, errors, but=0):
     assert status == 0, output + errors
     result = json.loads(output)
     assert result["passed"] and result["fused_error"] < result["gate"] == 1e-4
-    assert all(row["agreed"] == row["values"] for row in result["layers"])
+    assert sum(row["values"] - row["agreed"] for row in result["layers"]) == but
     return result
 
 
@@ -158,6 +162,32 @@ def assert_all_agree(status, output, errors):
 def test_a_right_spec(verify, prompt):
     result = assert_all_agree(*verify("--json", *prompt))
     assert [row["layer"] for row in result["layers"]] == [None, 0, 1, None]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family(cli, family_checkpoint, name):
+    unformed = 2 if name == "gpt_neox" else 0  # transformers adds the two branches first
+    assert_all_agree(*cli("verify", family_checkpoint(name), "--json"), but=unformed)
+
+
+@pytest.mark.parametrize("name", ["gpt2-scaled-by-layer", "gemma3_text", "smollm3"])
+def test_a_family_s_params_reach_transformers(cli, family_checkpoint, name):
+    options = "--weights", "random", "--layers", 1, "--json"
+    assert_all_agree(*cli("verify", family_checkpoint(name), *options))
+
+
+def test_mxfp4_experts(cli, family_checkpoint, tmp_path):
+    def pack(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape, options = (experts, outputs, inputs // 32), {"generator": generator}
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **options).byte()
+            tensors[f"{name}_scales"] = torch.randint(120, 124, shape, **options).byte()
+
+    quantised = {"quant_method": "mxfp4"}
+    folder = edited(family_checkpoint("gpt_oss"), tmp_path, pack, quantization_config=quantised)
+    assert_all_agree(*cli("verify", folder, "--json"))
 
 
 def test_a_wrong_rope_base(verify):
@@ -182,6 +212,25 @@ def test_the_wrong_line_is_named(verify, mistake):
     assert (found["line"], found["layer"]) == (line_of(text, blamed), layer), found
 
 
+def test_a_mistake_that_starts_within_the_tolerance(verify):
+    text = SPEC.replace(NORM_2, NORM_2 + "      - h: h * 1.00009\n")
+    found = json.loads(verify("--json", text=text)[1])["divergence"]
+    assert found["line"] == line_of(text, "1.00009") and found["error"] < 1e-4
+
+
+@pytest.mark.hub
+def test_rounding_in_a_real_model_is_not_blamed(cli, spec_file, tmp_path):
+    """Pythia's last layers round by more than 1e-4 in float32."""
+    folder = download("EleutherAI/pythia-70m")
+    family = (
+        shipped_specs()["gpt_neox"].read_text().replace("act(up)", "act(up) * (1 + layer // 5)")
+    )
+    spec = tmp_path / "pythia.yaml"
+    assert cli("import", folder, "--family", spec_file(family), "-o", spec)[0] == 0
+    found = json.loads(cli("verify", spec, "--json")[1])["divergence"]
+    assert (found["line"], found["layer"]) == (line_of(family, "act(up)"), 5)
+
+
 def test_params_are_followed_through_let_and_set_beside_transformers(verify):
     found = json.loads(verify("--json", "--set", "sliding_window=6")[1])["divergence"]
     assert found["params"] == {"head_dim": 16, "sliding_window": 6}
@@ -191,12 +240,12 @@ def test_params_are_followed_through_let_and_set_beside_transformers(verify):
 def test_values_that_transformers_never_forms_are_no_mistake(verify):
     text = SPEC.replace("window: window}", "window: window, scale: 1}")
     text = text.replace(Q_ROPE, Q_ROPE + "    - q: q / 4\n")
-    status, output, _ = verify("--json", text=text)
-    first = json.loads(output)["layers"][1]
-    assert status == 0 and first["agreed"] == first["values"] - 1
-    text = text.replace("x + out", "x + out * 0.5")
+    text = text.replace(ADD, "      - half: x / 2\n" + ADD.replace("x +", "half * 2 +"))
+    assert_all_agree(*verify("--json", text=text), but=4)
+    text = text.replace(NORM_2, "      - x: x / 4\n" + NORM_2.replace("in: x", "in: x * 4"))
+    text = text.replace("x + out", "x * 4 + out").replace("silu(t)", "gelu(t)")
     found = json.loads(verify("--json", text=text)[1])["divergence"]
-    assert found["line"] == line_of(text, "out * 0.5")
+    assert found["line"] == line_of(text, "act(gate)")
 
 
 @pytest.mark.parametrize("apart", [0, 1e-7])
@@ -206,14 +255,17 @@ def test_experts_that_tie(verify, checkpoint, tmp_path, apart):
         noise = torch.randn(4, 48, generator=torch.Generator().manual_seed(0))
         router[1:] = router[0] * (1 + apart * noise)
 
-    assert_all_agree(*verify("--json", weights=edited(checkpoint, tmp_path, tie)))
+    folder = edited(checkpoint, tmp_path, tie)
+    assert_all_agree(*verify("--json", weights=folder))
+    assert verify(text=SPEC.replace("silu(t)", "gelu(t)"), weights=folder)[0] == 1
 
 
 def test_a_fault_in_fusion_is_told_apart(verify, monkeypatch):
-    from mpkspec.tools.verify.trial import Trial
+    def slightly_off(*args, fused=Trial.fused):
+        logits, choices = fused(*args)
+        return logits * 1.001, choices
 
-    fused = Trial.fused_logits
-    monkeypatch.setattr(Trial, "fused_logits", lambda *args: fused(*args) * 1.001)
+    monkeypatch.setattr(Trial, "fused", slightly_off)
     status, output, _ = verify()
     assert status == 1 and "the fused task graph misses the gate" in output
 

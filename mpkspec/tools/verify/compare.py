@@ -1,10 +1,9 @@
 """Runs both sides, holds the logits to the accuracy gate, and looks for the cause of a miss."""
 
 import logging
-import math
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,14 +20,13 @@ from mpkspec.ir import expr
 from mpkspec.ir.values import Array
 from mpkspec.runtime.host_memory import free_host_bytes
 from mpkspec.tools.verify import hf_model
+from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain
 from mpkspec.tools.verify.hf_observe import observe
 from mpkspec.tools.verify.locate import locate
 from mpkspec.tools.verify.matching import Matching, chosen_experts, sketches
+from mpkspec.tools.verify.observed import Observed
 from mpkspec.tools.verify.trial import Trial
 from mpkspec.tools.verify.verdict import Verdict
-
-_GATE = 1e-4
-_TIMES_ROUNDING = 3
 
 log = logging.getLogger("mpkspec")
 
@@ -40,15 +38,6 @@ class _Reference:
     config: Any
     parameters: int
     tokens: Array
-
-
-def logit_error(ours: Array, theirs: Array) -> float:
-    """Relative L2, after taking away each position's mean logit."""
-    with np.errstate(all="ignore"):
-        ours, theirs = (x - x.mean(axis=1, keepdims=True) for x in (ours, theirs))
-        apart, size = (np.square(x).sum(dtype=np.float64) for x in (ours - theirs, theirs))
-        distance = math.sqrt(apart / size) if apart else 0.0
-    return math.inf if math.isnan(distance) else distance
 
 
 def _admit(trial: Trial, checkpoint: Checkpoint, folder: Path, config: Any) -> _Reference:
@@ -88,10 +77,8 @@ def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
         with _initialised(trial, int(match[1] or 0)) as reference:
             yield reference
         return
-    checkpoint, repository = (
-        open_checkpoint(source, spec, trial.whole.graph),
-        open_repository(source),
-    )
+    checkpoint = open_checkpoint(source, spec, trial.whole.graph)
+    repository = open_repository(source, spec.revision if source == spec.checkpoint else None)
     if (path := repository.find("config.json")) is None:
         raise InputError(f"{repository.name} has no config.json, which transformers needs")
     config = hf_model.stored_config(path.parent, repository.json(path.name))
@@ -108,37 +95,48 @@ def _warn_of_untried_windows(trial: Trial, tokens: int) -> None:
         )
 
 
+def _observe(
+    trial: Trial, model: Any, tokens: Array, routes: list[Array], widths: Collection[int] = ()
+) -> Observed:
+    with hf_model.attempting("run the model"):
+        seen = observe(model, tokens, trial.context, widths, routes)
+    if (count := seen.logits.shape[-1]) != (ours := trial.lowered.graph.logits).size:
+        raise InputError(f"transformers gives {count:,} logits, but {ours.origin} {ours.size:,}")
+    if not np.isfinite(seen.logits).all():
+        raise InputError("transformers' own logits are not finite; the weights may hold a NaN")
+    return seen
+
+
+def _fits_in_float64(reference: _Reference) -> bool:
+    if (free := free_host_bytes()) is not None and 8 * reference.parameters > free:
+        log.warning("a float64 model does not fit, so the gate cannot allow for rounding")
+        return False
+    return True
+
+
 def compare(trial: Trial, weights: str | None) -> Verdict:
     graph = trial.lowered.graph
     trial.require_memory(graph.parameters)
     with _reference(trial, weights) as reference:
         stored, tokens = reference.checkpoint.weights, reference.tokens
         _warn_of_untried_windows(trial, len(tokens))
-        fused = trial.fused_logits(stored, tokens)
+        fused, fused_choices = trial.fused(stored, tokens)
         values = trial.values(stored, tokens)
-        plain, ours, routes = values[graph.logits], sketches(values), chosen_experts(graph, values)
+        plain, ours, choices = values[graph.logits], sketches(values), chosen_experts(graph, values)
         del values
         model = hf_model.load(reference.folder, reference.config)
+        routes, fused_routes = ([by[route] for route in choices] for by in (choices, fused_choices))
         widths = {sketch.width for sketch in ours.values()}
-        with hf_model.attempting("run the model"):
-            seen = observe(model, tokens, trial.context, widths, routes)
-        if seen.logits.shape != plain.shape:
-            raise InputError(
-                f"transformers gives {seen.logits.shape[-1]:,} logits, "
-                f"but {graph.logits.origin} gives {graph.logits.size:,}"
-            )
-        if not np.isfinite(seen.logits).all():
-            raise InputError("transformers' own logits are not finite; the weights may hold a NaN")
-        matching = Matching(graph, stored, ours, seen)
-        plain_error, fused_error = (logit_error(logits, seen.logits) for logits in (plain, fused))
-        gate, free = _GATE, free_host_bytes()
-        if max(plain_error, fused_error) > gate:
-            if free is not None and 8 * reference.parameters > free:
-                log.warning("a float64 model does not fit, so the gate cannot allow for rounding")
-            else:
-                with hf_model.attempting("run the model in float64"):
-                    exact = observe(hf_model.widen(model), tokens, trial.context, (), routes).logits
-                gate = max(gate, _TIMES_ROUNDING * logit_error(seen.logits, exact))
+        seen = _observe(trial, model, tokens, routes, widths)
+        routed_alike = all(map(np.array_equal, routes, fused_routes))
+        for_fused = seen if routed_alike else _observe(trial, model, tokens, fused_routes)
+        plain_error = logit_error(plain, seen.logits)
+        fused_error = logit_error(fused, for_fused.logits)
+        matching, gate = Matching(graph, stored, ours, seen), Gate()
+        errors = plain_error, fused_error, *matching.errors.values()
+        if rounding_may_explain(errors) and _fits_in_float64(reference):
+            exact = _observe(trial, hf_model.widen(model), tokens, routes, widths)
+            gate = Gate.with_rounding(matching, seen, exact)
     return Verdict(
         spec=trial.lowered.spec,
         reference=reference.checkpoint.name,
@@ -147,5 +145,5 @@ def compare(trial: Trial, weights: str | None) -> Verdict:
         logits_error=plain_error,
         fused_error=fused_error,
         gate=gate,
-        blame=locate(matching, gate) if plain_error > gate else None,
+        blame=locate(matching, gate) if plain_error > gate.logits else None,
     )

@@ -15,7 +15,7 @@ from mpkspec.ir.values import Array
 from mpkspec.tools.verify.observed import Call, Observed, Readings, fingerprint
 from mpkspec.tools.verify.sketch import Pool, Sketch
 
-_NEAR_TIE = 1e-3  # of the range of a token's scores
+_NEAR_TIE = 1e-3  # of the largest of a token's best scores
 _FLOATS = (torch.float32, torch.float64)
 
 
@@ -27,9 +27,8 @@ def _is_a_top(scores: Array, ids: Array) -> bool:
     """Whether `ids` [tokens, k] are the best of `scores` [tokens, experts], but for near ties."""
     if ids.max() >= scores.shape[1] or ids.min() < 0:
         return False
-    ranked = np.sort(scores, axis=1)
-    lowest = np.where(np.isfinite(ranked), ranked, ranked[:, -1:]).min(axis=1)
-    least = ranked[:, -ids.shape[1]] - _NEAR_TIE * (ranked[:, -1] - lowest)
+    best = np.sort(scores, axis=1)[:, -ids.shape[1] :]
+    least = best[:, 0] - _NEAR_TIE * np.abs(best).max(axis=1)
     return bool((np.take_along_axis(scores, ids, axis=1).min(axis=1) >= least).all())
 
 
@@ -62,7 +61,7 @@ class _Recorder(TorchFunctionMode):
         if not fits or not _is_a_top(scores.numpy().reshape(self.tokens, -1), ids):
             return top
         self.seen.routed.append(Pool())
-        indices = torch.from_numpy(ids).reshape(top.indices.shape)
+        indices = torch.tensor(ids).reshape(top.indices.shape)
         return type(top)((scores.gather(-1, indices), indices))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,9 +1,10 @@
 """Decides which step to blame once the logits are known to differ."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpkspec.ir.values import Value
+from mpkspec.tools.verify.gate import Gate
 from mpkspec.tools.verify.matching import Matching, weight_of
 from mpkspec.tools.verify.observed import Readings
 from mpkspec.tools.verify.sketch import error
@@ -26,21 +27,28 @@ def _named(value: Value) -> str:
 
 
 class _Search:
-    def __init__(self, matching: Matching, tolerance: float) -> None:
-        self.matching, self.tolerance, graph = matching, tolerance, matching.graph
+    def __init__(self, matching: Matching, gate: Gate) -> None:
+        self.matching, self.gate, graph = matching, gate, matching.graph
         self.place = {value: place for place, value in enumerate(graph.definitions)}
-        self.agreed = {v for v, distance in matching.errors.items() if distance <= tolerance}
+        self.agreed = {v for v, distance in matching.errors.items() if distance <= gate.of(v)}
         # A value that transformers never forms is harmless if its readers agree again. So only
         # those are suspect that reach the logits through values which all differ.
-        self.suspects, self.read_by_suspects = {graph.logits}, set[Value]()
-        for value in reversed(list(graph.definitions)):
-            if value in self.suspects:
-                self.read_by_suspects.update(inputs := matching.inputs(value))
-                self.suspects.update(v for v in inputs if v not in self.agreed)
-        self.first = min(self.suspects, key=self.place.__getitem__)
+        self.suspects = self.differing_up_to(graph.logits)
+        self.read_by_suspects = {v for suspect in self.suspects for v in matching.inputs(suspect)}
+        # Even a suspect may be such a value, unless transformers has something else in its place.
+        self.certain = next(filter(matching.counterpart, self.suspects), graph.logits)
+        self.first = next(iter(self.differing_up_to(self.certain)))
+
+    def differing_up_to(self, last: Value) -> dict[Value, None]:
+        """In the order of the steps."""
+        found = {last}
+        for value in reversed(self.place):
+            if value in found:
+                found.update(v for v in self.matching.inputs(value) if v not in self.agreed)
+        return {value: None for value in self.place if value in found}
 
     def equals(self, value: Value, theirs: Readings) -> bool:
-        return error(self.matching.ours[value], theirs) <= self.tolerance
+        return error(self.matching.ours[value], theirs) <= self.gate.of(value)
 
     def value_equal_to(self, theirs: Readings) -> Value | None:
         agreed = (value for value in self.matching.errors if value in self.agreed)
@@ -112,18 +120,25 @@ class _Search:
         return self.first
 
     def first_that_differs(self) -> Blame:
-        matching = self.matching
+        matching, inputs = self.matching, self.matching.inputs(self.first)
         if (value := self.start_of_drift()) is not self.first:
             note = f"the error starts here, and passes the tolerance at {_named(self.first)}"
             return self.blame(value, note)
         if value in matching.other_experts:
             return self.blame(value, "transformers chooses other experts, and not by a near tie")
+        if value.op == "experts" and (routes := [v for v in inputs if v.op == "route"]):
+            note = "the experts and their results agree, but transformers weighs them otherwise"
+            distance = matching.errors[value]
+            return replace(self.blame(routes[0], note), error=distance)
         if value in self.agreed:
             note = "transformers has this value too, but not as its logits: a step may be missing"
+            return self.blame(value, note)
+        if value.origin != self.certain.origin:
+            note = f"if transformers never forms this value, look as far as {_named(self.certain)}"
             return self.blame(value, note)
         return self.blame(value)
 
 
-def locate(matching: Matching, tolerance: float) -> Blame:
-    search = _Search(matching, tolerance)
+def locate(matching: Matching, gate: Gate) -> Blame:
+    search = _Search(matching, gate)
     return search.misplaced_norm() or search.wrong_input() or search.first_that_differs()

@@ -18,10 +18,10 @@ def _routes(graph: Graph, values: Mapping[Value, object]) -> list[Value]:
     return [value for value in graph.definitions if value.op == "route" and value in values]
 
 
-def chosen_experts(graph: Graph, values: Mapping[Value, Array]) -> list[Array]:
+def chosen_experts(graph: Graph, values: Mapping[Value, Array]) -> dict[Value, Array]:
     """[tokens, k] for each route in turn."""
-    ids = (values[route][:, : route.size // 2] for route in _routes(graph, values))
-    return [np.nan_to_num(chosen, nan=-1).astype(np.int64) for chosen in ids]
+    ids = {route: values[route][:, : route.size // 2] for route in _routes(graph, values)}
+    return {route: np.nan_to_num(chosen, nan=-1).astype(np.int64) for route, chosen in ids.items()}
 
 
 def sketches(values: Mapping[Value, Array]) -> dict[Value, Sketch]:

@@ -58,11 +58,15 @@ class Pool:
     def add(self, sketch: Sketch) -> None:
         self._by_width[sketch.width].setdefault(hash(sketch.rows.tobytes()), sketch)
 
-    def error(self, ours: Sketch) -> float:
+    def nearest(self, ours: Sketch) -> Sketch | None:
         if not (alike := list(self._by_width[ours.width].values())):
-            return math.inf
+            return None
         by_last_row = _squared_errors(ours.rows[-1], np.stack([s.rows[-1] for s in alike]))
-        return error(ours, (alike[i] for i in np.argsort(by_last_row)[:_SHORTLIST]))
+        shortlist: list[Sketch] = [alike[i] for i in np.argsort(by_last_row)[:_SHORTLIST]]
+        return min(shortlist, key=lambda theirs: error(ours, [theirs]))
+
+    def error(self, ours: Sketch) -> float:
+        return error(ours, [theirs]) if (theirs := self.nearest(ours)) else math.inf
 
     def error_of_rows(self, ours: Sketch) -> float:
         """Each of the last rows may lie anywhere, as when tokens are grouped by their expert."""

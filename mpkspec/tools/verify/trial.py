@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError, format_bytes
@@ -47,7 +48,7 @@ class Trial:
     def prepare(
         spec: str, overrides: Sequence[str], prompt: Prompt, context: int | None, layers: int | None
     ) -> "Trial":
-        whole = lower(spec, overrides)
+        whole = lower(resolve_spec(spec), overrides)
         lowered = whole if layers is None else _first_layers(whole, layers)
         most = whole.graph.most_positions or limits.SIZE
         context = min(whole.spec.context, most) if context is None else context
@@ -84,7 +85,10 @@ class Trial:
         executor.load(weights)
         return executor.values(tokens)
 
-    def fused_logits(self, weights: Weights, tokens: Array) -> Array:
+    def fused(self, weights: Weights, tokens: Array) -> tuple[Array, dict[Value, Array]]:
+        """The logits of the task graph that `run` uses, and the experts that each route chose."""
         executor = CpuExecutor(self.lowered, 1)
         executor.load(weights)
-        return executor.logits(tokens, "prefill")
+        logits, experts = executor.teacher_force(tokens, "prefill")
+        starts = self.lowered.plan.choice_starts
+        return logits, {r: experts[:, at : at + r.size // 2] for r, at in starts.items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 from mpkspec.ir.values import Value
 from mpkspec.schema.spec import Spec
+from mpkspec.tools.verify.gate import Gate
 from mpkspec.tools.verify.line_params import params_used
 from mpkspec.tools.verify.locate import Blame
 
@@ -41,18 +42,18 @@ class Verdict:
     errors: Mapping[Value, float]  # in the order of the steps
     logits_error: float  # with every step a task of its own
     fused_error: float
-    gate: float
+    gate: Gate
     blame: Blame | None
 
     @property
     def passed(self) -> bool:
-        return max(self.logits_error, self.fused_error) <= self.gate
+        return max(self.logits_error, self.fused_error) <= self.gate.logits
 
     def _layers(self) -> Iterator[dict[str, Any]]:
         """As far as the step to blame. The steps before and after the layers have none."""
         for layer, group in groupby(self.errors, key=lambda value: value.origin.layer):
             values = list(group)
-            agreed = [self.errors[value] for value in values if self.errors[value] <= self.gate]
+            agreed = [self.errors[v] for v in values if self.errors[v] <= self.gate.of(v)]
             counts = {"values": len(values), "agreed": len(agreed)}
             yield {"layer": layer, **counts, "largest_error": max(agreed, default=None)}
             if self.blame and self.blame.value in values:
@@ -76,7 +77,7 @@ class Verdict:
             "layers": list(self._layers()),
             "logits_error": _finite(self.logits_error),
             "fused_error": _finite(self.fused_error),
-            "gate": self.gate,
+            "gate": self.gate.logits,
             "divergence": divergence,
         }
 
@@ -108,17 +109,16 @@ class Verdict:
             yield f"  {label:<9} {row['agreed']} of {row['values']} values agree{within}"
         yield (
             f"  logits    {self.logits_error:.1e} step by step, {self.fused_error:.1e} fused; "
-            f"the gate is {self.gate:.1e}"
+            f"the gate is {self.gate.logits:.1e}"
         )
         if self.blame:
             yield from self._divergence(self.blame)
         elif self.passed:
+            if any(row["agreed"] < row["values"] for row in self._layers()):
+                yield "the other values have no like in transformers, but lead to its logits"
             yield "verified: the spec agrees with transformers"
         else:
-            yield (
-                "the steps agree, but the fused task graph misses the gate: a fault in mpkspec, "
-                "unless another prompt shows that it was a near tie between experts"
-            )
+            yield "the steps agree, but the fused task graph misses the gate: a fault in mpkspec"
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
