@@ -212,6 +212,14 @@ def test_the_wrong_line_is_named(verify, mistake):
     assert (found["line"], found["layer"]) == (line_of(text, blamed), layer), found
 
 
+def test_a_step_of_several_lines_is_quoted_whole(verify):
+    last = "  - logits: {op: linear, in: h, weight: lm_head, size: vocab_size}\n"
+    text = SPEC.replace(last, last + "  - logits:\n      logits\n      * 2\n# The end.\n")
+    line = line_of(text, "* 2")
+    quoted = f"{line - 2} | - logits:\n  {line - 1} |     logits\n  {line} |     * 2\n"
+    assert f"{quoted}  error: 1.0e+00 against the logits" in verify(text=text)[1]
+
+
 def test_a_mistake_that_starts_within_the_tolerance(verify):
     text = SPEC.replace(NORM_2, NORM_2 + "      - h: h * 1.00009\n")
     found = json.loads(verify("--json", text=text)[1])["divergence"]

@@ -88,7 +88,7 @@ class _Recorder(TorchFunctionMode):
         numbers = {key: value for key, value in kwargs.items() if type(value) in (int, float)}
         settings = {key: value for key, value in numbers.items() if value}
         inputs = tuple(map(self.readings, args[:3]))
-        call = Call("its attention", inputs, self.readings(result[0]), settings=settings)
+        call = Call("attention", inputs, self.readings(result[0]), settings=settings)
         self.seen.attentions.append(call)
         return result
 

@@ -133,7 +133,7 @@ class _Search:
         if value in self.agreed:
             note = "transformers has this value too, but not as its logits: a step may be missing"
             return self.blame(value, note)
-        if value.origin != self.certain.origin:
+        if value.origin != self.certain.origin and value.op != "route":
             note = f"if transformers never forms this value, look as far as {_named(self.certain)}"
             return self.blame(value, note)
         return self.blame(value)

@@ -67,7 +67,7 @@ class Matching:
     def __init__(
         self, graph: Graph, weights: Weights, ours: Mapping[Value, Sketch], seen: Observed
     ) -> None:
-        self.graph, self.ours = graph, ours
+        self.graph, self.ours, self._their_logits = graph, ours, Sketch.of(seen.logits)
         self.calls = dict(_module_calls(graph, weights, seen))
         attentions = [v for v in graph.definitions if v.op == "attention" and v in ours]
         if len(attentions) == len(seen.attentions):
@@ -100,9 +100,11 @@ class Matching:
 
     def counterpart(self, value: Value) -> tuple[float, str] | None:
         """The distance from the tensor that stands in the value's place, and what that is."""
-        places = [
-            (call.output, f"the output of {call.name}") for call in [self.calls.get(value)] if call
-        ]
+        places: list[tuple[Readings, str]] = []
+        if value is self.graph.logits:
+            places.append(((self._their_logits,), "the logits"))
+        if own := self.calls.get(value):
+            places.append((own.output, f"the output of {own.name}"))
         for reader, call in self.calls.items():
             given = (theirs for source, theirs in self.given(reader) if source is value)
             places += [(theirs, f"the input of {call.name}") for theirs in given]

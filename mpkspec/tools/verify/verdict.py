@@ -11,8 +11,8 @@ from typing import Any
 from mpkspec.ir.values import Value
 from mpkspec.schema.spec import Spec
 from mpkspec.tools.verify.gate import Gate
-from mpkspec.tools.verify.line_params import params_used
 from mpkspec.tools.verify.locate import Blame
+from mpkspec.tools.verify.step_text import params_used, quoted_lines
 
 
 def _finite(error: float) -> float | None:
@@ -84,13 +84,13 @@ class Verdict:
     def _divergence(self, blame: Blame) -> Iterator[str]:
         value, origin = blame.value, blame.value.origin
         yield f"{origin}: `{value.name}` diverges{_in_layer(value)}"
-        yield f"  {origin.span.line} | {origin.span.line_text.strip()}"
+        yield from (f"  {line}" for line in quoted_lines(self.spec, origin))
         for caller in reversed(origin.callers):
             yield f"  called from {caller.source.name}:{caller.line}"
         if math.isfinite(blame.error):
-            yield f"  error: {blame.error:.1e} from {blame.against} in transformers"
+            yield f"  error: {blame.error:.1e} against {blame.against} in transformers"
         else:
-            yield "  error: it is not finite, or transformers has nothing to set beside it"
+            yield "  error: no figure: the value is not finite, or transformers has nothing like it"
         if last := blame.last_agreed:
             yield f"  last agreed: `{last.name}` ({last.origin}){_in_layer(last)}"
         for name in params_used(self.spec, origin):
@@ -115,7 +115,7 @@ class Verdict:
             yield from self._divergence(self.blame)
         elif self.passed:
             if any(row["agreed"] < row["values"] for row in self._layers()):
-                yield "the other values have no like in transformers, but lead to its logits"
+                yield "the other values are not formed in transformers, but lead to its logits"
             yield "verified: the spec agrees with transformers"
         else:
             yield "the steps agree, but the fused task graph misses the gate: a fault in mpkspec"
