@@ -268,6 +268,11 @@ def test_experts_that_tie(verify, checkpoint, tmp_path, apart):
     assert verify(text=SPEC.replace("silu(t)", "gelu(t)"), weights=folder)[0] == 1
 
 
+def test_one_expert_a_token(verify):
+    options = "--set", "num_experts_per_tok=1", "--set", "norm_topk_prob=false", "--json"
+    assert_all_agree(*verify(*options, weights="random"))
+
+
 def test_a_fault_in_fusion_is_told_apart(verify, monkeypatch):
     def slightly_off(*args, fused=Trial.fused):
         logits, choices = fused(*args)

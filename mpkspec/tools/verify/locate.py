@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mpkspec.ir.values import Value
 from mpkspec.tools.verify.gate import Gate
-from mpkspec.tools.verify.matching import Matching, weight_of
+from mpkspec.tools.verify.matching import Matching, weighing_route, weight_of
 from mpkspec.tools.verify.observed import Readings
 from mpkspec.tools.verify.sketch import error
 
@@ -120,16 +120,16 @@ class _Search:
         return self.first
 
     def first_that_differs(self) -> Blame:
-        matching, inputs = self.matching, self.matching.inputs(self.first)
+        matching = self.matching
         if (value := self.start_of_drift()) is not self.first:
             note = f"the error starts here, and passes the tolerance at {_named(self.first)}"
             return self.blame(value, note)
         if value in matching.other_experts:
             return self.blame(value, "transformers chooses other experts, and not by a near tie")
-        if value.op == "experts" and (routes := [v for v in inputs if v.op == "route"]):
+        if route := weighing_route(matching.graph, value):
             note = "the experts and their results agree, but transformers weighs them otherwise"
             distance = matching.errors[value]
-            return replace(self.blame(routes[0], note), error=distance)
+            return replace(self.blame(route, note), error=distance)
         if value in self.agreed:
             note = "transformers has this value too, but not as its logits: a step may be missing"
             return self.blame(value, note)

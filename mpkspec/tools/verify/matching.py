@@ -40,6 +40,13 @@ def weight_of(graph: Graph, value: Value) -> Tensor | None:
     return own[0] if len(own) == 1 else None
 
 
+def weighing_route(graph: Graph, value: Value) -> Value | None:
+    """Where the value is an expert's result times its weight, the route that gave the weight."""
+    root = graph.definitions[value]
+    is_share = isinstance(root, expr.Binary) and isinstance(root.right, expr.Column)
+    return expr.gathers(root)[0] if is_share else None
+
+
 def _shared_ending(one: str, other: str) -> int:
     pairs = list(zip(one.split(".")[::-1], other.split(".")[::-1], strict=False))
     return next((count for count, (a, b) in enumerate(pairs) if a != b), len(pairs))
@@ -79,7 +86,7 @@ class Matching:
         route_of: dict[Value, Value] = {route: route for route in routes}  # and of experts' steps
         for value in (value for value in graph.definitions if value in ours):
             route = next((route_of[v] for v in self.inputs(value) if v in route_of), None)
-            if route and value.op != "experts":  # which weighs and adds their results
+            if route and not weighing_route(graph, value):
                 route_of[value] = route
             if value in self.other_experts or route in self.other_experts:
                 self.errors[value] = math.inf
