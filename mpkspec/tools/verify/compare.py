@@ -65,7 +65,9 @@ def _initialised(trial: Trial, seed: int) -> Iterator[_Reference]:
             except InputError as error:
                 raise InputError(str(error).replace(temporary, name)) from None
 
-        yield _admit(trial, Checkpoint(name, open_weights, NoTokenizer(name)), folder, config)
+        reference = _admit(trial, Checkpoint(name, open_weights, NoTokenizer(name)), folder, config)
+        trial.require_memory(2 * reference.parameters)  # saving may copy every weight
+        yield reference
 
 
 @contextmanager
