@@ -18,7 +18,7 @@ from mpkspec.trace.format import Steps
 # The spec, its SMs (None for all), and whether the run is for calibration.
 RUNS = [
     *((spec, sms, True) for spec in ("llama-3.2-1b", "qwen3-0.6b") for sms in (None, 33)),
-    *((spec, None, False) for spec in ("smollm2-135m", "llama", "qwen3-8b")),
+    *((spec, None, False) for spec in ("smollm2-135m", "llama", "qwen3-8b", "qwen3-30b-a3b")),
     *((spec, 66, False) for spec in ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")),
 ]
 DELAYS = [("attention", 5, 50_000), ("down_proj", 9, 200_000)]  # the op, its layer, and ns

@@ -55,6 +55,11 @@ class _Writer:
         forms = (f"{a} + {b}", f"{f}({a}) * tanh({b}) + {a}", f"clamp({a}, -1, 2) - {f}({b}) / 3")
         self.assign(self.pick(forms), self.sizes[a])
 
+    def gate(self):
+        x, single = self.take(), self.linear(1)
+        del self.sizes[single]
+        self.assign(f"{x} * sigmoid({single})", self.sizes[x])
+
     def norm(self):
         x, op = self.take(), self.pick(("rms_norm", "layer_norm"))
         step = {"op": op, "in": x, "weight": None, "eps": 0.01}
@@ -124,6 +129,7 @@ class _Writer:
         self.sizes, self.unread = {}, []
         self.assign(f"{x} * {size**0.5:.1f}", size)
         kinds = (self.linear, self.expression, self.norm, self.norm, self.weight, self.split)
+        kinds += (self.gate,)
         for _ in range(10):
             self.pick((*kinds, self.rope, self.attention, self.experts))()
         # Whatever nothing has read goes into the logits, so that few steps are dropped.

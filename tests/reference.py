@@ -2,13 +2,10 @@
 
 import copy
 
-import ml_dtypes
 import numpy as np
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
-
-from mpkspec.checkpoint.weights import Weights
 
 torch.backends.cuda.matmul.allow_tf32 = False
 transformers.logging.set_verbosity_error()
@@ -66,14 +63,3 @@ def error(ours, reference):
     ours, reference = (x - x.mean(axis=1, keepdims=True) for x in (ours, reference))
     squares = (np.square(x).sum(dtype=np.float64) for x in (ours - reference, reference))
     return float(np.sqrt(next(squares) / next(squares)))
-
-
-class LiveWeights(Weights):
-    """Those of a bfloat16 model in memory, for sizes at which a file would take minutes."""
-
-    def __init__(self, model):
-        self.tensors = model.state_dict()
-
-    def rows(self, tensor, first, last):
-        bits = self.tensors[tensor.name][first:last].view(torch.int16)
-        return bits.cpu().numpy().view(ml_dtypes.bfloat16)

@@ -113,7 +113,8 @@ def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
 
 def compile_cubin(source: str, arch: str) -> Cubin:
     flags = [*_FLAGS, f"--gpu-architecture={arch}"]
-    key = json.dumps([source, headers(), flags, _library()[1]])
+    code = re.sub(r"//.*", "", source)  # comments cite a spec's lines, which move with any edit
+    key = json.dumps([code, headers(), flags, _library()[1]])
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
     if (cubin := _read_entry(path)) is None:
         _write_entry(path, cubin := _compile(source, flags))

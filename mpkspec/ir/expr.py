@@ -86,7 +86,7 @@ class Pick(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Column(Expr):
-    """In every column, one column of a value: a chosen expert, or its weight."""
+    """In every column, one column of a value, such as a chosen expert or its weight."""
 
     value: Value
     index: int

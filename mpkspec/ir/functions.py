@@ -7,7 +7,18 @@ from typing import Any
 import numpy as np
 
 from mpkspec.errors import suggest
-from mpkspec.ir.expr import Binary, Constant, Expr, Unary, lift, reads, walk
+from mpkspec.ir.expr import (
+    Binary,
+    Column,
+    Constant,
+    Expr,
+    Read,
+    Unary,
+    lift,
+    reads,
+    substitute,
+    walk,
+)
 from mpkspec.ir.values import Array
 from mpkspec.schema.diagnostics import spec_error
 from mpkspec.schema.evaluate import Algebra, is_number
@@ -88,6 +99,15 @@ def _fold(root: Expr) -> float:
     return float(numbers[root])
 
 
+def _broadcast(operands: list[Expr]) -> list[Expr]:
+    """Beside a wider value, one of a single column stands in every column."""
+    if max(operand.size for operand in operands) <= 1:
+        return operands
+    singles = (value for value in reads(*operands) if value.size == 1)
+    columns: dict[Expr, Expr] = {Read(value): Column(value, 0) for value in singles}
+    return [substitute(operand, columns) for operand in operands]
+
+
 def _check_sizes(operands: list[Expr], span: Span) -> None:
     sized = {operand.size: operand for operand in operands if operand.size}
     if len(sized) > 1:
@@ -97,7 +117,9 @@ def _check_sizes(operands: list[Expr], span: Span) -> None:
             for value in reads(operand)[:1]
         ]
         message = f"this combines values of {' and '.join(map(str, sized))} columns"
-        raise spec_error("shape", span, message, "give both the same size", *notes)
+        raise spec_error(
+            "shape", span, message, "give both the same size, or one a single column", *notes
+        )
 
 
 class ValueAlgebra(Algebra):
@@ -121,7 +143,7 @@ class ValueAlgebra(Algebra):
             if not isinstance(arg, Expr) and not (is_number(arg) and abs(arg) <= _LARGEST_FLOAT32):
                 message = f"`{name}` needs values or float32 numbers, not {describe(arg)}"
                 raise spec_error("type", span, message, "use the name of an earlier step")
-        operands = [lift(arg) for arg in args]
+        operands = _broadcast([lift(arg) for arg in args])
         _check_sizes(operands, span)
         result = build(*operands)
         if result.size:

@@ -52,9 +52,9 @@ class _Elaborator:
     # ---- Expressions
 
     def params_behind(self, names: Iterable[str], frame: Frame) -> Params:
-        found = [
-            frame.params_of.get(name) or self.size_params.get(name, ()) for name in sorted(names)
-        ]
+        # Constants come first: a value's params explain only its size.
+        ordered = sorted(names, key=lambda name: (name not in frame.params_of, name))
+        found = [frame.params_of.get(name) or self.size_params.get(name, ()) for name in ordered]
         direct = [params[0] for params in found if params]
         return tuple(dict.fromkeys([*direct, *(name for params in found for name in params)]))
 

@@ -58,6 +58,8 @@ class _Fuser:
     def gathered(self, source: Value) -> str:
         if isinstance(self.roots[source], Route):
             return "every SM needs the choice before it can load an expert"
+        if source.size == 1:
+            return "every column of the reader needs it"
         return "a split divides only the weights of a `linear` that nothing else reads"
 
     def try_inline(self, source: Value, reader: Value) -> None:

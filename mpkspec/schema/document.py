@@ -113,9 +113,9 @@ class Document(Section):
     params: dict[str, Any] = Field(
         {}, description="Named constants: each a literal, or `{default: EXPRESSION}`."
     )
-    config: ConfigRules = ConfigRules()
+    config: ConfigRules = Field(ConfigRules(), description=ConfigRules.__doc__)
     functions: dict[str, Any] = Field({}, description="Expressions by name: `name(a, b): a * b`.")
-    weights: WeightRules = WeightRules()
+    weights: WeightRules = Field(WeightRules(), description=WeightRules.__doc__)
     blocks: dict[str, list[Any]] = Field(
         {}, description="Named lists of steps, which an extending spec can replace."
     )

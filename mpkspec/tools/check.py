@@ -1,7 +1,7 @@
 """What the compiler made of a spec."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +9,40 @@ from mpkspec.errors import format_bytes
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.layout import PAGE_TOKENS
+from mpkspec.ir.program import Plan, Refusal
 from mpkspec.ir.values import Value
 from mpkspec.lower.pipeline import Lowered, step_kinds
+from mpkspec.trace.profile import DEFAULT, Profile, load_profile
 
 
 def _step(value: Value) -> str:
     return f"{value.name} ({value.origin})"
+
+
+def _not_fused(plan: Plan, profile: Profile) -> list[dict[str, Any]]:
+    """With what each adds to a step's chain of waits, by the profile's hand-off and task times.
+
+    A value that is ready a wave early adds nothing. Those that reach a wave together share its
+    hand-off, and the time of any task that runs only because it did not fuse.
+    """
+    op_of = {op.members[-1]: op for op in plan.ops}
+    awaited: dict[int, list[Refusal]] = defaultdict(list)
+    for refusal in plan.graph.refusals:
+        if (wave := op_of[refusal.reader].wave) == op_of[refusal.value].wave + 1:
+            awaited[wave].append(refusal)
+    cost_ns: dict[Refusal, float] = {}
+    for refusals in awaited.values():
+        cores = [op_of[refusal.value].core for refusal in refusals]
+        is_extra = not any(core.stream(1) for core in cores)
+        task_ns = max(profile.cores[core.name].task_ns for core in cores) if is_extra else 0
+        cost_ns |= dict.fromkeys(refusals, (profile.handoff_ns + task_ns) / len(refusals))
+    alike: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+    for r in plan.graph.refusals:
+        alike[_step(r.value), _step(r.reader), r.reason].append(cost_ns.get(r, 0) / 1e3)
+    return [
+        {"value": value, "reader": reader, "reason": why, "count": len(us), "cost_us": sum(us)}
+        for (value, reader, why), us in alike.items()
+    ]
 
 
 def _resolved(lowered: Lowered) -> dict[str, Any]:
@@ -35,7 +63,7 @@ def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
     plan, used = lowered.plan, lowered.plan.graph.source
     decode, *_ = [lowered.program(kind) for kind in step_kinds(H100.sms)]
     fused = Counter((op.name, op.core.name, tuple(map(_step, op.members))) for op in plan.ops)
-    refused = Counter((_step(r.value), _step(r.reader), r.reason) for r in plan.graph.refusals)
+    profile = load_profile(DEFAULT)
     unused = (value for value in lowered.graph.definitions if value not in lowered.used.definitions)
     checkpoint = lowered.spec.checkpoint
     return {
@@ -54,10 +82,9 @@ def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
             {"op": name, "core": core, "steps": list(steps), "count": count}
             for (name, core, steps), count in fused.items()
         ],
-        "not_fused": [
-            {"value": value, "reader": reader, "reason": reason, "count": count}
-            for (value, reader, reason), count in refused.items()
-        ],
+        "not_fused": _not_fused(plan, profile),
+        "floor_us": floor_bytes(used, 0) / profile.bytes_a_second * 1e6,
+        "notes": list(lowered.graph.context_notes),
         "unused": list(dict.fromkeys(map(_step, unused))),
         **(_resolved(lowered) if resolved else {}),
     }
@@ -95,7 +122,13 @@ def check_lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {op['count']:>4} x {op['op']:<{width}}  {', '.join(op['steps'])}"
     yield "\nNot fused, so handed from SM to SM through memory"
     for edge in facts["not_fused"]:
-        yield f"  {edge['count']:>4} x {edge['value']} into {edge['reader']}: {edge['reason']}"
+        yield "  {cost_us:>7,.1f} µs {count:>4} x {value} into {reader}: {reason}".format_map(edge)
+    total_us = sum(edge["cost_us"] for edge in facts["not_fused"])
+    yield (
+        f"  On an H100 these wait an estimated {total_us:,.0f} µs a token, and reading the weights "
+        f"takes {facts['floor_us']:,.0f} µs.\n  The two overlap; `mpkspec simulate` says how far."
+    )
+    yield from (f"\nNote: {note}" for note in facts["notes"])
     if facts["unused"]:
         yield f"\nDropped, as nothing reads them: {', '.join(facts['unused'])}"
     if "params" in facts:

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from mpkspec.ir.ops import OPS
 from mpkspec.schema.document import Document, IfStep, RepeatStep, UseStep
+from mpkspec.schema.steps import ExpertsStep
 
 _STEPS = {"type": "array", "items": {"$ref": "#/$defs/Step"}}
 
@@ -13,6 +14,7 @@ _STEPS = {"type": "array", "items": {"$ref": "#/$defs/Step"}}
 def _mapping(model: type[BaseModel], **more: Any) -> dict[str, Any]:
     """Any setting may be an expression, so only the keys are checked here."""
     fields = {field.alias or name: field for name, field in model.model_fields.items()}
+    fields.pop("op", None)  # given in `more`
     properties = {
         key: {"description": field.description, **(_STEPS if key in ("steps", "else") else {})}
         for key, field in fields.items()
@@ -29,10 +31,11 @@ def _mapping(model: type[BaseModel], **more: Any) -> dict[str, Any]:
 def json_schema() -> dict[str, Any]:
     schema = Document.model_json_schema()
     ops = [_mapping(op, op={"const": name, "description": op.__doc__}) for name, op in OPS.items()]
+    ops.append(_mapping(ExpertsStep, op={"const": "experts", "description": ExpertsStep.__doc__}))
     expression = {"type": "string", "description": "An elementwise expression over earlier values."}
     assignment = {
         "type": "object",
-        "description": "Computes a value, and gives it a name.",
+        "description": "Computes a value and names it. A split takes several names: `q, k, v`.",
         "minProperties": 1,
         "maxProperties": 1,
         "propertyNames": {"not": {"enum": ["repeat", "if", "use"]}},

@@ -183,7 +183,8 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
     for state in sorted(State, key=lambda state: -totals.by_sm[:, state].sum()):
         ns = totals.by_sm[:, state].mean()
         yield f"  {state.label:<9}{microseconds(ns):>14}{ns / totals.step_ns:>8.1%}"
-    for name in tables or ("ops", "stalls"):
+    has_experts = bool(timeline.steps.experts.size)
+    for name in tables or ("ops", "stalls", *["experts"] * has_experts):
         yield from _table_lines(
             TABLES[name](totals), None if tables or name == "ops" else _ROWS_SHOWN
         )

@@ -52,7 +52,7 @@ def _slow_tasks(totals: Totals) -> Iterator[Finding]:
 
 def _reason(totals: Totals, total: Total) -> str:
     spent, sms = total.spent_ns, totals.timeline.kind.sms
-    used = round(len(total.tasks) / len(total.ops))
+    used = round(len(total.tasks) / total.times)
     narrow = f"it runs on {used} of {sms} SMs while the others wait"
     own = "the work itself" if total.floor_ns is None else "work that outlasts its bytes"
     reasons = {
@@ -67,7 +67,7 @@ def _reason(totals: Totals, total: Total) -> str:
 
 def _costly_ops(totals: Totals, explained: list[Finding]) -> Iterator[Finding]:
     for total in totals.folds:
-        op, count = total.ops[0], len(total.ops)
+        op, count = total.ops[0], total.times
         counted_ns = sum(found.cost_ns for found in explained if found.task in total.tasks)
         own_ns = (
             totals.spent[total.tasks, State.WORKING].sum() if _is_serial(totals) else total.cost_ns

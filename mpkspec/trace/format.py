@@ -97,6 +97,10 @@ class Op(Part):
         """The same for an op in every layer."""
         return self.name, self.place, self.members[self.main].callers
 
+    @property
+    def runs_an_expert(self) -> bool:
+        return bool(self.choices and self.unit_bytes)
+
     def streamed_bytes(self, context: float) -> float:
         return self.unit_bytes + self.unit_bytes_per_token * _visible(context, self.window)
 
@@ -228,6 +232,12 @@ class Timeline:
         """For each task."""
         of_unit = np.array([op.memory_bytes(context) for op in self.manifest.ops])
         return np.asarray(of_unit[self.tasks.op] * (self.tasks.last - self.tasks.first))
+
+    def experts(self, step: int, op: Op) -> Array:
+        """[rows that held a token, choices]: those that the op chose or ran. It may be empty."""
+        if not op.choices or not self.steps.experts.size:
+            return np.zeros((0, 0), np.int64)
+        return self.steps.experts[step, : self.steps.rows[step], slice(*op.choices)]
 
     def describe(self, task: int) -> str:
         op = self.op_of(task)

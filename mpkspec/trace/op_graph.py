@@ -1,6 +1,6 @@
 """Draws the fused ops of one layer, and those outside any, with the other layers folded away."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import graphviz
 
@@ -35,16 +35,17 @@ def _is_critical(totals: Totals, total: Total) -> bool:
 
 
 def _add_op(
-    graph: graphviz.Digraph, timeline: Timeline, number: int, totals: Totals | None
+    graph: graphviz.Digraph, timeline: Timeline, number: int, copies: int, totals: Totals | None
 ) -> bool:
     """Returns whether the op is mostly on the critical path."""
     op, own = timeline.manifest.ops[number], timeline.tasks.of_op(number)
     rows = list(_rows(timeline, op, own.stop - own.start))
-    title, fill, critical = text(op.name, bold=True), drawing.PLAIN, False
+    name = f"{op.name}, for {copies} experts" if copies > 1 else op.name
+    title, fill, critical = text(name, bold=True), drawing.PLAIN, False
     if totals:
         total = totals.folds[timeline.fold[own.start]]
-        share, each = _stalled_share(total), microseconds(total.cost_ns / len(total.ops))
-        floor = f", floor {microseconds(total.floor_ns / len(total.ops))}" if total.floor_ns else ""
+        share, each = _stalled_share(total), microseconds(total.cost_ns / total.times)
+        floor = f", floor {microseconds(total.floor_ns / total.times)}" if total.floor_ns else ""
         rows.append((text(f"{each}{floor}", bold=True), text(f"{share:.0%} stall", bold=True)))
         fill, critical = drawing.heat(share), _is_critical(totals, total)
     graph.node(f"op{number}", drawing.card(title, rows, fill, CRITICAL if critical else MUTED))
@@ -78,10 +79,13 @@ def op_graph(timeline: Timeline, layer: int | None, totals: Totals | None) -> gr
         notes.append("orange: hand-offs, and waits blamed on the op; red: the critical path")
     graph = drawing.new_graph(manifest.spec, *notes, ranksep="0.28", nodesep="0.3")
 
+    slots: dict[Hashable, int] = {}  # the first of a route's ops that differ only in their expert
+
     def node_of(number: int) -> str:
-        own = ops[number].layer
+        op, own = ops[number], ops[number].layer
         if own is None or own == layer:
-            return f"op{number}"
+            alike = slots.setdefault((op.fold_key, op.wave), number)
+            return f"op{alike if op.runs_an_expert else number}"
         return "earlier" if layer is None or own < layer else "later"
 
     nodes = list(map(node_of, range(len(ops))))
@@ -89,10 +93,9 @@ def op_graph(timeline: Timeline, layer: int | None, totals: Totals | None) -> gr
     inside = graphviz.Digraph("cluster_layer")
     inside.attr(label=f"layer {layer}", labeljust="l", style="rounded,dashed", color=MUTED)
     for number, op in enumerate(ops):
-        if nodes[number].startswith("op"):
-            critical[nodes[number]] = _add_op(
-                graph if op.layer is None else inside, timeline, number, totals
-            )
+        if (node := nodes[number]) == f"op{number}":
+            owner = graph if op.layer is None else inside
+            critical[node] = _add_op(owner, timeline, number, nodes.count(node), totals)
     if layer is not None:
         graph.subgraph(inside)
     for name in ("earlier", "later"):

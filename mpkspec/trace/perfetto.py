@@ -68,6 +68,8 @@ def _events(step: Step) -> Iterator[Event]:
             "slack_us": int(step.slack[task]) / 1e3,
             "critical": bool(step.is_critical[task]),
         }
+        if (experts := timeline.experts(step.index, op)).size:
+            facts["experts"] = experts.tolist()
         yield at(
             task, ready, ph="X", cat="task", name=op.name, dur=(ended - ready) / 1e3, args=facts
         )

@@ -6,6 +6,7 @@ odometer, the bytes that a loader would have pulled had it never paused, serves 
 """
 
 import math
+from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
@@ -41,6 +42,22 @@ def tiles_of_tasks(timeline: Timeline, context: int) -> Array:
     return np.asarray(of_unit[tasks.op] * (tasks.last - tasks.first))
 
 
+def _loadable_after(timeline: Timeline, task_bytes: list[float], most: float) -> list[float]:
+    """For each task, how far past it a loader may run. It stops at an expert not yet chosen."""
+    tasks, ops = timeline.tasks, timeline.manifest.ops
+    ahead = [most] * len(tasks)
+    starts = [op.choices[0] for op in ops if op.choices and not op.runs_an_expert]
+    # For each op, the route that chooses its expert, counted from 1.
+    routes = np.array([op.runs_an_expert and bisect(starts, (op.choices or [0])[0]) for op in ops])
+    for queue in np.split(tasks.queue, tasks.queue_start[1:-1]) if starts else ():
+        needed, firsts = np.unique(routes[tasks.op[queue]], return_index=True)
+        gates, room = set(queue[firsts[needed > 0]].tolist()), most
+        for task in queue[::-1].tolist():
+            ahead[task] = room
+            room = 0 if task in gates else min(most, room + task_bytes[task])
+    return ahead
+
+
 @dataclass(slots=True)
 class _Sm:
     queue: list[int]
@@ -71,6 +88,7 @@ class _Simulation:
         self.bytes = (timeline.memory_bytes(context) / speedup).tolist()
         self.delays_ns = changes.delays_ns
         self.ahead = (kind.ring_slots + profile.prefetch_worth * kind.prefetch_tiles) * TILE_BYTES
+        self.ahead_of = _loadable_after(timeline, self.bytes, self.ahead)
 
         # By the number of SMs that are loading.
         in_flight = kind.tiles_in_flight * TILE_BYTES
@@ -120,7 +138,7 @@ class _Simulation:
 
     def end_at(self, number: int, task: int, at_ns: float) -> None:
         heappush(self.agenda, (at_ns + self.delays_ns.get(task, 0), True, number))
-        self.load_until(number, self.sms[number].needed + self.ahead)
+        self.load_until(number, self.sms[number].needed + self.ahead_of[task])
 
     def start_task(self, number: int) -> None:
         sm = self.sms[number]

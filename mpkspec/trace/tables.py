@@ -63,7 +63,7 @@ def _figures(total: Total) -> tuple[float | None, ...]:
 
 def by_op(totals: Totals) -> Table:
     cite = totals.timeline.manifest.cite
-    rows = [(t.ops[0].name, *_figures(t), len(t.ops), cite(t.ops[0].place)) for t in totals.folds]
+    rows = [(t.ops[0].name, *_figures(t), t.times, cite(t.ops[0].place)) for t in totals.folds]
     columns = (_OP, *_FIGURES, Column("count", "times", "d"), _LINE)
     return Table(
         "Ops, with layers folded", columns, rows, [totals.worst(t.tasks) for t in totals.folds]
@@ -152,12 +152,33 @@ def stalls(totals: Totals) -> Table:
     return Table("Stalls", columns, [row for row, _ in found], [task for _, task in found])
 
 
+def experts(totals: Totals) -> Table:
+    """For each route, the last token's experts, best first, and how evenly all were chosen."""
+    timeline, rows = totals.timeline, []
+    for number, op in enumerate(timeline.manifest.ops):
+        if not op.runs_an_expert and timeline.experts(totals.steps[-1], op).size:
+            chosen = np.concatenate([timeline.experts(step, op) for step in totals.steps])
+            counts, latest = np.bincount(chosen.ravel()), " ".join(map(str, chosen[-1]))
+            spread = int(np.count_nonzero(counts)), int(counts.argmax())
+            share, line = 100 * int(counts.max()) / len(chosen), timeline.manifest.cite(op.place)
+            rows.append(
+                (timeline.tasks.of_op(number).start, (op.layer, latest, *spread, share, line))
+            )
+    columns = (
+        *(Column("layer", "layer", "d", blank="none"), Column("experts", "last token's", None)),
+        *(Column("distinct", "distinct", "d"), Column("commonest", "commonest", "d")),
+        *(Column("commonest_percent", "% of tokens", ".0f"), _LINE),
+    )
+    return Table("Experts", columns, [row for _, row in rows], [task for task, _ in rows])
+
+
 TABLES: dict[str, Callable[[Totals], Table]] = {
     "ops": by_op,
     "stalls": stalls,
     "lines": by_line,
     "layers": by_layer,
     "sms": by_sm,
+    "experts": experts,
 }
 
 

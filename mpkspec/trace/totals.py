@@ -25,6 +25,11 @@ class Total:
     floor_ns: float | None
 
     @property
+    def times(self) -> int:
+        """How often a step runs them. The ops of a route's slots run side by side, as one."""
+        return len({op.wave for op in self.ops})
+
+    @property
     def cost_ns(self) -> float:
         """With waits moved to whoever caused them. All costs and the idle time make the step."""
         return float(self.spent_ns[State.HANDOFF :].sum()) + self.caused_ns

@@ -59,6 +59,10 @@ def _region(step: Step, task: int) -> str:
         for r in op.regions
         if r.mode == "write"
     ]
+    if (experts := step.timeline.experts(step.index, op)).size and step.finished[task]:
+        listed = " ".join(map(str, dict.fromkeys(experts.ravel().tolist())))
+        verb = "runs" if op.runs_an_expert else "chooses"
+        parts.insert(0, f"{verb} expert{'s' * (' ' in listed)} {listed}")
     if streamed := op.streamed_bytes(step.position) * (last - first):
         parts.append(f"streams {format_bytes(streamed)}")
     if task in step.silenced.values():
