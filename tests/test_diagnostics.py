@@ -18,6 +18,11 @@ def llama(params):
     return f"extends: smollm2-135m\nparams:\n  {params}\n"
 
 
+def experts(body, route="r"):
+    mixture = f"y: {{op: experts, route: {route}, prefix: e.$expert, steps: [{body}]}}"
+    return step(f"r: {{op: route, in: x, top: 2}}\n  - {mixture}")
+
+
 # The spec, the text that the carets mark, and words from the message and the help.
 MISTAKES = [
     ("extends: lama", "lama", "neither a file", "`llama`"),
@@ -82,6 +87,24 @@ MISTAKES = [
     (step("x: __import__('os').system('x')"), "__import__('os').system('x')", "cannot do", "use"),
     (step("x: x if x else x"), "x", "only when the model runs", "params"),
     (step("x: x + 1e999"), "x + 1e999", "float32", ""),
+    (step("a, b: {op: split, in: x, sizes: [2, 3]}"), "[2, 3]", "does not divide 8", "pattern"),
+    (step("a, b, c: {op: split, in: x, sizes: [4, 4]}"), "a, b, c", "3 names", "each of its"),
+    (step("a, a: {op: split, in: x, sizes: [4, 4]}"), "a, a", "twice", "its own"),
+    (step("a, b: x + x"), "a, b", "computes 1", "one name"),
+    (step("y: {op: embed, in: x, weight: w, rows: 4, size: 4}"), "x", "`positions`", "learned"),
+    (step("r: {op: route, in: x, top: 9}"), "9", "9 of 8 experts", "at most 8"),
+    (experts("{z: x * 2}", route="x"), "x", "route step", "op: route"),
+    (experts(""), "y", "no result", "assign"),
+    (experts("{z: {op: route, in: x, top: 1}}"), "route", "expert's steps", "out of"),
+    (experts("{z: x * nothing}"), "nothing", "nothing is named", ""),
+    (experts("{z: x * 2}").replace("in: x, weight: head", "in: z, weight: h"), "z", "named", ""),
+    (step("y: {op: weight, name: w.$expert, size: 8}"), "w.$expert", "no constant", ""),
+    (
+        step("y: {op: attention, q: x, k: x, v: x, head_dim: 4, score: score + x}"),
+        "score + x",
+        "1 and 8 columns",
+        "same size",
+    ),
     (step("y: 3"), "3", "earlier ones", "`let`"),
     (step("layer: x"), "layer", "keyword", "another name"),
     (step("use: nothing"), "nothing", "no block", "no blocks"),

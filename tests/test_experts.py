@@ -1,9 +1,48 @@
 """Routes and experts, on the NumPy executor."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 import mpkspec
+from mpkspec.ir.cost import floor_bytes
+from mpkspec.lower.pipeline import lower, step_kinds
+from mpkspec.lower.verify import VerifyError, verify
+from mpkspec.trace.file import load_trace
+from mpkspec.trace.format import STARVED
+from mpkspec.trace.step import Step
+from mpkspec.tui.captions import task_details
+from mpkspec.tui.look import DARK
+from tests import reference
+from tests.families import FAMILIES
+from tests.shapes import some_tokens, write_spec
+
+SHARED_EXPERT = """\
+extends: model.yaml
+params: {qkv_bias: true}
+blocks:
+  qk_norm: []
+  mixture:
+    - scores: {op: linear, in: h, weight: gate, size: num_experts}
+    - chosen: {op: route, in: scores, top: num_experts_per_tok}
+    - routed:
+        op: experts
+        route: chosen
+        prefix: experts.$expert
+        steps:
+          - {use: gated_mlp, let: {mlp_size: moe_intermediate_size}}
+    - {use: gated_mlp, prefix: shared_expert, let: {mlp_size: 29}}
+    - share: {op: linear, in: h, weight: shared_expert_gate, size: 1}
+    - out: routed + sigmoid(share) * out
+"""
+
+
+@pytest.fixture
+def spec(tmp_path):
+    return write_spec(tmp_path, *FAMILIES["qwen3_moe"])
 
 
 def equal_logits_spec(folder):
@@ -33,3 +72,72 @@ def test_equal_router_logits(tmp_path):
         options = {"device": "cpu", "overrides": {"normalize": normalize}}
         with mpkspec.load(equal_logits_spec(tmp_path), **options) as model:
             assert model.logits([0, 1]).tolist() == [[weight, weight, 0, 0]] * 2
+
+
+def test_a_shared_expert_and_a_dense_first_layer_match_transformers(tmp_path, spec_file):
+    """Qwen2-MoE, which does not ship, has both."""
+    params = FAMILIES["qwen3_moe"][1] | {"mlp_only_layers": [0], "norm_topk_prob": False}
+    theirs = reference.initialise("qwen2_moe", params | {"shared_expert_intermediate_size": 29})
+    theirs.save_pretrained(tmp_path)
+    write_spec(tmp_path, "qwen3_moe", params)
+    tokens = some_tokens(30, 331)
+    with mpkspec.load(spec_file(SHARED_EXPERT), tmp_path, "cpu", sms=7) as model:
+        assert reference.error(model.logits(tokens), reference.logits(theirs, tokens)) < 1e-4
+
+
+def test_a_nan_score_reaches_the_logits(tmp_path):
+    path = equal_logits_spec(tmp_path)
+    path.write_text(path.read_text().replace("in: scores,", "in: log(-scores), softmax: false,"))
+    with mpkspec.load(path, device="cpu") as model, pytest.raises(mpkspec.RunError, match="NaN"):
+        model.generate([1], 2)
+
+
+def test_the_floor_counts_the_chosen_experts_and_a_window():
+    lowered = lower("qwen3-30b-a3b", ["num_hidden_layers=1"])
+    unchosen, unused_rows = (128 - 8) * 3 * 768 * 2048, (151936 - 1) * 2048
+    read = lowered.graph.parameters - unchosen - unused_rows
+    assert floor_bytes(lowered.plan.graph.source, 0) == 2 * read
+    graph = lower("mistral", ["num_hidden_layers=1", "sliding_window=100"]).graph
+    assert floor_bytes(graph, 5000) - floor_bytes(graph, 0) == 99 * 2 * 1024 * 2
+
+
+def test_the_verifier_catches_a_loader_that_waits_for_the_wrong_route(spec):
+    program = lower(spec).program(step_kinds(7)[0])
+    first, second = program.choice_events
+    wrong = {first: program.choice_events[first], second: program.choice_events[first]}
+    with pytest.raises(VerifyError, match="the loader of `gate_proj"):
+        verify(replace(program, choice_events=wrong))
+
+
+def test_the_chosen_experts_are_in_the_trace_and_its_views(spec, cli, tmp_path):
+    path, prompt = tmp_path / "t.mpktrace", some_tokens(5, 331)
+    with mpkspec.load(spec, device="cpu", sms=7) as model:
+        new = model.generate(prompt, 4, trace=path).token_ids
+        _, experts = model._executor.teacher_force(np.array(prompt + new[:-1]), "decode")
+    decode, prefill = load_trace(path).timelines
+    assert np.array_equal(prefill.steps.experts[0, :5], experts[:5])
+    assert np.array_equal(decode.steps.experts[:, 0], experts[5:])
+
+    last = " ".join(map(str, experts[-1, 3:]))
+    assert json.loads(cli("report", path, "--json")[1])["experts"][1]["experts"] == last
+    assert last in cli("report", path, "--by", "experts")[1]
+    names = [op.name for op in decode.manifest.ops]
+    for name, words in (
+        ("route", "chooses experts {} {} {},".format(*experts[-1])),
+        ("gate_proj+up_proj", f"runs expert {experts[-1, 0]},"),
+    ):
+        task = decode.tasks.of_op(names.index(name)).start
+        assert words in task_details(Step(decode, 2), task, DARK).plain
+    assert cli("graph", path, "-o", tmp_path / "g.dot")[0] == 0
+    assert (tmp_path / "g.dot").read_text().count("gate_proj+up_proj, for 3 experts") == 1
+
+
+def test_the_simulator_loads_no_expert_before_it_is_chosen(cli, tmp_path):
+    path = tmp_path / "t.mpktrace"
+    assert cli("simulate", "qwen3-30b-a3b", "--set", "num_hidden_layers=2", "-o", path)[0] == 0
+    (timeline,) = load_trace(path).timelines
+    names, times = [op.name for op in timeline.manifest.ops], timeline.steps.times[0]
+    first_experts, o_proj = (
+        times[timeline.tasks.of_op(names.index(name))] for name in ("gate_proj+up_proj", "o_proj")
+    )
+    assert first_experts[:, STARVED].min() > 8000 and o_proj[:, STARVED].max() < 1000

@@ -1,11 +1,15 @@
 """What a valid spec means."""
 
 import codecs
+import json
+import re
 
 import jsonschema
 import pytest
 import yaml
 
+import mpkspec
+from mpkspec import SpecError
 from mpkspec.ir.program import StepKind
 from mpkspec.lower.pipeline import lower
 from mpkspec.schema.spec import shipped_specs
@@ -172,3 +176,49 @@ def test_the_json_schema_accepts_specs(path):
 def test_the_json_schema_rejects_a_misspelt_key(mistake):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load((START + END).replace(*mistake)), json_schema())
+
+
+def test_the_json_schema_describes_every_key():
+    def undescribed(node):
+        if isinstance(node, dict):
+            yield from (k for k, v in node.get("properties", {}).items() if not v["description"])
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from undescribed(child) if isinstance(child, dict | list) else ()
+
+    assert list(undescribed(json_schema())) == []
+
+
+def test_a_shape_error_shows_both_values_and_their_lines(spec_file):
+    steps = """\
+  - v: {op: linear, in: x, weight: v, size: 4}
+  - x: {op: attention, q: x, k: x, v: v, head_dim: 4}
+"""
+    with pytest.raises(SpecError) as raised:
+        lower(spec_file(START + steps + END))
+    notes = [(span.line, note) for span, note in raised.value.diagnostics[0].notes]
+    assert notes == [(3, "`v` has 4 columns"), (2, "`x` has 8 columns")]
+
+
+def test_check_says_what_an_unfused_norm_costs(cli):
+    """OLMo 2's norm across all heads is a task of its own, between two hand-offs."""
+    costs = {}
+    for family in ("llama", "olmo2"):
+        edges = json.loads(cli("check", family, "--set", "num_hidden_layers=10", "--json")[1])
+        costs[family] = sum(edge["cost_us"] for edge in edges["not_fused"])
+    assert 10 * 2 < costs["olmo2"] - costs["llama"] < 10 * 5
+    text = cli("check", "olmo2")[1]
+    assert re.search(
+        r"[1-9][0-9.]+ µs +32 x q \(olmo2.yaml:\d+\) into a .*one head at a time", text
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "gpt_neox", "phi3"])
+def test_norms_and_splits_add_no_hand_off_to_a_layer(family):
+    two, three = (lower(family, {"num_hidden_layers": n}).plan.ops[-1].wave for n in (2, 3))
+    assert three - two == (3 if family == "gpt_neox" else 5)
+
+
+def test_a_context_past_the_learned_positions_is_refused():
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "max_position_embeddings": 20}
+    with pytest.raises(mpkspec.InputError, match="21 is beyond the 20 learned positions"):
+        mpkspec.load("gpt2", device="cpu", max_context=21, overrides=sizes)

@@ -16,7 +16,7 @@ from mpkspec.schema import limits
 if TYPE_CHECKING:
     from mpkspec.trace.format import Trace
 
-TableName = StrEnum("TableName", ["ops", "stalls", "lines", "layers", "sms"])
+TableName = StrEnum("TableName", ["ops", "stalls", "lines", "layers", "sms", "experts"])
 Level = StrEnum("Level", ["op", "task"])
 
 AgainstOption = Annotated[
