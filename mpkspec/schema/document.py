@@ -113,9 +113,9 @@ class Document(Section):
     params: dict[str, Any] = Field(
         {}, description="Named constants: each a literal, or `{default: EXPRESSION}`."
     )
-    config: ConfigRules = Field(ConfigRules(), description=ConfigRules.__doc__)
+    config: ConfigRules = Field(ConfigRules(), description="How `import` reads a config.json.")
     functions: dict[str, Any] = Field({}, description="Expressions by name: `name(a, b): a * b`.")
-    weights: WeightRules = Field(WeightRules(), description=WeightRules.__doc__)
+    weights: WeightRules = Field(WeightRules(), description="How to read a checkpoint's tensors.")
     blocks: dict[str, list[Any]] = Field(
         {}, description="Named lists of steps, which an extending spec can replace."
     )
