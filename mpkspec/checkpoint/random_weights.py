@@ -8,16 +8,10 @@ import ml_dtypes
 import numpy as np
 
 from mpkspec.checkpoint.weights import Weights
+from mpkspec.ir.sampling import scramble
 from mpkspec.ir.values import Array, Tensor
 
 _VECTOR_SPREAD = {"scale": 0.5, "bias": 0.2}
-
-
-def _scramble(x: Array) -> Array:
-    """The twin of scramble() in cuda/support.cuh."""
-    x = (x ^ x >> 16) * np.uint32(0x9E3779B1)
-    x = (x ^ x >> 15) * np.uint32(0x85EBCA77)
-    return np.asarray(x ^ x >> 16)
 
 
 @dataclass(frozen=True)
@@ -36,9 +30,9 @@ class RandomWeights(Weights):
         return np.float32(spread / (1 << 23))
 
     def rows(self, tensor: Tensor, first: int, last: int) -> Array:
-        rows = _scramble(np.arange(first, last, dtype=np.uint32) + np.uint32(self.key(tensor)))
+        rows = scramble(np.arange(first, last, dtype=np.uint32) + np.uint32(self.key(tensor)))
         columns = np.arange(tensor.elements // tensor.shape[0], dtype=np.uint32)
-        numbers = (_scramble(rows[:, None] ^ columns).view(np.int32) >> 8).astype(np.float32)
+        numbers = (scramble(rows[:, None] ^ columns).view(np.int32) >> 8).astype(np.float32)
         numbers *= self.step(tensor)
         if tensor.role == "scale":
             numbers += 1

@@ -8,6 +8,7 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
+from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array, Cache, Tensor, Value
 
 
@@ -16,6 +17,7 @@ class Memory(Protocol):
 
     position: int  # of the first row
     tokens: Array  # [rows]
+    sampling: Sampling
 
     def weight(self, tensor: Tensor) -> Array:
         """A Stack has one more axis in front."""
@@ -35,7 +37,7 @@ class Memory(Protocol):
         """Takes [rows, top], for the trace."""
 
     def choose(self, token: int | None) -> None:
-        """Reports the last row's best token, or None if its logits hold a NaN."""
+        """Reports the last row's next token, or None if its logits hold a NaN."""
 
 
 @dataclass(slots=True)

@@ -15,10 +15,12 @@ FAULT_EVENT, FAULT_STEP, FAULT_RING = 1, 2, 3  # waiting for a task's event, the
 TOKEN_NAN = 0xFFFFFFFE  # reported in place of a token when the logits hold a NaN
 TOKEN_UNWRITTEN = 0xFFFFFFFF
 
+_DTYPES = {"u32": "<u4", "float": "<f4"}
+
 
 @dataclass(frozen=True)
 class Field:
-    c_type: str  # u32, u64 or a pointer
+    c_type: str  # u32, float, u64 or a pointer
     name: str
     comment: str = ""
     count: int | None = None
@@ -33,7 +35,7 @@ class Record:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         members = [
-            (f.name, "<u4" if f.c_type == "u32" else "<u8", (f.count,) if f.count else ())
+            (f.name, _DTYPES.get(f.c_type, "<u8"), (f.count,) if f.count else ())
             for f in self.fields
         ]
         return np.dtype(members, align=True)
@@ -137,6 +139,10 @@ LAUNCH = Record(
         Field("u32*", "choices", "the experts chosen: [choice_steps, ROWS, CHOICES]"),
         Field("Exit*", "exits", "[SMs], in host memory"),
         Field("u64", "deadline_ns", "for any one wait"),
+        Field("u64", "seed"),
+        Field("float", "temperature", "0 for the best token"),
+        Field("float", "top_p"),
+        Field("u32", "top_k", "0 for all"),
         Field("u32", "prompt_length"),
         Field("u32", "max_length", "of the prompt and the new tokens together"),
         Field("u32", "stop_count"),

@@ -13,7 +13,7 @@ def add_sampling(graph: OpGraph) -> OpGraph:
     candidates = Value("candidates", 2 * ceil_div(logits.size, SEGMENT), "argmax", logits.origin)
     token = Value("token", 1, "argmax", logits.origin)
     shortlist = FusedOp(Shortlist(logits, candidates), (candidates,), candidates, "shortlist")
-    advance = FusedOp(Advance(candidates), (token,), token, "sample")
+    advance = FusedOp(Advance(logits, candidates), (token,), token, "sample")
     return replace(graph, ops=(*graph.ops, shortlist, advance))
 
 

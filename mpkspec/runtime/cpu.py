@@ -13,6 +13,7 @@ from mpkspec.errors import RunError
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.program import Program
+from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array, Cache, Stack, Tensor, Value
 from mpkspec.lower.pipeline import Lowered, step_kinds
 from mpkspec.runtime.executor import Executor, Request, describe_kernel, nan_logits
@@ -63,11 +64,17 @@ class _Memory:
         }
         self._buffers = {value: shared[buffer] for value, buffer in plan.buffers.items()}
         self.position, self.tokens = 0, np.empty(0, np.int64)
+        self.sampling = Sampling()
         self.chosen: int | None = None
         self.regions: Regions = {}
         self._choice_starts = plan.choice_starts
         self.experts = np.zeros((_PREFILL_ROWS, plan.choices), np.int64)
         self.kept: dict[Value, Array] = {}  # [length, size], for values that outlast their step
+
+    def carry_on_from(self, earlier: "_Memory", tokens: int) -> None:
+        self.position = tokens
+        for cache, data in self._caches.items():
+            data[:, :, :tokens] = earlier._caches[cache][:, :, :tokens]
 
     def _admit(self, mode: str, target: Value | Cache, first: int, last: int) -> None:
         for start, end in self.regions.get((mode, target), ()):
@@ -121,6 +128,7 @@ class CpuExecutor(Executor):
         self.programs = {k.name: lowered.program(k) for k in step_kinds(sms, _PREFILL_ROWS)}
         self._tasks = {name: _list_tasks(program) for name, program in self.programs.items()}
         self.weights: dict[Tensor, Array] = {}
+        self._last: _Memory | None = None
         self.order: Callable[[Program], Iterable[int]] = lambda program: range(len(program.tasks))
 
     def load(self, weights: Weights) -> None:
@@ -150,13 +158,21 @@ class CpuExecutor(Executor):
             recorder.add(program.kind.name, _as_steps(program, stamps, memory))
 
     def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
-        memory, pending = _Memory(self, request.max_length), request.prompt
+        earlier, self._last = self._last if request.cached else None, None
+        self.in_cache = request.prompt[:0]
+        memory, pending = _Memory(self, request.max_length), request.prompt[request.cached :]
+        if earlier:
+            memory.carry_on_from(earlier, request.cached)
+        del earlier
+        self._last, memory.sampling = memory, request.sampling
+        self.in_cache = request.prompt[: request.cached]
         for position in range(len(request.prompt), request.max_length):
             program = self.program_for(len(pending))
             for at in range(0, len(pending), program.kind.rows):
                 self._step(program, memory, pending[at : at + program.kind.rows], recorder)
             if memory.chosen is None:
                 raise nan_logits(position)
+            self.in_cache = np.concatenate([self.in_cache, pending])
             yield memory.chosen
             if memory.chosen in request.stop_tokens:
                 return
@@ -193,6 +209,7 @@ class CpuExecutor(Executor):
 
     def close(self) -> None:
         self.weights.clear()
+        self._last = None
 
 
 def _as_steps(program: Program, stamps: Array, memory: _Memory) -> Steps:

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.emit.source import KernelSource
 from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.gpu import Pacing
 from mpkspec.ir.program import Program
+from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
 from mpkspec.trace.record import RecordedKernel, Recorder
 
@@ -18,6 +21,8 @@ class Request:
     prompt: Array
     new_tokens: int  # at most
     stop_tokens: frozenset[int] = frozenset()
+    sampling: Sampling = field(default_factory=Sampling)
+    cached: int = 0  # tokens of the prompt whose keys and values to keep; at most `reusable` says
 
     @property
     def max_length(self) -> int:
@@ -28,6 +33,12 @@ class Executor(ABC):
     device: str  # "cuda" or "cpu"
     device_name: str
     programs: dict[str, Program]  # by kind of step
+    in_cache: Array = np.zeros(0, np.int64)  # the tokens whose keys and values the last call left
+
+    def reusable(self, prompt: Array) -> int:
+        """How much of the prompt is in the cache. The last token always runs, for its logits."""
+        most = min(len(self.in_cache), len(prompt) - 1)
+        return int(np.argmin([*(self.in_cache[:most] == prompt[:most]), False]))
 
     @abstractmethod
     def load(self, weights: Weights) -> None: ...

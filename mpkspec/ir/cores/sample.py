@@ -1,4 +1,4 @@
-"""Greedy sampling in two stages, the second of which ends the step. See cuda/sample.cuh."""
+"""Sampling in two stages, the second of which ends the step. See cuda/sample.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from mpkspec.ir.layout import ceil_div
 from mpkspec.ir.values import Value
 
 SEGMENT = 1024  # logits that one warp searches
+_LISTED = 1024  # contenders that a draw can keep in shared memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +49,11 @@ class Shortlist(Core):
 
 @dataclass(frozen=True, eq=False)
 class Advance(Core):
-    """Picks among the last row's candidates, and moves the sequence on."""
+    """Takes the last row's best candidate, or draws from its logits, and moves the sequence on."""
 
     name, unit = "advance", "step"
 
+    logits: Value
     candidates: Value
 
     @property
@@ -59,12 +61,23 @@ class Advance(Core):
         return 1
 
     def list_accesses(self) -> Iterator[Access]:
+        yield Access("read", self.logits)
         yield Access("read", self.candidates)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         logits, tokens = memory.read(self.candidates, 0, self.candidates.size)[-1].reshape(-1, 2).T
-        memory.choose(None if np.isnan(logits).any() else int(tokens[logits.argmax()]))
+        if np.isnan(logits).any():
+            memory.choose(None)
+        elif memory.sampling.temperature:
+            row = memory.read(self.logits, 0, self.logits.size)[-1]
+            memory.choose(memory.sampling.draw(row, memory.position + len(memory.tokens)))
+        else:
+            memory.choose(int(tokens[logits.argmax()]))
+
+    def scratch_bytes(self, rows: int) -> int:
+        return 8 * _LISTED + 2048
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        call = f"advance<Shape>(worker, {printer.activation(self.candidates)});"
-        return DeviceBody({"segments": self.candidates.size // 2}, [Line(call)])
+        buffers = f"{printer.activation(self.logits)}, {printer.activation(self.candidates)}"
+        shape = {"columns": self.logits.size, "segment": SEGMENT, "listed": _LISTED}
+        return DeviceBody(shape, [Line(f"advance<Shape>(worker, {buffers});")])

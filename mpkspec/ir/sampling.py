@@ -1,0 +1,52 @@
+"""Drawing a token from logits. cuda/draw.cuh is the device's twin, with the same noise."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpkspec.ir.values import Array
+
+
+def scramble(x: Array) -> Array:
+    """A hash of uint32s. The twin of scramble() in cuda/ptx.cuh."""
+    x = (x ^ x >> 16) * np.uint32(0x9E3779B1)
+    x = (x ^ x >> 15) * np.uint32(0x85EBCA77)
+    return np.asarray(x ^ x >> 16)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature, then top-k, then top-p of what is left, as in transformers.
+
+    Tokens that tie with the last one kept are kept too.
+    """
+
+    temperature: float = 0  # 0 is greedy; else at least 1e-6
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1  # above 0
+    seed: int = 0  # below 2 ** 64
+
+    def kept(self, logits: Array) -> Array:
+        falling = np.sort(logits)[::-1].astype(np.float64)
+        if 0 < self.top_k < len(falling):
+            falling = falling[falling >= falling[self.top_k - 1]]
+        if self.top_p < 1:
+            mass = np.exp((falling - falling[0]) / self.temperature)
+            falling = falling[np.cumsum(mass) - mass < self.top_p * mass.sum()]
+        return np.flatnonzero(logits >= falling[-1])
+
+    def _delays(self, tokens: Array, position: int) -> Array:
+        """Exponentially distributed, and fixed by the seed, the position and the token."""
+        low, high = np.array([[self.seed & 0xFFFFFFFF], [self.seed >> 32]], np.uint32)
+        inner = scramble(scramble(low + np.uint32(0x9E3779B9)) + np.uint32(position))
+        outer = scramble(inner ^ scramble(high + np.uint32(0x7F4A7C15)))
+        bits = scramble(scramble(tokens.astype(np.uint32) + inner) ^ outer)
+        return np.asarray(-np.log1p(-(bits + 0.5) / 2**32))
+
+    def draw(self, logits: Array, position: int) -> int:
+        """A race: each kept token's delay is divided by its probability, and the first one wins."""
+        if not self.temperature or not np.isfinite(logits.max()):
+            return int(logits.argmax())
+        tokens = self.kept(logits)
+        scaled = (logits[tokens].astype(np.float64) - logits.max()) / self.temperature
+        return int(tokens[(scaled - np.log(self._delays(tokens, position))).argmax()])
