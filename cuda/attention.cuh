@@ -1,20 +1,21 @@
-// Causal attention of one query head at a time, on tensor cores, with fused q, k and v expressions.
+// Causal attention on tensor cores, with fused q, k and v expressions. A unit is one query head of every row, or
+// else, over a long context, a bundle of one row's heads against a part of the cache that they share.
 //
 // Earlier steps' keys and values arrive through the ring. This step's never leave the SM on their way
 // to the scores: each task works them out itself, and the first head of a group appends them to the cache.
 #pragma once
 #include "span.cuh"
 
-// One warp's running softmax over the slabs that it is dealt. The step's rows are mma's eight columns.
-template <int DIMS, int WINDOW>
+// One warp's running softmax over the slabs that it is dealt. The QUERIES, rows or heads, are mma's columns.
+template <int DIMS, int WINDOW, int QUERIES>
 struct Softmax {
-  static constexpr int STEPS = DIMS / 16, COLUMNS = ROWS > 1 ? 2 : 1;  // query rows that a lane follows
+  static constexpr int STEPS = DIMS / 16, COLUMNS = QUERIES > 1 ? 2 : 1;  // queries that a lane follows
   u32 query[STEPS][2];
   float top[COLUMNS], total[COLUMNS];  // the largest score, and this lane's share of the weights' sum
-  float sums[STEPS][4];                // [dim, row]
+  float sums[STEPS][4];                // [dim, query]
 
   INLINE void begin(const bf16 (*queries)[DIMS + 8]) {
-    const u32* pairs = reinterpret_cast<const u32*>(queries[lane_id() / 4 % ROWS]) + lane_id() % 4;
+    const u32* pairs = reinterpret_cast<const u32*>(queries[lane_id() / 4 % QUERIES]) + lane_id() % 4;
 #pragma unroll
     for (int s = 0; s < STEPS; s++) {
       query[s][0] = pairs[s * 8], query[s][1] = pairs[s * 8 + 4];
@@ -36,8 +37,8 @@ struct Softmax {
     float weights[4] = {}, rescale[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
-      const int visible = causal ? min(tokens, pair + c + 1) : tokens;
-      auto sees = [&](int token) { return token < visible && (!WINDOW || age + pair + c - token < WINDOW); };
+      const int row = ROWS > 1 ? pair + c : 0, visible = causal ? min(tokens, row + 1) : tokens;
+      auto sees = [&](int token) { return token < visible && (!WINDOW || age + row - token < WINDOW); };
       const float low = sees(lane / 4) ? rate(even[c] + odd[c]) : minus_infinity();
       const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
       float best = fmaxf(top[c], fmaxf(low, high));
@@ -75,6 +76,7 @@ struct AttentionSettings {
 // Shape gives:
 //   head_dim
 //   group            query heads to a KV head
+//   bundle, splits   heads in a unit, and parts of the context; both 1 unless split
 //   window           tokens that one sees, or 0 for all
 //   has_sinks        each head has one more score, whose value is zero
 //   tile_slabs       slabs in a tile of the ring
@@ -84,20 +86,22 @@ template <class Shape>
 struct Attention {
   static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16), MERGE_DIMS = Shape::merge_dims;
   static constexpr int SLAB = 2 * SLAB_TOKENS * DIMS;  // elements
+  static constexpr int BUNDLE = Shape::bundle, SPLITS = Shape::splits, QUERIES = ROWS * BUNDLE;
   using HeadSpan = Span<32, Shape::packet, Shape::packets>;
-  static_assert(ROWS <= 8 && HeadSpan::COLUMNS >= DIMS && Shape::tile_slabs * SLAB * sizeof(bf16) <= TILE_BYTES);
+  static_assert(QUERIES <= 8 && (ROWS == 1 || SPLITS * BUNDLE == 1));
+  static_assert(HeadSpan::COLUMNS >= DIMS && Shape::tile_slabs * SLAB * sizeof(bf16) <= TILE_BYTES);
 
   struct Scratch {
     bf16 fresh[SLAB];  // this step's keys and values
-    bf16 queries[ROWS][DIMS + 8];
+    bf16 queries[QUERIES][DIMS + 8];
     float swap[WARPS][HeadSpan::COLUMNS];
-    float top[WARPS][ROWS], total[WARPS][ROWS], sums[WARPS][ROWS][MERGE_DIMS];
+    float top[WARPS][QUERIES], total[WARPS][QUERIES], sums[WARPS][QUERIES][MERGE_DIMS];
   };
 
   Worker& worker;
   Scratch& scratch;
   AttentionSettings settings;
-  Softmax<DIMS, Shape::window> softmax;
+  Softmax<DIMS, Shape::window, QUERIES> softmax;
 
   // The slab of the cache that this head must append `row` to, if any.
   INLINE bf16* slab_to_append(int head, int row) const {
@@ -122,19 +126,19 @@ struct Attention {
       }
   }
 
-  // A warp for each of q, k and v of each row.
+  // A warp for each query, and for each row's key and value, which only the first part takes.
   template <class Query, class Key, class Value>
-  INLINE void prepare(int head, Query query, Key key, Value value) {
+  INLINE void prepare(int head, int part, Query query, Key key, Value value) {
 #pragma unroll 1
-    for (int job = warp_id(); job < 3 * ROWS; job += WARPS) {
+    for (int job = warp_id(); job < QUERIES + (part ? 0 : 2 * ROWS); job += WARPS) {
       const int row = job % ROWS;
-      if (job / ROWS == 0) {
-        const HeadSpan span{row, head * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
+      if (job < QUERIES) {
+        const HeadSpan span{row, (head + job / ROWS) * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
         const auto values = query(span);
 #pragma unroll
         for (int i = 0; i < HeadSpan::N; i++)
-          if (span.offset(i) < DIMS) assign(scratch.queries[row][span.offset(i)], span.masked(values, i));
-      } else if (job / ROWS == 1) {
+          if (span.offset(i) < DIMS) assign(scratch.queries[job][span.offset(i)], span.masked(values, i));
+      } else if (job < QUERIES + ROWS) {
         keep(head, row, key, [](u32 token, u32 dim) { return key_index(token, dim); });
       } else {
         keep(head, row, value, [](u32 token, u32 dim) { return value_index(token, dim, DIMS); });
@@ -146,45 +150,56 @@ struct Attention {
 
   // Slabs are dealt to the warps in turn, the fresh one last.
   template <class Rate>
-  INLINE void attend(Rate rate) {
-    const int history = control.sequence.position, slabs = ceil_div(history, SLAB_TOKENS);
-    const int oldest = oldest_visible(history, Shape::window) / (SLAB_TOKENS * Shape::tile_slabs) * Shape::tile_slabs;
+  INLINE void attend(int part, Rate rate) {
+    const int history = control.sequence.position;
+    const Slabs slabs(history, Shape::window, Shape::tile_slabs, part, SPLITS);
+    const int last = slabs.last, end = part ? last : last + Shape::tile_slabs;
     auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
     softmax.begin(scratch.queries);
 #pragma unroll 1
-    for (int first = oldest; first < slabs + Shape::tile_slabs; first += Shape::tile_slabs) {
-      const bool fresh = first >= slabs;
+    for (int first = slabs.first; first < end; first += Shape::tile_slabs) {
+      const bool fresh = first >= last;
       const int own = first + u32(warp_id() - first) % WARPS;
       const uint4* slab = reinterpret_cast<const uint4*>(scratch.fresh);
       if (!fresh) slab = worker.take_tile() + (own - first) * (SLAB / 8);
       const int age = fresh ? 0 : history - own * SLAB_TOKENS;
-      if (fresh ? warp_id() == slabs % WARPS : own < min(first + Shape::tile_slabs, slabs))
+      if (fresh ? warp_id() == last % WARPS : own < min(first + Shape::tile_slabs, last))
         softmax.fold(slab, fresh ? worker.live_rows() : age, fresh, age, exponent);
       if (!fresh) worker.free_tile();
     }
   }
 
-  INLINE float merged(int row, int dim, float sink) const {
+  // Joins the warps' sums for one dim of one query.
+  template <class Output>
+  INLINE void write(Output output, int unit, int query, int start, int dim, float sink) const {
     float best = sink, total = 0.0f, sum = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) best = fmaxf(best, scratch.top[warp][row]);
+    for (int warp = 0; warp < WARPS; warp++) best = fmaxf(best, scratch.top[warp][query]);
+    const bool is_empty = SPLITS > 1 && best == minus_infinity();  // a part may have no tokens
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) {
-      const float weight = fast_exp2(scratch.top[warp][row] - best);
-      total += weight * scratch.total[warp][row], sum += weight * scratch.sums[warp][row][dim];
+      const float weight = fast_exp2(scratch.top[warp][query] - best);
+      total += weight * scratch.total[warp][query], sum += weight * scratch.sums[warp][query][dim];
     }
-    return __fdividef(sum, Shape::has_sinks ? total + fast_exp2(sink - best) : total);
+    if (Shape::has_sinks) total += fast_exp2(sink - best);
+    if constexpr (SPLITS == 1) {
+      assign(output[query][unit * HEAD_DIM + start + dim], __fdividef(sum, total));
+    } else {
+      float* part = output[0] + (unit * BUNDLE + query) * (HEAD_DIM + 1);
+      part[start + dim] = is_empty ? 0.0f : __fdividef(sum, total);
+      if (start + dim == 0) part[HEAD_DIM] = is_empty ? best : best + __log2f(total);
+    }
   }
 
-  template <class Output>
-  INLINE void merge(int head, float sink, Output output) {
+  template <class Output, class Sink>
+  INLINE void merge(int unit, Output output, Sink sink_of) {
     const int lane = lane_id(), warp = warp_id(), pair = lane % 4 * 2;
 #pragma unroll
     for (int c = 0; c < softmax.COLUMNS; c++) {
       float total = softmax.total[c];
 #pragma unroll
       for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
-      if (lane < 4 && pair + c < ROWS) scratch.top[warp][pair + c] = softmax.top[c], scratch.total[warp][pair + c] = total;
+      if (lane < 4 && pair + c < QUERIES) scratch.top[warp][pair + c] = softmax.top[c], scratch.total[warp][pair + c] = total;
     }
 #pragma unroll
     for (int start = 0; start < DIMS; start += MERGE_DIMS) {
@@ -193,13 +208,13 @@ struct Attention {
       for (int dim = start; dim < smaller(start + MERGE_DIMS, DIMS); dim += 16)
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          if (int row = pair + i % 2; row < ROWS)
-            scratch.sums[warp][row][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
+          if (int query = pair + i % 2; query < QUERIES)
+            scratch.sums[warp][query][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
       sync_workers();
 #pragma unroll 1
-      for (int i = thread_id(); i < ROWS * MERGE_DIMS; i += WORKERS)
-        if (int row = i / MERGE_DIMS, dim = i % MERGE_DIMS; start + dim < HEAD_DIM)
-          assign(output[row][head * HEAD_DIM + start + dim], merged(row, dim, sink));
+      for (int i = thread_id(); i < QUERIES * MERGE_DIMS; i += WORKERS)
+        if (int query = i / MERGE_DIMS, dim = i % MERGE_DIMS; start + dim < HEAD_DIM)
+          write(output, unit, query, start, dim, sink_of(query) * LOG2_E);
     }
   }
 };
@@ -209,11 +224,13 @@ INLINE void attention(Worker& worker, AttentionSettings settings, Output output,
   using A = Attention<Shape>;
   A self{worker, worker.scratch<typename A::Scratch>(), settings};
 #pragma unroll 1
-  for (int head = worker.task().first, last = worker.task().last; head < last; head++) {
-    const float sink = Shape::has_sinks ? settings.sinks[head] : minus_infinity();
-    self.prepare(head, query, key, value);
-    self.attend(rate);
-    self.merge(head, sink * LOG2_E, output);
+  for (int unit = worker.task().first, last = worker.task().last; unit < last; unit++) {
+    const int head = unit / A::SPLITS * A::BUNDLE, part = unit % A::SPLITS;
+    const bool sinks = Shape::has_sinks && !part;
+    const float first_sink = sinks ? settings.sinks[head] : minus_infinity();  // asked for before the wait
+    self.prepare(head, part, query, key, value);
+    self.attend(part, rate);
+    self.merge(unit, output, [&](int own) INLINED { return A::BUNDLE > 1 && sinks ? settings.sinks[head + own] : first_sink; });
   }
   worker.publish();
 }

@@ -33,16 +33,34 @@ struct Choices {
   u32 stride;
 
   INLINE u32 operator[](int row) const { return first[row * stride]; }
-  INLINE bool is_first_with_its_expert(int row) const {
-    bool is_first = true;
+
+  // A bit for each of the rows that is the first to have its expert.
+  INLINE u32 leads(int rows) const {
+    u32 bits = (1 << rows) - 1;
 #pragma unroll 1
-    for (int earlier = 0; earlier < row; earlier++) is_first &= (*this)[earlier] != (*this)[row];
-    return is_first;
+    for (int row = 1; ROWS > 1 && row < rows; row++)
+#pragma unroll 1
+      for (int earlier = 0; earlier < row; earlier++)
+        if ((*this)[earlier] == (*this)[row]) bits &= ~(1 << row);
+    return bits;
   }
 };
 
-// The oldest token that the one at `position` sees. A window of 0 is no window.
-INLINE int oldest_visible(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
+// The slabs [first, last) of earlier tokens that one of `splits` parts of an attention takes. Parts begin at whole
+// tiles, the first at that in which the window does. A window of 0 is no window.
+struct Slabs {
+  u32 first, last;
+
+  INLINE Slabs(int position, int window, u32 tile_slabs, u32 part, u32 splits) {
+    first = window ? max(0, position + 1 - window) / SLAB_TOKENS / tile_slabs * tile_slabs : 0;
+    last = ceil_div(position, SLAB_TOKENS);
+    if (splits > 1) {
+      const u32 tiles = ceil_div(last - first, tile_slabs);
+      last = min(last, first + tiles * (part + 1) / splits * tile_slabs);
+      first += tiles * part / splits * tile_slabs;
+    }
+  }
+};
 
 // Returns whether `done()` came true before the deadline. A short wait never reads the clock.
 template <class Done>

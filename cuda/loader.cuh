@@ -100,10 +100,10 @@ struct Loader {
       known_choice = fetch.choice_event;
     }
     const Choices choices{reinterpret_cast<const float*>(launch.activations) + fetch.choice, fetch.choice_stride};
+    // Found first: once the last tile is sent, the task may end and the route's buffer be reused.
 #pragma unroll 1
-    for (u32 row = 0; row < (ROWS == 1 ? 1 : rows) && !stopped; row++)
-      if (choices.is_first_with_its_expert(row))
-        send_matrix(fetch, index, matrix_start(fetch) + u64(choices[row]) * fetch.expert_stride * ALIGN_BYTES);
+    for (u32 leads = choices.leads(rows); leads && !stopped; leads &= leads - 1)
+      send_matrix(fetch, index, matrix_start(fetch) + u64(choices[__ffs(leads) - 1]) * fetch.expert_stride * ALIGN_BYTES);
   }
 
   // Learns this step's position. The workers acquired the end of the last step before they opened this
@@ -118,29 +118,21 @@ struct Loader {
     release_shared(&control.steps_noted, steps_noted = step + 1);
   }
 
-  // The order that attention() takes tiles in: heads, then the slabs of earlier steps' tokens, from the
-  // tile in which the first row's window begins.
+  // The order that attention() takes tiles in: units, then the slabs of earlier steps' tokens.
   INLINE void send_history(const Fetch& fetch) {
     note_step();
-    const u32 slab_bytes = fetch.unit_bytes / (PAGE_TOKENS / SLAB_TOKENS);
-    u32 first_page = 0, first_at = 0;
-    if (const u32 oldest = oldest_visible(position, fetch.window)) {
-      first_page = oldest / PAGE_TOKENS;
-      first_at = oldest % PAGE_TOKENS / SLAB_TOKENS * slab_bytes / fetch.chunk_bytes * fetch.chunk_bytes;
-    }
-    const u32 slabs = ceil_div(position, SLAB_TOKENS) - first_page * (PAGE_TOKENS / SLAB_TOKENS);
-    const u64 history_bytes = u64(slabs) * slab_bytes - first_at;
-    const u64 policy = evict_normal_policy();  // the other heads of the group read the same bytes
-    for (u32 head = fetch.first; head < fetch.last; head++) {
-      const char* in_page = launch.kv + u64(fetch.offset) * ALIGN_BYTES + head / fetch.group * fetch.unit_bytes;
-      u64 left_bytes = history_bytes;
-      for (u32 page = first_page, at = first_at; left_bytes && !stopped; page++, at = 0) {
-        const char* source = in_page + launch.page_table[page] * PAGE_BYTES;
-        for (; at < fetch.unit_bytes && left_bytes; at += fetch.chunk_bytes) {
-          u32 bytes = min(left_bytes, u64(fetch.chunk_bytes));
-          send(source + at, bytes, policy);
-          left_bytes -= bytes;
-        }
+    constexpr u32 PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS;
+    const u32 slab_bytes = fetch.unit_bytes / PAGE_SLABS, tile_slabs = fetch.chunk_bytes / slab_bytes;
+    // Unsplit, the other heads of the group read the same bytes.
+    const u64 policy = fetch.splits > 1 ? evict_first_policy() : evict_normal_policy();
+    for (u32 unit = fetch.first; unit < fetch.last; unit++) {
+      const char* in_page = launch.kv + u64(fetch.offset) * ALIGN_BYTES + unit / fetch.group * fetch.unit_bytes;
+      const Slabs slabs(position, fetch.window, tile_slabs, unit % fetch.splits, fetch.splits);
+      auto page_of = [&](u32 slab) INLINED { return slab < slabs.last ? launch.page_table[slab / PAGE_SLABS] : 0; };
+      for (u32 slab = slabs.first, page = page_of(slab); slab < slabs.last && !stopped; slab += tile_slabs) {
+        const char* source = in_page + page * PAGE_BYTES + slab % PAGE_SLABS * slab_bytes;
+        page = page_of(slab + tile_slabs);  // under way while this tile waits for a slot
+        send(source, min(tile_slabs, slabs.last - slab) * slab_bytes, policy);
       }
     }
   }

@@ -3,6 +3,7 @@
 #pragma once
 #include "attention.cuh"
 #include "loader.cuh"
+#include "merge.cuh"
 #include "product.cuh"
 #include "router.cuh"
 #include "rowwise.cuh"

@@ -216,9 +216,8 @@ INLINE void expert_product(Worker& worker, Input input, Output output, Rows<floa
     const Choices choices{route[0] + slot, STRIDE};
     worker.wait();
 #pragma unroll 1
-    for (int lead = 0, number = 0; lead < worker.live_rows(); lead++)
-      if (uniform(choices.is_first_with_its_expert(lead)))
-        self.run(input, output, number, [&](int row) INLINED { return choices[row] == choices[lead]; });
+    for (int leads = uniform(choices.leads(worker.live_rows())), number = 0; leads; leads &= leads - 1)
+      self.run(input, output, number, [&](int row) INLINED { return choices[row] == choices[__ffs(leads) - 1]; });
     worker.publish();
   }
 }

@@ -57,6 +57,12 @@ INLINE float warp_sum(float value) {
   return value;
 }
 
+INLINE u32 scramble(u32 x) {
+  x = (x ^ x >> 16) * 0x9E3779B1u;
+  x = (x ^ x >> 15) * 0x85EBCA77u;
+  return x ^ x >> 16;
+}
+
 // ---- Time
 
 INLINE u64 now_ns() {

@@ -52,7 +52,7 @@ INLINE void router(Worker& worker, Input input, Output output, u32 first_choice)
     if (Shape::normalize) weight /= warp_sum(weight);
     if (lane < Shape::top) {
       const Launch& launch = worker.launch;
-      output[row][lane] = expert, output[row][Shape::top + lane] = weight;
+      assign(output[row][lane], expert), assign(output[row][Shape::top + lane], weight);
       if (launch.choice_steps) {
         const u64 slot = (launch.steps_before + worker.step) % launch.choice_steps;
         launch.choices[(slot * ROWS + row) * CHOICES + first_choice + lane] = expert;

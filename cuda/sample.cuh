@@ -1,7 +1,6 @@
-// Greedy sampling, and the task that ends a step.
+// Sampling, and the task that ends a step.
 #pragma once
-#include "best.cuh"
-#include "span.cuh"
+#include "draw.cuh"
 
 // Writes (logit, token) of the best in each segment of the vocabulary. Shape gives columns and segment.
 template <class Shape, class Logits, class Candidates>
@@ -27,9 +26,10 @@ INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
 }
 
 // Moves the sequence on: to more of the prompt, or to the token that the last row chose. Every other
-// task of the step has ended by the time this one runs. Shape gives segments.
-template <class Shape, class Candidates>
-INLINE void advance(Worker& worker, Candidates candidates) {
+// task of the step has ended by the time this one runs. Shape is that of Draw.
+template <class Shape, class Logits, class Candidates>
+INLINE void advance(Worker& worker, Logits logits, Candidates candidates) {
+  constexpr int SEGMENTS = Draw<Shape>::SEGMENTS;
   const Launch& launch = worker.launch;
   const int lane = lane_id();
   const u32 rows = worker.live_rows(), position = control.sequence.position + rows;
@@ -41,21 +41,27 @@ INLINE void advance(Worker& worker, Candidates candidates) {
     if (lane < MAX_ROWS && position + lane < launch.prompt_length) token = launch.prompt[position + lane];
   }
   worker.wait();
+  // After a missed deadline the logits may still be changing, and the warps would not agree on a draw's barriers.
+  const bool draws = samples && launch.temperature > 0.0f && !barrier_any<1, WORKERS>(worker.missed);
+  Best best;
+  if (samples && (works || draws)) {
+#pragma unroll
+    for (int i = 0; i < SEGMENTS; i += 32)
+      if (i + lane < SEGMENTS) {
+        const float2 candidate = reinterpret_cast<const float2*>(candidates[rows - 1])[i + lane];
+        best.offer(candidate.x, candidate.y);
+      }
+    best = best.of_warp();
+  }
+  if (uniform(draws && isfinite(best.logit())))
+    best.token = draw<Shape>(worker, logits[rows - 1], candidates[rows - 1], best.logit(), position);
   if (works) {
     u32 pending = launch.prompt_length - position;
     if (samples) {
-      Best best;
-#pragma unroll
-      for (int i = 0; i < Shape::segments; i += 32)
-        if (i + lane < Shape::segments) {
-          const float2 candidate = reinterpret_cast<const float2*>(candidates[rows - 1])[i + lane];
-          best.offer(candidate.x, candidate.y);
-        }
-      best = best.of_warp();
-      bool ends = best.rank == Best::NAN_RANK || position + 1 >= launch.max_length;
+      bool ends = best.rank == NAN_RANK || position + 1 >= launch.max_length;
       for (u32 i = 0; i < launch.stop_count; i++) ends |= launch.stop_tokens[i] == best.token;
       pending = !ends, token = best.token;
-      reported = best.rank == Best::NAN_RANK ? TOKEN_NAN : token;
+      reported = best.rank == NAN_RANK ? TOKEN_NAN : token;
     }
     if (lane < MAX_ROWS) launch.sequence->token[lane] = token;
     if (lane == 0) launch.sequence->position = position, launch.sequence->pending = cancelled ? 0 : pending;

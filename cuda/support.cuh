@@ -15,12 +15,6 @@ extern "C" __global__ void pack_rows(bf16* pack, const bf16* plain, u32 first_ro
   }
 }
 
-INLINE u32 scramble(u32 x) {
-  x = (x ^ x >> 16) * 0x9E3779B1u;
-  x = (x ^ x >> 15) * 0x85EBCA77u;
-  return x ^ x >> 16;
-}
-
 // The same bits as RandomWeights in mpkspec/checkpoint/random_weights.py. A view has a `table` of the rows that it
 // takes from the stored tensor, or from its transpose.
 extern "C" __global__ void random_rows(bf16* plain, const u32* table, u32 first_row, u32 rows, u32 depth, u32 transposed,

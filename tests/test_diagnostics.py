@@ -105,6 +105,7 @@ MISTAKES = [
         "1 and 8 columns",
         "same size",
     ),
+    (step("y: {op: weight, name: a if b else c, size: 8}"), "a if b else c", "is text", "`if:`"),
     (step("y: 3"), "3", "earlier ones", "`let`"),
     (step("layer: x"), "layer", "keyword", "another name"),
     (step("use: nothing"), "nothing", "no block", "no blocks"),

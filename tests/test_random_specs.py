@@ -20,9 +20,10 @@ def test_the_task_graph_agrees_with_a_plain_evaluation(tmp_path, seed):
     lowered, weights = lower(write_random_spec(tmp_path, seed)), RandomWeights(seed)
     tokens = np.array(some_tokens(75, VOCABULARY))
     expected = plain.Evaluation(lowered.used, weights, tokens)
-    executor = CpuExecutor(lowered, (1, 3, 7)[seed % 3])
+    executor = CpuExecutor(lowered, (1, 3, 13)[seed % 3])
     executor.load(weights)
-    for step, count in (("prefill", 75), ("decode", 20)):
+    for step in executor.programs:
+        count = 75 if step == "prefill" else 20
         logits = executor.logits(tokens[:count], step)
         assert reference.error(logits, expected.logits[:count]) < 1e-4
 

@@ -23,7 +23,9 @@ AgainstOption = Annotated[
     str | None,
     typer.Option(metavar="OTHER", help="A trace to compare with, or a spec to simulate."),
 ]
-KindOption = Annotated[str | None, typer.Option(metavar="decode|prefill", help="The kind of step.")]
+KindOption = Annotated[
+    str | None, typer.Option(metavar="decode|prefill|long", help="The kind of step.")
+]
 StepOption = Annotated[int | None, typer.Option(metavar="N", help="One step, counted from 1.")]
 _WHAT_IF = "OP=2x, OP=free, handoffs=free or sms=66; several with commas."
 

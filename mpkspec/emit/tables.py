@@ -54,7 +54,8 @@ def _fetch(program: Program, stream: Stream) -> dict[str, int]:
         "chunk_bytes": stream.chunk_bytes,
     }
     if isinstance(source, Cache):
-        return fields | {"source": records.FETCH_HISTORY, "window": source.window or 0}
+        fields |= {"window": source.window or 0, "splits": stream.splits}
+        return fields | {"source": records.FETCH_HISTORY}
     if stream.expert is None:
         return fields | {"source": records.FETCH_MATRIX}
     route = stream.expert.value

@@ -47,4 +47,4 @@ def streamed_bytes(core: Core, context: int) -> int:
         return 0
     if isinstance(stream.source, Pack):
         return stream.unit_bytes
-    return int(stream.unit_bytes * stream.source.visible(context)) // PAGE_TOKENS
+    return int(stream.unit_bytes * stream.source.visible(context)) // PAGE_TOKENS // stream.splits

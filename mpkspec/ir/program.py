@@ -11,6 +11,8 @@ from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import Buffer, Pack
 from mpkspec.ir.values import Array, Cache, Value
 
+LONG = "long"  # the name of the kind of step that decodes over a long context
+
 
 def concatenated_ranges(low: Array, high: Array) -> Array:
     """Each range [low, high) in turn, as one array."""
@@ -52,7 +54,7 @@ class OpGraph:
 
 @dataclass(frozen=True)
 class Plan:
-    """Ops with a place for everything. All kinds of step share one plan."""
+    """Ops with a place for everything. All kinds of step share the weights and the cache."""
 
     graph: OpGraph
     buffers: Mapping[Value, Buffer]
@@ -86,6 +88,7 @@ class StepKind:
     name: str
     rows: int
     sms: int
+    long_from: int = 0  # the context from which a kind that splits its attention takes over
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,6 +47,9 @@ def insert_constants(node: Node, frame: Frame) -> str:
             raise spec_error("type", node.span, message, "use a whole number or text")
         return str(value)
 
+    if " if " in node.value:
+        message, help = "a tensor's name is text, not an expression", "choose with an `if:` step"
+        raise spec_error("type", node.span, message, help)
     return re.sub(r"\$(\w*)", constant, node.value)
 
 

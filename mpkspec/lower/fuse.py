@@ -1,5 +1,7 @@
 """Puts a value's expression in place of a read of it, wherever a core can run the result."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from mpkspec.ir import expr
@@ -19,7 +21,7 @@ from mpkspec.ir.expr import (
 )
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import FusedOp, OpGraph, Refusal
-from mpkspec.ir.values import Value
+from mpkspec.ir.values import Tensor, Value
 
 # Bounds on a fused expression, which keep it in registers.
 _MOST_NODES = 128
@@ -108,27 +110,41 @@ class _Fuser:
         self.refusals[reader] += [Refusal(v, reader, self.gathered(v)) for v in expr.gathers(root)]
 
 
-def _label(value: Value, heavy: Expr) -> str:
-    """A matrix's name says more than a value's, which a spec may use over and over."""
-    if isinstance(heavy, Dot) and heavy.tensor.role == "matrix":
-        words = [part for part in heavy.tensor.name.split(".")[:-1] if part.isidentifier()]
-        return words[-1] if words else value.name
-    return value.name if isinstance(heavy, Dot) else value.op
+def _matrix_names(graph: Graph) -> dict[Tensor, str]:
+    """A matrix's name says more than a value's, which a spec may use over and over.
+
+    It is the last word, or the last two where that tells a shared expert from a routed one.
+    """
+    matrices = (n.tensor for n in walk(*graph.definitions.values()) if isinstance(n, Dot))
+    paths = {
+        tensor: tuple(part for part in tensor.name.split(".")[:-1] if part.isidentifier())
+        for tensor in matrices
+        if tensor.role == "matrix"
+    }
+    uses = Counter(path[-1:] for path in set(paths.values()))
+    return {t: ".".join(path[-1 - (uses[path[-1:]] > 1) :]) for t, path in paths.items()}
 
 
-def _fused_op(graph: Graph, output: Value, root: Expr) -> FusedOp:
+def _fused_op(graph: Graph, output: Value, root: Expr, names: dict[Tensor, str]) -> FusedOp:
     members = (*(node.value for node in walk(root) if isinstance(node, Named)), output)
     heavy = {v: node for v in members for node in walk(graph.definitions[v]) if is_heavy(node)}
-    labels = [_label(value, node) for value, node in heavy.items()]
+    labels = [
+        (names.get(node.tensor) or value.name) if isinstance(node, Dot) else value.op
+        for value, node in heavy.items()
+    ]
     labels += [_LABELS[value.op] for value in members if value.op in _LABELS]
     name = "+".join(labels) or output.name
     return FusedOp(match(output, root), members, next(iter(heavy), output), name)
 
 
+def _fused_ops(graph: Graph, roots: Mapping[Value, Expr]) -> tuple[FusedOp, ...]:
+    names = _matrix_names(graph)
+    return tuple(_fused_op(graph, value, root, names) for value, root in roots.items())
+
+
 def keep_apart(graph: Graph) -> OpGraph:
     """In place of `fuse`, where every value is to be looked at."""
-    ops = tuple(_fused_op(graph, value, root) for value, root in graph.definitions.items())
-    return OpGraph(graph, ops, ())
+    return OpGraph(graph, _fused_ops(graph, graph.definitions), ())
 
 
 def fuse(graph: Graph) -> OpGraph:
@@ -136,7 +152,7 @@ def fuse(graph: Graph) -> OpGraph:
     for value in graph.definitions:
         fuser.fuse_into(value)
     kept = _needed(fuser.roots, graph.logits)
-    ops = tuple(_fused_op(graph, value, root) for value, root in kept.items())
+    ops = _fused_ops(graph, kept)
     return OpGraph(
         graph, ops, tuple(refusal for value in kept for refusal in fuser.refusals[value])
     )

@@ -8,11 +8,12 @@ from typing import Any
 from mpkspec.ir.expr import sources, walk
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import MAX_ROWS
-from mpkspec.ir.program import Plan, Program, StepKind
+from mpkspec.ir.program import LONG, Plan, Program, StepKind
 from mpkspec.ir.values import Tensor, Value
 from mpkspec.lower.elaborate import elaborate
 from mpkspec.lower.fuse import drop_unused, fuse, keep_apart
 from mpkspec.lower.link import link
+from mpkspec.lower.long_context import long_from, split_over_context
 from mpkspec.lower.place import place
 from mpkspec.lower.splits import fold_splits
 from mpkspec.lower.tile import tile
@@ -45,7 +46,14 @@ class Lowered:
     plan: Plan
 
     def program(self, kind: StepKind) -> Program:
-        return verify(link(tile(self.plan, kind)))
+        plan = split_over_context(self.plan, kind.sms) if kind.long_from else self.plan
+        return verify(link(tile(plan, kind)))
+
+    def kinds(self, sms: int, prefill_rows: int = MAX_ROWS) -> tuple[StepKind, ...]:
+        """Those of every model, and one for long contexts where there are SMs to spread over."""
+        context = long_from(self.plan, sms)
+        long = [StepKind(LONG, 1, sms, context)] if context else []
+        return *step_kinds(sms, prefill_rows), *long
 
     def for_context(self, context: int) -> "Lowered":
         """Where the context limit decides something, as it does for longrope."""

@@ -54,13 +54,11 @@ def tile(plan: Plan, kind: StepKind) -> Schedule:
     load = np.zeros(kind.sms, np.int64)
     shares: dict[tuple[tuple[int, int], ...], list[int]] = {}  # layers repeat
     ops, firsts, lasts, sms = [], [], [], []
-    total = 0
+    total, context = 0, 4 * kind.long_from or _TYPICAL_CONTEXT
     for _, members in itertools.groupby(range(len(plan.ops)), lambda op: plan.ops[op].wave):
         wave = list(members)
         cores = [plan.ops[op].core for op in wave]
-        work = [
-            (c.units, max(streamed_bytes(c, _TYPICAL_CONTEXT), _LEAST_UNIT_BYTES)) for c in cores
-        ]
+        work = [(c.units, max(streamed_bytes(c, context), _LEAST_UNIT_BYTES)) for c in cores]
         if (key := tuple(work)) not in shares:
             shares[key] = _share_sms(work, kind.sms)
         task_bytes = []

@@ -12,15 +12,15 @@ from mpkspec.emit.source import emit_source
 from mpkspec.errors import RunError
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.gpu import H100
-from mpkspec.ir.program import Program
+from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array, Cache, Stack, Tensor, Value
-from mpkspec.lower.pipeline import Lowered, step_kinds
+from mpkspec.lower.pipeline import Lowered
 from mpkspec.runtime.executor import Executor, Request, describe_kernel, nan_logits
 from mpkspec.runtime.host_memory import free_host_bytes
 from mpkspec.runtime.progress import loading
 from mpkspec.trace.format import Steps
-from mpkspec.trace.record import Clock, Recorder
+from mpkspec.trace.record import Clock, RecordedKernel, Recorder
 
 _PREFILL_ROWS = 64
 
@@ -58,11 +58,8 @@ class _Memory:
         self._caches = {
             c: np.empty((2, c.heads, length, c.head_dim), np.float32) for c in plan.cache_offsets
         }
-        shared = {
-            b: np.full((_PREFILL_ROWS, b.stride), np.nan, np.float32)
-            for b in set(plan.buffers.values())
-        }
-        self._buffers = {value: shared[buffer] for value, buffer in plan.buffers.items()}
+        self._plan_buffers: dict[int, dict[Value, Array]] = {}
+        self.use(plan)
         self.position, self.tokens = 0, np.empty(0, np.int64)
         self.sampling = Sampling()
         self.chosen: int | None = None
@@ -70,6 +67,15 @@ class _Memory:
         self._choice_starts = plan.choice_starts
         self.experts = np.zeros((_PREFILL_ROWS, plan.choices), np.int64)
         self.kept: dict[Value, Array] = {}  # [length, size], for values that outlast their step
+
+    def use(self, plan: Plan) -> None:
+        if id(plan) not in self._plan_buffers:
+            shared = {
+                b: np.full((_PREFILL_ROWS, b.stride), np.nan, np.float32)
+                for b in set(plan.buffers.values())
+            }
+            self._plan_buffers[id(plan)] = {v: shared[b] for v, b in plan.buffers.items()}
+        self._buffers = self._plan_buffers[id(plan)]
 
     def carry_on_from(self, earlier: "_Memory", tokens: int) -> None:
         self.position = tokens
@@ -125,7 +131,7 @@ class CpuExecutor(Executor):
         needed = 4 * sum(tensor.elements * len(tensor.copies) for tensor in tensors)
         self.require_memory("the weights in float32", needed, free_host_bytes())
         self.lowered = lowered
-        self.programs = {k.name: lowered.program(k) for k in step_kinds(sms, _PREFILL_ROWS)}
+        self.programs = {k.name: lowered.program(k) for k in lowered.kinds(sms, _PREFILL_ROWS)}
         self._tasks = {name: _list_tasks(program) for name, program in self.programs.items()}
         self.weights: dict[Tensor, Array] = {}
         self._last: _Memory | None = None
@@ -145,6 +151,7 @@ class CpuExecutor(Executor):
     ) -> None:
         memory.position += len(memory.tokens)
         memory.tokens = tokens
+        memory.use(program.plan)
         tasks = self._tasks[program.kind.name]
         stamps = np.zeros((len(tasks), 2), np.int64)
         with np.errstate(all="ignore"):
@@ -167,7 +174,9 @@ class CpuExecutor(Executor):
         self._last, memory.sampling = memory, request.sampling
         self.in_cache = request.prompt[: request.cached]
         for position in range(len(request.prompt), request.max_length):
-            program = self.program_for(len(pending))
+            program = self.program_for(position - 1, len(pending))
+            if recorder and program.kind.long_from and not recorder.includes(program):
+                recorder.include(_described(program))
             for at in range(0, len(pending), program.kind.rows):
                 self._step(program, memory, pending[at : at + program.kind.rows], recorder)
             if memory.chosen is None:
@@ -203,13 +212,17 @@ class CpuExecutor(Executor):
         return self._force(np.asarray(tokens), "prefill", stored)[0]
 
     def recorder(self) -> Recorder:
-        kernels = [describe_kernel(p, emit_source(p, H100)) for p in self.programs.values()]
+        kernels = [_described(p) for p in self.programs.values() if not p.kind.long_from]
         tick_ns = max(1, round(time.get_clock_info("perf_counter").resolution * 1e9))
         return Recorder(self.lowered.spec, kernels, Clock("cpu", self.device_name, tick_ns))
 
     def close(self) -> None:
         self.weights.clear()
         self._last = None
+
+
+def _described(program: Program) -> RecordedKernel:
+    return describe_kernel(program, emit_source(program, H100))
 
 
 def _as_steps(program: Program, stamps: Array, memory: _Memory) -> Steps:

@@ -10,9 +10,10 @@ from mpkspec.checkpoint.weights import Weights
 from mpkspec.emit.source import KernelSource
 from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.gpu import Pacing
-from mpkspec.ir.program import Program
+from mpkspec.ir.program import LONG, Program
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
+from mpkspec.schema import limits
 from mpkspec.trace.record import RecordedKernel, Recorder
 
 
@@ -60,8 +61,15 @@ class Executor(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def program_for(self, pending: int) -> Program:
-        return self.programs["prefill" if pending > 1 else "decode"]
+    @property
+    def long_from(self) -> int:
+        """The position from which decode steps split their attention."""
+        return self.programs[LONG].kind.long_from if LONG in self.programs else limits.SIZE
+
+    def program_for(self, position: int, pending: int) -> Program:
+        if pending > 1:
+            return self.programs["prefill"]
+        return self.programs[LONG if position >= self.long_from else "decode"]
 
     def require_memory(self, what: str, needed: int, free: int | None) -> None:
         if free is not None and needed > free:

@@ -1,9 +1,9 @@
-"""Runs megakernels. The host launches one for the prompt and one for the rest, and only listens."""
+"""Runs megakernels. The host launches one for each kind of step in turn, and only listens."""
 
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from mpkspec.emit.tables import fetch_table, task_table
 from mpkspec.ir import records
 from mpkspec.ir.gpu import Pacing
 from mpkspec.ir.layout import MAX_ROWS, TILE_BYTES, ceil_div
+from mpkspec.ir.program import LONG
 from mpkspec.ir.values import Array
-from mpkspec.lower.pipeline import Lowered, step_kinds
+from mpkspec.lower.pipeline import Lowered
 from mpkspec.runtime.driver import Device
 from mpkspec.runtime.executor import Executor, Request, describe_kernel, nan_logits
 from mpkspec.runtime.faults import DeadlineError
@@ -85,14 +86,12 @@ class GpuExecutor(Executor):
         self.lowered, self.cuda, self.device_name = lowered, cuda, cuda.gpu.name
         self.deadline_s, self.pacing = deadline_s, Pacing.suited_to(lowered.plan.weight_bytes)
         plan = lowered.plan
-        self.activation_bytes = MAX_ROWS * plan.row_bytes
-        needed = plan.weight_bytes + self.activation_bytes + plan.page_bytes + _SPARE_BYTES
+        needed = plan.weight_bytes + MAX_ROWS * plan.row_bytes + plan.page_bytes + _SPARE_BYTES
         self.require_memory("the model", needed, cuda.free_bytes())
-        self.programs = {kind.name: lowered.program(kind) for kind in step_kinds(sms)}
-        self.kernels = {
-            kernel.program.kind.name: _LoadedKernel(cuda, kernel)
-            for kernel in build_kernels(self.programs.values(), cuda.gpu)
-        }
+        self.programs = {kind.name: lowered.program(kind) for kind in lowered.kinds(sms)}
+        self.activation_bytes = max(p.kind.rows * p.plan.row_bytes for p in self.programs.values())
+        self.kernels: dict[str, _LoadedKernel] = {}
+        self._compile("decode", "prefill")
         self.support, self.pages = Support(cuda), KvPages(cuda, plan.page_bytes)
         self._cancel = cuda.allocate_on_host(1, np.uint32)
         self._exits = cuda.allocate_on_host(sms, records.EXIT.dtype)
@@ -108,6 +107,13 @@ class GpuExecutor(Executor):
             step_s = plan.weight_bytes / (sms * _SLOWEST_BYTES_A_SECOND) + 10e-6 * len(plan.ops)
             self.steps_per_launch = max(1, int(_WATCHDOG_S / step_s))
 
+    def _compile(self, *kinds: str) -> None:
+        """That for long contexts waits until a request needs it."""
+        programs = [self.programs[kind] for kind in kinds if kind not in self.kernels]
+        for kernel in build_kernels(programs, self.cuda.gpu):
+            self.cuda.activate()
+            self.kernels[kernel.program.kind.name] = _LoadedKernel(self.cuda, kernel)
+
     def load(self, weights: Weights) -> None:
         self.cuda.activate()
         self.arguments["weights"] = self.support.load_weights(self.lowered.plan, weights)
@@ -116,13 +122,15 @@ class GpuExecutor(Executor):
     def _start(self, request: Request) -> Iterator[tuple[_Run, ExitStack]]:
         cuda, prompt = self.cuda, request.prompt.astype(np.uint32)
         cuda.activate()
-        if more_bytes := self.pages.bytes_to_grow(request.max_length):
+        if more_bytes := self.pages.bytes_to_grow(request.max_length, request.cached):
             what = f"a KV cache of {request.max_length:,} tokens"
             held = self.pages.count * self.pages.page_bytes
             self.require_memory(what, held + more_bytes, held + cuda.free_bytes())
-        self.pages.reserve(request.max_length)
+        self.in_cache, pending = request.prompt[:0], prompt[request.cached :]
+        self.pages.reserve(request.max_length, request.cached)
         sequence = np.zeros((), records.SEQUENCE.dtype)
-        sequence["pending"], sequence["token"][: len(prompt)] = len(prompt), prompt[:MAX_ROWS]
+        sequence["position"], sequence["pending"] = request.cached, len(pending)
+        sequence["token"][: len(pending)] = pending[:MAX_ROWS]
         cuda.write(self.arguments["sequence"], sequence)
         with ExitStack() as stack:
             inputs = cuda.upload(np.array([*prompt, *request.stop_tokens], np.uint32))
@@ -131,7 +139,7 @@ class GpuExecutor(Executor):
             stack.callback(cuda.free, new_tokens.ctypes.data)
             new_tokens[:] = records.TOKEN_UNWRITTEN
             self._cancel[0], self._exits[:] = 0, 0
-            arguments = {
+            arguments = asdict(request.sampling) | {
                 "kv": self.pages.address,
                 "page_table": self.pages.table,
                 "prompt": inputs,
@@ -142,10 +150,14 @@ class GpuExecutor(Executor):
                 "max_length": request.max_length,
             }
             try:
-                yield _Run(arguments, new_tokens, 0, len(prompt)), stack
+                yield _Run(arguments, new_tokens, request.cached, len(pending)), stack
             finally:
                 self._cancel[0] = 1  # a kernel that is still running ends with its step
+                cuda.activate()  # a generator may be closed on another thread
                 cuda.synchronize()
+                if not self._exits["fault"].any():
+                    cuda.read(self.arguments["sequence"], sequence)
+                    self.in_cache = np.concatenate([prompt, new_tokens])[: sequence["position"]]
 
     def _launch(self, kernel: _LoadedKernel, run: _Run, steps: int, **more: int) -> None:
         values = self.arguments | kernel.arguments | run.arguments | more
@@ -165,6 +177,7 @@ class GpuExecutor(Executor):
 
     def _finish(self, kernel: _LoadedKernel, run: _Run) -> int:
         """Waits for a launch to end, and returns the steps that it took."""
+        self.cuda.activate()
         self.cuda.synchronize()
         if self._exits["fault"].any():
             words = self.cuda.read(
@@ -179,6 +192,7 @@ class GpuExecutor(Executor):
     def _listen(self, run: _Run, heard: int) -> Generator[int, None, int]:
         """Yields the tokens of the running launch. Returns how many the request has had."""
         while True:
+            self.cuda.activate()  # a generator may be resumed on another thread
             busy = self.cuda.is_busy()
             while (token := int(run.new_tokens[heard])) != records.TOKEN_UNWRITTEN:
                 if token == records.TOKEN_NAN:
@@ -190,18 +204,26 @@ class GpuExecutor(Executor):
             time.sleep(_POLL_S)
 
     def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
-        heard = 0
+        heard, kinds = 0, ["decode", "prefill", *[LONG] * (request.max_length - 1 > self.long_from)]
+        self._compile(*kinds)
         with self._start(request) as (run, stack):
-            steps = {"prefill": ceil_div(run.pending, MAX_ROWS), "decode": request.new_tokens + 1}
-            traces = {
-                name: stack.enter_context(TraceBuffer(self.cuda, program, steps[name]))
-                for name, program in self.programs.items()
-                if recorder
-            }
+            steps = dict.fromkeys(kinds, request.new_tokens + 1)
+            steps["prefill"] = ceil_div(run.pending, MAX_ROWS)
+            traces: dict[str, TraceBuffer] = {}
+            for name in kinds if recorder else ():
+                kernel = self.kernels[name]
+                if recorder and not recorder.includes(kernel.program):
+                    recorder.include(describe_kernel(kernel.program, kernel.kernel.source))
+                traces[name] = stack.enter_context(
+                    TraceBuffer(self.cuda, kernel.program, steps[name])
+                )
             while run.pending:
-                name = self.program_for(run.pending).kind.name
+                name = self.program_for(run.position, run.pending).kind.name
                 kernel, trace = self.kernels[name], traces.get(name)
-                limit = ceil_div(run.pending, MAX_ROWS) if name == "prefill" else steps[name]
+                limit = {
+                    "prefill": ceil_div(run.pending, MAX_ROWS),
+                    "decode": min(steps[name], self.long_from - run.position),
+                }.get(name, steps[name])
                 self._launch(kernel, run, limit, **(trace.arguments() if trace else {}))
                 heard = yield from self._listen(run, heard)
                 try:
@@ -216,6 +238,7 @@ class GpuExecutor(Executor):
                 _record(recorder, traces)
 
     def teacher_force(self, tokens: Array, kind: str) -> tuple[Array, Array]:
+        self._compile(kind)
         kernel, columns = self.kernels[kind], self.lowered.graph.logits.size
         rows, choices = kernel.program.kind.rows, self.lowered.plan.choices
         steps = max(1, _LOGITS_BYTES // (rows * (columns + choices) * 4))
@@ -239,7 +262,8 @@ class GpuExecutor(Executor):
         if self._clock is None:
             measured = self.support.tick_ns(), self.support.bandwidth(self.cuda.free_bytes() // 2)
             self._clock = Clock("gpu", self.device_name, *measured)
-        kernels = [describe_kernel(k.program, k.kernel.source) for k in self.kernels.values()]
+        always = (self.kernels[name] for name in ("decode", "prefill"))
+        kernels = [describe_kernel(k.program, k.kernel.source) for k in always]
         return Recorder(self.lowered.spec, kernels, self._clock)
 
     def close(self) -> None:

@@ -13,18 +13,34 @@ class KvPages:
         self.device, self.page_bytes = device, page_bytes
         self.count = self.address = self.table = 0
 
-    def bytes_to_grow(self, tokens: int) -> int:
-        return max(0, ceil_div(tokens, PAGE_TOKENS) - self.count) * self.page_bytes
+    def bytes_to_grow(self, tokens: int, kept_tokens: int) -> int:
+        """Pages that are kept are copied, so for a moment both pools are there."""
+        count = ceil_div(tokens, PAGE_TOKENS)
+        return (
+            0 if count <= self.count else (count - self.count * (not kept_tokens)) * self.page_bytes
+        )
 
-    def reserve(self, tokens: int) -> None:
-        """What the pages held is lost."""
-        if (count := ceil_div(tokens, PAGE_TOKENS)) <= self.count:
-            return
+    def _release(self) -> None:
         if self.count:
             self.count = 0
             self.device.free(self.address)
             self.device.free(self.table)
-        self.address = self.device.allocate(count * self.page_bytes)
+
+    def reserve(self, tokens: int, kept_tokens: int = 0) -> None:
+        """What the pages held beyond the first `kept_tokens` may be lost."""
+        if (count := ceil_div(tokens, PAGE_TOKENS)) <= self.count:
+            return
+        if not kept_tokens:
+            self._release()
         # Last page first: with the pool's own order, a kernel that skipped the table would pass.
+        address = self.device.allocate(count * self.page_bytes)
+        if kept := ceil_div(kept_tokens, PAGE_TOKENS):
+            target, source = (
+                start + (pages - kept) * self.page_bytes
+                for start, pages in ((address, count), (self.address, self.count))
+            )
+            self.device.call("cuMemcpyDtoD", target, source, kept * self.page_bytes)
+            self.device.synchronize()
+        self._release()
         self.table = self.device.upload(np.arange(count, dtype=np.uint32)[::-1])
-        self.count = count
+        self.address, self.count = address, count

@@ -7,11 +7,11 @@ from mpkspec.emit.nvrtc import headers
 from mpkspec.errors import InputError
 from mpkspec.files import write_file
 from mpkspec.ir.gpu import H100
-from mpkspec.lower.pipeline import Lowered, step_kinds
+from mpkspec.lower.pipeline import Lowered
 
 
 def emit_files(lowered: Lowered, folder: Path, sms: int) -> list[Kernel]:
-    programs = [lowered.program(kind) for kind in step_kinds(sms)]
+    programs = [lowered.program(kind) for kind in lowered.kinds(sms)]
     try:
         (folder / "include").mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -21,10 +21,10 @@ _ROWS_SHOWN = 8  # of a table that was not asked for by name
 
 
 def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
-    """By default the kind of step that hung, or else the first that was recorded."""
+    """By default the kind of step that hung, or else the commonest kind that decodes."""
     recorded = {timeline.kind.name: timeline for timeline in trace.timelines if len(timeline.steps)}
     if kind is None:
-        return next((t for t in recorded.values() if t.hang), next(iter(recorded.values())))
+        return max(recorded.values(), key=lambda t: (bool(t.hang), -t.kind.rows, len(t.steps)))
     if kind not in recorded:
         raise InputError(
             f"{trace.manifest.title}, has no {kind} steps, only {' and '.join(recorded)}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError, suggest
-from mpkspec.lower.pipeline import Lowered, lower, step_kinds
+from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.runtime.executor import describe_kernel
 from mpkspec.schema import limits
 from mpkspec.schema.source import Source
@@ -56,8 +56,9 @@ def parse_question(text: str, op_names: Sequence[str]) -> Question:
     return Question(Changes(speedups, frozenset(free_ops), free_handoffs), sms)
 
 
-def _recorder(lowered: Lowered, profile: Profile, sms: int) -> Recorder:
-    program = lowered.program(step_kinds(sms)[0])
+def _recorder(lowered: Lowered, profile: Profile, sms: int, context: int) -> Recorder:
+    kinds = [kind for kind in lowered.kinds(sms) if kind.rows == 1 and kind.long_from <= context]
+    program = lowered.program(kinds[-1])
     kernel = describe_kernel(program, emit_source(program, profile.gpu))
     return Recorder(
         lowered.spec, [kernel], Clock("simulated", profile.device, 0, profile.bytes_a_second)
@@ -67,9 +68,9 @@ def _recorder(lowered: Lowered, profile: Profile, sms: int) -> Recorder:
 def simulate_spec(
     lowered: Lowered, profile: Profile, context: int = DEFAULT_CONTEXT, what_if: str = ""
 ) -> Trace:
-    question = parse_question(what_if, [op.name for op in lowered.plan.ops])
-    recorder = _recorder(lowered, profile, question.sms or profile.sms)
-    (schedule,) = recorder.finish().timelines
+    sms = parse_question(what_if, ["merge", *(op.name for op in lowered.plan.ops)]).sms
+    (schedule,) = _recorder(lowered, profile, sms or profile.sms, context).finish().timelines
+    question = parse_question(what_if, [op.name for op in schedule.manifest.ops])
     assumed: dict[str, Any] = {"what_if": what_if, "profile": profile.model_dump()}
     if question.changes.speedups:  # they cut the bytes, so that the spec's floor no longer holds
         assumed["bytes_a_second"] = None
@@ -110,7 +111,8 @@ class Oracle:
         if asked.sms not in (None, schedule.kind.sms):
             sources = tuple(Source(source.name, source.text) for source in manifest.sources)
             lowered = lower(sources, manifest.overrides)
-            (schedule,) = _recorder(lowered, self.profile, asked.sms or 1).finish().timelines
+            recorder = _recorder(lowered, self.profile, asked.sms or 1, self.context)
+            (schedule,) = recorder.finish().timelines
         return float(
             simulate(schedule, self.profile, self.context, asked.changes).times[0, -1, ENDED]
         )

@@ -1,12 +1,13 @@
 """Checks that the parts of a trace agree, so that whatever reads it can index without care."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
-from mpkspec.trace.format import BEGAN, ENDED, READY, Manifest, Timeline, Trace
+from mpkspec.trace.format import BEGAN, ENDED, READY, Kind, Manifest, Timeline, Trace
 
 _LATEST_NS = 1 << 53
 
@@ -21,18 +22,18 @@ def _rising(numbers: Array) -> bool:
     return bool((np.diff(numbers) >= 0).all())
 
 
-def _check_manifest(manifest: Manifest) -> Checks:
+def _check_manifest(manifest: Manifest, own: Kind) -> Checks:
     ops = manifest.ops
     yield all(op.main < len(op.members) for op in ops), "an op's main step is missing"
     yield all(op.choices[0] < op.choices[1] for op in ops if op.choices), "an op has no expert"
     producers = [(n, r.producer) for n, op in enumerate(ops) for r in op.regions]
     yield all(p is None or p < n for n, p in producers), "an op reads from a later one"
     places = [place for op in ops for m in op.members for place in (m.place, *m.callers)]
-    places += [place for kind in manifest.kinds for place in kind.line_map.values()]
+    places += own.line_map.values()
     lines = [source.text.count("\n") + 1 for source in manifest.sources]
     in_files = all(p.source < len(lines) and p.line <= lines[p.source] for p in places)
     yield in_files, "a place lies outside the spec's files"
-    yield all(len(kind.op_lines) == len(ops) for kind in manifest.kinds), "an op has no CUDA"
+    yield len(own.op_lines) == len(ops), "an op has no CUDA"
     kinds = [kind.name for kind in manifest.kinds]
     yield not manifest.hang or manifest.hang.kind in kinds, "the hang is in no kind of step"
 
@@ -106,12 +107,13 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
 
 def inconsistency(trace: Trace) -> str | None:
     """The first thing that is wrong. Each check may rely on those before it."""
-    ops = len(trace.manifest.ops)
-    for checks in (
-        _check_manifest(trace.manifest),
-        *(_check_timeline(t, ops) for t in trace.timelines),
-    ):
-        for holds, problem in checks:
+    for timeline in trace.timelines:
+        manifest = timeline.manifest
+        checks = (
+            _check_manifest(manifest, timeline.kind),
+            _check_timeline(timeline, len(manifest.ops)),
+        )
+        for holds, problem in chain(*checks):
             if not holds:
                 return problem
     return None if any(len(t.steps) for t in trace.timelines) else "it holds no steps"

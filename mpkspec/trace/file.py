@@ -95,7 +95,7 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Trace:
     manifest = _read_manifest(archive, path)
     timelines = (
         Timeline(
-            manifest,
+            manifest.seen_from(kind),
             kind,
             _read_group(archive, number, Tasks),
             _read_group(archive, number, Events),

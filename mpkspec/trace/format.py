@@ -86,6 +86,7 @@ class Op(Part):
     unit_bytes: Count  # that the loader streams for a unit
     unit_bytes_per_token: Count  # and more for each cached token
     window: Positive | None = None  # of which it sees fewer than this
+    splits: Positive = 1  # and shares those out with so many units
     choices: tuple[Count, Count] | None = None  # the experts that it chooses or runs, as a range
 
     @property
@@ -101,13 +102,16 @@ class Op(Part):
     def runs_an_expert(self) -> bool:
         return bool(self.choices and self.unit_bytes)
 
+    def _cached_bytes(self, context: float) -> float:
+        return self.unit_bytes_per_token * _visible(context, self.window)
+
     def streamed_bytes(self, context: float) -> float:
-        return self.unit_bytes + self.unit_bytes_per_token * _visible(context, self.window)
+        return self.unit_bytes + self._cached_bytes(context) / self.splits
 
     def memory_bytes(self, context: float) -> float:
-        """For a unit. Heads that share a cache stream the same bytes, which leave memory once."""
+        """For a unit. Bytes of a cache that several units stream leave memory once."""
         sharers = max((r.share for r in self.regions if r.mode == "history"), default=1)
-        return self.unit_bytes + (self.streamed_bytes(context) - self.unit_bytes) / sharers
+        return self.unit_bytes + self._cached_bytes(context) / sharers
 
 
 class Kind(Part):
@@ -122,6 +126,7 @@ class Kind(Part):
     cuda: str
     op_lines: tuple[tuple[Positive, Positive], ...]  # for each op, its first and last line of CUDA
     line_map: dict[Positive, Place]  # from lines of CUDA
+    ops: Annotated[tuple[Op, ...], Field(min_length=1)] | None = None  # if not the manifest's
 
 
 class Wait(Part):
@@ -170,6 +175,12 @@ class Manifest(Part):
                 f" with {self.what_if}" if self.what_if else ""
             )
         return f"measured on {'a GPU, ' * (self.measured_on == 'gpu')}{self.device}"
+
+    def seen_from(self, kind: Kind) -> "Manifest":
+        """With that kind's ops."""
+        fields: dict[str, Any] = {name: getattr(self, name) for name in Manifest.model_fields}
+        fields["ops"] = kind.ops
+        return Manifest.model_construct(**fields) if kind.ops else self
 
     @cached_property
     def folds(self) -> dict[Hashable, Op]:

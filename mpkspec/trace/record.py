@@ -3,13 +3,15 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from mpkspec.ir.cost import cached_token_bytes, floor_bytes, streamed_bytes
 from mpkspec.ir.gpu import Pacing
+from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.listing import Listing
-from mpkspec.ir.program import FusedOp, Program
+from mpkspec.ir.program import FusedOp, Plan, Program
 from mpkspec.ir.values import Array, Cache, Value
 from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
@@ -44,18 +46,13 @@ class RecordedKernel:
 
 class Recorder:
     def __init__(self, spec: Spec, kernels: Sequence[RecordedKernel], clock: Clock) -> None:
-        self._spec, self._programs = spec, [kernel.program for kernel in kernels]
-        self._steps: dict[str, deque[tuple[int, int, Array, Array]]] = {
-            program.kind.name: deque(maxlen=steps_kept(program)) for program in self._programs
-        }
+        self._spec, self._programs = spec, list[Program]()
+        self._steps: dict[str, deque[tuple[int, int, Array, Array]]] = {}
+        self._kinds: list[parts.Kind] = []
         self.hang: parts.Hang | None = None
-        plan = self._programs[0].plan
-        writers = {
-            access.target: number
-            for number, op in enumerate(plan.ops)
-            for access in op.core.accesses
-            if access.mode == "write"
-        }
+        self._plan = plan = kernels[0].program.plan
+        for kernel in kernels:
+            self.include(kernel)
         token_bytes = cached_token_bytes(plan.graph.source)
         self._manifest = parts.Manifest(
             written_by=f"mpkspec {__version__}",
@@ -69,9 +66,27 @@ class Recorder:
             floor_bytes=int(floor_bytes(plan.graph.source, 0)),
             floor_bytes_per_token=token_bytes.get(None, 0),
             floor_bytes_in_window={window: n for window, n in token_bytes.items() if window},
-            ops=tuple(self._op(op, writers) for op in plan.ops),
-            kinds=tuple(map(self._kind, kernels)),
+            ops=self._ops(plan),
+            kinds=tuple(self._kinds),
         )
+
+    def includes(self, program: Program) -> bool:
+        return program.kind.name in self._steps
+
+    def include(self, kernel: RecordedKernel) -> None:
+        """A kind of step whose steps will be added."""
+        self._steps[kernel.program.kind.name] = deque(maxlen=steps_kept(kernel.program))
+        self._programs.append(kernel.program)
+        self._kinds.append(self._kind(kernel))
+
+    def _ops(self, plan: Plan) -> tuple[parts.Op, ...]:
+        writers = {
+            access.target: number
+            for number, op in enumerate(plan.ops)
+            for access in op.core.accesses
+            if access.mode == "write"
+        }
+        return tuple(self._op(op, writers) for op in plan.ops)
 
     def _place(self, span: Span) -> parts.Place:
         source = self._spec.sources.index(span.source)
@@ -100,8 +115,10 @@ class Recorder:
             for access in op.core.accesses
         )
         tensors = (tensor for pack in op.core.packs for tensor in pack.tensors)
-        unit_bytes = streamed_bytes(op.core, 0)
-        caches = (a.target for a in op.core.accesses if isinstance(a.target, Cache))
+        cached: dict[str, Any] = {"unit_bytes_per_token": 0}
+        if (stream := op.core.stream(1)) and isinstance(stream.source, Cache):
+            cached["unit_bytes_per_token"] = stream.unit_bytes // PAGE_TOKENS
+            cached |= {"window": stream.source.window, "splits": stream.splits}
         return parts.Op(
             name=op.name,
             core=op.core.name,
@@ -113,14 +130,13 @@ class Recorder:
             main=op.members.index(op.main),
             regions=tuple(regions),
             weights=tuple(parts.Weight(name=t.name, shape=t.shape) for t in tensors),
-            unit_bytes=unit_bytes,
-            unit_bytes_per_token=streamed_bytes(op.core, 1) - unit_bytes,
-            window=next((cache.window for cache in caches), None),
+            unit_bytes=streamed_bytes(op.core, 0),
             choices=self._choices(op),
+            **cached,
         )
 
     def _choices(self, op: FusedOp) -> tuple[int, int] | None:
-        starts, stream = self._programs[0].plan.choice_starts, op.core.stream(1)
+        starts, stream = self._plan.choice_starts, op.core.stream(1)
         if stream and stream.expert:
             first = starts[stream.expert.value] + stream.expert.index
             return first, first + 1
@@ -140,6 +156,7 @@ class Recorder:
             cuda=listing.text,
             op_lines=listing.op_lines,
             line_map={line: self._place(origin.span) for line, origin in listing.origins.items()},
+            ops=None if program.plan is self._plan else self._ops(program.plan),
         )
 
     def add(self, kind: str, steps: Steps) -> None:
@@ -153,7 +170,8 @@ class Recorder:
     def finish(self) -> Trace:
         firsts = (kept[0][2][:, BEGAN].min() for kept in self._steps.values() if kept)
         start_ns = min(firsts, default=0)
-        manifest, timelines = self._manifest.model_copy(update={"hang": self.hang}), []
+        latest = {"hang": self.hang, "kinds": tuple(self._kinds)}
+        manifest, timelines = self._manifest.model_copy(update=latest), []
         for kind, program in zip(manifest.kinds, self._programs, strict=True):
             kept = self._steps[kind.name]
             columns = (np.array([step[i] for step in kept], np.int64) for i in range(4))
@@ -161,5 +179,6 @@ class Recorder:
             times = times.reshape(len(kept), len(program.tasks), 4)
             times[..., STAMPS] -= start_ns
             steps = Steps(position, rows, times, experts)
-            timelines.append(Timeline(manifest, kind, program.tasks, program.events, steps))
+            own = manifest.seen_from(kind)
+            timelines.append(Timeline(own, kind, program.tasks, program.events, steps))
         return Trace(manifest, tuple(timelines))

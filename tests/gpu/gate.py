@@ -35,10 +35,10 @@ class LiveWeights(Weights):
         return bits.cpu().numpy().view(ml_dtypes.bfloat16)
 
 
-def run_steps(executor, tokens):
+def run_steps(executor, tokens, steps=STEPS):
     """For each kind of step, the logits and each route's experts. A second run gives the same."""
     found = {}
-    for step in STEPS:
+    for step in steps:
         (logits, experts), again = (executor.teacher_force(np.array(tokens), step) for _ in "12")
         assert np.array_equal(logits, again[0]) and np.array_equal(experts, again[1])
         found[step] = logits, plain.experts_by_route(executor.lowered.plan, experts)
@@ -70,7 +70,7 @@ def assert_near_the_top(chosen, rounded_ranks, exact_ranks):
 
 def ratios(ours, bf16_model, make_float32, tokens):
     """Printed too, for `pytest -rP`."""
-    rounded = {step: _forced(bf16_model, tokens, ours[step][1]) for step in STEPS}
+    rounded = {step: _forced(bf16_model, tokens, ours[step][1]) for step in ours}
     float32_model, found = make_float32(), {}
     for step, (logits, experts) in ours.items():
         exact, exact_ranks = _forced(float32_model, tokens, experts)
@@ -89,12 +89,12 @@ def ratios_from_files(spec, folder, tokens, **options):
     return ratios(ours, bf16_model, lambda: reference.load(folder, torch.float32, "cuda"), tokens)
 
 
-def ratios_in_memory(spec, tokens, settings=None):
+def ratios_in_memory(spec, tokens, settings=None, steps=STEPS, sms=None):
     """`settings` are for transformers, where the spec's params would not do."""
     lowered = lower(spec)
     family, settings = lowered.spec.model_type, settings or lowered.spec.values
     model = reference.initialise(family, settings, "cuda", torch.bfloat16)
-    with closing(open_executor(lowered, "cuda", None, 10)) as executor:
+    with closing(open_executor(lowered, "cuda", sms, 10)) as executor:
         executor.load(LiveWeights(model, lowered.spec.weights))
-        ours = run_steps(executor, tokens)
+        ours = run_steps(executor, tokens, steps)
     return ratios(ours, model, model.float, tokens)

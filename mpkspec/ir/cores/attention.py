@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
 from mpkspec.ir.values import Array, Tensor, Value
 
 _MOST_MERGED_BYTES = 16_384
+_NO_SINK = -1e38  # weighs nothing beside any score, yet keeps a part with no tokens from 0 / 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,8 @@ class Attention(Core):
 
     output: Value
     node: Attend
+    bundle: int = 1  # query heads in a unit
+    splits: int = 1  # units that share out the context of those heads
 
     @classmethod
     def match(cls, output: Value, root: Expr) -> "Attention":
@@ -37,13 +41,26 @@ class Attention(Core):
         return self.node.cache.head_dim
 
     @property
+    def heads(self) -> int:
+        return self.node.size // self.head_dim
+
+    @property
     def units(self) -> int:
-        return self.output.size // self.head_dim
+        return self.heads // self.bundle * self.splits
 
     @property
     def group(self) -> int:
         """Query heads to a KV head."""
+        return self.heads // self.node.cache.heads
+
+    @property
+    def _sharers(self) -> int:
+        """Units to a KV head."""
         return self.units // self.node.cache.heads
+
+    @property
+    def written_columns(self) -> int:
+        return self.head_dim
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -55,12 +72,12 @@ class Attention(Core):
 
     def list_accesses(self) -> Iterator[Access]:
         for value in reads(self.node.query):
-            yield Access("read", value, self.head_dim)
+            yield Access("read", value, self.bundle * self.head_dim, self.splits)
         for value in reads(self.node.key, self.node.value):
-            yield Access("read", value, self.head_dim, self.group)
-        yield Access("history", self.node.cache, self.head_dim, self.group)
-        yield Access("append", self.node.cache, self.head_dim, self.group)
-        yield Access("write", self.output, self.head_dim)
+            yield Access("read", value, self.head_dim, self._sharers)
+        yield Access("history", self.node.cache, self.head_dim, self._sharers)
+        yield Access("append", self.node.cache, self.head_dim, self._sharers)
+        yield Access("write", self.output, self.written_columns)
 
     @cached_property
     def _evaluators(self) -> tuple[Evaluator, Evaluator, Evaluator]:
@@ -68,44 +85,53 @@ class Attention(Core):
         return Evaluator(node.query), Evaluator(node.key, node.value), Evaluator(node.score)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
-        group = self.group
+        group, bounds = self.group, [first, last]
         if first % group or last % group:  # each KV head apart, with the query heads that it has
-            for start in range(first - first % group, last, group):
-                self._attend(memory, max(start, first), min(start + group, last))
-        else:
-            self._attend(memory, first, last)
+            bounds[1:1] = range(first - first % group + group, last, group)
+        seen = slice(memory.position - int(self.node.cache.visible(memory.position)), None)
+        for start, end in pairwise(bounds):
+            sums, _ = self.attend(memory, start, end, seen, True)
+            result = sums.reshape(end - start, -1, self.head_dim).swapaxes(0, 1)
+            memory.write(self.output, start * self.head_dim, result.reshape(len(result), -1))
 
-    def _attend(self, memory: Memory, first: int, last: int) -> None:
+    def attend(
+        self, memory: Memory, first: int, last: int, tokens: slice, is_first_part: bool
+    ) -> tuple[Array, Array]:
+        """Some heads against some earlier tokens. The first part also has the rows and the sinks.
+
+        Gives [KV heads, query heads of each x rows, dim], and the log of each query's total weight.
+        """
         dim, rows, cache = self.head_dim, len(memory.tokens), self.node.cache
         kv_first, kv_last = first // self.group, layout.ceil_div(last, self.group)
         kv_heads = kv_last - kv_first
         query, key_and_value, score = self._evaluators
         (queries,) = query.by_row(Window(memory, first * dim, last * dim))
-        fresh = np.array(key_and_value.by_row(Window(memory, kv_first * dim, kv_last * dim)))
-        fresh = fresh.reshape(2, rows, kv_heads, dim).swapaxes(1, 2)  # [2, KV heads, rows, dim]
-        oldest = memory.position - int(cache.visible(memory.position))
-        past = memory.history(cache, kv_first * dim, kv_last * dim)[:, :, oldest:]
-        # [KV heads, query heads of each x rows, dim]
         queries = (queries * self.node.scale).reshape(rows, -1, dim).swapaxes(0, 1)
         queries = queries.reshape(kv_heads, -1, dim)
+        past = memory.history(cache, kv_first * dim, kv_last * dim)[:, :, tokens]
+        fresh = past[:, :, :0]  # both are [2, KV heads, tokens, dim]
+        sinks: Array = np.array(_NO_SINK, np.float32)
+        if is_first_part:
+            fresh = np.array(key_and_value.by_row(Window(memory, kv_first * dim, kv_last * dim)))
+            fresh = fresh.reshape(2, rows, kv_heads, dim).swapaxes(1, 2)
+            if first % self.group == 0:
+                memory.append(cache, kv_first * dim, fresh)
+            if self.node.sinks:
+                own = memory.weight(self.node.sinks)[first:last]
+                sinks = own.repeat(rows).reshape(kv_heads, -1, 1)
         scores = np.concatenate([queries @ keys.swapaxes(1, 2) for keys in (past[0], fresh[0])], 2)
         (scores,) = score(Window(memory, 0, 0, {"score": scores}))
+        earlier = past.shape[2]
         if rows > 1:
-            age = np.arange(rows)[:, None] - np.arange(-past.shape[2], rows)
+            age = np.arange(rows)[:, None] - np.arange(-earlier, rows)
             seen = (age >= 0) & (age < (cache.window or np.inf))
             seen = np.tile(seen, (queries.shape[1] // rows, 1))
             scores = np.where(seen, scores, np.float32(-np.inf))
-        sinks: Array = np.array(-np.inf, np.float32)
-        if self.node.sinks:
-            sinks = memory.weight(self.node.sinks)[first:last].repeat(rows).reshape(kv_heads, -1, 1)
-        top = np.maximum(scores.max(axis=2, keepdims=True), sinks)
+        top = np.maximum(scores.max(axis=2, keepdims=True, initial=-np.inf), sinks)
         weights = np.exp(scores - top)
-        sums = weights[..., :-rows] @ past[1] + weights[..., -rows:] @ fresh[1]
-        sums /= weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
-        result = sums.reshape(-1, rows, dim).swapaxes(0, 1).reshape(rows, -1)
-        memory.write(self.output, first * dim, result)
-        if first % self.group == 0:
-            memory.append(cache, kv_first * dim, fresh)
+        total = weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
+        sums = weights[..., :earlier] @ past[1] + weights[..., earlier:] @ fresh[1]
+        return sums / total, top + np.log(total)
 
     @property
     def _dims(self) -> int:
@@ -119,17 +145,19 @@ class Attention(Core):
         return max(count for count in range(1, fit + 1) if page % count == 0)
 
     def _merge_dims(self, rows: int) -> int:
-        return min(self._dims, _MOST_MERGED_BYTES // (layout.WARPS * rows * 4))
+        fit = _MOST_MERGED_BYTES // (layout.WARPS * rows * self.bundle * 4)
+        return min(self._dims, fit // 16 * 16)
 
     def stream(self, rows: int) -> Stream:
         cache = self.node.cache
         tile_bytes = self._tile_slabs * layout.slab_bytes(cache)
-        return Stream(cache, layout.head_page_bytes(cache), self.group, tile_bytes)
+        page_bytes = layout.head_page_bytes(cache)
+        return Stream(cache, page_bytes, self._sharers, tile_bytes, splits=self.splits)
 
     def scratch_bytes(self, rows: int) -> int:
-        held = packets_for(self._dims, self.head_dim, 32)
-        floats = 32 * held["packet"] * held["packets"] + rows * (2 + self._merge_dims(rows))
-        queries = rows * (self._dims + 8) * layout.BF16_BYTES
+        held, count = packets_for(self._dims, self.head_dim, 32), rows * self.bundle
+        floats = 32 * held["packet"] * held["packets"] + count * (2 + self._merge_dims(rows))
+        queries = count * (self._dims + 8) * layout.BF16_BYTES
         return layout.slab_bytes(self.node.cache) + queries + layout.WARPS * floats * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
@@ -137,6 +165,8 @@ class Attention(Core):
         shape = {
             "head_dim": self.head_dim,
             "group": self.group,
+            "bundle": self.bundle,
+            "splits": self.splits,
             "window": node.cache.window or 0,
             "has_sinks": int(bool(node.sinks)),
             "tile_slabs": self._tile_slabs,

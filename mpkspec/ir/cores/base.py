@@ -53,6 +53,7 @@ class Stream:
     group: int
     chunk_bytes: int
     expert: expr.Column | None = None  # which copy of a pack, known only once it has been chosen
+    splits: int = 1  # units that share out a cache's tokens
 
 
 @dataclass(frozen=True)
