@@ -65,8 +65,6 @@ struct Softmax {
   }
 };
 
-constexpr float LOG2_E = 1.442695041f;
-
 struct AttentionSettings {
   u64 cache_bytes;  // from the start of a page
   float scale;

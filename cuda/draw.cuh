@@ -12,7 +12,7 @@ struct Draw {
   static constexpr int SEGMENTS = ceil_div(Shape::columns, Shape::segment), BINS = 256;
   static constexpr float LEAST_EXPONENT = -30.0f;  // no delay is short enough for a token further down to win
   using Segment = Span<32, 4, Shape::segment / 128>;
-  static_assert(BINS == WORKERS && Segment::N == 32);
+  static_assert(BINS == WORKERS);
 
   struct Heat {
     u64 mass;    // of its tokens, where the best has 2 ** 38
@@ -22,7 +22,7 @@ struct Draw {
   struct Scratch {
     uint2 listed[Shape::listed];  // rank and token
     Heat of_warp[WARPS];
-    u32 bins[BINS], count;
+    u32 bins[2 + 4][BINS], count;  // for each byte of each keep_top()
   };
 
   enum Source { SEGMENT_BESTS, ROW, LIST };
@@ -34,90 +34,94 @@ struct Draw {
   u32 inner_key, outer_key, floor;
   Source source;
 
-  // Gives some thread each (rank, token) of the source that reaches the floor.
+  // Gives some thread each (rank, token, true) of the source that reaches the floor. Others may come with false, so
+  // that a visitor without branches can work on four at once.
   template <class Visit>
   INLINE void each_contender(Visit visit) const {
     if (source != ROW) {
 #pragma unroll 1
       for (u32 i = thread_id(); i < (source == LIST ? scratch.count : SEGMENTS); i += WORKERS) {
         const uint2 entry = source == LIST ? scratch.listed[i] : uint2{rank_of(candidates[i].x), 0};
-        if (entry.x >= floor) visit(entry.x, entry.y);
+        visit(entry.x, entry.y, entry.x >= floor);
       }
       return;
     }
+    const float least = logit_of(floor);
 #pragma unroll 1
     for (int base = 0, turn = 0; base < SEGMENTS; base += 32) {
       const int own = base + lane_id();
+      const bool reaches = own < SEGMENTS && rank_of(candidates[own].x) >= floor;
+      const u32 live = __ballot_sync(ALL_LANES, reaches), before = turn + __popc(live & ((1u << lane_id()) - 1));
+      turn += __popc(live);
 #pragma unroll 1
-      for (u32 live = __ballot_sync(ALL_LANES, own < SEGMENTS && rank_of(candidates[own].x) >= floor); live; live &= live - 1) {
-        if (turn++ % WARPS != warp_id()) continue;
-        const int first = (base + __ffs(live) - 1) * Shape::segment;
+      for (u32 left = __ballot_sync(ALL_LANES, reaches && before % WARPS == warp_id()); left; left &= left - 1) {
+        const int first = (base + __ffs(left) - 1) * Shape::segment;
         const Segment span{0, first, min(Shape::segment, Shape::columns - first)};
-        const auto values = span.load(logits + first);
-        u32 reaching = 0;
-#pragma unroll
-        for (int i = 0; i < Segment::N; i++) reaching |= u32(span.holds(i) && rank_of(values.at[i]) >= floor) << i;
+        auto values = span.load(logits + first);
+        // The values move down through their registers, which keeps the code to one packet's.
 #pragma unroll 1
-        for (; reaching; reaching &= reaching - 1) {
-          const u32 token = first + span.offset(__ffs(reaching) - 1);
-          visit(rank_of(logits[token]), token);
+        for (int at = span.offset(0); at < span.count; at += 32 * 4) {
+          if (fmaxf(fmaxf(values.at[0], values.at[1]), fmaxf(values.at[2], values.at[3])) >= least)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+              visit(rank_of(values.at[i]), first + at + i, at + i < span.count && rank_of(values.at[i]) >= floor);
+#pragma unroll
+          for (int i = 4; i < Segment::N; i++) values.at[i - 4] = values.at[i];
         }
       }
     }
   }
 
-  // Raises the floor to the source's k-th rank, a byte at a time, if it has so many.
-  INLINE void keep_top(u32 k) {
+  // Raises the floor to the leading bytes of the source's k-th rank, if it has so many. `bins` are all zero.
+  INLINE void keep_top(u32 k, int bytes, u32* bins) {
     u32 prefix = 0;
 #pragma unroll 1
-    for (int shift = 24; shift >= 0; shift -= 8) {
-      sync_workers();  // the bins have been read
-      scratch.bins[thread_id()] = 0;
-      sync_workers();
-      each_contender([&](u32 rank, u32) INLINED {
-        if ((rank ^ prefix) >> shift < BINS) atomicAdd(&scratch.bins[~rank >> shift & (BINS - 1)], 1);
+    for (int shift = 24; shift >= 32 - 8 * bytes; shift -= 8, bins += BINS) {
+      each_contender([&](u32 rank, u32, bool counts) INLINED {
+        if (counts && (rank ^ prefix) >> shift < BINS) atomicAdd(&bins[~rank >> shift & (BINS - 1)], 1);
       });
       sync_workers();
-      const u32* bins = scratch.bins + lane_id() * 8;  // the highest come first
-      u32 own = 0, through;
+      u32 own[8], sum = 0;  // a lane has eight bins, and the highest come first
 #pragma unroll
-      for (int i = 0; i < 8; i++) own += bins[i];
-      through = own;
+      for (int i = 0; i < 8; i++) sum += own[i] = bins[lane_id() * 8 + i];
+      u32 through = sum;
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2)
         if (const u32 lower = __shfl_up_sync(ALL_LANES, through, distance); lane_id() >= distance) through += lower;
-      const u32 enough = __ballot_sync(ALL_LANES, through >= k);
-      if (!enough) return;
-      k -= __shfl_sync(ALL_LANES, through - own, __ffs(enough) - 1);
-      u32 bin = (__ffs(enough) - 1) * 8;
-#pragma unroll 1
-      while (scratch.bins[bin] < k) k -= scratch.bins[bin++];
-      prefix |= (BINS - 1 - bin) << shift;
+      if (!__any_sync(ALL_LANES, through >= k)) return;
+      u32 passed = 0, above = 0;  // the bins that end before the k-th, and what they hold
+      through -= sum;
+#pragma unroll
+      for (int i = 0; i < 8; i++)
+        if ((through += own[i]) < k) passed++, above += own[i];
+      k -= __reduce_add_sync(ALL_LANES, above);
+      prefix |= (BINS - 1 - __reduce_add_sync(ALL_LANES, passed)) << shift;
       floor = max(floor, prefix);
     }
   }
 
   INLINE void list_if_few() {
     source = ROW;
-    if (thread_id() == 0) scratch.count = 0;
-    sync_workers();
-    each_contender([&](u32 rank, u32 token) INLINED {
-      if (const u32 at = atomicAdd(&scratch.count, 1); at < Shape::listed) scratch.listed[at] = {rank, token};
+    each_contender([&](u32 rank, u32 token, bool counts) INLINED {
+      if (const u32 at = counts ? atomicAdd(&scratch.count, 1) : ~0u; at < Shape::listed) scratch.listed[at] = {rank, token};
     });
     sync_workers();
     if (scratch.count <= Shape::listed) source = LIST;
   }
 
+  // Minus log(1 - uniform). The hardware's logarithm is too coarse for the short ones, which are those that win.
+  INLINE float delay_of(u32 token) const {
+    const float u = (scramble(scramble(token + inner_key) ^ outer_key) + 0.5f) * 0x1p-32f;
+    return u < 0x1p-5f ? u * (1.0f + u * (0.5f + u * (1.0f / 3 + u * 0.25f))) : -__logf(fmaxf(1.0f - u, 0x1p-32f));
+  }
+
   INLINE Heat race() {
     u64 mass = 0, winner = ~0ull;
-    float best_time = -minus_infinity();
-    each_contender([&](u32 rank, u32 token) INLINED {
-      const float chance = __expf(__fdividef(logit_of(rank) - top, temperature));
-      const float uniform = (scramble(scramble(token + inner_key) ^ outer_key) + 0.5f) * 0x1p-32f;
+    const float slope = __fdividef(LOG2_E, temperature);
+    each_contender([&](u32 rank, u32 token, bool counts) INLINED {
+      const float chance = counts ? fast_exp2((logit_of(rank) - top) * slope) : 0.0f;
       mass += u64(chance * 0x1p38f);
-      if (uniform * 0.99f > best_time * chance) return;  // a delay is never less than its uniform number
-      const float time = -log1pf(-uniform) / chance;
-      winner = min(winner, u64(__float_as_uint(time)) << 32 | token), best_time = fminf(best_time, time);
+      winner = min(winner, u64(__float_as_uint(__fdividef(delay_of(token), chance))) << 32 | token);
     });
 #pragma unroll
     for (int distance = 16; distance; distance /= 2)
@@ -133,13 +137,19 @@ struct Draw {
   }
 
   INLINE u32 run(u32 top_k, float top_p) {
-    floor = rank_of(top + LEAST_EXPONENT * temperature);
+    floor = rank_of(fmaxf(top + LEAST_EXPONENT * temperature, -0x1.fffffep127f));
     source = top_k ? SEGMENT_BESTS : ROW;
-    // The k-th of the segments' bests is a floor that few other logits reach.
+    if (top_k) {
+#pragma unroll
+      for (auto& bins : scratch.bins) bins[thread_id()] = 0;
+      scratch.count = 0;
+      sync_workers();
+      // Roughly the k-th of the segments' bests is a floor that few other logits reach.
 #pragma unroll 1
-    for (int round = 0; top_k && round < 2; round++) {
-      if (round) list_if_few();
-      keep_top(top_k);
+      for (int round = 0; round < 2; round++) {
+        if (round) list_if_few();
+        keep_top(top_k, 2 + 2 * round, scratch.bins[2 * round]);
+      }
     }
     // Top-p keeps a winner unless the tokens above it hold the whole of p. Then their own winner is tried.
     u32 token = 0;

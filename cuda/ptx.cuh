@@ -12,6 +12,7 @@ struct bf16 {
 };
 
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
+constexpr float LOG2_E = 1.442695041f;
 
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }

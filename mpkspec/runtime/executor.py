@@ -66,6 +66,10 @@ class Executor(ABC):
         """The position from which decode steps split their attention."""
         return self.programs[LONG].kind.long_from if LONG in self.programs else limits.SIZE
 
+    def kinds_for(self, request: Request) -> list[str]:
+        """Those that it may need. The last new token takes no step."""
+        return ["decode", "prefill", *[LONG] * (request.max_length - 2 >= self.long_from)]
+
     def program_for(self, position: int, pending: int) -> Program:
         if pending > 1:
             return self.programs["prefill"]

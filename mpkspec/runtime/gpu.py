@@ -153,7 +153,6 @@ class GpuExecutor(Executor):
                 yield _Run(arguments, new_tokens, request.cached, len(pending)), stack
             finally:
                 self._cancel[0] = 1  # a kernel that is still running ends with its step
-                cuda.activate()  # a generator may be closed on another thread
                 cuda.synchronize()
                 if not self._exits["fault"].any():
                     cuda.read(self.arguments["sequence"], sequence)
@@ -177,7 +176,6 @@ class GpuExecutor(Executor):
 
     def _finish(self, kernel: _LoadedKernel, run: _Run) -> int:
         """Waits for a launch to end, and returns the steps that it took."""
-        self.cuda.activate()
         self.cuda.synchronize()
         if self._exits["fault"].any():
             words = self.cuda.read(
@@ -203,39 +201,50 @@ class GpuExecutor(Executor):
                 return heard
             time.sleep(_POLL_S)
 
-    def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
-        heard, kinds = 0, ["decode", "prefill", *[LONG] * (request.max_length - 1 > self.long_from)]
-        self._compile(*kinds)
-        with self._start(request) as (run, stack):
-            steps = dict.fromkeys(kinds, request.new_tokens + 1)
-            steps["prefill"] = ceil_div(run.pending, MAX_ROWS)
-            traces: dict[str, TraceBuffer] = {}
-            for name in kinds if recorder else ():
-                kernel = self.kernels[name]
-                if recorder and not recorder.includes(kernel.program):
-                    recorder.include(describe_kernel(kernel.program, kernel.kernel.source))
-                traces[name] = stack.enter_context(
-                    TraceBuffer(self.cuda, kernel.program, steps[name])
-                )
-            while run.pending:
-                name = self.program_for(run.position, run.pending).kind.name
-                kernel, trace = self.kernels[name], traces.get(name)
-                limit = {
-                    "prefill": ceil_div(run.pending, MAX_ROWS),
-                    "decode": min(steps[name], self.long_from - run.position),
-                }.get(name, steps[name])
-                self._launch(kernel, run, limit, **(trace.arguments() if trace else {}))
+    def _run_to_the_end(
+        self, run: _Run, most_steps: int, traces: dict[str, TraceBuffer]
+    ) -> Generator[int, None, None]:
+        heard = 0
+        while run.pending:
+            name = self.program_for(run.position, run.pending).kind.name
+            kernel, trace = self.kernels[name], traces.get(name)
+            limit = {
+                "prefill": ceil_div(run.pending, MAX_ROWS),
+                "decode": min(most_steps, self.long_from - run.position),
+                LONG: most_steps,
+            }[name]
+            self._launch(kernel, run, limit, **(trace.arguments() if trace else {}))
+            try:
                 heard = yield from self._listen(run, heard)
-                try:
-                    taken = self._finish(kernel, run)
-                except DeadlineError as error:
-                    if recorder:
-                        _record_hang(recorder, traces, run, error)
-                    raise
+            finally:
+                self.cuda.activate()  # a generator may be closed on another thread
+                self._cancel[0] = self.cuda.is_busy()  # so only when the listener has left early
+                taken = self._finish(kernel, run)
                 if trace:
                     trace.steps_run += taken
-            if recorder:
-                _record(recorder, traces)
+
+    def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
+        self._compile(*self.kinds_for(request))
+        with self._start(request) as (run, stack):
+            traces: dict[str, TraceBuffer] = {}
+            for name in self.kinds_for(request):
+                program, source = self.programs[name], self.kernels[name].kernel.source
+                steps = ceil_div(run.pending, MAX_ROWS) if name == "prefill" else request.new_tokens
+                if recorder:
+                    traces[name] = stack.enter_context(TraceBuffer(self.cuda, program, steps))
+                    if not recorder.includes(program):
+                        recorder.include(describe_kernel(program, source))
+            hang = None
+            try:
+                yield from self._run_to_the_end(run, request.new_tokens + 1, traces)
+            except DeadlineError as error:
+                hang = error
+                raise
+            finally:  # also after a cancel
+                if recorder and hang:
+                    _record_hang(recorder, traces, run, hang)
+                elif recorder:
+                    _record(recorder, traces)
 
     def teacher_force(self, tokens: Array, kind: str) -> tuple[Array, Array]:
         self._compile(kind)

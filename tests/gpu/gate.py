@@ -12,6 +12,7 @@ from mpkspec.checkpoint.layouts import renamed
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.lower.pipeline import lower
 from mpkspec.runtime.devices import open_executor
+from mpkspec.runtime.executor import Request
 from tests import plain, reference
 
 GATE = 1.5
@@ -35,10 +36,10 @@ class LiveWeights(Weights):
         return bits.cpu().numpy().view(ml_dtypes.bfloat16)
 
 
-def run_steps(executor, tokens, steps=STEPS):
-    """For each kind of step, the logits and each route's experts. A second run gives the same."""
+def run_steps(executor, tokens, steps=None):
+    """The logits and each route's experts, by default for each kind of step that `bench` takes."""
     found = {}
-    for step in steps:
+    for step in steps or executor.kinds_for(Request(np.zeros(192), 128)):
         (logits, experts), again = (executor.teacher_force(np.array(tokens), step) for _ in "12")
         assert np.array_equal(logits, again[0]) and np.array_equal(experts, again[1])
         found[step] = logits, plain.experts_by_route(executor.lowered.plan, experts)
@@ -89,7 +90,7 @@ def ratios_from_files(spec, folder, tokens, **options):
     return ratios(ours, bf16_model, lambda: reference.load(folder, torch.float32, "cuda"), tokens)
 
 
-def ratios_in_memory(spec, tokens, settings=None, steps=STEPS, sms=None):
+def ratios_in_memory(spec, tokens, settings=None, steps=None, sms=None):
     """`settings` are for transformers, where the spec's params would not do."""
     lowered = lower(spec)
     family, settings = lowered.spec.model_type, settings or lowered.spec.values

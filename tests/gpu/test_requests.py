@@ -72,6 +72,20 @@ def test_a_kept_cache_survives_growth_and_a_cancel(model):
     assert kept == model.generate(prompt, 20).token_ids
 
 
+def test_a_stop_string_keeps_the_trace_of_the_steps_that_ran(model, tmp_path):
+    new = model.generate([1, 2, 3], 8).token_ids
+    stopped = model.generate([1, 2, 3], 9000, stop=f" {new[5]} ", trace=tmp_path / "t")
+    assert stopped.finish_reason == "stop" and stopped.token_ids == new[: len(stopped.token_ids)]
+    assert 1 <= len(load_trace(tmp_path / "t").timelines[0].steps) < 9000
+
+
+def test_a_seed_gives_the_same_text_streamed_or_not(model):
+    options = {"top_k": 50, "top_p": 0.9, "seed": 7}
+    text = model.generate([1, 2, 3], 40, **options).text
+    assert "".join(model.stream([1, 2, 3], 40, **options)) == text
+    assert model.generate([1, 2, 3], 40, **options | {"seed": 8}).text != text
+
+
 def _fixed_logits(folder, logits):
     """A spec whose logits are the same after every token, and exact in float32."""
     size = len(logits)
@@ -91,7 +105,7 @@ SAMPLINGS = [
     Sampling(1.0, 1),
     Sampling(2.0, 3000, seed=1),
     Sampling(1.0, 10**9, 0.5, seed=2),
-    Sampling(1.3, 0, 1e-30),
+    Sampling(1.3, 0, 1e-300),
     Sampling(1e-6, seed=3),
     Sampling(1e6, 5, seed=4),
 ]

@@ -75,7 +75,7 @@ class Advance(Core):
             memory.choose(int(tokens[logits.argmax()]))
 
     def scratch_bytes(self, rows: int) -> int:
-        return 8 * _LISTED + 2048
+        return 8 * _LISTED + (7 << 10)  # and the bins
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         buffers = f"{printer.activation(self.logits)}, {printer.activation(self.candidates)}"

@@ -13,7 +13,7 @@ from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.values import Value
 
 _MOST_SPLITS = 64
-_LEAST_HEAD_BYTES = 384 << 10  # of one head's cache, from which splitting repays its hand-off
+_LEAST_HEAD_BYTES = 192 << 10  # of one head's cache, from which splitting repays its hand-off
 
 
 @dataclass(frozen=True, eq=False)
