@@ -11,23 +11,32 @@ from mpkspec.errors import InputError, MpkspecError, RunError
 from mpkspec.version import __version__
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.model import Generation, Model, load
+    from mpkspec.runtime.completion import Generation, Stream
+    from mpkspec.runtime.conversation import Conversation
+    from mpkspec.runtime.model import Model, load
+    from mpkspec.runtime.requests import ContextFullError
     from mpkspec.schema.diagnostics import SpecError
 
 __all__ = [
+    "ContextFullError",
+    "Conversation",
     "Generation",
     "InputError",
     "Model",
     "MpkspecError",
     "RunError",
     "SpecError",
+    "Stream",
     "__version__",
     "load",
 ]
 
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
-    **dict.fromkeys(("Generation", "Model", "load"), "mpkspec.runtime.model"),
+    **dict.fromkeys(("Generation", "Stream"), "mpkspec.runtime.completion"),
+    **dict.fromkeys(("Model", "load"), "mpkspec.runtime.model"),
+    "ContextFullError": "mpkspec.runtime.requests",
+    "Conversation": "mpkspec.runtime.conversation",
     "SpecError": "mpkspec.schema.diagnostics",
 }
 

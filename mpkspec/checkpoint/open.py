@@ -3,11 +3,12 @@
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from mpkspec.checkpoint.generation_defaults import GenerationDefaults, read_generation_defaults
 from mpkspec.checkpoint.preview import refuse_before_download
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import Repository, open_repository, refuse_lfs_pointer
@@ -33,6 +34,12 @@ class Checkpoint:
     open_weights: Callable[[], Weights]
     codec: Codec
     stop_tokens: frozenset[int] = frozenset()
+    generation_config: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def generation_defaults(self) -> GenerationDefaults:
+        """Read only on request, and once, so that its notices are given once."""
+        return read_generation_defaults(self.name, self.generation_config)
 
     @cached_property
     def weights(self) -> Weights:
@@ -91,9 +98,9 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
     codec = _codec(repository, spec.tokenizer)
-    listings = (config, text_config(config), repository.json("generation_config.json"))
+    generation_config = repository.json("generation_config.json")
+    listings = (config, text_config(config), generation_config)
     stops = {token for settings in listings for token in _end_tokens(settings)}
     known = frozenset(t for t in (*stops, *codec.stop_tokens) if 0 <= t < graph.vocabulary)
-    return Checkpoint(
-        repository.name, partial(_stored, repository, config, spec, graph), codec, known
-    )
+    open_weights = partial(_stored, repository, config, spec, graph)
+    return Checkpoint(repository.name, open_weights, codec, known, generation_config)

@@ -12,6 +12,8 @@ from mpkspec.checkpoint.repository import Repository
 from mpkspec.errors import InputError
 from mpkspec.files import read_text
 
+Message = dict[str, str]  # a role and a content
+
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _TEMPLATE_BYTES = 1_000_000
 
@@ -27,6 +29,10 @@ class Codec(ABC):
     def encode(self, text: str, chat: bool) -> list[int]: ...
 
     @abstractmethod
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        """The prompt for the assistant's next message."""
+
+    @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
@@ -38,6 +44,9 @@ class NoTokenizer(Codec):
 
     def encode(self, text: str, chat: bool) -> list[int]:
         raise InputError(f"{self.owner} has no tokenizer.json, so give the prompt as token ids")
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        raise InputError(f"{self.owner} has no tokenizer.json, which a chat needs")
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(map(str, ids))
@@ -54,6 +63,9 @@ class ByteStandIn(NoTokenizer):
 
     def encode(self, text: str, chat: bool) -> list[int]:
         return [byte % self.vocabulary for byte in text.encode()]
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        return self.encode("".join(f"{message['content']}\n" for message in messages), chat=False)
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
@@ -104,16 +116,20 @@ class CheckpointTokenizer(Codec):
             named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
             template = named.get("default")
         if not isinstance(template, str):
-            raise InputError(f"{self._repository.name} has no chat template; give a plain prompt")
+            raise InputError(f"{self._repository.name} has no chat template; run a plain prompt")
         return template
 
     def encode(self, text: str, chat: bool) -> list[int]:
         if chat:
-            from mpkspec.checkpoint.chat import render_chat  # jinja2 is slow to import
+            return self.encode_chat([{"role": "user", "content": text}])
+        return list(self._tokenizer.encode(text).ids)
 
-            text = render_chat(self._template, [{"role": "user", "content": text}], self._special)
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        from mpkspec.checkpoint.chat import render_chat  # jinja2 is slow to import
+
+        text = render_chat(self._template, messages, self._special)
         # A template writes its own BOS.
-        return list(self._tokenizer.encode(text, add_special_tokens=not chat).ids)
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))

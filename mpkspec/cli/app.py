@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mpkspec.cli import bench, debug, import_spec, inspect_spec, run, verify
+from mpkspec.cli import bench, chat, debug, import_spec, inspect_spec, run, verify
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import MpkspecError
 from mpkspec.version import __version__
@@ -20,8 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(run.run, inspect_spec.check, inspect_spec.emit, debug.simulate, debug.view, debug.report),
-    *(debug.graph, verify.verify, bench.bench, inspect_spec.schema),
+    *(run.run, chat.chat, inspect_spec.check, inspect_spec.emit, debug.simulate, debug.view),
+    *(debug.report, debug.graph, verify.verify, bench.bench, inspect_spec.schema),
 ):
     app.command()(command)
 app.command("import")(import_spec.import_)
@@ -51,7 +51,9 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("mpkspec"), _ToStderr()
+    level = log.level
     log.addHandler(handler)
+    log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="mpkspec")
     except MpkspecError as error:
@@ -65,3 +67,4 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1)
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)

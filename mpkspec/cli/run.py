@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mpkspec.cli import common
+from mpkspec.cli import common, generating
 from mpkspec.cli.common import DeviceChoice, show, show_json, tell
 from mpkspec.cli.debug import open_viewer, require_terminal
 from mpkspec.errors import InputError, RunError
@@ -19,7 +19,7 @@ from mpkspec.schema import limits
 from mpkspec.tools.prompts import parse_token_ids, read_prompts
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.model import Generation
+    from mpkspec.runtime.options import Keywords
 
 _DEFAULT_PROMPT = "Once upon a time"
 
@@ -34,15 +34,16 @@ def _gather_prompts(text: str | None, ids: str | None, file: Path | None) -> lis
     return [] if text is None else [text]
 
 
-def _speed(results: list["Generation"]) -> str:
-    prompt_tokens = sum(result.prompt_tokens for result in results)
-    prompt_ms = sum(result.first_token_ms for result in results)
-    new_tokens = sum(len(result.token_ids) for result in results)
-    line = f"{prompt_tokens:,} prompt tokens in {prompt_ms:,.1f} ms; {new_tokens:,} new"
-    if steps := new_tokens - len(results):
-        step_ms = sum((r.ms_per_token or 0) * (len(r.token_ids) - 1) for r in results) / steps
-        line += f" at {step_ms:,.3f} ms a token ({1e3 / step_ms:,.1f} tokens/s)"
-    return f"{line} on {results[0].device}"
+@contextmanager
+def _interruptible(as_json: bool) -> Iterator[None]:
+    """Ends the line of text that Ctrl-C cuts short."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not as_json:
+            show("")
+        tell("interrupted")
+        raise
 
 
 @contextmanager
@@ -83,15 +84,15 @@ def run(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Runs past stop tokens.")
     ] = False,
-    weights: Annotated[
-        str | None,
-        typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint."),
-    ] = None,
+    temperature: generating.TemperatureOption = None,
+    top_k: generating.TopKOption = None,
+    top_p: generating.TopPOption = None,
+    seed: generating.SeedOption = None,
+    checkpoint_defaults: generating.CheckpointDefaultsOption = False,
+    stop: generating.StopOption = None,
+    weights: generating.WeightsOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
-    max_context: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="The most tokens, of prompt and answer together."),
-    ] = None,
+    max_context: generating.MaxContextOption = None,
     sms: common.SmsOption = None,
     deadline: Annotated[
         float, typer.Option(metavar="SECONDS", help="For any one wait inside the kernel.")
@@ -103,11 +104,21 @@ def run(
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
 ) -> None:
-    """Generates text, greedily."""
+    """Generates text, greedily unless asked to sample."""
     from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.runtime.model import load_lowered
+    from mpkspec.runtime.options import Options
 
+    keywords: Keywords = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+        "stop": stop,
+        "checkpoint_defaults": checkpoint_defaults,
+    }
+    options = Options(**keywords)
     given = _gather_prompts(prompt, prompt_ids, prompts)
     if trace:
         check_writable(trace, spec, prompts)
@@ -123,7 +134,9 @@ def run(
             prompts=given or [_DEFAULT_PROMPT],
             new_tokens=max_new_tokens,
             chat=chat,
+            options=options,
         ) as model,
+        _interruptible(as_json),
     ):
         if not given:
             tell(f'no prompt was given, so using "{_DEFAULT_PROMPT}"')
@@ -135,5 +148,6 @@ def run(
             on_text=None if as_json else lambda piece: show(piece, end=""),
             on_done=lambda result: show_json(asdict(result)) if as_json else show(""),
             trace=trace_path,
+            **keywords,
         )
-        tell(_speed(results))
+        tell(generating.speed(results))

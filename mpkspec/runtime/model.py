@@ -1,45 +1,35 @@
 """The Python API: load a spec, and generate with it."""
 
 import logging
-import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self, overload
+from typing import Literal, Self, Unpack, overload
 
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
-from mpkspec.checkpoint.text import TextStream
-from mpkspec.errors import InputError, RunError
+from mpkspec.checkpoint.text import Message
+from mpkspec.errors import InputError
 from mpkspec.files import check_writable
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.runtime.completion import Completion, Generation, Stream, read_all
+from mpkspec.runtime.conversation import Conversation
 from mpkspec.runtime.devices import open_executor
 from mpkspec.runtime.executor import Executor, Request
+from mpkspec.runtime.options import Keywords, Options
 from mpkspec.runtime.requests import Bounds, Prompt, Requests, check_count, is_one_prompt
+from mpkspec.runtime.turns import Turns
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.record import Recorder
 
+__all__ = ["Generation", "Model", "load", "load_lowered"]
+
 log = logging.getLogger("mpkspec")
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What one prompt gave. `token_ids` are the new ones, with the stop token if one came."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
-    device: str
-    prompt_tokens: int
-    first_token_ms: float
-    ms_per_token: float | None  # from the first new token to the last; None if there was only one
 
 
 class Model:
@@ -50,9 +40,8 @@ class Model:
     ) -> None:
         self._lowered, self._executor, self._checkpoint = lowered, executor, checkpoint
         self._requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
-        self._lock, self._in_call = threading.RLock(), False
-        self._close = weakref.finalize(self, executor.close)
-        self._close.atexit = False
+        self._turns = Turns(executor)
+        weakref.finalize(self, self._turns.close).atexit = False
 
     @property
     def device(self) -> str:
@@ -70,23 +59,8 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Frees the weights and the KV cache."""
-        if self._close.alive:
-            with self._exclusive():
-                self._close()
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        with self._lock:
-            if not self._close.alive:
-                raise RunError("this model has been closed")
-            if self._in_call:
-                raise RunError("a model cannot be used from its own `on_text` callback")
-            self._in_call = True
-            try:
-                yield
-            finally:
-                self._in_call = False
+        """Frees the weights and the KV cache, and cancels a stream that is still open."""
+        self._turns.close()
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # text is also a sequence of texts
@@ -99,6 +73,7 @@ class Model:
         on_text: Callable[[str], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
+        **options: Unpack[Keywords],
     ) -> Generation: ...
 
     @overload
@@ -112,6 +87,7 @@ class Model:
         on_text: Callable[[str], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
+        **options: Unpack[Keywords],
     ) -> list[Generation]: ...
 
     def generate(
@@ -124,25 +100,29 @@ class Model:
         on_text: Callable[[str], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
+        **options: Unpack[Keywords],
     ) -> Generation | list[Generation]:
-        """Greedy generation from text or token ids. A list of prompts gives a list.
+        """Generates from text or token ids. A list of prompts gives a list.
 
         `max_new_tokens` defaults to 128, or to what the context leaves. `chat` wraps text in the
         checkpoint's chat template. `on_text` gets the text as it comes, and `on_done` each finished
         Generation. `trace` is a file to save each task's timestamps in.
+
+        Generation is greedy unless `temperature`, `top_k` or `top_p` is given, or
+        `checkpoint_defaults` is true and the checkpoint samples. `seed` repeats a sampled run.
+        The text ends before any of the `stop` strings.
         """
-        single = is_one_prompt(prompt)
-        requests = self._requests.make(
-            [prompt] if single else prompt, max_new_tokens, chat, ignore_eos
-        )
+        single, checked = is_one_prompt(prompt), Options(**options)
+        prompts = [prompt] if single else prompt
+        requests = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
         if trace is not None:
             check_writable(Path(trace))
         results = []
-        with self._exclusive():
+        with self._turns.take():
             recorder = None if trace is None else self._executor.recorder()
             try:
                 for request in requests:
-                    results.append(self._complete(request, recorder, on_text))
+                    results.append(read_all(self._start(request, checked, recorder), on_text))
                     if on_done:
                         on_done(results[-1])
             finally:  # a run that failed is the one most worth a look
@@ -150,43 +130,55 @@ class Model:
                     save_trace(recorder.finish(), Path(trace))
         return results[0] if single else results
 
-    def _complete(
-        self, request: Request, recorder: Recorder | None, on_text: Callable[[str], object] | None
-    ) -> Generation:
-        stream = TextStream(self._checkpoint.codec, request.prompt.tolist())
-        ids: list[int] = []
-        pieces: list[str] = []
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        ignore_eos: bool = False,
+        **options: Unpack[Keywords],
+    ) -> Stream:
+        """As `generate` for one prompt, but gives an iterator over the pieces of the text."""
+        if not is_one_prompt(prompt):
+            raise InputError("`stream` takes one prompt; `generate` takes a list")
+        checked = Options(**options)
+        (request,) = self._prepare([prompt], max_new_tokens, chat, ignore_eos, checked)
+        with self._turns.take():
+            return self._start(request, checked)
 
-        def say(piece: str) -> None:
-            pieces.append(piece)
-            if piece and on_text:
-                on_text(piece)
+    def chat(
+        self,
+        system: str | None = None,
+        max_new_tokens: int | None = None,
+        **options: Unpack[Keywords],
+    ) -> Conversation:
+        """Starts a conversation, which keeps its KV cache between turns.
 
-        first = last = began = time.perf_counter()
-        with closing(self._executor.generate(request, recorder)) as tokens:
-            for token in tokens:
-                last = time.perf_counter()
-                first = first if ids else last
-                ids.append(token)
-                if token not in request.stop_tokens:
-                    say(stream.push(token))
-        say(stream.flush())
-        return Generation(
-            text="".join(pieces),
-            token_ids=ids,
-            finish_reason="stop" if ids[-1] in request.stop_tokens else "length",
-            device=self.device,
-            prompt_tokens=len(request.prompt),
-            first_token_ms=(first - began) * 1e3,
-            ms_per_token=(last - first) * 1e3 / (len(ids) - 1) if len(ids) > 1 else None,
-        )
+        `max_new_tokens` bounds each answer, by default to 2,048. `options` are as in `generate`.
+        """
+        checked = Options(**options)
+        return Conversation(self, self._turns, self._requests, system, max_new_tokens, checked)
+
+    def _prepare(
+        self, prompts: object, new_tokens: int | None, chat: bool, ignore_eos: bool, how: Options
+    ) -> list[Request]:
+        requests = self._requests.make(prompts, new_tokens, chat, ignore_eos)
+        sampling = how.sampling(self._checkpoint)
+        return [replace(request, sampling=sampling) for request in requests]
+
+    def _start(self, request: Request, how: Options, recorder: Recorder | None = None) -> Stream:
+        completion = Completion(self._executor, request, self._checkpoint.codec, how.stop, recorder)
+        stream = Stream(completion, self)
+        self._turns.start(completion)
+        return stream
 
     def logits(self, tokens: Prompt, *, step: Literal["prefill", "decode"] = "prefill") -> Array:
         """Teacher-forced float32 logits [tokens, vocabulary], from one kind of step."""
         if step not in self._executor.programs:
             raise InputError(f"`step` must be {' or '.join(self._executor.programs)}, not {step!r}")
         ids = self._requests.token_ids(tokens, chat=False)
-        with self._exclusive():
+        with self._turns.take():
             return self._executor.logits(ids, step)
 
 
@@ -222,8 +214,10 @@ def load_lowered(
     prompts: Sequence[Prompt] = (),
     new_tokens: int | None = None,
     chat: bool = False,
+    options: Options | None = None,
+    opening: list[Message] | None = None,
 ) -> Model:
-    """The last three describe a call to come, to be refused before the slow work if it is wrong."""
+    """The keywords describe a call to come, to be refused before the slow work if it is wrong."""
     trained, table = lowered.spec.context, lowered.graph.most_positions or limits.SIZE
     if max_context is None:
         max_context = min(trained, table)
@@ -245,7 +239,12 @@ def load_lowered(
     try:
         source = Path(weights) if isinstance(weights, PathLike) else weights
         checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
-        Requests(lowered.graph.vocabulary, max_context, checkpoint).make(prompts, new_tokens, chat)
+        requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
+        requests.make(prompts, new_tokens, chat)
+        if options:
+            options.distribution(checkpoint)
+        if opening is not None:
+            requests.check_opening(opening)
         executor.load(checkpoint.weights)
     except BaseException:
         executor.close()

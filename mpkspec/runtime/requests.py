@@ -1,5 +1,6 @@
 """Checks prompts and counts, so that nothing wrong is ever launched."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mpkspec.checkpoint.open import Checkpoint
+from mpkspec.checkpoint.text import Message
 from mpkspec.errors import InputError
 from mpkspec.ir.values import Array
 from mpkspec.runtime.executor import Request
@@ -17,17 +19,45 @@ Prompt = str | Sequence[int]
 T = TypeVar("T")
 
 DEFAULT_NEW_TOKENS = 128
+DEFAULT_ANSWER_TOKENS = 2_048
 _SAMPLED_CHARACTERS = 16  # for each token of the context; prose has about four
 
 
-def _is_whole(number: Any) -> bool:
+class ContextFullError(InputError):
+    """A conversation leaves no room in the context for an answer."""
+
+
+def shown(value: Any) -> str:
+    """A wrong value, short enough for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits
+        return "a huge number"
+
+
+def is_whole(number: Any) -> bool:
     return isinstance(number, Integral) and not isinstance(number, bool)
 
 
 def check_count(what: str, count: Any, most: int) -> int:
-    if not _is_whole(count) or not 1 <= count <= most:
-        raise InputError(f"{what} must be a whole number from 1 to {most:,}, not {count!r}")
+    if not is_whole(count) or not 1 <= count <= most:
+        raise InputError(f"{what} must be a whole number from 1 to {most:,}, not {shown(count)}")
     return int(count)
+
+
+def check_new_tokens(count: Any) -> None:
+    if count is not None:
+        check_count("the number of new tokens", count, limits.SIZE)
+
+
+def check_text(what: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid Unicode at character {error.start}") from None
+    return text
 
 
 def _plain(prompt: Any) -> Any:
@@ -43,8 +73,7 @@ def is_one_prompt(prompt: Any) -> bool:
 
 
 def _each(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
-    if new_tokens is not None:
-        check_count("the number of new tokens", new_tokens, limits.SIZE)
+    check_new_tokens(new_tokens)
     results = []
     for number, prompt in enumerate(prompts, 1):
         try:
@@ -76,10 +105,10 @@ class Bounds:
                 f"the prompt has {len(ids):,} tokens, beyond the context of {self.max_context:,}"
             )
         for at, token in enumerate(ids):
-            if not _is_whole(token) or not 0 <= token < self.vocabulary:
+            if not is_whole(token) or not 0 <= token < self.vocabulary:
                 raise InputError(
-                    f"token id {token!r}, at place {at} of the prompt, is outside the vocabulary: "
-                    f"ids are whole numbers from 0 to {self.vocabulary - 1:,}"
+                    f"token id {shown(token)}, at place {at} of the prompt, is outside the "
+                    f"vocabulary: ids are whole numbers from 0 to {self.vocabulary - 1:,}"
                 )
         return np.array(ids, np.int64)
 
@@ -120,13 +149,7 @@ class Requests(Bounds):
         return len(codec.encode(text[:sampled], chat=False)) > 2 * self.max_context
 
     def _encode(self, text: str, chat: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the prompt is not valid Unicode at character {error.start}"
-            ) from None
-        if self._far_too_long(text):
+        if self._far_too_long(check_text("the prompt", text)):
             raise InputError(
                 f"the prompt has {len(text):,} characters, "
                 f"beyond the context of {self.max_context:,} tokens"
@@ -148,3 +171,22 @@ class Requests(Bounds):
             return Request(ids, self._new_tokens(ids, new_tokens), stop_tokens)
 
         return _each(prompts, new_tokens, request)
+
+    def answer(self, messages: list[Message], new_tokens: int | None) -> Request:
+        """The next turn of a conversation, which is given what room the context has."""
+        full = f"which leaves no room for an answer in the context of {self.max_context:,} tokens"
+        if self._far_too_long(text := messages[-1]["content"]):
+            raise ContextFullError(f"the message has {len(text):,} characters, {full}")
+        ids = self.checkpoint.codec.encode_chat(messages)
+        if (room := self.max_context - len(ids)) < 1:
+            raise ContextFullError(f"the conversation comes to {len(ids):,} tokens, {full}")
+        count = min(int(new_tokens or DEFAULT_ANSWER_TOKENS), room)
+        return Request(self._ids(ids), count, self.checkpoint.stop_tokens)
+
+    def check_opening(self, messages: list[Message]) -> None:
+        """Refuses a conversation that could not take even a short first message."""
+        if any(self._far_too_long(message["content"]) for message in messages):
+            raise ContextFullError(
+                f"the system message is beyond the context of {self.max_context:,} tokens"
+            )
+        self.answer([*messages, {"role": "user", "content": "?"}], None)

@@ -1,0 +1,172 @@
+"""One request on its way from tokens to text, and the iterator through which it is read."""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from mpkspec.checkpoint.text import Codec, TextStream
+from mpkspec.errors import RunError
+from mpkspec.runtime.executor import Executor, Request
+from mpkspec.runtime.stop_strings import StopFilter
+from mpkspec.trace.record import Recorder
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What one prompt gave. `token_ids` are the new ones, with those that stopped it."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    device: str
+    prompt_tokens: int
+    first_token_ms: float  # 0 if it was cancelled before any came
+    ms_per_token: float | None  # from the first new token to the last; None with fewer than two
+    reused_tokens: int = 0  # of the prompt, whose keys and values were already in the cache
+    seed: int | None = None  # None if greedy
+
+
+class Completion:
+    """Any thread may advance or cancel it. Its lock is held for one token, and over no callback."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        request: Request,
+        codec: Codec,
+        stops: Sequence[str],
+        recorder: Recorder | None = None,
+    ) -> None:
+        self._request, self._device = request, executor.device
+        self._tokens = executor.generate(request, recorder)
+        self._text, self._filter = TextStream(codec, request.prompt.tolist()), StopFilter(stops)
+        self._ids: list[int] = []
+        self._began = self._first = self._last = 0.0
+        self._lock, self._advancing, self._cancelled = threading.RLock(), False, False
+        self.pieces: list[str] = []
+        self.error: Exception | None = None  # for the reader, whichever call met it
+        self.generation: Generation | None = None  # once it has ended, in any way
+
+    def advance(self) -> None:
+        """Takes one token, unless the request has ended."""
+        with self._lock:
+            if self.generation:
+                return
+            reason: FinishReason | None = "cancelled"
+            try:
+                self._advancing = True
+                if not self._cancelled:
+                    reason = self._take()
+            except Exception as error:
+                self.error = error
+            finally:
+                self._advancing = False
+                if reason or self._cancelled:
+                    self._end(reason or "cancelled")
+
+    def cancel(self, error: Exception | None = None) -> None:
+        self._cancelled = True
+        with self._lock:
+            if not self.generation:
+                self.error = error
+                # The garbage collector or a signal handler may get here from inside `advance`.
+                if not self._advancing:
+                    self._end("cancelled")
+
+    def _say(self, piece: str, last: bool = False) -> None:
+        if safe := self._filter.push(piece, last):
+            self.pieces.append(safe)
+
+    def _take(self) -> FinishReason | None:
+        self._began = self._began or time.perf_counter()
+        stop_tokens = self._request.stop_tokens
+        if (token := next(self._tokens, None)) is None:
+            self._say(self._text.flush(), last=True)
+            return "stop" if self._filter.stopped or self._ids[-1] in stop_tokens else "length"
+        self._last = time.perf_counter()
+        self._first = self._first or self._last
+        self._ids.append(token)
+        if token not in stop_tokens:
+            self._say(self._text.push(token))
+        return "stop" if self._filter.stopped else None
+
+    def _end(self, reason: FinishReason) -> None:
+        request, steps = self._request, len(self._ids) - 1
+        try:
+            self._advancing = True
+            self._tokens.close()
+        finally:
+            self.generation = Generation(
+                text="".join(self.pieces),
+                token_ids=self._ids,
+                finish_reason=reason,
+                device=self._device,
+                prompt_tokens=len(request.prompt),
+                first_token_ms=(self._first - self._began) * 1e3 if self._ids else 0.0,
+                ms_per_token=(self._last - self._first) * 1e3 / steps if steps > 0 else None,
+                reused_tokens=request.cached,
+                seed=request.sampling.seed if request.sampling.temperature else None,
+            )
+
+
+class Stream:
+    """The text of one request, in pieces as it comes.
+
+    Leaving a loop over it, closing it or dropping it cancels the rest.
+    """
+
+    def __init__(self, completion: Completion, owner: object) -> None:
+        self._completion, self._read = completion, 0
+        self._owner = owner  # a model closes when nothing refers to it
+        self._cancel = weakref.finalize(self, completion.cancel)
+        self._cancel.atexit = False
+
+    @property
+    def generation(self) -> Generation:
+        """The result, once the stream has ended or been cancelled."""
+        if not self._completion.generation:
+            raise RunError("this stream has not ended; read it to the end, or close it")
+        return self._completion.generation
+
+    def __next__(self) -> str:
+        completion = self._completion
+        while not completion.generation and self._read == len(completion.pieces):
+            completion.advance()
+        if self._cancel.alive:
+            if self._read < len(completion.pieces):
+                self._read += 1
+                return completion.pieces[self._read - 1]
+            self.close()
+            if completion.error:
+                raise completion.error
+        raise StopIteration
+
+    def __iter__(self) -> Iterator[str]:
+        """A loop drops this generator as it leaves, even while the stream itself is held."""
+        with self:
+            while (piece := next(self, None)) is not None:
+                yield piece
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels what is left of the request."""
+        self._cancel.detach()
+        self._completion.cancel()
+
+
+def read_all(stream: Stream, on_text: Callable[[str], object] | None) -> Generation:
+    with stream:
+        for piece in stream:
+            if on_text:
+                on_text(piece)
+    return stream.generation
