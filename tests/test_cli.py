@@ -85,6 +85,22 @@ def test_ids_and_counts_are_checked_before_compiling(cli, tiny_spec, monkeypatch
     assert cli("run", tiny_spec, *arguments)[0] == 2
 
 
+@pytest.mark.parametrize("command", ["run", "chat"])
+@pytest.mark.parametrize(
+    "option", ["--temperature=nan", "--top-k=-1", "--top-p=0", f"--seed={2**64}", "--stop="]
+)
+def test_sampling_options_are_checked_before_the_spec_is_read(cli, command, option):
+    status, _, errors = cli(command, "absent.yaml", option)
+    assert status == 2 and f"{option[2:].partition('=')[0]} " in errors and "must" in errors
+
+
+def test_stop_strings_may_be_repeated(cli, tiny_spec):
+    run = ("run", tiny_spec, "--temperature", 2, "--seed", 1, "--max-new-tokens", 6)
+    words = cli(*run)[1].split()
+    output = cli(*run, "--stop", f" {words[4]} ", "--stop", f" {words[2]} ")[1]
+    assert output == f"{words[0]} {words[1]}\n"
+
+
 def test_a_json_line_with_an_extra_key(cli, tiny_spec, spec_file):
     prompts = spec_file('{"prompt": "a", "id": 1}', "p.jsonl")
     assert "p.jsonl:1: unknown key `id`" in cli("run", tiny_spec, "--prompts", prompts)[2]
