@@ -257,3 +257,14 @@ def test_a_spec_can_name_another_tokenizer(family_checkpoint, cli, tmp_path, spe
     with mpkspec.load(path, device="cpu") as model:
         (token,) = model.generate([7], 1).token_ids
         assert model.generate("w7", 1).text.strip() == f"w{token}"
+
+
+def test_only_a_wrapper_s_text_config_is_read(imported):
+    status, errors, _ = imported(SMALL | {"text_config": {}})
+    assert status == 2 and "has a text_config" in errors
+    path = imported(SMALL | {"text_config": {}}, "--ignore", "text_config")[2]
+    assert load_family(path).values["num_hidden_layers"] == 1
+    wrapper = {"model_type": "gemma3", "head_dim": 8}
+    _, errors, path = imported(wrapper | {"text_config": {"num_hidden_layers": 2}})
+    assert load_family(path).values["num_hidden_layers"] == 2 and "head_dim is outside" in errors
+    assert "text_config = 3" in imported(wrapper | {"text_config": 3})[1]

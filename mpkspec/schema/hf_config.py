@@ -38,6 +38,27 @@ def architectures(config: Mapping[str, Any]) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
+def _own_settings(spec: Spec, config: Mapping[str, Any], notices: list[str]) -> Settings:
+    """Only a model_type that the family names as a wrapper may nest them."""
+    inner, nested = config.get(config_keys.NESTED), config_keys.NESTED
+    if inner is None or is_ignored(spec, nested):
+        return dict(config)
+    if (model_type := config.get("model_type")) not in spec.config.wrappers:
+        raise InputError(
+            f"the checkpoint's config has a {nested}, which {spec.name} does not read for the "
+            f"model_type {describe(model_type)}\n"
+            "  If it holds the language model, list that type under `config: wrappers`\n"
+            f"  If it has no effect, list {nested} under `config: ignore`, or give it to `--ignore`"
+        )
+    if not isinstance(inner, dict):
+        raise InputError(f"the checkpoint's config has {nested} = {describe(inner)}, not a mapping")
+    settings = text_config(config)
+    for key in (*spec.params, *spec.config.aliases):
+        if config.get(key) not in (None, settings.get(key)):
+            notices.append(f"the config's {key} is outside its {nested}, and so is not read")
+    return settings
+
+
 def foreign_type(spec: Spec, config: Mapping[str, Any]) -> str:
     """The start of a refusal where the checkpoint is of another family, and else nothing."""
     theirs = config.get("model_type")
@@ -217,7 +238,7 @@ def is_known(spec: Spec, key: str) -> bool:
 def read_config(spec: Spec, config: Mapping[str, Any], defaults: Mapping[str, Node]) -> Reading:
     """Refuses a config that the spec cannot compute. `defaults` stand for what it leaves out."""
     notices: list[str] = []
-    settings = _in_spec_terms(spec, text_config(config), notices)
+    settings = _in_spec_terms(spec, _own_settings(spec, config, notices), notices)
     _refuse_other_kinds(settings)
     given = _given_params(spec, defaults, settings)
     for name in set(_without_effect(spec, given, values_with(spec, defaults, given))):
