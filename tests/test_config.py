@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from mpkspec import InputError
+from mpkspec.ir.ops.frequencies import Frequencies
+from mpkspec.schema import rope_keys
 from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.disagreements import disagreements
 from mpkspec.schema.spec import load_spec
@@ -112,3 +114,34 @@ def test_a_value_that_no_default_can_be_computed_from(value):
 def test_shipped_specs_agree_with_their_real_configs(name):
     path = Path(os.environ["MPKSPEC_TEST_CONFIGS"], f"{REAL[name]}.json")
     assert disagreements(spec(name), json.loads(path.read_text())) == []
+
+
+YARN = {"rope_type": "yarn", "factor": 4, rope_keys.ORIGINAL: 512}
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+SHORTER = "max_position_embeddings=64"
+
+
+@pytest.mark.parametrize(
+    ("rope", "overrides", "start"),
+    [
+        (YARN, ["rope_parameters.attention_factor=3"], "rope_parameters.attention_factor is 3"),
+        (YARN, ["rope_parameters.truncate=false"], "rope_parameters.truncate is false"),
+        ({}, ["rope_parameters.partial_rotary_factor=0.45"], "rope_parameters.partial_rotary"),
+        (YARN, ["rope_parameters.truncate=true", "rope_parameters.beta_fast=32"], None),
+        (LLAMA3, [SHORTER], "max_position_embeddings is 64 in the spec and 2048"),
+        (YARN | {"factor": None}, [SHORTER], "max_position_embeddings is 64"),
+        (LLAMA3, [SHORTER, f"rope_parameters.{rope_keys.ORIGINAL}=2048"], None),
+        (YARN, [SHORTER], None),
+        ({}, [SHORTER], None),
+    ],
+)
+def test_ropes_are_compared_by_what_they_compute(rope, overrides, start):
+    ours = spec("llama", f"rope_parameters={json.dumps(rope)}", *overrides)
+    found = disagreements(ours, {"rope_parameters": rope})
+    assert [notice.startswith(start) for notice in found] == [True] * bool(start)
+
+
+def test_the_rope_keys_are_those_of_the_op():
+    fields = Frequencies.model_fields
+    assert set(rope_keys.ALL) == set(fields)
+    assert {key: fields[key].default for key in rope_keys.DEFAULTS} == rope_keys.DEFAULTS

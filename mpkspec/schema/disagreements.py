@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mpkspec.schema import rope_keys
 from mpkspec.schema.hf_config import (
     Settings,
     foreign_type,
@@ -15,10 +16,27 @@ from mpkspec.schema.spec import CONTEXT_PARAM, Spec
 from mpkspec.schema.validation import describe
 
 
-def _differences(name: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, Any]]:
+Compared = tuple[str, Any, Any]  # a name, our value and theirs
+
+
+def _filled(rope: Settings, context: Any) -> Settings:
+    given = {key: value for key, value in rope.items() if value is not None}
+    return rope_keys.DEFAULTS | rope_keys.from_context(rope, context) | given
+
+
+def _differences(
+    name: str, ours: Any, theirs: Any, contexts: tuple[Any, Any]
+) -> Iterator[Compared]:
+    """`contexts` are the two trained contexts, which count only where a rope depends on them."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        for key, value in theirs.items():
-            yield from _differences(f"{name}.{key}", ours.get(key), value)
+        keys = [key for key in theirs | ours if (ours.get(key), theirs.get(key)) != (None, None)]
+        if "rope_theta" in keys:
+            mine, other = map(rope_keys.from_context, (ours, theirs), contexts)
+            if any(mine[key] != other[key] for key in mine.keys() & other.keys()):
+                yield from _differences(CONTEXT_PARAM, *contexts, contexts)
+            ours, theirs = map(_filled, (ours, theirs), contexts)
+        for key in keys:
+            yield from _differences(f"{name}.{key}", ours.get(key), theirs.get(key), contexts)
     elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         if places := [i for i, entry in enumerate(ours) if entry != theirs[i]]:
             yield f"{name}[{places[0]}]", ours[places[0]], theirs[places[0]]
@@ -26,7 +44,7 @@ def _differences(name: str, ours: Any, theirs: Any) -> Iterator[tuple[str, Any, 
         yield name, ours, theirs
 
 
-def _comparable(spec: Spec, values: Settings) -> Iterator[tuple[str, Any, Any]]:
+def _comparable(spec: Spec, values: Settings) -> Iterator[Compared]:
     """Each param that has an effect, with our value and theirs."""
     for name, theirs in values.items():
         ours, switch = spec.params[name].value, spec.config.switches.get(name)
@@ -52,8 +70,9 @@ def disagreements(spec: Spec, config: Mapping[str, Any]) -> list[str]:
     found = []
     if foreign_type(spec, config):
         found.append(_notice("model_type", spec.model_type, config["model_type"]))
+    contexts = spec.values.get(CONTEXT_PARAM), reading.values.get(CONTEXT_PARAM)
     for compared in _comparable(spec, reading.values):
-        for name, ours, theirs in _differences(*compared):
+        for name, ours, theirs in _differences(*compared, contexts):
             owner, key = owner_of(reading.given, name.partition("[")[0])
             found.append(_notice(name, ours, theirs) + ("" if key in owner else ", by default"))
     if reading.unknown and spec.model_type:
@@ -61,4 +80,4 @@ def disagreements(spec: Spec, config: Mapping[str, Any]) -> list[str]:
             f"the spec does not read {', '.join(reading.unknown)} of the checkpoint's config; "
             "list a key that has no effect under `config: ignore`"
         )
-    return found
+    return list(dict.fromkeys(found))

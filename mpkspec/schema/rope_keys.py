@@ -1,0 +1,31 @@
+"""What comparing configs must know of `rope_parameters`. The rope op computes with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+ORIGINAL = "original_max_position_embeddings"
+DEFAULTS = {
+    "rope_type": "default",
+    "partial_rotary_factor": 1,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "mscale": 0,
+    "mscale_all_dim": 0,
+}
+ALL = (
+    *(*DEFAULTS, ORIGINAL, "rope_theta", "factor", "attention_factor"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+)
+
+
+def from_context(rope: Mapping[str, Any], context: Any) -> dict[str, Any]:
+    """The keys that matter, that `rope` leaves out, and that the trained context then decides."""
+    kind, original = rope.get("rope_type"), rope.get(ORIGINAL) or context
+    found = {ORIGINAL: context} if kind in ("llama3", "yarn", "longrope") else {}
+    if kind == "yarn" or (kind == "longrope" and rope.get("attention_factor") is None):
+        try:
+            found["factor"] = context / original
+        except (TypeError, ArithmeticError):
+            found["factor"] = None
+    return {key: value for key, value in found.items() if rope.get(key) is None}
