@@ -268,3 +268,41 @@ def test_only_a_wrapper_s_text_config_is_read(imported):
     _, errors, path = imported(wrapper | {"text_config": {"num_hidden_layers": 2}})
     assert load_family(path).values["num_hidden_layers"] == 2 and "head_dim is outside" in errors
     assert "text_config = 3" in imported(wrapper | {"text_config": 3})[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("extends: qwen2\nparams: {attention_bias: false}", "attention_bias", True),
+        ("extends: gemma2\nparams: {hidden_act: silu}", "hidden_act", "relu"),
+        (
+            "extends: gpt2\nparams: {summary_gain: 1}\nfunctions: {act(t): t * summary_gain}",
+            "summary_gain",
+            3,
+        ),
+    ],
+)
+def test_ignore_lapses_when_a_later_file_gives_the_param(imported, spec_file, text, key, value):
+    path = imported(SMALL | {key: value}, "--family", spec_file(text, "mine.yaml"))[2]
+    assert load_family(path).values[key] == value
+
+
+def test_an_inherited_param_that_no_step_reads(imported, spec_file, cli):
+    attend = "{a: {op: attention, q: q, k: k, v: v, head_dim: head_dim}}"
+    family = spec_file(f"extends: mistral\nblocks: {{attend: [{attend}]}}", "mine.yaml")
+    config = SMALL | {"model_type": "mistral", "sliding_window": 11}
+    status, errors, _ = imported(config, "--family", family)
+    assert status == 2 and "sliding_window = 11, which the family mine does not read" in errors
+    assert "does not read sliding_window" in disagreements(load_family(family), config)[-1]
+    assert imported(config | {"sliding_window": None}, "--family", family)[0] == 0
+    status, _, path = imported(config, "--family", family, "--ignore", "sliding_window")
+    assert status == 0 and disagreements(load_family(path), config) == []
+    assert "`sliding_window` has no effect" in cli("check", path, "--set", "sliding_window=11")[2]
+
+
+@pytest.mark.parametrize(
+    "key", ["output_multiplier", "_remove_final_layer_norm", "rope_version", "distance_penalty"]
+)
+def test_a_key_that_only_looks_like_bookkeeping(imported, key):
+    status, errors, _ = imported(SMALL | {key: 2, "output_attentions": True})
+    assert status == 2 and f"has {key} = 2, which" in errors

@@ -6,18 +6,27 @@ NESTED = "text_config"  # holds the text model of a multimodal checkpoint
 FROM_WRAPPER = ("tie_word_embeddings", "quantization_config", "architectures")
 
 # Patterns of keys that leave a causal language model's logits as they are.
+# They are narrow, since `output_multiplier` and `_remove_final_layer_norm` are not such keys.
 BOOKKEEPING = (
     # Where the file came from, and how to load it
-    *("_*", "*_version", "model_type", "architectures", "auto_map", "name_or_path", "unsloth_*"),
+    *("transformers_version", "model_type", "architectures", "auto_map", "unsloth_*"),
+    *("name_or_path", "_name_or_path", "_commit_hash", "_from_model_config"),
     *("dtype", "torch_dtype", "use_bfloat16", "torchscript", "transformers.js_config"),
-    *("*_implementation", "use_cache", "chunk_size_feed_forward", "is_decoder"),
-    *("output_*", "return_dict*", "tokenizer_class", "*_token_id", "*_token_ids"),
+    *("attn_implementation", "_attn_implementation*", "_flash_attn_2_enabled"),
+    *("experts_implementation", "_experts_implementation*", "cache_implementation"),
+    *("use_cache", "chunk_size_feed_forward", "is_decoder"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "output_past"),
+    *("output_scores", "output_logits", "return_dict", "return_dict_in_generate"),
+    *("tokenizer_class", "*_token_id", "*_token_ids"),
     # Training and other tasks
-    *("*dropout*", "*_pdrop", "initializer_range", "gradient_checkpointing", "tf_legacy_loss"),
+    *("*dropout", "*dropout_p", "*dropout_prob", "*dropout_rate", "*_pdrop"),
+    *("initializer_range", "gradient_checkpointing", "tf_legacy_loss"),
     *("router_aux_loss_coef", "router_jitter_noise", "loss_type", "finetuning_task"),
-    *("id2label", "label2id", "num_labels", "problem_type", "task_specific_params", "prefix"),
+    *("id2label", "label2id", "num_labels", "_num_labels", "problem_type"),
+    *("task_specific_params", "prefix"),
     # Sampling, which older versions saved here
-    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "*_penalty", "early_stopping"),
+    *("do_sample", "temperature", "top_k", "top_p", "typical_p", "early_stopping"),
+    *("*repetition_penalty", "*length_penalty", "diversity_penalty"),
     *("max_length", "min_length", "num_beams", "num_beam_groups", "num_return_sequences"),
     *("*no_repeat_ngram_size", "*suppress_tokens", "bad_words_ids", "remove_invalid_values"),
 )

@@ -46,9 +46,10 @@ def _differences(
 
 def _comparable(spec: Spec, values: Settings) -> Iterator[Compared]:
     """Each param that has an effect, with our value and theirs."""
+    idle = spec.idle_params(spec.defaults)
     for name, theirs in values.items():
         ours, switch = spec.params[name].value, spec.config.switches.get(name)
-        if name == CONTEXT_PARAM or is_ignored(spec, name):
+        if name == CONTEXT_PARAM or name in idle or is_ignored(spec, name):
             continue
         if switch and not (spec.values.get(switch) and values.get(switch)):
             continue

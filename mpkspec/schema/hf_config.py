@@ -22,7 +22,7 @@ Settings = dict[str, Any]
 class Reading:
     given: Settings  # the params that the config sets
     values: Settings  # all params, with the family's defaults for the rest
-    unknown: Settings  # keys that no rule accounts for, and that are not null
+    unknown: Settings  # keys that no rule accounts for or no step reads, and that are not null
     notices: list[str]
 
 
@@ -76,7 +76,7 @@ def owner_of(settings: Settings, dotted: str) -> tuple[Settings, str]:
 
 
 def is_ignored(spec: Spec, key: str) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in spec.config.ignore)
+    return key not in spec.claimed and any(fnmatchcase(key, p) for p in spec.config.ignore)
 
 
 def _merged(old: Any, new: Any) -> Any:
@@ -120,7 +120,7 @@ def _in_spec_terms(spec: Spec, config: Settings, notices: list[str]) -> Settings
     """Without ignored keys, and with old spellings of keys and values replaced."""
     rules = spec.config
     settings = {key: _cleaned(v) for key, v in config.items() if not is_ignored(spec, key)}
-    for dotted in rules.ignore:
+    for dotted in set(rules.ignore) - spec.claimed:
         owner, key = owner_of(settings, dotted)
         owner.pop(key, None)
     whole = {name for name in rules.replace if settings.get(name)}
@@ -251,4 +251,9 @@ def read_config(spec: Spec, config: Mapping[str, Any], defaults: Mapping[str, No
         if key not in ours:
             owner.pop(key, None)
     unknown = {k: v for k, v in settings.items() if v is not None and not is_known(spec, k)}
+    for name in sorted(spec.idle_params(defaults) & given.keys()):
+        is_pinned = not isinstance(spec.config.require.get(name, []), list)
+        del given[name]
+        if settings[name] is not None and not is_pinned and not is_ignored(spec, name):
+            unknown[name] = settings[name]
     return Reading(given, values_with(spec, defaults, given), unknown, notices)

@@ -1,8 +1,10 @@
 """Loads a spec: follows `extends`, merges the files, and applies overrides."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,13 @@ from mpkspec.schema.overrides import ParamMerger, override_texts
 from mpkspec.schema.params import Param, resolve_params
 from mpkspec.schema.source import Source, Span
 from mpkspec.schema.steps import Steps, Unreadable, every_step, parse_steps
-from mpkspec.schema.uses import Uses, check_used, function_name
+from mpkspec.schema.uses import Uses, check_used, function_name, live_names, with_inputs
 from mpkspec.schema.validation import describe, validate
 from mpkspec.schema.yaml_tree import BROKEN, Node, parse_yaml
 
 CONTEXT_PARAM = "max_position_embeddings"
+
+log = logging.getLogger("mpkspec")
 
 # A name, a file, text that is in no file, or a whole chain as a trace keeps it.
 Reference = str | Path | Source | tuple[Source, ...]
@@ -47,6 +51,13 @@ class Spec:
     ties: tuple[Node, ...]
     config: ConfigRules
     weights: WeightRules
+    read: frozenset[str]  # the names that the steps read
+    claimed: frozenset[str]  # config keys that an earlier file's `ignore` no longer covers
+
+    def idle_params(self, defaults: Mapping[str, Node]) -> set[str]:
+        """Those that no step reads, even through a computed default here or in `defaults`."""
+        nodes = {name: param.node for name, param in self.params.items()}
+        return nodes.keys() - with_inputs({CONTEXT_PARAM, *self.read}, nodes, defaults)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -212,6 +223,28 @@ def _config_rules(chain: list[Node], report: Report) -> ConfigRules:
     return ConfigRules(**_merge_rules(chain, "config") | {"require": required})
 
 
+def _overridden(overrides: Sequence[str]) -> list[str]:
+    return [re.split("[.=]", text)[0].strip() for text in overrides]
+
+
+def _claimed(chain: list[Node], overrides: Sequence[str]) -> frozenset[str]:
+    """`ignore` lapses for a key when a later file gives a param, alias or requirement for it."""
+    keys: set[str] = set()
+    for root in reversed(chain):
+        rules = {name: rule.plain() for name, rule in root.entries("config").items()}
+        keys.update(root.entries("params"), rules.get("aliases", ()), rules.get("require", ()))
+        keys = {k for k in keys if not any(fnmatchcase(k, p) for p in rules.get("ignore", ()))}
+    return frozenset(keys.union(_overridden(overrides)))
+
+
+def _warn_of_idle_params(spec: Spec, root: Node) -> None:
+    """Of the inherited params that the user's own file, or an override, gives a value."""
+    own = [*(root.entries("params") if root.get("extends") else ()), *_overridden(spec.overrides)]
+    for name in sorted(spec.idle_params(spec.defaults).intersection(own)):
+        if (param := spec.params[name]).value is not None:
+            log.warning("%s: `%s` has no effect, since no step reads it", param.node.span, name)
+
+
 def _last_given(chain: list[Node], key: str) -> Node | None:
     return next((node for root in chain if (node := root.get(key))), None)
 
@@ -272,7 +305,7 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
     params = resolve_params(merged.nodes, sources, report)
     _check_context(params, report)
     model_type = _last_given(chain, "model_type")
-    return Spec(
+    spec = Spec(
         name=Path(chain[0].span.source.name).stem,
         sources=sources,
         overrides=texts,
@@ -290,4 +323,9 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
         ties=tuple(tie for root in reversed(chain) if (tie := root.entries("weights").get("tie"))),
         config=_config_rules(chain, report) if shapes_valid else ConfigRules(),
         weights=WeightRules(**_merge_rules(chain, "weights") if shapes_valid else {}),
+        read=live_names(chain),
+        claimed=_claimed(chain, texts) if shapes_valid else frozenset(),
     )
+    if not report and not isinstance(reference, tuple):
+        _warn_of_idle_params(spec, chain[0])
+    return spec

@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from mpkspec.errors import InputError
@@ -84,11 +85,18 @@ def _refuse_unknown(family: Spec, unknown: Settings, origin: str) -> None:
     """A key that is false switches off something that the family does not do anyway."""
     if keys := [key for key, value in unknown.items() if value is not False]:
         shown = ", ".join(f"{key} = {describe(unknown[key])}" for key in keys)
+        verb = "read in any step" if family.params.keys() & keys else "know"
         raise InputError(
-            f"{origin} has {shown}, which the family {family.name} does not know\n"
+            f"{origin} has {shown}, which the family {family.name} does not {verb}\n"
             "  For a key that has no effect, use `mpkspec import --ignore KEY`\n"
             f"  For one that has, {GUIDE} shows how to extend the family"
         )
+
+
+def _ignoring(family: Spec, patterns: Sequence[str]) -> Spec:
+    rules = family.config.model_copy(update={"ignore": [*family.config.ignore, *patterns]})
+    claimed = (key for key in family.claimed if not any(fnmatchcase(key, p) for p in patterns))
+    return replace(family, config=rules, claimed=frozenset(claimed))
 
 
 def spec_text(
@@ -99,8 +107,7 @@ def spec_text(
     ignore: Sequence[str] = (),
 ) -> SpecText:
     """`origin` names the config. `header` has `extends`, `checkpoint` and `revision`."""
-    rules = family.config.model_copy(update={"ignore": [*family.config.ignore, *ignore]})
-    family = replace(family, config=rules)
+    family = _ignoring(family, ignore)
     reading = read_config(family, config, {name: p.node for name, p in family.params.items()})
     _refuse_unknown(family, reading.unknown, origin)
     notices = list(reading.notices)

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from mpkspec.errors import suggest
@@ -25,13 +25,22 @@ class Uses:
         self.blocks: set[str] = set()
         for root in chain:
             for param in root.entries("params").values():
-                self._expression(default_of(param))
+                self.add_default(param)
             for signature, body in root.entries("functions").items():
-                self._expression(body, re.findall(r"\w+", signature.partition("(")[2]))
-            if tie := root.entries("weights").get("tie"):
-                self._expression(tie.get("if"))
+                self.add_function(signature, body)
+            self.add_tie(root)
             for steps in (root.get("model"), *root.entries("blocks").values()):
-                self._steps(steps)
+                self.add_steps(steps)
+
+    def add_default(self, param: Node) -> None:
+        self._expression(default_of(param))
+
+    def add_function(self, signature: str, body: Node) -> None:
+        self._expression(body, re.findall(r"\w+", signature.partition("(")[2]))
+
+    def add_tie(self, root: Node) -> None:
+        if tie := root.entries("weights").get("tie"):
+            self._expression(tie.get("if"))
 
     def _unreadable(self, node: Node) -> None:
         """Any word of a faulty part may be a use, and one mistake should give one error."""
@@ -62,7 +71,7 @@ class Uses:
     def _name(self, node: Node) -> None:
         self.names.update(re.findall(r"\$(\w+)", str(node.plain())))
 
-    def _steps(self, node: Node | None) -> None:
+    def add_steps(self, node: Node | None) -> None:
         if node is None:
             return
         for step in node.value if isinstance(node.value, list) else [replace(node, value=BROKEN)]:
@@ -74,7 +83,7 @@ class Uses:
 
     def _entry(self, key: str, node: Node) -> None:
         if key in ("steps", "else"):
-            self._steps(node)
+            self.add_steps(node)
         elif key == "use":
             self.blocks.add(str(node.plain()))
         elif key == "prefix":
@@ -84,7 +93,7 @@ class Uses:
                 if setting in ("op", "weight", "name", "sinks", "prefix"):
                     self._name(item)
                 else:
-                    (self._steps if setting == "steps" else self._expression)(item)
+                    (self.add_steps if setting == "steps" else self._expression)(item)
         else:
             self._expression(node)
 
@@ -99,3 +108,33 @@ def check_used(chain: Sequence[Node], kind: str, used: Collection[str], report: 
                 message = f"nothing uses the {kind} `{name}`, and it replaces none"
                 report.error("unused", node.key_span, message, suggest(name, inherited, f"{kind}s"))
         inherited.update(own)
+
+
+def live_names(chain: Sequence[Node]) -> frozenset[str]:
+    """The names that the model reads, through the blocks and functions that it ends up with."""
+    blocks: dict[str, Node] = {}
+    functions: dict[str, tuple[str, Node]] = {}
+    uses = Uses(())
+    for root in reversed(chain):
+        blocks |= root.entries("blocks")
+        functions |= {function_name(k): (k, v) for k, v in root.entries("functions").items()}
+        uses.add_tie(root)
+    uses.add_steps(next((model for root in chain if (model := root.get("model"))), None))
+    while uses.blocks & blocks.keys() or uses.functions & functions.keys():
+        for name in uses.blocks & blocks.keys():
+            uses.add_steps(blocks.pop(name))
+        for name in uses.functions & functions.keys():
+            uses.add_function(*functions.pop(name))
+    return frozenset(uses.names)
+
+
+def with_inputs(names: Iterable[str], *params: Mapping[str, Node]) -> set[str]:
+    """`names`, and all that their defaults are computed from in any of `params`."""
+    uses, done = Uses(()), set[str]()
+    uses.names.update(names)
+    while fresh := uses.names - done:
+        done |= fresh
+        for nodes in params:
+            for name in fresh & nodes.keys():
+                uses.add_default(nodes[name])
+    return done

@@ -30,6 +30,7 @@ config:
     rope_parameters.sliding_attention.rope_type: [default, linear, llama3, yarn, longrope]
     rope_parameters.full_attention.partial_rotary_factor: 1
     rope_parameters.sliding_attention.partial_rotary_factor: 1
+  ignore: [_sliding_window_pattern]  # a copy, which transformers does not read
 functions:
   slides_by_default(i): (i + 1) % sliding_window_pattern != 0
   frequencies(i): rope_parameters['sliding_attention' if slides(i) else 'full_attention']
