@@ -306,3 +306,16 @@ def test_an_inherited_param_that_no_step_reads(imported, spec_file, cli):
 def test_a_key_that_only_looks_like_bookkeeping(imported, key):
     status, errors, _ = imported(SMALL | {key: 2, "output_attentions": True})
     assert status == 2 and f"has {key} = 2, which" in errors
+
+
+@pytest.mark.parametrize(
+    "key", ["sliding_window", "rope_theta", "sliding_*", "rope_scaling.factor", "is_causal"]
+)
+def test_a_key_that_has_an_effect_cannot_be_waived(imported, key):
+    status, errors, _ = imported(SMALL | {"model_type": "gemma2"}, "--ignore", key)
+    assert status == 2 and f"`--ignore {key}` would drop" in errors
+
+
+def test_an_unknown_part_of_a_param_can_be_waived(imported):
+    config = SMALL | {"rope_scaling": {"type": "linear", "factor": 2, "finetuned": True}}
+    assert imported(config, "--ignore", "rope_scaling.finetuned")[0] == 0

@@ -9,9 +9,18 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from mpkspec.errors import InputError
+from mpkspec.schema import config_keys, rope_keys
 from mpkspec.schema.document import FORMAT_VERSION
 from mpkspec.schema.families import GUIDE
-from mpkspec.schema.hf_config import Reading, Settings, foreign_type, read_config, values_with
+from mpkspec.schema.hf_config import (
+    Reading,
+    Settings,
+    foreign_type,
+    is_ignored,
+    owner_of,
+    read_config,
+    values_with,
+)
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
 
@@ -93,7 +102,37 @@ def _refuse_unknown(family: Spec, unknown: Settings, origin: str) -> None:
         )
 
 
+def _keys_in_use(family: Spec) -> Iterator[str]:
+    """Config keys, some of them dotted, that set a param which a step reads or that are checked."""
+    rules, idle = family.config, family.idle_params({})
+    yield from (*rules.require, *config_keys.REQUIRED, "quantization_config")
+    if rules.wrappers:
+        yield config_keys.NESTED
+    for key, target in ({name: name for name in family.params} | rules.aliases).items():
+        if target.partition(".")[0] not in idle:
+            owner, part = owner_of(family.values, target)
+            yield from _with_parts(key, owner.get(part))
+
+
+def _with_parts(key: str, value: Any) -> Iterator[str]:
+    yield key
+    if isinstance(value, dict):
+        for part in (*value, *((*rope_keys.ALL, "type") if "rope_theta" in value else ())):
+            yield from _with_parts(f"{key}.{part}", value.get(part))
+
+
 def _ignoring(family: Spec, patterns: Sequence[str]) -> Spec:
+    """Refuses to ignore a key that is known to have an effect."""
+    idle = family.idle_params({})
+    in_use = [
+        key for key in _keys_in_use(family) if key not in idle and not is_ignored(family, key)
+    ]
+    for pattern in patterns:
+        if key := next((key for key in in_use if fnmatchcase(key, pattern)), None):
+            raise InputError(
+                f"`--ignore {pattern}` would drop {key}, which has an effect in {family.name}\n"
+                "  To compute something else, import without it and edit the spec"
+            )
     rules = family.config.model_copy(update={"ignore": [*family.config.ignore, *patterns]})
     claimed = (key for key in family.claimed if not any(fnmatchcase(key, p) for p in patterns))
     return replace(family, config=rules, claimed=frozenset(claimed))
