@@ -319,3 +319,23 @@ def test_a_key_that_has_an_effect_cannot_be_waived(imported, key):
 def test_an_unknown_part_of_a_param_can_be_waived(imported):
     config = SMALL | {"rope_scaling": {"type": "linear", "factor": 2, "finetuned": True}}
     assert imported(config, "--ignore", "rope_scaling.finetuned")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("rope", "words"),
+    [
+        ({"rope_theta": 50}, "rope_parameters.rope_theta = 50"),
+        ({"full_attention": {"rope_type": "yarn", "truncate": False}}, "truncate = false"),
+    ],
+)
+def test_gemma3_ropes_that_transformers_does_not_read(imported, rope, words):
+    status, errors, _ = imported(SMALL | {"model_type": "gemma3_text", "rope_parameters": rope})
+    assert status == 2 and words in errors
+
+
+def test_rare_spellings_of_a_rope(imported):
+    linear = {"model_type": "gemma3_text", "rope_scaling": {"type": "linear", "factor": 8}}
+    rope = load_family(imported(SMALL | linear)[2]).values["rope_parameters"]
+    assert rope["full_attention"]["rope_type"] == "linear"
+    yarn = {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": None}}
+    assert load_family(imported(SMALL | yarn)[2]).values["rope_parameters"]["truncate"] is False

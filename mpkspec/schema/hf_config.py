@@ -123,6 +123,12 @@ def _in_spec_terms(spec: Spec, config: Settings, notices: list[str]) -> Settings
     for dotted in set(rules.ignore) - spec.claimed:
         owner, key = owner_of(settings, dotted)
         owner.pop(key, None)
+    for key, value in settings.items():  # transformers takes this null for false
+        is_yarn = isinstance(value, dict) and "yarn" in (value.get("rope_type"), value.get("type"))
+        if is_yarn and "truncate" in config[key]:
+            value.setdefault("truncate", False)
+    as_written = {key: only for key, only in rules.require.items() if key in rules.aliases}
+    _refuse_unsupported(spec, config, settings, as_written)
     whole = {name for name in rules.replace if settings.get(name)}
     for source, target in rules.aliases.items():
         if _move(settings, source, target, notices) is not None:
@@ -211,6 +217,13 @@ def _unsupported(spec: Spec, settings: Settings, required: Settings) -> Iterator
             yield f"the checkpoint's config has {found}, but {spec.name} supports only {only}"
 
 
+def _refuse_unsupported(
+    spec: Spec, config: Mapping[str, Any], settings: Settings, required: Settings
+) -> None:
+    if causes := list(_unsupported(spec, settings, required)):
+        raise InputError(foreign_type(spec, config) + "; ".join(causes))
+
+
 def _refuse_other_kinds(settings: Settings) -> None:
     if quantised := settings.pop("quantization_config", None):
         method = quantised.get("quant_method") if isinstance(quantised, dict) else quantised
@@ -244,8 +257,7 @@ def read_config(spec: Spec, config: Mapping[str, Any], defaults: Mapping[str, No
     for name in set(_without_effect(spec, given, values_with(spec, defaults, given))):
         del given[name], settings[name]
     generic = {key: only for key, only in config_keys.REQUIRED.items() if key not in spec.params}
-    if causes := list(_unsupported(spec, settings, generic | spec.config.require)):
-        raise InputError(foreign_type(spec, config) + "; ".join(causes))
+    _refuse_unsupported(spec, config, settings, generic | spec.config.require)
     for dotted in spec.config.require:  # a part that the family lacks has been checked, and is done
         (owner, key), (ours, _) = owner_of(given, dotted), owner_of(spec.values, dotted)
         if key not in ours:

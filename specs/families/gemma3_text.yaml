@@ -25,7 +25,10 @@ config:
     rope_parameters.sliding_attention.type: rope_parameters.sliding_attention.rope_type
   require:
     attn_logit_softcapping: null
-    rope_parameters.rope_type: null
+    rope_parameters.rope_type: null  # these two do not say which layers they are for
+    rope_parameters.rope_theta: null
+    rope_parameters.full_attention.truncate: true  # transformers does not read these two
+    rope_parameters.sliding_attention.truncate: true
     rope_parameters.full_attention.rope_type: [default, linear, llama3, yarn, longrope]
     rope_parameters.sliding_attention.rope_type: [default, linear, llama3, yarn, longrope]
     rope_parameters.full_attention.partial_rotary_factor: 1
