@@ -34,14 +34,14 @@ MISTAKES = [
     ("params: {}", "params: {}", "no steps", "`model:`"),
     ("extends: llama\nblocks: {mpl: []}", "mpl", "nothing uses", "attention"),
     ("extends: llama\nweights: {tie: {lm_hed: lm_head}}", "lm_hed", "no step uses", "`lm_head`"),
-    (llama("hiden_size: 64"), "hiden_size", "no param", "`hidden_size`"),
+    (llama("hiden_size: 64"), "hiden_size", "overrides none", "`hidden_size`"),
     (llama("rope_theta: 5"), "rope_theta", "no param", "`rope_parameters: {rope_theta: ...}`"),
     ("extends: llama\nrope_theta: 5", "rope_theta", "unknown key", "{rope_theta: ...}` under"),
     (llama("rope_scaling: {factor: 8}"), "rope_scaling", "no param", "`rope_parameters: ...`"),
     (llama("rope_parameters: {type: llama3}"), "type", "no param", "{rope_type: ...}"),
     (llama("rope_parameters: {factor: 8}"), "{factor: 8}", "does not read factor", ""),
     *[
-        (llama(f"{name}: 1"), name, "no param", "")
+        (llama(f"{name}: 1"), name, "nothing uses the param", "")
         for name in ("activation", "rope", "act", "mlp", "lm_head", "t", "silu", "llama")
     ],
     ("extends: llama\nfunctions: {activ(t): gelu(t)}", "activ(t)", "nothing uses", "`act`"),

@@ -138,7 +138,9 @@ def test_phi3_s_oldest_name_for_longrope(imported):
         ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "beta": 1}}, "`beta`"),
-        ({"rope_scaling": "linear", "rope_theta": 5}, "rope_parameters"),
+        ({"rope_scaling": "linear", "rope_theta": 5}, 'rope_scaling = "linear"'),
+        ({"rope_scaling": "yarn"}, 'rope_scaling = "yarn"'),
+        ({"model_type": "gemma2", "hidden_activation": None}, "`hidden_activation` is null"),
         ({"attention_chunk_size": 8}, "attention_chunk_size = 8"),
         ({"hidden_act": "xielu"}, "xielu"),
         ({"hidden_act": "silu\nmodel: []"}, "no activation"),
@@ -339,3 +341,11 @@ def test_rare_spellings_of_a_rope(imported):
     assert rope["full_attention"]["rope_type"] == "linear"
     yarn = {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": None}}
     assert load_family(imported(SMALL | yarn)[2]).values["rope_parameters"]["truncate"] is False
+
+
+@pytest.mark.parametrize("name", ["small.json", "config.json"])
+def test_a_json_file_is_a_config_or_a_spec_by_what_it_holds(cli, spec_file, name):
+    spec = {"extends": "llama", "model_type": "llama", "params": {"num_hidden_layers": 1}}
+    for data in (SMALL, spec):
+        status, output, _ = cli("check", spec_file(json.dumps(data), name))
+        assert status == 0 and "464,531,456" in output

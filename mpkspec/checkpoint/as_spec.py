@@ -98,12 +98,25 @@ def _names_a_hub_model(reference: str | Path) -> bool:
     return not reference.endswith(_FILE_SUFFIXES) and not any(holds(f.exists) for f in files)
 
 
+def _is_config_file(path: Path) -> bool:
+    """JSON with a `model_type`, or named as a config is, and without the sections of a spec."""
+    if path.suffix != ".json" or not holds(path.is_file):
+        return path.name == CONFIG
+    try:
+        data = read_json_object(path)
+    except InputError:
+        return path.name == CONFIG
+    if data.keys() & {"extends", "params", "blocks"} or isinstance(data.get("model"), list):
+        return False
+    return path.name == CONFIG or "model_type" in data
+
+
 def resolve_spec(reference: str | Path) -> Reference:
     """What SPEC stands for: a checkpoint is imported, and anything else is left for `load_spec`."""
     path = expand_home(reference)
     if str(reference) and holds(path.is_dir) and Folder(path).find(CONFIG):
         # Its lack of weights is an error when they are needed, and not a reason for random ones.
         return as_spec(replace(find_config(path), checkpoint=path))
-    if path.name == CONFIG:
+    if _is_config_file(path):
         return as_spec(find_config(path))
     return as_spec(find_config(reference)) if _names_a_hub_model(reference) else reference

@@ -25,14 +25,17 @@ def blame(
 
     spans = {name: param.node.span for name, param in params.items()}
     nearer = [name for name in spans if distance(spans[name]) < distance(diagnostic.span)]
-    if not nearer or diagnostic.code not in _CAUSED_BY_VALUES:
+    is_call = diagnostic.code == "call"  # a mistake in the call itself, unless it was given null
+    if is_call:
+        nearer = [name for name in nearer if params[name].value is None]
+    if not nearer or not (is_call or diagnostic.code in _CAUSED_BY_VALUES):
         return diagnostic
     first, *others = sorted(nearer, key=lambda name: distance(spans[name]))
     settings = {name: f"`{name}` is {describe(params[name].value)}" for name in nearer}
     return replace(
         diagnostic,
         span=spans[first],
-        message=f"{settings[first]}, so {diagnostic.message}",
+        message=f"{settings[first]}, {'but' if is_call else 'so'} {diagnostic.message}",
         notes=(
             (diagnostic.span, "it is used here"),
             *((spans[name], settings[name]) for name in others),

@@ -130,7 +130,12 @@ def _in_spec_terms(spec: Spec, config: Settings, notices: list[str]) -> Settings
     as_written = {key: only for key, only in rules.require.items() if key in rules.aliases}
     _refuse_unsupported(spec, config, settings, as_written)
     whole = {name for name in rules.replace if settings.get(name)}
+    values = spec.values
     for source, target in rules.aliases.items():
+        (owner, key), (ours, part) = owner_of(settings, source), owner_of(values, target)
+        if isinstance(ours.get(part), dict) and not isinstance(owner.get(key), dict | None):
+            found = f"{source} = {describe(owner[key])}"
+            raise InputError(f"the checkpoint's config has {found}, which must be a mapping")
         if _move(settings, source, target, notices) is not None:
             whole.add(target)
     for name, start in rules.replace.items():

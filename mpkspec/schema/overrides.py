@@ -93,7 +93,7 @@ class ParamMerger:
                 check_name(name, node.key_span, "param")
                 # Overriding a param that does not exist would otherwise do nothing, silently.
                 if root.get("extends") and name not in inherited and name not in self.read:
-                    raise self._unknown(name, node.key_span, inherited)
+                    raise self._unused(name, node.key_span, inherited)
                 self._set(name, node)
         for key, node in root.value.items():
             if home := key if key in self.nodes else self._home(key, self.nodes):
@@ -149,6 +149,12 @@ class ParamMerger:
         """The dotted name of what `name` stands for in a config.json or inside a param."""
         inside = (f"{owner}.{name}" for owner, node in known.items() if node.get(name))
         return self.aliases.get(name) or next(inside, None)
+
+    def _unused(self, name: str, span: Span, known: Mapping[str, Node]) -> SpecError:
+        if self._home(name, known):
+            return self._unknown(name, span, known)
+        message = f"nothing uses the param `{name}`, and it overrides none"
+        return spec_error("unknown-param", span, message, suggest(name, known, "params"))
 
     def _unknown(self, name: str, span: Span, known: Mapping[str, Node]) -> SpecError:
         home = self._home(name, known)
