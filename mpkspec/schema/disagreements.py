@@ -15,7 +15,6 @@ from mpkspec.schema.hf_config import (
 from mpkspec.schema.spec import CONTEXT_PARAM, Spec
 from mpkspec.schema.validation import describe
 
-
 Compared = tuple[str, Any, Any]  # a name, our value and theirs
 
 
