@@ -12,8 +12,8 @@ import numpy as np
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.sampling import Sampling
 from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.executor import Request
 from mpkspec.runtime.model import load_lowered
+from mpkspec.runtime.request import Request
 from mpkspec.tools import bench
 
 NEW_TOKENS = 128

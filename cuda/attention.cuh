@@ -1,69 +1,12 @@
 // Causal attention on tensor cores, with fused q, k and v expressions. A unit is one query head of every row, or
 // else, over a long context, a bundle of one row's heads against a part of the cache that they share.
+// In a batch, lanes take each row's bundles in turn.
 //
 // Earlier steps' keys and values arrive through the ring. This step's never leave the SM on their way
 // to the scores: each task works them out itself, and the first head of a group appends them to the cache.
 #pragma once
+#include "softmax.cuh"
 #include "span.cuh"
-
-// One warp's running softmax over the slabs that it is dealt. The QUERIES, rows or heads, are mma's columns.
-template <int DIMS, int WINDOW, int QUERIES>
-struct Softmax {
-  static constexpr int STEPS = DIMS / 16, COLUMNS = QUERIES > 1 ? 2 : 1;  // queries that a lane follows
-  u32 query[STEPS][2];
-  float top[COLUMNS], total[COLUMNS];  // the largest score, and this lane's share of the weights' sum
-  float sums[STEPS][4];                // [dim, query]
-
-  INLINE void begin(const bf16 (*queries)[DIMS + 8]) {
-    const u32* pairs = reinterpret_cast<const u32*>(queries[lane_id() / 4 % QUERIES]) + lane_id() % 4;
-#pragma unroll
-    for (int s = 0; s < STEPS; s++) {
-      query[s][0] = pairs[s * 8], query[s][1] = pairs[s * 8 + 4];
-      sums[s][0] = sums[s][1] = sums[s][2] = sums[s][3] = 0.0f;
-    }
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c++) top[c] = minus_infinity(), total[c] = 0.0f;
-  }
-
-  // The slab holds `tokens` tokens. When `causal`, row r sees those up to r. Slots past them hold anything.
-  // Its first token is `age` older than row 0, and `rate` turns a product into a power of two's exponent.
-  template <class Rate>
-  INLINE void fold(const uint4* slab, int tokens, bool causal, int age, Rate rate) {
-    const int lane = lane_id(), pair = lane % 4 * 2;
-    float even[4] = {}, odd[4] = {};
-#pragma unroll
-    for (int s = 0; s < STEPS; s++) mma(s % 2 ? odd : even, slab[s * 32 + lane], query[s][0], query[s][1]);
-
-    float weights[4] = {}, rescale[COLUMNS];
-#pragma unroll
-    for (int c = 0; c < COLUMNS; c++) {
-      const int row = ROWS > 1 ? pair + c : 0, visible = causal ? min(tokens, row + 1) : tokens;
-      auto sees = [&](int token) { return token < visible && (!WINDOW || age + row - token < WINDOW); };
-      const float low = sees(lane / 4) ? rate(even[c] + odd[c]) : minus_infinity();
-      const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
-      float best = fmaxf(top[c], fmaxf(low, high));
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
-      const float base = WINDOW && best == minus_infinity() ? 0.0f : best;  // a window may hide a whole slab
-      weights[c] = fast_exp2(low - base), weights[c + 2] = fast_exp2(high - base);
-      rescale[c] = fast_exp2(top[c] - base);
-      top[c] = best, total[c] = total[c] * rescale[c] + weights[c] + weights[c + 2];
-    }
-
-    const u32 low = transpose_8x8(pack_bf16(weights[0], weights[1])), high = transpose_8x8(pack_bf16(weights[2], weights[3]));
-    // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
-    auto mask = [&](int token) { return (token < tokens ? 0xFFFFu : 0u) | (token + 1 < tokens ? 0xFFFF0000u : 0u); };
-    const u32 low_mask = mask(pair), high_mask = mask(pair + 8);
-#pragma unroll
-    for (int s = 0; s < STEPS; s++) {
-      uint4 values = slab[(STEPS + s) * 32 + lane];
-      values.x &= low_mask, values.y &= low_mask, values.z &= high_mask, values.w &= high_mask;
-#pragma unroll
-      for (int c = 0; c < COLUMNS; c++) sums[s][c] *= rescale[c], sums[s][c + 2] *= rescale[c];
-      mma(sums[s], values, low, high);
-    }
-  }
-};
 
 struct AttentionSettings {
   u64 cache_bytes;  // from the start of a page
@@ -71,7 +14,15 @@ struct AttentionSettings {
   const float* sinks;
 };
 
+// The slab of the cache that holds a row's own token.
+INLINE bf16* slab_of_row(const Launch& launch, u64 cache_bytes, int dims, int row, int kv_head) {
+  const u32 position = position_of(row), slab = (kv_head * PAGE_TOKENS + position % PAGE_TOKENS) / SLAB_TOKENS;
+  char* page = launch.kv + page_table_of(launch, row)[position / PAGE_TOKENS] * PAGE_BYTES;
+  return reinterpret_cast<bf16*>(page + cache_bytes) + slab * 2 * SLAB_TOKENS * dims;
+}
+
 // Shape gives:
+//   heads, lanes     query heads; and in a batch, the units
 //   head_dim
 //   group            query heads to a KV head
 //   bundle, splits   heads in a unit, and parts of the context; both 1 unless split
@@ -84,9 +35,10 @@ template <class Shape>
 struct Attention {
   static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16), MERGE_DIMS = Shape::merge_dims;
   static constexpr int SLAB = 2 * SLAB_TOKENS * DIMS;  // elements
-  static constexpr int BUNDLE = Shape::bundle, SPLITS = Shape::splits, QUERIES = ROWS * BUNDLE;
+  static constexpr int BUNDLE = Shape::bundle, SPLITS = Shape::splits, OWN_ROWS = BATCHED ? 1 : ROWS;
+  static constexpr int QUERIES = OWN_ROWS * BUNDLE;
   using HeadSpan = Span<32, Shape::packet, Shape::packets>;
-  static_assert(QUERIES <= 8 && (ROWS == 1 || SPLITS * BUNDLE == 1));
+  static_assert(QUERIES <= 8 && (OWN_ROWS == 1 || SPLITS * BUNDLE == 1));
   static_assert(HeadSpan::COLUMNS >= DIMS && Shape::tile_slabs * SLAB * sizeof(bf16) <= TILE_BYTES);
 
   struct Scratch {
@@ -99,27 +51,20 @@ struct Attention {
   Worker& worker;
   Scratch& scratch;
   AttentionSettings settings;
+  int first_row;  // of its sequence
   Softmax<DIMS, Shape::window, QUERIES> softmax;
-
-  // The slab of the cache that this head must append `row` to, if any.
-  INLINE bf16* slab_to_append(int head, int row) const {
-    if (head % Shape::group || row >= worker.live_rows()) return nullptr;
-    const u32 position = control.sequence.position + row;
-    char* page = worker.launch.kv + worker.launch.page_table[position / PAGE_TOKENS] * PAGE_BYTES;
-    const int slab = (head / Shape::group * PAGE_TOKENS + position % PAGE_TOKENS) / SLAB_TOKENS;
-    return reinterpret_cast<bf16*>(page + settings.cache_bytes) + slab * SLAB;
-  }
 
   template <class Expression, class Index>
   INLINE void keep(int head, int row, Expression expression, Index index) {
-    bf16* cached = slab_to_append(head, row);
+    const bool appends = head % Shape::group == 0 && row < live_rows();
+    bf16* cached = appends ? slab_of_row(worker.launch, settings.cache_bytes, DIMS, row, head / Shape::group) : nullptr;
     const HeadSpan span{row, head / Shape::group * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
     const auto values = expression(span);
-    const u32 slot = (control.sequence.position + row) % SLAB_TOKENS;
+    const u32 slot = position_of(row) % SLAB_TOKENS;
 #pragma unroll
     for (int i = 0; i < HeadSpan::N; i++)
       if (int dim = span.offset(i); dim < DIMS) {
-        assign(scratch.fresh[index(row, dim)], span.masked(values, i));
+        assign(scratch.fresh[index(row - first_row, dim)], span.masked(values, i));
         if (cached) assign(cached[index(slot, dim)], span.masked(values, i));
       }
   }
@@ -128,15 +73,15 @@ struct Attention {
   template <class Query, class Key, class Value>
   INLINE void prepare(int head, int part, Query query, Key key, Value value) {
 #pragma unroll 1
-    for (int job = warp_id(); job < QUERIES + (part ? 0 : 2 * ROWS); job += WARPS) {
-      const int row = job % ROWS;
+    for (int job = warp_id(); job < QUERIES + (part ? 0 : 2 * OWN_ROWS); job += WARPS) {
+      const int row = first_row + job % OWN_ROWS;
       if (job < QUERIES) {
-        const HeadSpan span{row, (head + job / ROWS) * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
+        const HeadSpan span{row, (head + job / OWN_ROWS) * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
         const auto values = query(span);
 #pragma unroll
         for (int i = 0; i < HeadSpan::N; i++)
           if (span.offset(i) < DIMS) assign(scratch.queries[job][span.offset(i)], span.masked(values, i));
-      } else if (job < QUERIES + ROWS) {
+      } else if (job < QUERIES + OWN_ROWS) {
         keep(head, row, key, [](u32 token, u32 dim) { return key_index(token, dim); });
       } else {
         keep(head, row, value, [](u32 token, u32 dim) { return value_index(token, dim, DIMS); });
@@ -149,7 +94,7 @@ struct Attention {
   // Slabs are dealt to the warps in turn, the fresh one last.
   template <class Rate>
   INLINE void attend(int part, Rate rate) {
-    const int history = control.sequence.position;
+    const int history = position_of(first_row);
     const Slabs slabs(history, Shape::window, Shape::tile_slabs, part, SPLITS);
     const int last = slabs.last, end = part ? last : last + Shape::tile_slabs;
     auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
@@ -162,7 +107,7 @@ struct Attention {
       if (!fresh) slab = worker.take_tile() + (own - first) * (SLAB / 8);
       const int age = fresh ? 0 : history - own * SLAB_TOKENS;
       if (fresh ? warp_id() == last % WARPS : own < min(first + Shape::tile_slabs, last))
-        softmax.fold(slab, fresh ? worker.live_rows() : age, fresh, age, exponent);
+        softmax.fold(slab, fresh ? min(live_rows(), OWN_ROWS) : age, age, exponent);
       if (!fresh) worker.free_tile();
     }
   }
@@ -181,7 +126,8 @@ struct Attention {
     }
     if (Shape::has_sinks) total += fast_exp2(sink - best);
     if constexpr (SPLITS == 1) {
-      assign(output[query][unit * HEAD_DIM + start + dim], __fdividef(sum, total));
+      const int head = unit * BUNDLE + query / OWN_ROWS;
+      output.store(first_row + query % OWN_ROWS, head * HEAD_DIM + start + dim, __fdividef(sum, total));
     } else {
       float* part = output[0] + (unit * BUNDLE + query) * (HEAD_DIM + 1);
       part[start + dim] = is_empty ? 0.0f : __fdividef(sum, total);
@@ -194,9 +140,7 @@ struct Attention {
     const int lane = lane_id(), warp = warp_id(), pair = lane % 4 * 2;
 #pragma unroll
     for (int c = 0; c < softmax.COLUMNS; c++) {
-      float total = softmax.total[c];
-#pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+      const float total = softmax.whole_total(c);
       if (lane < 4 && pair + c < QUERIES) scratch.top[warp][pair + c] = softmax.top[c], scratch.total[warp][pair + c] = total;
     }
 #pragma unroll
@@ -221,14 +165,20 @@ template <class Shape, class Output, class Query, class Key, class Value, class 
 INLINE void attention(Worker& worker, AttentionSettings settings, Output output, Query query, Key key, Value value, Rate rate) {
   using A = Attention<Shape>;
   A self{worker, worker.scratch<typename A::Scratch>(), settings};
-#pragma unroll 1
-  for (int unit = worker.task().first, last = worker.task().last; unit < last; unit++) {
+  auto run = [&](int unit) INLINED {
     const int head = unit / A::SPLITS * A::BUNDLE, part = unit % A::SPLITS;
     const bool sinks = Shape::has_sinks && !part;
     const float first_sink = sinks ? settings.sinks[head] : minus_infinity();  // asked for before the wait
     self.prepare(head, part, query, key, value);
     self.attend(part, rate);
     self.merge(unit, output, [&](int own) INLINED { return A::BUNDLE > 1 && sinks ? settings.sinks[head + own] : first_sink; });
+  };
+  if constexpr (BATCHED) {
+    constexpr int BUNDLES = Shape::heads / A::BUNDLE;
+    worker.each_job(Shape::lanes, live_rows() * BUNDLES, [&](int job) INLINED { self.first_row = job / BUNDLES, run(job % BUNDLES); });
+  } else {
+#pragma unroll 1
+    for (int unit = worker.task().first, last = worker.task().last; unit < last; unit++) run(unit);
   }
   worker.publish();
 }

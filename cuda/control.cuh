@@ -7,8 +7,9 @@ struct Control {
   Mbarrier empty[RING_SLOTS];  // every worker warp is done with it
   Task task[2];                // the running task and the next
   Sequence sequence;           // this step's position and tokens
+  const u32* prompt;
   u32 steps_opened;            // steps whose `sequence` the workers have published
-  u32 steps_noted;             // steps whose `sequence` the loader has read
+  u32 steps_noted;             // steps whose `sequence` the loader has done with
   u32 stop;                    // the workers have left
 };
 
@@ -16,6 +17,16 @@ static_assert(sizeof(Control) <= CONTROL_BYTES);
 
 __shared__ Control control;
 extern __shared__ __align__(128) char tiles_and_scratch[];
+
+// ---- The step's rows: the next tokens of one sequence, or in a batch one token of each
+
+INLINE int live_rows() { return min(control.sequence.pending, ROWS); }
+INLINE u32 position_of(int row) { return BATCHED ? control.sequence.positions[row] : control.sequence.position + row; }
+INLINE u32 token_of(int row) { return WIDE ? control.prompt[position_of(row)] : control.sequence.token[row]; }
+
+INLINE const u32* page_table_of(const Launch& launch, int row) {
+  return launch.page_table + (BATCHED ? control.sequence.tables[row] : 0);
+}
 
 // A place in the ring of tiles. The parity flips on each lap.
 struct RingCursor {
@@ -36,12 +47,12 @@ struct Choices {
 
   // A bit for each of the rows that is the first to have its expert.
   INLINE u32 leads(int rows) const {
-    u32 bits = (1 << rows) - 1;
+    u32 bits = (1ull << rows) - 1;
 #pragma unroll 1
     for (int row = 1; ROWS > 1 && row < rows; row++)
 #pragma unroll 1
       for (int earlier = 0; earlier < row; earlier++)
-        if ((*this)[earlier] == (*this)[row]) bits &= ~(1 << row);
+        if ((*this)[earlier] == (*this)[row]) bits &= ~(1u << row);
     return bits;
   }
 };
@@ -59,6 +70,21 @@ struct Slabs {
       last = min(last, first + tiles * (part + 1) / splits * tile_slabs);
       first += tiles * part / splits * tile_slabs;
     }
+  }
+};
+
+// The rows [first, last) of a job of wide attention. The last rows come first, as they take longest.
+struct QueryRows {
+  int first, last;
+
+  INLINE QueryRows(int job, int heads) {
+    first = (ceil_div(live_rows(), QUERY_ROWS) - 1 - job / heads) * QUERY_ROWS;
+    last = min(first + QUERY_ROWS, live_rows());
+  }
+  INLINE Slabs slabs(int window, u32 tile_slabs) const {
+    Slabs seen(position_of(first), window, tile_slabs, 0, 1);
+    seen.last = ceil_div(position_of(last), SLAB_TOKENS);
+    return seen;
   }
 };
 

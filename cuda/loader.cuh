@@ -13,8 +13,8 @@ struct Prefetcher {
 struct Loader {
   const Launch& launch;
   const u32 queue_first, queue_last;
-  u32 step = 0, steps_noted = 0, position = 0, rows = 0, in_flight = 0;
-  u32 known_choice = STEP_EVENT;  // the event of the latest route that is known to have run in this step
+  u32 step = 0, steps_seen = 0, in_flight = 0;
+  u32 known_event = STEP_EVENT;  // the latest that is known to have fired in this step
   bool stopped = false;
   RingCursor head, oldest;  // the next tile to send, and the oldest that may not have landed
   Prefetcher ahead;
@@ -26,7 +26,7 @@ struct Loader {
   }
 
   INLINE static u64 matrix_bytes(const Fetch& fetch) {
-    return fetch.source == FETCH_MATRIX ? u64(fetch.last - fetch.first) * fetch.unit_bytes : 0;
+    return !WIDE && fetch.source == FETCH_MATRIX ? u64(fetch.last - fetch.first) * fetch.unit_bytes : 0;
   }
 
   // The loader's waits on the workers need no deadline of their own: the workers' deadlines end in `stop`.
@@ -57,20 +57,51 @@ struct Loader {
   template <class Done>
   INLINE void prefetch_until(Done done) {
     for (u32 due = clock() + launch.prefetch_gap_cycles / 2; !done() && !told_to_stop();)
-      if (ahead.lead_bytes < int(launch.prefetch_bytes) && int(u32(clock()) - due) >= 0) {
+      if (!WIDE && ahead.lead_bytes < int(launch.prefetch_bytes) && int(u32(clock()) - due) >= 0) {
         prefetch_tile();
         due = clock() + launch.prefetch_gap_cycles;
       }
   }
 
-  INLINE void send(const char* source, u32 bytes, u64 policy) {
+  // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart, as one tile.
+  INLINE void send(const char* source, u32 bytes, u64 policy, u32 pieces = 1, u32 stride_bytes = 0) {
     if (in_flight == launch.tiles_in_flight) retire_oldest();
     prefetch_until([&]() INLINED { return control.empty[head.slot].test(head.parity ^ 1); });
     if (stopped) return;
-    control.full[head.slot].arrive_expecting(bytes);
-    bulk_copy(head.tile(), source, bytes, control.full[head.slot], policy);
+    control.full[head.slot].arrive_expecting(pieces * bytes);
+#pragma unroll 1
+    for (u32 i = 0; i < pieces; i++)
+      bulk_copy(head.tile() + i * bytes, source + u64(i) * stride_bytes, bytes, control.full[head.slot], policy);
     head.advance();
     in_flight++;
+  }
+
+  // Waits for the workers to open this step, so that `control.sequence` may be read. They acquired the end of the last
+  // step first, and the fence carries that over to bulk copies, so every earlier token's KV can then be copied.
+  INLINE void see_step() {
+    if (steps_seen > step) return;
+    while (acquire_shared(&control.steps_opened) <= step)
+      if (told_to_stop()) return;
+    fence_copies_from_global();
+    steps_seen = step + 1, known_event = STEP_EVENT;
+  }
+
+  // For what earlier tasks of this step write. The acquire orders their stores before the loader's own loads, and in
+  // a wide step the fence before its copies.
+  INLINE void await_inputs(const Fetch& fetch) {
+    see_step();
+    if (fetch.event == known_event || fetch.event == STEP_EVENT) return;
+    const u32* counter = launch.events + fetch.event * EVENT_WORDS;
+    prefetch_until([&]() INLINED { return acquire_global(counter) >= fetch.event_count * (step + 1); });
+    if (WIDE) fence_copies_from_global();
+    known_event = fetch.event;
+  }
+
+  // As Worker::each_job.
+  template <class Run>
+  INLINE void each_job(const Fetch& fetch, u32 jobs, Run run) {
+    for (u32 lane = fetch.first; lane < fetch.last; lane++)
+      for (u32 job = lane; job < jobs && !stopped; job += fetch.splits) run(job);
   }
 
   // The order that product() takes tiles in: groups of blocks, panels of depth, blocks, tiles.
@@ -90,49 +121,69 @@ struct Loader {
           }
   }
 
-  // The acquire orders the route's stores before the loads of its choices. The weights never change, so the
-  // copies need no fence. Meanwhile the prefetcher, which passes experts by, works on what comes after them.
+  // While it waits for the route, the prefetcher, which passes experts by, works on what comes after them.
   INLINE void send_experts(const Fetch& fetch, u32 index) {
-    note_step();
-    if (fetch.choice_event != known_choice) {
-      const u32* counter = launch.events + fetch.choice_event * EVENT_WORDS;
-      prefetch_until([&]() INLINED { return acquire_global(counter) > step; });
-      known_choice = fetch.choice_event;
-    }
-    const Choices choices{reinterpret_cast<const float*>(launch.activations) + fetch.choice, fetch.choice_stride};
+    await_inputs(fetch);
+    if (stopped) return;
+    const Choices choices{reinterpret_cast<const float*>(launch.activations) + fetch.input, fetch.input_stride};
     // Found first: once the last tile is sent, the task may end and the route's buffer be reused.
 #pragma unroll 1
-    for (u32 leads = choices.leads(rows); leads && !stopped; leads &= leads - 1)
+    for (u32 leads = choices.leads(live_rows()); leads && !stopped; leads &= leads - 1)
       send_matrix(fetch, index, matrix_start(fetch) + u64(choices[__ffs(leads) - 1]) * fetch.expert_stride * ALIGN_BYTES);
   }
 
-  // Learns this step's position. The workers acquired the end of the last step before they opened this
-  // one, and the fence carries that over to bulk copies, so every earlier token's KV can then be copied.
-  INLINE void note_step() {
-    if (steps_noted > step) return;
-    while (acquire_shared(&control.steps_opened) <= step)
-      if (told_to_stop()) return;
-    position = control.sequence.position, rows = min(control.sequence.pending, ROWS);
-    known_choice = STEP_EVENT;
-    fence_copies_from_global();
-    release_shared(&control.steps_noted, steps_noted = step + 1);
+  // The order that wide_product() takes tiles in.
+  INLINE void send_wide_product(const Fetch& fetch) {
+    await_inputs(fetch);
+    constexpr u32 PIECE_BYTES = TILE_BYTES / WARPS;
+    const u32 row_jobs = ceil_div(live_rows(), OPERAND_ROWS);
+    const u64 policy = evict_normal_policy();  // other lanes read the same bytes
+    each_job(fetch, ceil_div(fetch.count, WARPS) * row_jobs, [&](u32 job) INLINED {
+      const u32 block = job / row_jobs * WARPS;
+      const char* weights = launch.weights + u64(fetch.offset) * ALIGN_BYTES + u64(block) * fetch.unit_bytes;
+      const char* input = launch.activations + u64(fetch.input) * 4 + u64(job % row_jobs) * (OPERAND_ROWS / BLOCK_ROWS) * fetch.unit_bytes;
+      for (u32 at = 0; at < fetch.unit_bytes; at += PIECE_BYTES) {
+        send(weights + at, PIECE_BYTES, policy, min(WARPS, fetch.count - block), fetch.unit_bytes);
+#pragma unroll 1
+        for (int half = 0; half < 2; half++, input += TILE_BYTES) send(input, TILE_BYTES, policy);
+      }
+    });
   }
 
-  // The order that attention() takes tiles in: units, then the slabs of earlier steps' tokens.
-  INLINE void send_history(const Fetch& fetch) {
-    note_step();
+  INLINE static u32 slab_bytes(const Fetch& fetch) { return fetch.unit_bytes / (PAGE_TOKENS / SLAB_TOKENS); }
+  INLINE static u32 tile_slabs(const Fetch& fetch) { return fetch.chunk_bytes / slab_bytes(fetch); }
+
+  INLINE void send_slabs(const Fetch& fetch, int row, u32 kv_head, Slabs slabs, bool is_read_once) {
     constexpr u32 PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS;
-    const u32 slab_bytes = fetch.unit_bytes / PAGE_SLABS, tile_slabs = fetch.chunk_bytes / slab_bytes;
-    // Unsplit, the other heads of the group read the same bytes.
-    const u64 policy = fetch.splits > 1 ? evict_first_policy() : evict_normal_policy();
-    for (u32 unit = fetch.first; unit < fetch.last; unit++) {
-      const char* in_page = launch.kv + u64(fetch.offset) * ALIGN_BYTES + unit / fetch.group * fetch.unit_bytes;
-      const Slabs slabs(position, fetch.window, tile_slabs, unit % fetch.splits, fetch.splits);
-      auto page_of = [&](u32 slab) INLINED { return slab < slabs.last ? launch.page_table[slab / PAGE_SLABS] : 0; };
-      for (u32 slab = slabs.first, page = page_of(slab); slab < slabs.last && !stopped; slab += tile_slabs) {
-        const char* source = in_page + page * PAGE_BYTES + slab % PAGE_SLABS * slab_bytes;
-        page = page_of(slab + tile_slabs);  // under way while this tile waits for a slot
-        send(source, min(tile_slabs, slabs.last - slab) * slab_bytes, policy);
+    const char* in_page = launch.kv + u64(fetch.offset) * ALIGN_BYTES + kv_head * fetch.unit_bytes;
+    const u32 *table = page_table_of(launch, row), each = tile_slabs(fetch);
+    const u64 policy = is_read_once ? evict_first_policy() : evict_normal_policy();
+    auto page_of = [&](u32 slab) INLINED { return slab < slabs.last ? table[slab / PAGE_SLABS] : 0; };
+    for (u32 slab = slabs.first, page = page_of(slab); slab < slabs.last && !stopped; slab += each) {
+      const char* source = in_page + page * PAGE_BYTES + slab % PAGE_SLABS * slab_bytes(fetch);
+      page = page_of(slab + each);  // under way while this tile waits for a slot
+      send(source, min(each, slabs.last - slab) * slab_bytes(fetch), policy);
+    }
+  }
+
+  // The order that attention takes tiles in: units or jobs, then the slabs of their tokens.
+  INLINE void send_history(const Fetch& fetch) {
+    WIDE ? await_inputs(fetch) : see_step();
+    if (stopped) return;
+    const u32 of_row = fetch.count * fetch.group, each = tile_slabs(fetch);
+    if constexpr (WIDE) {
+      each_job(fetch, ceil_div(live_rows(), QUERY_ROWS) * of_row, [&](u32 job) INLINED {
+        send_slabs(fetch, 0, job % of_row / fetch.group, QueryRows(job, of_row).slabs(fetch.window, each), false);
+      });
+    } else if constexpr (BATCHED) {
+      each_job(fetch, live_rows() * of_row, [&](u32 job) INLINED {
+        const u32 row = job / of_row;
+        send_slabs(fetch, row, job % of_row / fetch.group, Slabs(position_of(row), fetch.window, each, 0, 1), true);
+      });
+    } else {
+      for (u32 unit = fetch.first; unit < fetch.last; unit++) {
+        const Slabs slabs(position_of(0), fetch.window, each, unit % fetch.splits, fetch.splits);
+        send_slabs(fetch, 0, unit / fetch.group, slabs, fetch.splits > 1);
       }
     }
   }
@@ -144,11 +195,12 @@ struct Loader {
       for (u32 index = queue_first; index < queue_last && !stopped; index++) {
         const Fetch fetch = upcoming;
         upcoming = launch.fetches[after(index)];
-        if (fetch.source == FETCH_MATRIX) send_matrix(fetch, index, matrix_start(fetch));
+        if (fetch.source == FETCH_MATRIX) WIDE ? send_wide_product(fetch) : send_matrix(fetch, index, matrix_start(fetch));
         if (CHOICES && fetch.source == FETCH_EXPERT) send_experts(fetch, index);
         if (fetch.source == FETCH_HISTORY) send_history(fetch);
       }
-      note_step();
+      see_step();
+      release_shared(&control.steps_noted, step + 1);
     }
     while (in_flight) retire_oldest();  // a block may not end with copies into its shared memory pending
   }

@@ -2,12 +2,15 @@
 // The emitted source defines the constants and records that these headers use, before including them.
 #pragma once
 #include "attention.cuh"
+#include "batch_product.cuh"
 #include "loader.cuh"
 #include "merge.cuh"
 #include "product.cuh"
 #include "router.cuh"
 #include "rowwise.cuh"
 #include "sample.cuh"
+#include "wide_attention.cuh"
+#include "wide_product.cuh"
 
 INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of task
 
@@ -36,7 +39,7 @@ INLINE void megakernel(const Launch& launch) {
     control.empty[thread_id()].init(WARPS);
     fence_copies_to_shared();  // bulk copies must see the barriers initialised
   }
-  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.stop = 0;
+  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.stop = 0, control.prompt = launch.prompt;
   __syncthreads();
 
   if (uniform(warp_id()) < WARPS) {

@@ -13,10 +13,10 @@ INLINE ProductInput<N, sizeof...(Terms)> product_input(const Values<N>& operand,
   return {operand, {terms...}};
 }
 
-// What the output expression gets for one column of one row.
-template <int PANES, int MEANS>
+// What the output expression gets for N columns of one row.
+template <int PANES, int MEANS, int N = 1>
 struct ProductResult {
-  Values<1> dot[PANES];
+  Values<N> dot[PANES];
   float mean[MEANS ? MEANS : 1];
 };
 
@@ -216,7 +216,7 @@ INLINE void expert_product(Worker& worker, Input input, Output output, Rows<floa
     const Choices choices{route[0] + slot, STRIDE};
     worker.wait();
 #pragma unroll 1
-    for (int leads = uniform(choices.leads(worker.live_rows())), number = 0; leads; leads &= leads - 1)
+    for (int leads = uniform(choices.leads(live_rows())), number = 0; leads; leads &= leads - 1)
       self.run(input, output, number, [&](int row) INLINED { return choices[row] == choices[__ffs(leads) - 1]; });
     worker.publish();
   }

@@ -28,8 +28,9 @@ INLINE Values<Scores::N> softmax_of(const Scores& span, Values<Scores::N> scores
 template <class Shape, class Input, class Output>
 INLINE void router(Worker& worker, Input input, Output output, u32 first_choice) {
   using Scores = Span<32, 1, Shape::packets>;
-  static_assert(ROWS <= WARPS && Shape::top <= 32 && Scores::N <= 32);
-  if (const int row = uniform(warp_id()), lane = lane_id(); row < ROWS) {
+  static_assert(Shape::top <= 32 && Scores::N <= 32);
+#pragma unroll 1
+  for (int row = uniform(warp_id()), lane = lane_id(); row < ROWS; row += WARPS) {
     const Scores span{row, 0, Shape::experts};
     const auto given = input(span);
     const auto weights = Shape::softmax ? softmax_of(span, given.scores) : given.scores;
@@ -52,7 +53,7 @@ INLINE void router(Worker& worker, Input input, Output output, u32 first_choice)
     if (Shape::normalize) weight /= warp_sum(weight);
     if (lane < Shape::top) {
       const Launch& launch = worker.launch;
-      assign(output[row][lane], expert), assign(output[row][Shape::top + lane], weight);
+      output.store(row, lane, expert), output.store(row, Shape::top + lane, weight);
       if (launch.choice_steps) {
         const u64 slot = (launch.steps_before + worker.step) % launch.choice_steps;
         launch.choices[(slot * ROWS + row) * CHOICES + first_choice + lane] = expert;

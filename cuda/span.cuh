@@ -4,11 +4,6 @@
 #include "values.cuh"
 #include "worker.cuh"
 
-template <class T, int N>
-struct alignas(sizeof(T) * N) Packet {
-  T at[N];
-};
-
 // TEAM threads (one, a warp or more) each hold PACKETS runs of PACKET adjacent columns. `first` is a
 // multiple of PACKET, and buffers are padded, so a packet that starts in range is safe to load whole.
 // Columns from `count` on hold anything: every sum and store masks them by index.
@@ -54,10 +49,10 @@ struct Span {
   // A weight with an entry for each column, and one that every group of columns shares.
   INLINE Values<N> vector(const float* weight) const { return load(weight + first); }
   INLINE Values<N> group_vector(const float* weight) const { return load(weight); }
-  INLINE float position() const { return control.sequence.position + row; }
-  INLINE u32 token() const { return control.sequence.token[row]; }
+  INLINE float position() const { return position_of(row); }
+  INLINE u32 token() const { return token_of(row); }
   // A row that holds no token may lie past the end of a table of positions.
-  INLINE u32 position_below(u32 end) const { return min(control.sequence.position + row, end - 1); }
+  INLINE u32 position_below(u32 end) const { return min(position_of(row), end - 1); }
 
   // One row of a packed matrix.
   INLINE Values<N> lookup(const bf16* matrix, int padded_depth, u32 entry) const {
@@ -68,11 +63,21 @@ struct Span {
     return values;
   }
 
-  template <class T, int STRIDE>
-  INLINE void write(Rows<T, STRIDE> buffer, const Values<N>& values) const {
+  template <class Buffer>
+  INLINE void write(Buffer buffer, const Values<N>& values) const {
+    if constexpr ((WIDE || BATCHED) && Buffer::COLUMNS % WARP_DEPTH == 0) {  // whole packets, of which many are written
 #pragma unroll
-    for (int i = 0; i < N; i++)
-      if (holds(i)) assign(buffer[row][first + offset(i)], values.at[i]);
+      for (int i = 0; i < N; i += PACKET) {
+        Packet<typename Buffer::Element, PACKET> packet;
+#pragma unroll
+        for (int j = 0; j < PACKET; j++) assign(packet.at[j], values.at[i + j]);
+        if (holds(i)) *reinterpret_cast<decltype(packet)*>(buffer.address(row, first + offset(i))) = packet;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; i++)
+        if (holds(i)) buffer.store(row, first + offset(i), values.at[i]);
+    }
   }
 
   INLINE float masked(const Values<N>& values, int i) const { return holds(i) ? values.at[i] : 0.0f; }

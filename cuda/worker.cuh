@@ -1,5 +1,6 @@
 // The warps that run an SM's tasks: waiting for events, taking tiles from the ring, publishing, tracing.
 #pragma once
+#include "buffers.cuh"
 #include "control.cuh"
 
 constexpr int WORKERS = WARPS * 32;
@@ -7,13 +8,6 @@ constexpr int LEAD_WARP = WARPS - 1;  // polls, signals and keeps the trace; epi
 constexpr int TASK_WORDS = sizeof(Task) / 4;
 
 INLINE void sync_workers() { barrier<1, WORKERS>(); }
-
-// An activation: [ROWS, STRIDE] in global memory.
-template <class T, int STRIDE>
-struct Rows {
-  T* data;
-  INLINE T* operator[](int row) const { return data + row * STRIDE; }
-};
 
 // After a missed deadline a task runs to its end on whatever is in memory and publishes nothing. Task
 // bodies so need no early exit, and every barrier is still reached by all.
@@ -33,7 +27,15 @@ struct Worker {
   INLINE bool leads() const { return thread_id() == LEAD_WARP * 32; }
   INLINE bool tracing() const { return launch.traced_steps; }
   INLINE u32 trace_slot() const { return (launch.steps_before + step) % launch.traced_steps; }
-  INLINE int live_rows() const { return min(control.sequence.pending, ROWS); }
+
+  // Where an op's units are lanes, they take its jobs in turn. How many there are depends on the live rows.
+  template <class Run>
+  INLINE void each_job(int lanes, int jobs, Run run) const {
+#pragma unroll 1
+    for (int lane = task().first; lane < task().last; lane++)
+#pragma unroll 1
+      for (int job = lane; job < jobs; job += lanes) run(job);
+  }
 
   // ---- Operands
 
@@ -42,6 +44,11 @@ struct Worker {
   template <class T, int STRIDE>
   INLINE Rows<T, STRIDE> activation(int slot) const {
     return {reinterpret_cast<T*>(launch.activations + operand_bytes(slot))};
+  }
+
+  template <int SIZE>
+  INLINE Operands<SIZE> operands(int slot) const {
+    return {reinterpret_cast<bf16*>(launch.activations + operand_bytes(slot))};
   }
 
   template <class T>
@@ -74,15 +81,17 @@ struct Worker {
 
   // ---- The ring. Every warp takes and frees every tile, in the order that the loader sends them.
 
-  INLINE const uint4* take_tile() {
-    Mbarrier& full = control.full[ring.slot];
-    if (!full.test(ring.parity)) {
+  INLINE const uint4* take_tile() { return take_tile(ring); }
+
+  INLINE const uint4* take_tile(RingCursor at) {
+    Mbarrier& full = control.full[at.slot];
+    if (!full.test(at.parity)) {
       bool timed = tracing() && warp_id() == LEAD_WARP;
       if (timed) record.starved_ns -= stamp_ns();
-      if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(ring.parity); })) missed = FAULT_RING;
+      if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(at.parity); })) missed = FAULT_RING;
       if (timed) record.starved_ns += stamp_ns();
     }
-    return reinterpret_cast<const uint4*>(ring.tile());
+    return reinterpret_cast<const uint4*>(at.tile());
   }
 
   INLINE void free_tile() {

@@ -22,10 +22,14 @@ def test_the_task_graph_agrees_with_a_plain_evaluation(tmp_path, seed):
     expected = plain.Evaluation(lowered.used, weights, tokens)
     executor = CpuExecutor(lowered, (1, 3, 13)[seed % 3])
     executor.load(weights)
-    for step in executor.programs:
-        count = 75 if step == "prefill" else 20
-        logits = executor.logits(tokens[:count], step)
-        assert reference.error(logits, expected.logits[:count]) < 1e-4
+    for step, kind in executor.kinds.items():
+        if step == "wide":
+            logits, _ = executor.teacher_force(tokens, "prefill", after=70)
+            assert reference.error(logits, expected.logits[70:]) < 1e-4
+        elif step != "batch32":
+            count = 75 if kind.rows > 8 else 20
+            logits = executor.logits(tokens[:count], step)
+            assert reference.error(logits, expected.logits[:count]) < 1e-4
 
     unfused = CpuExecutor(lowered.unfused(), 1)
     unfused.load(weights)

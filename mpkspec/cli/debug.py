@@ -24,7 +24,10 @@ AgainstOption = Annotated[
     typer.Option(metavar="OTHER", help="A trace to compare with, or a spec to simulate."),
 ]
 KindOption = Annotated[
-    str | None, typer.Option(metavar="decode|prefill|long", help="The kind of step.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The kind of step: decode, prefill, wide, long, batch8, batch32."
+    ),
 ]
 StepOption = Annotated[int | None, typer.Option(metavar="N", help="One step, counted from 1.")]
 _WHAT_IF = "OP=2x, OP=free, handoffs=free or sms=66; several with commas."

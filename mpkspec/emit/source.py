@@ -19,7 +19,7 @@ _MOST_RING_SLOTS = 12
 
 _LAYOUT_CONSTANTS = (
     *("MAX_ROWS", "WARPS", "WARP_DEPTH", "BLOCK_ROWS", "TILE_BYTES"),
-    *("ALIGN_BYTES", "SLAB_TOKENS", "PAGE_TOKENS"),
+    *("ALIGN_BYTES", "SLAB_TOKENS", "PAGE_TOKENS", "OPERAND_ROWS", "QUERY_ROWS"),
 )
 _RECORD_CONSTANTS = (
     *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY", "FETCH_EXPERT"),
@@ -55,7 +55,7 @@ def _task_kind(op: FusedOp, printer: TaskPrinter) -> list[Line]:
     *lines, call = body.lines
     return [
         Line(f"// Computes {members}."),
-        Line(f"struct Shape {{ static constexpr int {shape}; }};"),
+        *[Line(f"struct Shape {{ static constexpr int {shape}; }};")] * bool(shape),
         Line("INLINE void run(Worker& worker) {"),
         *(Line(f"  {line.text}", line.origin) for line in lines),
         Line(f"  {call.text}", op.main.origin),
@@ -73,7 +73,8 @@ def support_source() -> str:
 
 
 def _prelude(program: Program, task: records.Record, sizes: dict[str, int]) -> list[str]:
-    shared = (task, records.FETCH, records.SEQUENCE, records.TASK_TIMES, records.STEP_TIMES)
+    sequence = records.sequence_record(sizes["ROWS"] if sizes["BATCHED"] else 1)
+    shared = (task, records.FETCH, sequence, records.TASK_TIMES, records.STEP_TIMES)
     return [
         f"// The {program.kind.name} step of a model, as mpkspec emitted it.",
         '#include "ptx.cuh"',
@@ -107,12 +108,13 @@ def _entry_point(name: str, kinds: list[str]) -> list[str]:
 
 def emit_source(program: Program, gpu: Gpu) -> KernelSource:
     """Ops whose code comes out the same, as in each layer, share one kind of task."""
-    plan, rows = program.plan, min(program.kind.rows, layout.MAX_ROWS)
+    plan, rows, rows_are = program.plan, program.kind.rows, program.kind.rows_are
+    rows = min(rows, layout.MAX_ROWS) if rows_are == "next" else rows  # NumPy's prefill has more
     numbers: dict[tuple[str, ...], int] = {}
     kinds: list[tuple[FusedOp, list[Line]]] = []
     kind_of_op, operands = [], []
     for op in plan.ops:
-        printer = TaskPrinter(rows, plan.buffers, plan.choice_starts)
+        printer = TaskPrinter(rows, plan.buffers, plan.choice_starts, rows_are != "next")
         body = _task_kind(op, printer)
         kind_of_op.append(numbers.setdefault(tuple(map(_with_citation, body)), len(kinds)))
         operands.append(tuple(printer.operands))
@@ -122,9 +124,10 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
     signals = int(np.bincount(program.events.signal_task).max())
     task = records.task_record(layout.round_up(signals, 8), max(map(len, operands)))
     scratch = layout.round_up(max(op.core.scratch_bytes(rows) for op, _ in kinds), 16)
-    control = layout.round_up(512 + 2 * task.dtype.itemsize, layout.ALIGN_BYTES)
+    control = layout.round_up(1024 + 2 * task.dtype.itemsize, layout.ALIGN_BYTES)
     slots = min(_MOST_RING_SLOTS, (gpu.shared_bytes - control - scratch) // layout.TILE_BYTES)
     sizes = {"ROWS": rows, "RING_SLOTS": slots, "SCRATCH_BYTES": scratch, "CONTROL_BYTES": control}
+    sizes |= {"BATCHED": int(rows_are == "batch"), "WIDE": int(rows_are == "wide")}
 
     lines = [Line(text) for text in _prelude(program, task, sizes)]
     names, ranges, taken = [], [], Counter[str]()

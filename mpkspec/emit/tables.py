@@ -12,6 +12,7 @@ from mpkspec.ir.program import Program
 from mpkspec.ir.values import Array, Cache
 
 _ADDRESSABLE_BYTES = ALIGN_BYTES << 32
+_WORDS = ALIGN_BYTES // 4
 
 
 def _offset(program: Program, operand: Operand) -> int:
@@ -52,19 +53,21 @@ def _fetch(program: Program, stream: Stream) -> dict[str, int]:
         "unit_bytes": stream.unit_bytes,
         "group": stream.group,
         "chunk_bytes": stream.chunk_bytes,
+        "splits": stream.splits,
+        "count": stream.count,
     }
     if isinstance(source, Cache):
-        fields |= {"window": source.window or 0, "splits": stream.splits}
-        return fields | {"source": records.FETCH_HISTORY}
+        return fields | {"source": records.FETCH_HISTORY, "window": source.window or 0}
     if stream.expert is None:
-        return fields | {"source": records.FETCH_MATRIX}
+        words = _offset(program, stream.input) * _WORDS if stream.input else 0
+        return fields | {"source": records.FETCH_MATRIX, "input": words}
     route = stream.expert.value
     return fields | {
         "source": records.FETCH_EXPERT,
         "expert_stride": source.copy_bytes // ALIGN_BYTES,
-        "choice": _offset(program, route) * ALIGN_BYTES // 4 + stream.expert.index,
-        "choice_stride": program.plan.buffers[route].stride,
-        "choice_event": program.choice_events[route],
+        "input": _offset(program, route) * _WORDS + stream.expert.index,
+        "input_stride": program.plan.buffers[route].stride,
+        "event": program.choice_events[route],
     }
 
 
@@ -76,4 +79,7 @@ def fetch_table(program: Program) -> Array:
                 of_op[name][number] = value
     table: Array = of_op[program.tasks.op]
     table["first"], table["last"] = program.tasks.first, program.tasks.last
+    if program.kind.rows_are == "wide":
+        table["event"] = program.events.wait
+    table["event_count"] = program.events.count[table["event"]]
     return np.asarray(table[program.tasks.queue])

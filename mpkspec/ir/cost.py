@@ -5,7 +5,7 @@ from collections import Counter
 from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS, Pack
+from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS
 from mpkspec.ir.values import Cache, Tensor
 
 
@@ -45,6 +45,7 @@ def streamed_bytes(core: Core, context: int) -> int:
     stream = core.stream(1)
     if stream is None:
         return 0
-    if isinstance(stream.source, Pack):
-        return stream.unit_bytes
-    return int(stream.unit_bytes * stream.source.visible(context)) // PAGE_TOKENS // stream.splits
+    whole = stream.unit_bytes * stream.count
+    if isinstance(stream.source, Cache):
+        whole = int(whole * stream.source.visible(context)) // PAGE_TOKENS
+    return whole // stream.splits

@@ -82,6 +82,7 @@ class TaskPrinter:
     rows: int
     buffers: Mapping[Value, Buffer]
     choice_starts: Mapping[Value, int]
+    has_operands: bool  # bfloat16 values lie as tensor cores take them
     operands: dict[Operand, int] = field(default_factory=dict)
 
     def slot(self, operand: Operand) -> int:
@@ -89,6 +90,8 @@ class TaskPrinter:
 
     def activation(self, value: Value) -> str:
         buffer = self.buffers[value]
+        if self.has_operands and buffer.dtype == "bf16":
+            return f"worker.operands<{value.size}>({self.slot(value)})"
         return f"worker.activation<{buffer.dtype}, {buffer.stride}>({self.slot(value)})"
 
     def number(self, number: int, purpose: str) -> str:

@@ -15,9 +15,12 @@ from mpkspec.ir.values import Array, Cache, Tensor, Value
 class Memory(Protocol):
     """What one task can see. Columns outside the regions that it declared are refused."""
 
-    position: int  # of the first row
     tokens: Array  # [rows]
+    positions: Array  # [rows]
     sampling: Sampling
+
+    def part(self, rows: slice) -> "Memory":
+        """The same, for some of the rows."""
 
     def weight(self, tensor: Tensor) -> Array:
         """A Stack has one more axis in front."""
@@ -28,7 +31,7 @@ class Memory(Protocol):
     def write(self, value: Value, first: int, data: Array) -> None: ...
 
     def history(self, cache: Cache, first: int, last: int) -> Array:
-        """[2, heads, position, head_dim]: the keys and values of earlier steps."""
+        """[2, heads, tokens, head_dim] of the first row's sequence, as far as it is written."""
 
     def append(self, cache: Cache, first: int, data: Array) -> None:
         """Takes [2, heads, rows, head_dim]."""
@@ -36,8 +39,8 @@ class Memory(Protocol):
     def note_experts(self, route: Value, experts: Array) -> None:
         """Takes [rows, top], for the trace."""
 
-    def choose(self, token: int | None) -> None:
-        """Reports the last row's next token, or None if its logits hold a NaN."""
+    def choose(self, tokens: list[int | None]) -> None:
+        """Reports each sequence's next token, or None where its logits hold a NaN."""
 
 
 @dataclass(slots=True)
@@ -74,13 +77,8 @@ def _swap(data: Array, node: expr.Swap) -> Array:
 
 def _lookup(window: Window, node: expr.Lookup) -> Array:
     memory = window.memory
-    rows = _positions(memory)[:, 0].astype(int) if node.by_position else memory.tokens
+    rows = memory.positions if node.by_position else memory.tokens
     return memory.weight(node.tensor)[rows, window.first : window.last]
-
-
-def _positions(memory: Memory) -> Array:
-    end = memory.position + len(memory.tokens)
-    return np.arange(memory.position, end, dtype=np.float32)[:, None]
 
 
 def _step(node: expr.Expr) -> Callable[..., Array]:
@@ -90,7 +88,7 @@ def _step(node: expr.Expr) -> Callable[..., Array]:
             constant = np.array(number, np.float32)
             return lambda w: constant
         case expr.Position():
-            return lambda w: _positions(w.memory)
+            return lambda w: w.memory.positions[:, None].astype(np.float32)
         case expr.Read(value):
             return lambda w: w.memory.read(value, w.first, w.last)
         case expr.Pick(value):

@@ -7,7 +7,11 @@ from mpkspec.ir.values import Cache, Tensor
 
 WARPS = 8  # that run tasks; one more loads
 WORKERS = WARPS * 32
-MAX_ROWS = 8  # of a step on the GPU: the N of one mma
+MAX_ROWS = 8  # of a prefill step on the GPU: the N of one mma
+BATCH_ROWS = (8, 32)  # of the kinds of step that have a sequence in each
+WIDE_ROWS = 2048  # of a wide step, which takes in a prompt
+OPERAND_ROWS = 256  # of one wgmma
+QUERY_ROWS = WARPS * MAX_ROWS  # that attend together in a wide step
 BLOCK_ROWS = 16  # of a matrix: the M of one mma
 WARP_DEPTH = 64  # of each tile, that one warp multiplies
 TILE_DEPTH = WARPS * WARP_DEPTH

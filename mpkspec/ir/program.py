@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from mpkspec.ir.layout import Buffer, Pack
 from mpkspec.ir.values import Array, Cache, Value
 
 LONG = "long"  # the name of the kind of step that decodes over a long context
+WIDE = "wide"  # and of that which takes in a prompt, and gives no logits
 
 
 def concatenated_ranges(low: Array, high: Array) -> Array:
@@ -89,6 +91,7 @@ class StepKind:
     rows: int
     sms: int
     long_from: int = 0  # the context from which a kind that splits its attention takes over
+    rows_are: Literal["next", "batch", "wide"] = "next"  # a few of a sequence; one of each; many
 
 
 @dataclass(frozen=True, eq=False)

@@ -75,22 +75,30 @@ FETCH = Record(
         Field("u32", "group", "blocks multiplied together, or units to a KV head"),
         Field("u32", "chunk_bytes", "a block's share of a panel, or a tile of slabs"),
         Field("u32", "window", "the tokens that one sees, or 0 for all"),
-        Field("u32", "splits", "units that share out the tokens"),
+        Field("u32", "splits", "units that share out the tokens, or lanes that share out the jobs"),
+        Field("u32", "count", "for lanes: the matrix's blocks, or the KV heads"),
         Field("u32", "expert_stride", "from one expert's matrix to the next, in ALIGN_BYTES"),
-        Field("u32", "choice", "the float among the activations that holds row 0's expert"),
-        Field("u32", "choice_stride", "floats from there to row 1's"),
-        Field("u32", "choice_event", "that the route signals, once a step"),
+        Field("u32", "input", "in words of the activations: row 0's expert, or a wide input"),
+        Field("u32", "input_stride", "words from that expert to row 1's"),
+        Field("u32", "event", "after which `input`, or a wide step's KV, may be read"),
+        Field("u32", "event_count", "signals a step that it gets"),
     ),
 )
-SEQUENCE = Record(
-    "Sequence",
-    "Where generation stands.",
-    (
-        Field("u32", "position", "of the step's first row"),
-        Field("u32", "pending", "known tokens from there on; 0 when all is done"),
-        Field("u32", "token", "of each row", MAX_ROWS),
-    ),
-)
+
+
+def sequence_record(batch_rows: int = 1) -> Record:
+    fields = (
+        Field("u32", "position", "of the step's first row; in a batch, the sum of all rows'"),
+        Field("u32", "pending", "known tokens from there on, or a batch's rows; 0 at the end"),
+        Field("u32", "token", "of each row", max(MAX_ROWS, batch_rows)),
+        Field("u32", "positions", "these three are for a batch", batch_rows),
+        Field("u32", "tables", "where each row's pages begin in the page table", batch_rows),
+        Field("u32", "max_lengths", "", batch_rows),
+    )
+    return Record("Sequence", "Where generation stands.", fields)
+
+
+SEQUENCE = sequence_record()
 TASK_TIMES = Record(
     "TaskRecord",
     "One run of a task, by the low word of the global timer.",
@@ -132,7 +140,7 @@ LAUNCH = Record(
         Field("Sequence*", "sequence"),
         Field("const u32*", "prompt"),
         Field("const u32*", "stop_tokens"),
-        Field("u32*", "new_tokens", "in host memory"),
+        Field("u32*", "new_tokens", "in host memory; for a batch [max_steps, ROWS]"),
         Field("const u32*", "cancel", "in host memory"),
         Field("float*", "logits", "[max_steps * ROWS, vocabulary], or null"),
         Field("TaskRecord*", "task_records", "[traced_steps, task_count]"),

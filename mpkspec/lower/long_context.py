@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mpkspec.ir.cores.split_attention import split, splits_from
 from mpkspec.ir.program import FusedOp, Plan
-from mpkspec.lower.place import place
+from mpkspec.lower.place import with_ops
 from mpkspec.lower.waves import sort_into_waves
 
 
@@ -25,5 +25,4 @@ def _split_ops(plan: Plan, sms: int) -> Iterator[FusedOp]:
 
 
 def split_over_context(plan: Plan, sms: int) -> Plan:
-    own = place(sort_into_waves(replace(plan.graph, ops=tuple(_split_ops(plan, sms)))))
-    return replace(plan, graph=own.graph, buffers=own.buffers, row_bytes=own.row_bytes)
+    return with_ops(plan, sort_into_waves(replace(plan.graph, ops=tuple(_split_ops(plan, sms)))))

@@ -7,13 +7,14 @@ from typing import Any
 
 from mpkspec.ir.expr import sources, walk
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.layout import MAX_ROWS
-from mpkspec.ir.program import LONG, Plan, Program, StepKind
+from mpkspec.ir.layout import BATCH_ROWS, MAX_ROWS, WIDE_ROWS
+from mpkspec.ir.program import LONG, WIDE, Plan, Program, StepKind
 from mpkspec.ir.values import Tensor, Value
 from mpkspec.lower.elaborate import elaborate
 from mpkspec.lower.fuse import drop_unused, fuse, keep_apart
 from mpkspec.lower.link import link
 from mpkspec.lower.long_context import long_from, split_over_context
+from mpkspec.lower.many_rows import has_wide_steps, plan_batch, plan_wide
 from mpkspec.lower.place import place
 from mpkspec.lower.splits import fold_splits
 from mpkspec.lower.tile import tile
@@ -46,14 +47,22 @@ class Lowered:
     plan: Plan
 
     def program(self, kind: StepKind) -> Program:
-        plan = split_over_context(self.plan, kind.sms) if kind.long_from else self.plan
+        plan = self.plan
+        if kind.long_from:
+            plan = split_over_context(plan, kind.sms)
+        elif kind.rows_are != "next":
+            plan = (plan_batch if kind.rows_are == "batch" else plan_wide)(plan, kind)
         return verify(link(tile(plan, kind)))
 
     def kinds(self, sms: int, prefill_rows: int = MAX_ROWS) -> tuple[StepKind, ...]:
-        """Those of every model, and one for long contexts where there are SMs to spread over."""
-        context = long_from(self.plan, sms)
-        long = [StepKind(LONG, 1, sms, context)] if context else []
-        return *step_kinds(sms, prefill_rows), *long
+        """Every kind of step that this model can take."""
+        kinds = [*step_kinds(sms, prefill_rows)]
+        kinds += [StepKind(f"batch{rows}", rows, sms, rows_are="batch") for rows in BATCH_ROWS]
+        if has_wide_steps(self.plan):
+            kinds.append(StepKind(WIDE, WIDE_ROWS, sms, rows_are="wide"))
+        if context := long_from(self.plan, sms):
+            kinds.append(StepKind(LONG, 1, sms, context))
+        return tuple(kinds)
 
     def for_context(self, context: int) -> "Lowered":
         """Where the context limit decides something, as it does for longrope."""

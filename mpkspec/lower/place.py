@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, Buffer, head_page_bytes, round_up
@@ -58,3 +59,9 @@ def place(graph: OpGraph) -> Plan:
         *_end_to_end(caches, lambda cache: cache.heads * head_page_bytes(cache)),
         *_end_to_end(routes, routes.__getitem__),
     )
+
+
+def with_ops(plan: Plan, graph: OpGraph) -> Plan:
+    """For another kind of step, which has activations of its own and shares the rest."""
+    buffers, row_bytes = _place_activations(graph)
+    return replace(plan, graph=graph, buffers=buffers, row_bytes=row_bytes)

@@ -93,6 +93,8 @@ class _Sweep:
             raise VerifyError(f"race: {second} may come before {first}")
 
     def require_cover(self, use: _Use) -> None:
+        if use.access.joint:
+            return  # its lanes cover the units, and share the jobs out as they run
         start, end = use.start[use.start < use.end], use.end[use.start < use.end]
         if not np.array_equal([0, *end], [*start, use.access.target.size]):
             raise VerifyError(
@@ -114,6 +116,16 @@ class _Sweep:
                 self.require_order(earlier, use)
         self.tenants[value], self.tenant_at[buffer.offset_bytes] = [use], value
 
+    def require_awaited(self, fused: FusedOp, value: Value) -> None:
+        """The event alone must order the write first, as a loader is ahead of its SM's queue."""
+        events, (write, *_, read) = self.program.events, self.tenants[value]
+        for event in np.unique(events.wait[read.tasks]):
+            clock = self.clocks[events.producers(event)].max(axis=0)
+            if event == STEP_EVENT or (clock[self.sm[write.tasks]] <= self.rank[write.tasks]).any():
+                raise VerifyError(
+                    f"race: the loader of `{fused.name}` may read `{value.name}` early"
+                )
+
     def check_loader(self, fused: FusedOp) -> None:
         """A loader reads a choice after one signal of its event, and before the task ends.
 
@@ -121,6 +133,8 @@ class _Sweep:
         does not wait for tiles which the loader has yet to send.
         """
         stream = fused.core.stream(self.program.kind.rows)
+        if stream and stream.input:  # the loader waits for the task's own event
+            self.require_awaited(fused, stream.input)
         if not stream or not stream.expert:
             return
         route = stream.expert.value

@@ -9,7 +9,8 @@ from typing import Literal, Self
 
 from mpkspec.checkpoint.text import Codec, TextStream
 from mpkspec.errors import RunError
-from mpkspec.runtime.executor import Executor, Request
+from mpkspec.runtime.executor import Executor
+from mpkspec.runtime.request import Request
 from mpkspec.runtime.stop_strings import StopFilter
 from mpkspec.trace.record import Recorder
 

@@ -1,40 +1,36 @@
 """What the GPU and the NumPy executors have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.emit.source import KernelSource
-from mpkspec.errors import InputError, RunError, format_bytes
+from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir.gpu import Pacing
-from mpkspec.ir.program import LONG, Program
-from mpkspec.ir.sampling import Sampling
+from mpkspec.ir.program import LONG, Program, StepKind
 from mpkspec.ir.values import Array
+from mpkspec.lower.pipeline import Lowered
+from mpkspec.runtime.batch import Batch, pages_for, teacher_force_rows
+from mpkspec.runtime.request import Request
 from mpkspec.schema import limits
 from mpkspec.trace.record import RecordedKernel, Recorder
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: Array
-    new_tokens: int  # at most
-    stop_tokens: frozenset[int] = frozenset()
-    sampling: Sampling = field(default_factory=Sampling)
-    cached: int = 0  # tokens of the prompt whose keys and values to keep; at most `reusable` says
-
-    @property
-    def max_length(self) -> int:
-        return len(self.prompt) + self.new_tokens
 
 
 class Executor(ABC):
     device: str  # "cuda" or "cpu"
     device_name: str
-    programs: dict[str, Program]  # by kind of step
-    in_cache: Array = np.zeros(0, np.int64)  # the tokens whose keys and values the last call left
+
+    def __init__(self, lowered: Lowered, kinds: Iterable[StepKind]) -> None:
+        self.lowered, self.kinds = lowered, {kind.name: kind for kind in kinds}
+        self._programs: dict[str, Program] = {}
+        self.in_cache: Array = np.zeros(0, np.int64)  # the tokens whose KV the last call left
+
+    def program(self, kind: str) -> Program:
+        if kind not in self._programs:
+            self._programs[kind] = self.lowered.program(self.kinds[kind])
+        return self._programs[kind]
 
     def reusable(self, prompt: Array) -> int:
         """How much of the prompt is in the cache. The last token always runs, for its logits."""
@@ -49,8 +45,27 @@ class Executor(ABC):
         """Yields each token as it is chosen. Closing the generator cancels the rest."""
 
     @abstractmethod
-    def teacher_force(self, tokens: Array, kind: str) -> tuple[Array, Array]:
-        """Logits [tokens, vocabulary] and experts [tokens, choices], from one kind of step."""
+    def open_batch(
+        self, requests: Sequence[Request], rows: int, recorder: Recorder | None
+    ) -> Batch: ...
+
+    @abstractmethod
+    def force_sequence(self, tokens: Array, kind: str, after: int) -> tuple[Array, Array]: ...
+
+    def teacher_force(self, tokens: Array, kind: str, after: int = 0) -> tuple[Array, Array]:
+        """Logits [tokens, vocabulary] and experts [tokens, choices], from one kind of step.
+
+        The first `after` tokens go through wide steps instead, and have neither.
+        """
+        if self.kinds[kind].rows_are != "batch":
+            return self.force_sequence(tokens, kind, after)
+        rows, requests = self.kinds[kind].rows, [Request(tokens[:0], len(tokens))]
+        if (batch := self.open_batch(requests * rows, rows, None)).pages < rows * pages_for(
+            *requests
+        ):
+            batch.close()
+            raise InputError(f"{rows} rows of {len(tokens):,} tokens do not fit in memory")
+        return teacher_force_rows(batch, tokens)
 
     def logits(self, tokens: Array, kind: str) -> Array:
         return self.teacher_force(tokens, kind)[0]
@@ -64,16 +79,13 @@ class Executor(ABC):
     @property
     def long_from(self) -> int:
         """The position from which decode steps split their attention."""
-        return self.programs[LONG].kind.long_from if LONG in self.programs else limits.SIZE
+        return self.kinds[LONG].long_from if LONG in self.kinds else limits.SIZE
 
-    def kinds_for(self, request: Request) -> list[str]:
-        """Those that it may need. The last new token takes no step."""
-        return ["decode", "prefill", *[LONG] * (request.max_length - 2 >= self.long_from)]
+    def kind_at(self, position: int, pending: int) -> str:
+        return "prefill" if pending > 1 else LONG if position >= self.long_from else "decode"
 
-    def program_for(self, position: int, pending: int) -> Program:
-        if pending > 1:
-            return self.programs["prefill"]
-        return self.programs[LONG if position >= self.long_from else "decode"]
+    def batch_kind(self, rows: int) -> str:
+        return next(k.name for k in self.kinds.values() if k.rows_are == "batch" and k.rows >= rows)
 
     def require_memory(self, what: str, needed: int, free: int | None) -> None:
         if free is not None and needed > free:
@@ -86,10 +98,3 @@ class Executor(ABC):
 def describe_kernel(program: Program, source: KernelSource) -> RecordedKernel:
     pacing = Pacing.suited_to(program.plan.weight_bytes)
     return RecordedKernel(program, source.listing, source.ring_slots, pacing)
-
-
-def nan_logits(position: int) -> RunError:
-    return RunError(
-        f"the logits for the token at position {position} are NaN; "
-        "the weights may hold a NaN, or a step of the spec may overflow or divide by zero"
-    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self, Unpack, overload
+from typing import Self, Unpack, overload
 
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
@@ -18,8 +18,9 @@ from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.runtime.completion import Completion, Generation, Stream, read_all
 from mpkspec.runtime.conversation import Conversation
 from mpkspec.runtime.devices import open_executor
-from mpkspec.runtime.executor import Executor, Request
+from mpkspec.runtime.executor import Executor
 from mpkspec.runtime.options import Keywords, Options
+from mpkspec.runtime.request import Request
 from mpkspec.runtime.requests import Bounds, Prompt, Requests, check_count, is_one_prompt
 from mpkspec.runtime.turns import Turns
 from mpkspec.schema import limits
@@ -173,10 +174,11 @@ class Model:
         self._turns.start(completion)
         return stream
 
-    def logits(self, tokens: Prompt, *, step: Literal["prefill", "decode"] = "prefill") -> Array:
+    def logits(self, tokens: Prompt, *, step: str = "prefill") -> Array:
         """Teacher-forced float32 logits [tokens, vocabulary], from one kind of step."""
-        if step not in self._executor.programs:
-            raise InputError(f"`step` must be {' or '.join(self._executor.programs)}, not {step!r}")
+        kinds = [name for name, kind in self._executor.kinds.items() if kind.rows_are != "wide"]
+        if step not in kinds:
+            raise InputError(f"`step` must be one of {', '.join(kinds)}, not {step!r}")
         ids = self._requests.token_ids(tokens, chat=False)
         with self._turns.take():
             return self._executor.logits(ids, step)

@@ -12,7 +12,7 @@ from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.text import Message
 from mpkspec.errors import InputError
 from mpkspec.ir.values import Array
-from mpkspec.runtime.executor import Request
+from mpkspec.runtime.request import Request
 from mpkspec.schema import limits
 
 Prompt = str | Sequence[int]

@@ -16,6 +16,7 @@ from mpkspec.trace.totals import Totals
 
 NO_TOTALS = "This step never ended, so it has no totals. The timeline shows how far it got."
 
+_PROMPT_KINDS = ("prefill", "wide")
 _WIDTH = 100
 _ROWS_SHOWN = 8  # of a table that was not asked for by name
 
@@ -24,7 +25,10 @@ def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
     """By default the kind of step that hung, or else the commonest kind that decodes."""
     recorded = {timeline.kind.name: timeline for timeline in trace.timelines if len(timeline.steps)}
     if kind is None:
-        return max(recorded.values(), key=lambda t: (bool(t.hang), -t.kind.rows, len(t.steps)))
+        return max(
+            recorded.values(),
+            key=lambda t: (bool(t.hang), t.kind.name not in _PROMPT_KINDS, len(t.steps)),
+        )
     if kind not in recorded:
         raise InputError(
             f"{trace.manifest.title}, has no {kind} steps, only {' and '.join(recorded)}"

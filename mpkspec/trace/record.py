@@ -117,7 +117,7 @@ class Recorder:
         tensors = (tensor for pack in op.core.packs for tensor in pack.tensors)
         cached: dict[str, Any] = {"unit_bytes_per_token": 0}
         if (stream := op.core.stream(1)) and isinstance(stream.source, Cache):
-            cached["unit_bytes_per_token"] = stream.unit_bytes // PAGE_TOKENS
+            cached["unit_bytes_per_token"] = stream.unit_bytes * stream.count // PAGE_TOKENS
             cached |= {"window": stream.source.window, "splits": stream.splits}
         return parts.Op(
             name=op.name,

@@ -55,7 +55,8 @@ def _region(step: Step, task: int) -> str:
     tasks, op = step.timeline.tasks, step.timeline.op_of(task)
     first, last = int(tasks.first[task]), int(tasks.last[task])
     parts = [
-        f"writes {r.name}[{first * r.columns}:{min(last * r.columns, r.size)}]"
+        f"writes {r.name}"
+        + f"[{first * r.columns}:{min(last * r.columns, r.size)}]" * bool(r.columns)
         for r in op.regions
         if r.mode == "write"
     ]

@@ -12,7 +12,7 @@ from mpkspec.checkpoint.layouts import renamed
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.lower.pipeline import lower
 from mpkspec.runtime.devices import open_executor
-from mpkspec.runtime.executor import Request
+from mpkspec.runtime.request import Request
 from tests import plain, reference
 
 GATE = 1.5

@@ -64,7 +64,7 @@ def test_a_dropped_signal_names_its_producer(model, device, cli, tmp_path, kind,
 def test_a_deadline_too_short_leaves_the_gpu_usable(model, monkeypatch, tmp_path):
     expected = model.generate([1], 5).token_ids
     with monkeypatch.context() as patch, pytest.raises(mpkspec.RunError, match="SMs stuck"):
-        patch.setattr(model._executor, "deadline_s", 1e-9)
+        patch.setattr(model._executor.launcher, "deadline_s", 1e-9)
         model._executor.kernels["decode"].inject_delay(700, 1_000_000)
         model.generate([1], 5, trace=tmp_path / "t")
     model._executor.kernels["decode"].inject_delay(700, 0)

@@ -77,8 +77,8 @@ def test_experts_are_traced_and_ignore_what_memory_held(family_checkpoint, devic
     prompt = some_tokens(11, 331)
     with mpkspec.load(family_checkpoint("qwen3_moe"), device="cuda", deadline_s=2) as model:
         executor, expected = model._executor, model.generate(prompt, 9).token_ids
-        device.fill(executor.arguments["activations"], executor.activation_bytes, 0xFF)
-        executor.steps_per_launch = 3
+        device.fill(executor.launcher.arguments["activations"], executor.activation_bytes, 0xFF)
+        executor.launcher.steps_per_launch = 3
         assert model.generate(prompt, 9, trace=tmp_path / "t").token_ids == expected
         _, experts = executor.teacher_force(np.array(prompt), "prefill")
     decode, prefill = (timeline.steps for timeline in load_trace(tmp_path / "t").timelines)

@@ -46,7 +46,7 @@ def test_memory_full_of_nan_changes_nothing(model, device):
     found = []
     for byte in (0, 0xFF):
         device.fill(executor.pages.address, executor.pages.page_bytes, byte)
-        device.fill(executor.arguments["activations"], executor.activation_bytes, byte)
+        device.fill(executor.launcher.arguments["activations"], executor.activation_bytes, byte)
         found.append(model.generate(PROMPT, 5).token_ids)
         for step in ("decode", "prefill"):
             device.fill(executor.pages.address, executor.pages.page_bytes, byte)
@@ -67,7 +67,7 @@ def test_the_device_makes_the_same_random_weights_as_the_host(model):
 
 def test_short_launches_resume(model, tmp_path):
     expected = model.generate(PROMPT, 30).token_ids
-    model._executor.steps_per_launch = 3
+    model._executor.launcher.steps_per_launch = 3
     assert model.generate(PROMPT, 30, trace=tmp_path / "t").token_ids == expected
     decode, prefill = load_trace(tmp_path / "t").timelines
     assert decode.steps.position.tolist() == list(range(59, 88))
@@ -110,7 +110,9 @@ def test_an_interrupt_cancels_the_kernel(model, device):
     expected = model.generate(PROMPT, 9).token_ids
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPT, 30_000, on_text=interrupt)
-    position = device.read(model._executor.arguments["sequence"], np.zeros(1, np.uint32))[0]
+    position = device.read(model._executor.launcher.arguments["sequence"], np.zeros(1, np.uint32))[
+        0
+    ]
     assert position < 15_000
     assert model.generate(PROMPT, 9).token_ids == expected
 

@@ -15,6 +15,7 @@ from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
 from mpkspec.ir.values import Array, Tensor, Value
 
 _MOST_MERGED_BYTES = 16_384
+_LAMBDAS = ("query", "key", "value", "rate")
 _NO_SINK = -1e38  # weighs nothing beside any score, yet keeps a part with no tokens from 0 / 0
 
 
@@ -54,6 +55,11 @@ class Attention(Core):
         return self.heads // self.node.cache.heads
 
     @property
+    def widest_bundle(self) -> int:
+        """The most heads of a group that one mma can take together."""
+        return max(size for size in range(1, layout.MAX_ROWS + 1) if self.group % size == 0)
+
+    @property
     def _sharers(self) -> int:
         """Units to a KV head."""
         return self.units // self.node.cache.heads
@@ -88,16 +94,20 @@ class Attention(Core):
         group, bounds = self.group, [first, last]
         if first % group or last % group:  # each KV head apart, with the query heads that it has
             bounds[1:1] = range(first - first % group + group, last, group)
-        seen = slice(memory.position - int(self.node.cache.visible(memory.position)), None)
         for start, end in pairwise(bounds):
-            sums, _ = self.attend(memory, start, end, seen, True)
+            sums, _ = self.attend(memory, start, end, slice(*self.seen(memory)), True, True)
             result = sums.reshape(end - start, -1, self.head_dim).swapaxes(0, 1)
             memory.write(self.output, start * self.head_dim, result.reshape(len(result), -1))
 
+    def seen(self, memory: Memory) -> tuple[int, int]:
+        """The run of earlier tokens that the first row sees."""
+        position = int(memory.positions[0])
+        return position - int(self.node.cache.visible(position)), position
+
     def attend(
-        self, memory: Memory, first: int, last: int, tokens: slice, is_first_part: bool
+        self, memory: Memory, first: int, last: int, tokens: slice, own: bool, with_sinks: bool
     ) -> tuple[Array, Array]:
-        """Some heads against some earlier tokens. The first part also has the rows and the sinks.
+        """Some heads against some cached tokens, and with `own` the rows', which it then appends.
 
         Gives [KV heads, query heads of each x rows, dim], and the log of each query's total weight.
         """
@@ -111,14 +121,13 @@ class Attention(Core):
         past = memory.history(cache, kv_first * dim, kv_last * dim)[:, :, tokens]
         fresh = past[:, :, :0]  # both are [2, KV heads, tokens, dim]
         sinks: Array = np.array(_NO_SINK, np.float32)
-        if is_first_part:
+        if own:
             fresh = np.array(key_and_value.by_row(Window(memory, kv_first * dim, kv_last * dim)))
             fresh = fresh.reshape(2, rows, kv_heads, dim).swapaxes(1, 2)
             if first % self.group == 0:
                 memory.append(cache, kv_first * dim, fresh)
-            if self.node.sinks:
-                own = memory.weight(self.node.sinks)[first:last]
-                sinks = own.repeat(rows).reshape(kv_heads, -1, 1)
+        if self.node.sinks and with_sinks:
+            sinks = memory.weight(self.node.sinks)[first:last].repeat(rows).reshape(kv_heads, -1, 1)
         scores = np.concatenate([queries @ keys.swapaxes(1, 2) for keys in (past[0], fresh[0])], 2)
         (scores,) = score(Window(memory, 0, 0, {"score": scores}))
         earlier = past.shape[2]
@@ -160,31 +169,43 @@ class Attention(Core):
         queries = count * (self._dims + 8) * layout.BF16_BYTES
         return layout.slab_bytes(self.node.cache) + queries + layout.WARPS * floats * 4
 
-    def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        node = self.node
-        shape = {
+    def shape(self, rows: int, lanes: int = 0) -> dict[str, int]:
+        return {
+            "heads": self.heads,
+            "lanes": lanes,
             "head_dim": self.head_dim,
             "group": self.group,
             "bundle": self.bundle,
             "splits": self.splits,
-            "window": node.cache.window or 0,
-            "has_sinks": int(bool(node.sinks)),
+            "window": self.node.cache.window or 0,
+            "has_sinks": int(bool(self.node.sinks)),
             "tile_slabs": self._tile_slabs,
-            "merge_dims": self._merge_dims(printer.rows),
+            "merge_dims": self._merge_dims(rows),
             **packets_for(self._dims, self.head_dim, 32),
         }
-        lines = []
-        heads = (f"auto {name} = [&](const auto& span)" for name in ("query", "key", "value"))
-        for head, root in zip((*heads, "auto rate = [](float score)"), node.args, strict=True):
-            lines += printer.function(head, [root], lambda texts: f"return {texts[0]};")
+
+    def lambdas(self, printer: TaskPrinter, *names: str) -> list[Line]:
+        roots, lines = dict(zip(_LAMBDAS, self.node.args, strict=True)), []
+        for name in names:
+            head = f"auto {name} = " + (
+                "[](float score)" if name == "rate" else "[&](const auto& span)"
+            )
+            lines += printer.function(head, [roots[name]], lambda texts: f"return {texts[0]};")
+        return lines
+
+    def call(self, printer: TaskPrinter, function: str, *names: str) -> list[Line]:
+        node, lambdas = self.node, self.lambdas(printer, *names)
         settings = (
             f"worker.operand_bytes({printer.slot(node.cache)})",
             float_literal(node.scale),
             printer.vector(node.sinks) if node.sinks else "nullptr",
         )
-        lines += [
+        return [
+            *lambdas,
             Line(f"const auto output = {printer.activation(self.output)};"),
             Line(f"const AttentionSettings settings{{{', '.join(settings)}}};"),
-            Line("attention<Shape>(worker, settings, output, query, key, value, rate);"),
+            Line(f"{function}<Shape>(worker, settings, output, {', '.join(names)});"),
         ]
-        return DeviceBody(shape, lines)
+
+    def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        return DeviceBody(self.shape(printer.rows), self.call(printer, "attention", *_LAMBDAS))

@@ -34,6 +34,7 @@ class Access:
     columns: int = 0
     share: int = 1
     as_bf16: bool = False  # the reader does nothing with the numbers but round them
+    joint: bool = False  # lanes divide it as the step runs, so each counts as touching it all
 
     def region(self, first: Array, last: Array) -> tuple[Array, Array]:
         """The columns [start, end) for each run of units. Of sharers, only the first writes."""
@@ -53,7 +54,9 @@ class Stream:
     group: int
     chunk_bytes: int
     expert: expr.Column | None = None  # which copy of a pack, known only once it has been chosen
-    splits: int = 1  # units that share out a cache's tokens
+    splits: int = 1  # units that share out a cache's tokens, or lanes that share out the jobs
+    count: int = 1  # for lanes: how many times `unit_bytes` the whole op has
+    input: Value | None = None  # written in this step, and loaded too, or needed to load a cache
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ class Product(Core):
     name, unit = "product", "block"
 
     output: Value
+    root: Expr  # all that it computes, which the rest is taken from
     pack: Pack
     expert: expr.Column | None  # which copy of the pack
     operand: Expr  # over the depth
@@ -84,7 +85,9 @@ class Product(Core):
             scale = expr.substitute(scale, {m: Result(f"mean[{i}]") for i, m in enumerate(means)})
             results = {dot: result * scale for dot, result in results.items()}
         pack = Pack(tuple(dot.tensor for dot in dots))
-        return cls(output, pack, dots[0].expert, operand, terms, expr.substitute(root, results))
+        return cls(
+            output, root, pack, dots[0].expert, operand, terms, expr.substitute(root, results)
+        )
 
     @property
     def units(self) -> int:
@@ -99,12 +102,12 @@ class Product(Core):
         return (self.operand, *self.terms, self.epilogue, *([self.expert] if self.expert else []))
 
     @property
-    def _takes_plain_input(self) -> bool:
+    def takes_plain_input(self) -> bool:
         return isinstance(self.operand, expr.Read) and not self.terms
 
     def list_accesses(self) -> Iterator[Access]:
         for value in reads(self.operand, *self.terms):
-            yield Access("read", value, as_bf16=self._takes_plain_input)
+            yield Access("read", value, as_bf16=self.takes_plain_input)
         for value in reads(self.epilogue):
             yield Access("read", value, self.pack.block_columns)
         yield Access("write", self.output, self.pack.block_columns)
@@ -150,10 +153,19 @@ class Product(Core):
         partial = 2 * WARPS * rows * self._group(rows) * BLOCK_ROWS * 4
         return staged + partial + (max(1, len(self.terms)) + 1) * WARPS * 4
 
+    def print_epilogue(self, printer: TaskPrinter) -> list[Line]:
+        return printer.function(
+            "auto output = [&](const auto& span, auto multiply)",
+            [self.epilogue],
+            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
+            core="const auto result = multiply();",
+            origin=self.output.origin,
+        )
+
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         rows, inputs = printer.rows, (self.operand, *self.terms)
         loads = sum(map(expr.is_load, walk(*inputs)))
-        packet = 8 if self._takes_plain_input else 4
+        packet = 8 if self.takes_plain_input else 4
         needed = ceil_div(self._panel(rows), WORKERS // rows * packet)
         passes = ceil_div(needed, max(1, _INPUT_REGISTERS // (packet * loads)))
         is_held_whole = passes == 1 and self._panel(rows) == self.pack.padded_depth
@@ -174,13 +186,7 @@ class Product(Core):
             inputs,
             lambda texts: f"return product_input({', '.join(texts)});",
         )
-        after = printer.function(
-            "auto output = [&](const auto& span, auto multiply)",
-            [self.epilogue],
-            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
-            core="const auto result = multiply();",
-            origin=self.output.origin,
-        )
+        after = self.print_epilogue(printer)
         call = "product<Shape>(worker, input, output);"
         if self.expert:
             call = f"expert_product<Shape>(worker, input, output, {printer.column(self.expert)});"

@@ -65,19 +65,24 @@ class Advance(Core):
         yield Access("read", self.candidates)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
+        memory.choose([self.next_token(memory)])
+
+    def next_token(self, memory: Memory) -> int | None:
         logits, tokens = memory.read(self.candidates, 0, self.candidates.size)[-1].reshape(-1, 2).T
         if np.isnan(logits).any():
-            memory.choose(None)
-        elif memory.sampling.temperature:
-            row = memory.read(self.logits, 0, self.logits.size)[-1]
-            memory.choose(memory.sampling.draw(row, memory.position + len(memory.tokens)))
-        else:
-            memory.choose(int(tokens[logits.argmax()]))
+            return None
+        if not memory.sampling.temperature:
+            return int(tokens[logits.argmax()])
+        row = memory.read(self.logits, 0, self.logits.size)[-1]
+        return memory.sampling.draw(row, int(memory.positions[-1]) + 1)
 
     def scratch_bytes(self, rows: int) -> int:
         return 8 * _LISTED + (7 << 10)  # and the bins
 
+    @property
+    def shape(self) -> dict[str, int]:
+        return {"columns": self.logits.size, "segment": SEGMENT, "listed": _LISTED}
+
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         buffers = f"{printer.activation(self.logits)}, {printer.activation(self.candidates)}"
-        shape = {"columns": self.logits.size, "segment": SEGMENT, "listed": _LISTED}
-        return DeviceBody(shape, [Line(f"advance<Shape>(worker, {buffers});")])
+        return DeviceBody(self.shape, [Line(f"advance<Shape>(worker, {buffers});")])

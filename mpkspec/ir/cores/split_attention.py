@@ -30,12 +30,13 @@ class SplitAttention(Attention):
         return self.bundle * (self.head_dim + 1)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
-        oldest = memory.position - int(self.node.cache.visible(memory.position))
+        oldest, position = self.seen(memory)
         for unit in range(first, last):
             head, part = unit // self.splits * self.bundle, unit % self.splits
-            count = memory.position - oldest
-            start, end = (oldest + count * i // self.splits for i in (part, part + 1))
-            sums, logs = self.attend(memory, head, head + self.bundle, slice(start, end), part == 0)
+            run = slice(
+                *(oldest + (position - oldest) * i // self.splits for i in (part, part + 1))
+            )
+            sums, logs = self.attend(memory, head, head + self.bundle, run, not part, not part)
             parts = np.concatenate([sums, logs / np.float32(np.log(2))], axis=2)
             memory.write(self.output, unit * self.written_columns, parts.reshape(1, -1))
 
@@ -76,7 +77,7 @@ class Merge(Core):
 
 def _division(core: Attention, sms: int) -> tuple[int, int]:
     """The heads in a bundle, and the parts of the context."""
-    bundle = max(size for size in range(1, layout.MAX_ROWS + 1) if core.group % size == 0)
+    bundle = core.widest_bundle
     return bundle, min(_MOST_SPLITS, sms // (core.heads // bundle))
 
 

@@ -1,0 +1,95 @@
+// A matrix product for the many rows of a wide step, whose input is already in bfloat16.
+//
+// A job is a block of the matrix for each warp, times OPERAND_ROWS rows. For each WARP_DEPTH of it the loader sends
+// a tile of weights and two of input. Lanes take jobs in turn, so those that share weights run at the same time.
+#pragma once
+#include "product.cuh"
+#include "wgmma.cuh"
+
+// Shape gives columns, depth and panes, as for Product, and lanes.
+template <class Shape>
+struct WideProduct {
+  static constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, JOB_COLUMNS = WARPS * BLOCK_COLUMNS;
+  static constexpr int STAGED_ROWS = 64, TEAM = JOB_COLUMNS / 16;
+  using Columns = Span<TEAM, 4, 4>;
+  static_assert(OPERAND_ROWS == 256 && RING_SLOTS >= 3);
+
+  struct Scratch {
+    alignas(16) float staged[STAGED_ROWS][WARPS * BLOCK_ROWS + 4];  // the padding spreads rows over the banks
+  };
+
+  Worker& worker;
+  Scratch& scratch;
+  float sums[128];
+
+  INLINE void multiply() {
+#pragma unroll
+    for (float& sum : sums) sum = 0.0f;
+#pragma unroll 1
+    for (int k = 0; k < Shape::depth; k += WARP_DEPTH) {
+      RingCursor ahead = worker.ring;
+      const uint4* weights = worker.take_tile(ahead) + warp_id() * (WARP_DEPTH / 16) * 32 + lane_id();
+      const uint4 fragments[] = {weights[0], weights[32], weights[64], weights[96]};
+      ahead.advance();
+      const u64 low = describe_operand(worker.take_tile(ahead));
+      ahead.advance();
+      const u64 high = describe_operand(worker.take_tile(ahead));
+      constexpr u64 HALF = TILE_BYTES / 2 / 16;
+      __syncwarp();
+      fence_wgmma(sums);
+      start_wgmma(sums, fragments[0], low), start_wgmma(sums, fragments[1], low + HALF);
+      start_wgmma(sums, fragments[2], high), start_wgmma(sums, fragments[3], high + HALF);
+      finish_wgmmas(sums);
+      worker.free_tile(), worker.free_tile(), worker.free_tile();
+    }
+  }
+
+  // Turns the sums of the first STAGED_ROWS rows about, through shared memory, and moves the others up.
+  INLINE void stage() {
+    sync_workers();  // the last rows have been read
+#pragma unroll
+    for (int i = 0; i < STAGED_ROWS / 2; i++)
+      scratch.staged[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][warp_id() * BLOCK_ROWS + i % 4 / 2 * 8 + lane_id() / 4] = sums[i];
+#pragma unroll
+    for (int i = STAGED_ROWS / 2; i < 128; i++) sums[i - STAGED_ROWS / 2] = sums[i];
+    sync_workers();
+  }
+
+  template <class Output>
+  INLINE void finish(int first_row, int first_column, Output output) {
+#pragma unroll 1
+    for (int start = first_row; start < min(first_row + OPERAND_ROWS, live_rows()); start += STAGED_ROWS) {
+      stage();
+#pragma unroll 1
+      for (int row = thread_id() / TEAM; row < min(STAGED_ROWS, live_rows() - start); row += WORKERS / TEAM) {
+        const Columns span{start + row, first_column, Shape::columns % JOB_COLUMNS ? Shape::columns - first_column : JOB_COLUMNS};
+        output(span, [&]() INLINED {
+          ProductResult<Shape::panes, 0, Columns::N> result;
+#pragma unroll
+          for (int pane = 0; pane < Shape::panes; pane++)
+#pragma unroll
+            for (int i = 0; i < Columns::N; i += 4) {
+              const int own = span.offset(i), at = own / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + own % BLOCK_COLUMNS;
+              const float4 four = *reinterpret_cast<const float4*>(&scratch.staged[row][at]);
+              float* to = result.dot[pane].at + i;
+              to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+            }
+          return result;
+        });
+      }
+    }
+  }
+};
+
+template <class Shape, class Output>
+INLINE void wide_product(Worker& worker, Output output) {
+  using P = WideProduct<Shape>;
+  P self{worker, worker.scratch<typename P::Scratch>()};
+  auto row_jobs = []() INLINED { return ceil_div(live_rows(), OPERAND_ROWS); };
+  worker.wait();
+  worker.each_job(Shape::lanes, ceil_div(Shape::columns, P::JOB_COLUMNS) * row_jobs(), [&](int job) INLINED {
+    self.multiply();
+    self.finish(job % row_jobs() * OPERAND_ROWS, job / row_jobs() * P::JOB_COLUMNS, output);
+  });
+  worker.publish();
+}

@@ -1,0 +1,174 @@
+"""A kernel on the device, and one launch of it."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpkspec.emit.kernel import Kernel
+from mpkspec.emit.source import THREADS
+from mpkspec.emit.tables import fetch_table, task_table
+from mpkspec.ir import records
+from mpkspec.ir.gpu import Pacing
+from mpkspec.ir.layout import TILE_BYTES, ceil_div
+from mpkspec.ir.program import Plan
+from mpkspec.ir.values import Array
+from mpkspec.runtime.driver import Device
+from mpkspec.runtime.executor import describe_kernel
+from mpkspec.runtime.faults import DeadlineError
+from mpkspec.runtime.gpu_trace import TraceBuffer
+from mpkspec.trace.record import Recorder
+
+_POLL_S = 20e-6
+_WATCHDOG_S, _SLOWEST_BYTES_A_SECOND = 0.4, 10e9  # the second is for one SM
+
+
+class LoadedKernel:
+    def __init__(self, device: Device, kernel: Kernel) -> None:
+        self.kernel, self.program, source = kernel, kernel.program, kernel.source
+        self.rows, self.rows_are = self.program.kind.rows, self.program.kind.rows_are
+        module = device.load_module(kernel.cubin.image)
+        self.function = device.function(module, source.name, source.shared_bytes)
+        self.event_words = len(self.program.events.count) * records.EVENT_WORDS
+        self.arguments = {
+            "tasks": device.upload(task_table(self.program, source)),
+            "fetches": device.upload(fetch_table(self.program)),
+            "queue_start": device.upload(self.program.tasks.queue_start.astype(np.uint32)),
+            "events": device.allocate(4 * self.event_words),
+            "task_count": len(self.program.tasks),
+        }
+
+    def inject_delay(self, task: int, delay_ns: int) -> None:
+        """Holds one task up in every step, to test what traces and the simulator make of it."""
+        index = int(self.program.tasks.index_in_queue[task])
+        self.arguments |= {"delayed_index": index, "delay_ns": delay_ns}
+
+
+@dataclass
+class Run:
+    """A request or a batch on the device, as the last launch left its Sequence record."""
+
+    arguments: dict[str, Any]
+    position: int
+    pending: int
+
+    def rows_a_step(self, kernel: LoadedKernel) -> int:
+        return self.pending if kernel.rows_are == "batch" else kernel.rows
+
+
+class Launcher:
+    def __init__(self, cuda: Device, plan: Plan, sms: int, deadline_s: float) -> None:
+        self.cuda, self.deadline_s = cuda, deadline_s
+        self.pacing = Pacing.suited_to(plan.weight_bytes)
+        self._cancel = cuda.allocate_on_host(1, np.uint32)
+        self._exits = cuda.allocate_on_host(sms, records.EXIT.dtype)
+        self.arguments = {"cancel": self._cancel.ctypes.data, "exits": self._exits.ctypes.data}
+        self.steps_per_launch: int | None = None
+        if cuda.has_watchdog:
+            step_s = plan.weight_bytes / (sms * _SLOWEST_BYTES_A_SECOND) + 10e-6 * len(plan.ops)
+            self.steps_per_launch = max(1, int(_WATCHDOG_S / step_s))
+
+    def _launch(self, kernel: LoadedKernel, values: dict[str, Any], steps: int) -> None:
+        source, is_wide = kernel.kernel.source, kernel.rows_are == "wide"
+        if self.steps_per_launch:
+            steps = min(steps, 1 if is_wide else self.steps_per_launch)
+        # A wide step has few hand-offs to delay, and takes its tiles three at a time.
+        in_flight = source.ring_slots if is_wide else self.pacing.tiles_in_flight
+        values = self.arguments | kernel.arguments | values
+        values |= {
+            "max_steps": steps,
+            "deadline_ns": int(self.deadline_s * 1e9),
+            "tiles_in_flight": min(in_flight, source.ring_slots),
+            "prefetch_bytes": self.pacing.prefetch_tiles * TILE_BYTES,
+            "prefetch_gap_cycles": self.pacing.prefetch_gap_cycles,
+        }
+        launch = np.zeros((), records.LAUNCH.dtype)
+        for name, value in values.items():
+            launch[name] = value
+        self._cancel[0], self._exits[:] = 0, 0
+        self.cuda.fill(values["events"], 4 * kernel.event_words, 0)
+        sms, shared_bytes = kernel.program.kind.sms, source.shared_bytes
+        self.cuda.launch(kernel.function, sms, THREADS, [launch], shared_bytes, cooperative=True)
+
+    def _finish(self, kernel: LoadedKernel, run: Run) -> int:
+        """Waits for a launch to end, and returns the steps that it took."""
+        self.cuda.synchronize()
+        if self._exits["fault"].any():
+            words = np.empty(kernel.event_words, np.uint32)
+            counters = self.cuda.read(kernel.arguments["events"], words)[:: records.EVENT_WORDS]
+            raise DeadlineError(kernel.program, self._exits, counters, int(self.deadline_s * 1e9))
+        before, rows = run.position, run.rows_a_step(kernel)
+        head = self.cuda.read(run.arguments["sequence"], np.empty(2, np.uint32))
+        run.position, run.pending = head.tolist()
+        return ceil_div(run.position - before, rows)
+
+    @contextmanager
+    def running(
+        self, kernel: LoadedKernel, run: Run, steps: int, trace: TraceBuffer | None = None
+    ) -> Iterator[None]:
+        """Leaving ends a kernel that is still running, after its step."""
+        try:
+            self._launch(kernel, run.arguments | (trace.arguments() if trace else {}), steps)
+            yield
+        finally:
+            self.cuda.activate()  # a generator may be closed on another thread
+            self._cancel[0] = 1
+            taken = self._finish(kernel, run)
+            if trace:
+                trace.steps_run += taken
+
+    def wait(self) -> None:
+        """For the running kernel to end. Unlike the driver's wait, Ctrl-C breaks it."""
+        while self.cuda.is_busy():
+            time.sleep(_POLL_S)
+
+    def listen(self, tokens: Array) -> Iterator[list[int]]:
+        """Each row of `tokens` once the running kernel has written it, until the kernel ends."""
+        heard = 0
+        while True:
+            self.cuda.activate()  # or resumed on one
+            busy = self.cuda.is_busy()
+            while heard < len(tokens):
+                if records.TOKEN_UNWRITTEN in (step := tokens[heard].tolist()):
+                    break
+                heard += 1
+                yield step
+            if not busy:
+                return
+            time.sleep(_POLL_S)
+
+
+@contextmanager
+def tracing(
+    recorder: Recorder | None, cuda: Device, run: Run, steps: Mapping[LoadedKernel, int]
+) -> Iterator[dict[LoadedKernel, TraceBuffer]]:
+    """Buffers for so many steps of each kernel. What ran is recorded, however the run ends."""
+    if recorder is None:
+        yield {}
+        return
+    with ExitStack() as stack:
+        traces = {k: stack.enter_context(TraceBuffer(cuda, k.program, n)) for k, n in steps.items()}
+        hang = None
+        try:
+            yield traces
+        except DeadlineError as error:
+            hang = error
+            raise
+        finally:
+            for kernel, trace in traces.items():
+                name = kernel.program.kind.name
+                if not recorder.includes(kernel.program):
+                    recorder.include(describe_kernel(kernel.program, kernel.kernel.source))
+                hung = hang if hang and hang.hang.kind == name else None
+                trace.steps_run += hung.step if hung else 0
+                recorder.add(name, trace.read())
+                if hung:
+                    done = hung.step * (rows := run.rows_a_step(kernel))
+                    live = rows if kernel.rows_are == "batch" else max(1, run.pending - done)
+                    recorder.add(
+                        name, trace.read_hung_step(hung, run.position + done, min(live, rows))
+                    )
+                    recorder.hang = hung.hang
