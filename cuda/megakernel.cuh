@@ -43,13 +43,15 @@ INLINE void megakernel(const Launch& launch) {
   __syncthreads();
 
   if (uniform(warp_id()) < WARPS) {
+    if constexpr (WIDE) take_registers<224>();
     Worker worker{launch};
     work(worker, queue_first, queue_last);
     Exit& exit = launch.exits[blockIdx.x];
     if (worker.missed) exit.fault = worker.missed, exit.step = worker.step, exit.index = worker.index;
     if (worker.leads()) exit.signals = worker.signals, exit.ended_ns = now_ns();
     if (thread_id() == 0) release_shared(&control.stop, 1);
-  } else if (lane_id() == 0) {
-    Loader{launch, queue_first, queue_last}.run();
+  } else {
+    if constexpr (WIDE) leave_registers<56>();  // so the loader's warp has three idle ones beside it
+    if (thread_id() == WORKERS) Loader{launch, queue_first, queue_last}.run();
   }
 }

@@ -14,7 +14,6 @@ from mpkspec.ir.listing import Listing
 from mpkspec.ir.program import FusedOp, Program
 from mpkspec.ir.values import Origin
 
-THREADS = layout.WORKERS + 32  # one more warp holds the loader
 _MOST_RING_SLOTS = 12
 
 _LAYOUT_CONSTANTS = (
@@ -36,6 +35,7 @@ class KernelSource:
     task: records.Record
     ring_slots: int
     shared_bytes: int  # dynamic: the ring and the scratch
+    threads: int
 
 
 def _cite(origin: Origin) -> str:
@@ -90,7 +90,7 @@ def _prelude(program: Program, task: records.Record, sizes: dict[str, int]) -> l
     ]
 
 
-def _entry_point(name: str, kinds: list[str]) -> list[str]:
+def _entry_point(name: str, kinds: list[str], threads: int) -> list[str]:
     return [
         "",
         "INLINE void run_task(Worker& worker) {",
@@ -100,7 +100,7 @@ def _entry_point(name: str, kinds: list[str]) -> list[str]:
         "  }",
         "}",
         "",
-        f'extern "C" __global__ void __launch_bounds__({THREADS}, 1)',
+        f'extern "C" __global__ void __launch_bounds__({threads}, 1)',
         f"{name}(const __grid_constant__ Launch launch) {{ megakernel(launch); }}",
         "",
     ]
@@ -138,7 +138,8 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
         lines += [Line(""), Line(f"namespace {names[-1]} {{"), *body, Line("}")]
         ranges.append((len(lines) - len(body) - 1, len(lines)))
     name = f"mpk_{program.kind.name}"
-    lines += map(Line, _entry_point(name, names))
+    threads = layout.WORKERS + (128 if rows_are == "wide" else 32)  # the rest hold the loader
+    lines += map(Line, _entry_point(name, names, threads))
     listing = Listing(
         "\n".join(map(_with_citation, lines)),
         tuple(ranges[kind] for kind in kind_of_op),
@@ -146,5 +147,5 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
     )
     shared_bytes = slots * layout.TILE_BYTES + scratch
     return KernelSource(
-        name, listing, tuple(kind_of_op), tuple(operands), task, slots, shared_bytes
+        name, listing, tuple(kind_of_op), tuple(operands), task, slots, shared_bytes, threads
     )

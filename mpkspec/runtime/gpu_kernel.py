@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from mpkspec.emit.kernel import Kernel
-from mpkspec.emit.source import THREADS
 from mpkspec.emit.tables import fetch_table, task_table
 from mpkspec.ir import records
 from mpkspec.ir.gpu import Pacing
@@ -91,7 +90,9 @@ class Launcher:
         self._cancel[0], self._exits[:] = 0, 0
         self.cuda.fill(values["events"], 4 * kernel.event_words, 0)
         sms, shared_bytes = kernel.program.kind.sms, source.shared_bytes
-        self.cuda.launch(kernel.function, sms, THREADS, [launch], shared_bytes, cooperative=True)
+        self.cuda.launch(
+            kernel.function, sms, source.threads, [launch], shared_bytes, cooperative=True
+        )
 
     def _finish(self, kernel: LoadedKernel, run: Run) -> int:
         """Waits for a launch to end, and returns the steps that it took."""

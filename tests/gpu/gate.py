@@ -17,6 +17,7 @@ from tests import plain, reference
 
 GATE = 1.5
 STEPS = ("decode", "prefill")
+NEAR_TIE = 0.02  # between logits of about 1, which another kernel may round the other way
 
 
 class LiveWeights(Weights):
@@ -37,12 +38,25 @@ class LiveWeights(Weights):
 
 
 def run_steps(executor, tokens, steps=None):
-    """The logits and each route's experts, by default for each kind of step that `bench` takes."""
-    found = {}
+    """The logits and each route's experts, by default for each kind of step that `bench` takes.
+
+    Wide steps give no logits. Theirs are those of the last tokens, over the cache that they fill.
+    """
+    found, tokens = {}, np.array(tokens)
     for step in steps or executor.kinds_for(Request(np.zeros(192), 128)):
-        (logits, experts), again = (executor.teacher_force(np.array(tokens), step) for _ in "12")
+        how = ("decode", len(tokens) - min(64, len(tokens) // 8)) if step == "wide" else (step,)
+        (logits, experts), again = (executor.teacher_force(tokens, *how) for _ in "12")
         assert np.array_equal(logits, again[0]) and np.array_equal(experts, again[1])
         found[step] = logits, plain.experts_by_route(executor.lowered.plan, experts)
+    return found
+
+
+def ratio(logits, rounded, exact):
+    """Over the last positions, as many as `logits` has."""
+    rounded, exact = rounded[-len(logits) :], exact[-len(logits) :]
+    allowed = reference.error(rounded, exact)
+    found = reference.error(logits, exact) / allowed
+    print(f"bfloat16's error {allowed:.4f}; ours over it {found:.2f}")
     return found
 
 
@@ -77,15 +91,14 @@ def ratios(ours, bf16_model, make_float32, tokens):
         exact, exact_ranks = _forced(float32_model, tokens, experts)
         for route in zip(experts.values(), rounded[step][1], exact_ranks, strict=True):
             assert_near_the_top(*route)
-        allowed = reference.error(rounded[step][0], exact)
-        found[step] = reference.error(logits, exact) / allowed
-        print(f"{step}: bfloat16's error {allowed:.4f}; ours over it {found[step]:.2f}")
+        print(step, end=": ")
+        found[step] = ratio(logits, rounded[step][0], exact)
     return found.values()
 
 
-def ratios_from_files(spec, folder, tokens, **options):
+def ratios_from_files(spec, folder, tokens, steps=None, **options):
     with mpkspec.load(spec, folder, "cuda", **options) as model:
-        ours = run_steps(model._executor, tokens)
+        ours = run_steps(model._executor, tokens, steps)
     bf16_model = reference.load(folder, torch.bfloat16, "cuda")
     return ratios(ours, bf16_model, lambda: reference.load(folder, torch.float32, "cuda"), tokens)
 
@@ -99,3 +112,9 @@ def ratios_in_memory(spec, tokens, settings=None, steps=None, sms=None):
         executor.load(LiveWeights(model, lowered.spec.weights))
         ours = run_steps(executor, tokens, steps)
     return ratios(ours, model, model.float, tokens)
+
+
+def shortfall(model, prompt, new):
+    """How far below the best, at worst, the new tokens are in the decode kernel's own logits."""
+    logits = model.logits(prompt + new, step="decode")[len(prompt) - 1 : -1]
+    return (logits.max(axis=1) - logits[np.arange(len(new)), new]).max()

@@ -10,7 +10,7 @@ from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.lower.pipeline import lower
 from mpkspec.runtime.devices import open_executor
 from mpkspec.trace.file import load_trace
-from tests import plain, reference
+from tests import plain
 from tests.families import FAMILIES, TOKENS
 from tests.gpu import gate
 from tests.random_specs import SEEDS, VOCABULARY, write_random_spec
@@ -53,18 +53,15 @@ def test_random_specs(tmp_path, seed):
     tokens = some_tokens(75, VOCABULARY)
     with closing(open_executor(lowered, "cuda", (None, 1, 7)[seed % 3], 10)) as executor:
         executor.load(weights)
-        ours = gate.run_steps(executor, tokens)
+        rarer = [kind for kind in executor.kinds if kind not in gate.STEPS]
+        ours = gate.run_steps(executor, tokens, [*gate.STEPS, rarer[seed // 3 % len(rarer)]])
     for logits, experts in ours.values():
         exact, rounded = (
             plain.Evaluation(lowered.used, weights, tokens, experts, bf16) for bf16 in (False, True)
         )
         for route, chosen in exact.forced.items():
             gate.assert_near_the_top(chosen, rounded.ranks[route], exact.ranks[route])
-        ratio = reference.error(logits, exact.logits) / reference.error(
-            rounded.logits, exact.logits
-        )
-        print(f"ours over bfloat16's error {ratio:.2f}")
-        assert ratio <= gate.GATE
+        assert gate.ratio(logits, rounded.logits, exact.logits) <= gate.GATE
 
 
 def test_equal_router_logits(tmp_path):

@@ -55,21 +55,24 @@ def test_generation_changes_kernel_as_the_context_grows(model, tmp_path):
     switch = model._executor.long_from
     prompt = some_tokens(switch - 10, 2049)
     new = model.generate(prompt, 31, trace=tmp_path / "t").token_ids
-    logits = model.logits(prompt + new, step="decode")[len(prompt) - 1 : -1]
-    assert (logits.max(axis=1) - logits[np.arange(31), new]).max() <= 0.02  # a near tie
-    decode, _, long = (timeline.steps.position for timeline in load_trace(tmp_path / "t").timelines)
-    assert [*decode, *long] == list(range(switch - 10, switch + 20)) and long[0] == switch
+    assert gate.shortfall(model, prompt, new) <= gate.NEAR_TIE
+    steps = {t.kind.name: t.steps for t in load_trace(tmp_path / "t").timelines}
+    assert steps["wide"].rows.tolist() == [switch - 11] and steps["long"].position[0] == switch
+    positions = [*steps["decode"].position, *steps["long"].position]
+    assert positions == list(range(switch - 11, switch + 20))
 
 
 def test_a_kept_cache_survives_growth_and_a_cancel(model):
-    executor, prompt = model._executor, np.array(some_tokens(150, 2049))
-    with closing(executor.generate(Request(prompt[:104], 500), None)) as tokens:
-        next(tokens)
-    longer = Request(prompt, 20_000 - 150, cached=executor.reusable(prompt))
-    assert longer.cached == 104 and executor.pages.count * 64 < longer.max_length
-    with closing(executor.generate(longer, None)) as tokens:
-        kept = [next(tokens) for _ in range(20)]
-    assert kept == model.generate(prompt, 20).token_ids
+    executor, prompt, found = model._executor, np.array(some_tokens(150, 2049)), []
+    for grows in (True, False):
+        with closing(executor.generate(Request(prompt[:104], 500), None)) as tokens:
+            next(tokens)
+        longer = Request(prompt, 20_000 - 150, cached=executor.reusable(prompt))
+        assert longer.cached == 104 and (executor.pages.count * 64 < longer.max_length) == grows
+        with closing(executor.generate(longer, None)) as tokens:
+            found.append([next(tokens) for _ in range(20)])
+    assert found[0] == found[1]
+    assert gate.shortfall(model, prompt.tolist(), found[0]) <= gate.NEAR_TIE
 
 
 def test_a_stop_string_keeps_the_trace_of_the_steps_that_ran(model, tmp_path):

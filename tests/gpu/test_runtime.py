@@ -14,6 +14,7 @@ from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED, READY
+from tests.gpu import gate
 from tests.shapes import AWKWARD, UNUSUAL, some_tokens, write_spec
 
 PROMPT = some_tokens(59, 2049)
@@ -34,10 +35,7 @@ def model(spec):
 def test_generation_follows_the_logits(model, length):
     prompt = some_tokens(70, 2049)[:length]
     new = model.generate(prompt, 80).token_ids
-    logits = model.logits(prompt + new, step="decode")[length - 1 : -1]
-    chosen = logits[np.arange(80), new]
-    # The prompt went through the other kernel, which may round a near tie the other way.
-    assert (logits.max(axis=1) - chosen).max() <= (0.02 if length > 1 else 0)
+    assert gate.shortfall(model, prompt, new) <= (gate.NEAR_TIE if length > 1 else 0)
 
 
 def test_memory_full_of_nan_changes_nothing(model, device):

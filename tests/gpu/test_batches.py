@@ -1,0 +1,117 @@
+"""Batches and wide steps on a GPU."""
+
+import numpy as np
+import pytest
+
+import mpkspec
+from mpkspec.ir.sampling import Sampling
+from mpkspec.runtime.batch import run_batch
+from mpkspec.runtime.request import Request
+from mpkspec.trace.file import load_trace
+from tests.families import FAMILIES, TOKENS
+from tests.gpu import gate
+from tests.shapes import AWKWARD, REAL, some_tokens, write_spec
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "sms"),
+    [
+        ("gemma2", "batch32", None),
+        ("gpt2", "batch8", None),
+        ("gpt_neox", "batch32", 7),
+        ("gpt_oss", "batch32", None),
+        ("qwen3_moe", "batch8", 1),
+    ],
+)
+def test_batches_of_awkward_shapes(family_checkpoint, name, step, sms):
+    folder, tokens = family_checkpoint(name), some_tokens(TOKENS, 331)
+    assert max(gate.ratios_from_files(folder, folder, tokens, [step], sms=sms)) <= gate.GATE
+
+
+def test_four_layers_of_qwen3_8b(tmp_path):
+    spec = tmp_path / "spec.yaml"
+    spec.write_text("extends: qwen3-8b\nparams: {num_hidden_layers: 4}\n")
+    ratios = gate.ratios_in_memory(spec, some_tokens(150, 49152), steps=["batch8", "batch32"])
+    assert max(ratios) <= gate.GATE
+
+
+def test_wide_steps_over_a_long_prompt(tmp_path):
+    """Two steps, of which the second has a history, and rows that fill no block."""
+    family, params = REAL["Qwen3-4B"]
+    spec = write_spec(tmp_path, family, params | {"num_hidden_layers": 3, "vocab_size": 4099})
+    assert max(gate.ratios_in_memory(spec, some_tokens(2400, 4099), steps=["wide"])) <= gate.GATE
+
+
+def test_wide_steps_with_sinks_and_a_window(tmp_path, spec_file):
+    """No dense family has sinks, so prefill steps are the reference."""
+    write_spec(tmp_path, *FAMILIES["mistral"])
+    attend = "{op: attention, q: q, k: k, v: v, head_dim: head_dim, window: 70, sinks: sinks}"
+    spec = spec_file(f"extends: model.yaml\nblocks: {{attend: [a: {attend}]}}\n")
+    tokens = np.array(some_tokens(300, 331))
+    with mpkspec.load(spec, device="cuda", max_context=400) as model:
+        wide, _ = model._executor.teacher_force(tokens, "prefill", after=296)
+        np.testing.assert_allclose(wide, model.logits(tokens)[296:], atol=gate.NEAR_TIE)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    spec = write_spec(tmp_path_factory.mktemp("model"), *AWKWARD["head-128"])
+    with mpkspec.load(spec, device="cuda", deadline_s=5) as loaded:
+        yield loaded
+
+
+def run(model, requests, rows, recorder=None):
+    batch, found = model._executor.open_batch(requests, rows, recorder), [[] for _ in requests]
+    for number, token in run_batch(batch, requests):
+        found[number] += [] if token is None else [token]
+    assert sorted(batch.free_pages) == list(range(batch.pages))
+    return found
+
+
+def mixed_requests(count, **more):
+    random = np.random.default_rng(0)
+    sizes = zip(random.integers(1, 150, count), random.integers(1, 40, count), strict=True)
+    return [Request(random.integers(2049, size=length), int(new), **more) for length, new in sizes]
+
+
+def test_a_thousand_mixed_requests(model, device):
+    stop_tokens = frozenset(range(0, 2049, 50))
+    requests = mixed_requests(1000, stop_tokens=stop_tokens)
+    first = run(model, requests, 32)
+    owned = len(model._executor.cuda._owned)
+    device.fill(model._executor.pages.address, model._executor.pages.page_bytes, 0xFF)
+    device.fill(
+        model._executor.launcher.arguments["activations"], model._executor.activation_bytes, 0xFF
+    )
+    assert run(model, requests, 32) == first and len(model._executor.cuda._owned) == owned
+    for request, new in zip(requests, first, strict=True):
+        assert stop_tokens.isdisjoint(new[:-1])
+        assert len(new) == request.new_tokens or new[-1] in stop_tokens
+        assert gate.shortfall(model, request.prompt.tolist(), new) <= gate.NEAR_TIE
+
+
+def test_a_sampled_batch_draws_as_a_sequence_alone_does(model):
+    """With a flat distribution the noise decides, and rounding does not."""
+    requests = mixed_requests(40, sampling=Sampling(1e6, seed=5))
+    alone = [list(model._executor.generate(request, None)) for request in requests]
+    assert run(model, requests, 20) == alone
+
+
+def test_a_request_that_cannot_fit_leaves_the_others_to_finish(model, monkeypatch):
+    executor, requests = model._executor, mixed_requests(9)
+    expected = run(model, requests, 32)
+    requests.insert(3, Request(np.array([1]), 16_000_000))
+    monkeypatch.setattr(executor.cuda, "free_bytes", lambda: 10**9)
+    found = run(model, requests, 32)
+    (error,) = found.pop(3)
+    assert "would take 32.77 GB, but" in str(error) and found == expected
+
+
+def test_a_list_of_prompts_is_traced(model, cli, tmp_path):
+    prompts = [request.prompt.tolist() for request in mixed_requests(12)]
+    results = model.generate(prompts, 9, trace=tmp_path / "t")
+    assert [r.token_ids for r in model.generate(prompts, 9)] == [r.token_ids for r in results]
+    steps = {t.kind.name: t.steps for t in load_trace(tmp_path / "t").timelines}
+    assert steps["batch32"].rows.tolist() == [12] * 8
+    for kind in ("batch32", "wide"):
+        assert f"{kind} steps" in cli("report", tmp_path / "t", "--kind", kind)[1]
