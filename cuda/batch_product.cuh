@@ -9,7 +9,7 @@
 template <class Shape>
 struct BatchProduct {
   static constexpr int DEPTH = round_up(Shape::depth, WARP_DEPTH), TILE_DEPTH = WARPS * WARP_DEPTH;
-  static constexpr int GROUP = Shape::group, OCTETS = ROWS / 8, BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes;
+  static constexpr int GROUP = Shape::group, OCTETS = ceil_div(ROWS, 8), BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes;
   static_assert(ROWS % 8 == 0 && ROWS * BLOCK_COLUMNS / 2 <= WORKERS);
 
   struct Scratch {
