@@ -13,8 +13,11 @@ from mpkspec.schema import limits
 
 def bench(
     spec: common.SpecArgument,
+    batch: Annotated[
+        int, typer.Option(metavar="N", help="The sequences to run side by side, up to 32.")
+    ] = 1,
     prompt_tokens: Annotated[
-        int, typer.Option(min=1, max=limits.SIZE, metavar="N", help="Of the random prompt.")
+        int, typer.Option(min=1, max=limits.SIZE, metavar="N", help="Of each random prompt.")
     ] = 192,
     new_tokens: Annotated[
         int, typer.Option(min=2, max=limits.SIZE, metavar="N", help="To generate in each run.")
@@ -27,23 +30,26 @@ def bench(
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
 ) -> None:
-    """Times a token, beside the floor that memory bandwidth sets."""
+    """Times a step, beside the floor that memory bandwidth sets."""
     from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
     from mpkspec.runtime.model import load_lowered
+    from mpkspec.runtime.requests import check_batch
     from mpkspec.tools import bench as tool
 
+    check_batch(batch)
     lowered = lower(resolve_spec(spec), overrides or ())
     bandwidth = tool.measure_bandwidth(device)
     with load_lowered(lowered, weights, bandwidth.device, prompt_tokens + new_tokens, sms) as model:
-        runs = tool.time_runs(model, tool.random_prompt(lowered, prompt_tokens), new_tokens)
-    result = tool.summarise(lowered, runs, bandwidth)
+        prompts = tool.random_prompts(lowered, prompt_tokens, batch)
+        runs = tool.time_batches(model, prompts, new_tokens)
+    result = tool.summarise_batches(lowered, runs, bandwidth)
     if as_json:
         show_json(asdict(result))
     else:
         show(
-            f"{result.spec} on {result.device_name}, {prompt_tokens:,} + {new_tokens:,} tokens, "
-            f"median of {len(runs)}\n"
+            f"{result.spec} on {result.device_name}, {f'batch {batch}, ' * (batch > 1)}"
+            f"{prompt_tokens:,} + {new_tokens:,} tokens, median of {len(runs)}\n"
             f"  step         {result.ms_per_step:.3f} ms\n"
             f"  tokens/s     {result.tokens_per_second:,.1f}\n"
             f"  floor        {result.floor_ms:.3f} ms ({format_bytes(result.bytes_per_step)} "

@@ -20,6 +20,7 @@ from mpkspec.tools.prompts import parse_token_ids, read_prompts
 
 if TYPE_CHECKING:
     from mpkspec.runtime.options import Keywords
+    from mpkspec.runtime.transcript import Generation
 
 _DEFAULT_PROMPT = "Once upon a time"
 
@@ -32,6 +33,18 @@ def _gather_prompts(text: str | None, ids: str | None, file: Path | None) -> lis
     if ids is not None:
         return [parse_token_ids(ids)]
     return [] if text is None else [text]
+
+
+def _batch_speed(results: list["Generation"], rows: int) -> str:
+    """The sequences overlap, so their own times do not add up."""
+    prompt_tokens = sum(result.prompt_tokens for result in results)
+    new_tokens = sum(len(result.token_ids) for result in results)
+    wall_ms = max(result.last_token_ms for result in results)
+    return (
+        f"{len(results):,} prompts, up to {rows} at a time: {prompt_tokens:,} prompt tokens and "
+        f"{new_tokens:,} new in {wall_ms:,.1f} ms ({new_tokens * 1e3 / wall_ms:,.1f} new tokens/s) "
+        f"on {results[0].device}"
+    )
 
 
 @contextmanager
@@ -74,6 +87,10 @@ def run(
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="One prompt a line: text, or .jsonl.")
     ] = None,
+    batch: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The prompts to run side by side; by default 32, the most."),
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Applies the chat template.")] = False,
     max_new_tokens: Annotated[
         int | None,
@@ -109,6 +126,7 @@ def run(
     from mpkspec.lower.pipeline import lower
     from mpkspec.runtime.model import load_lowered
     from mpkspec.runtime.options import Options
+    from mpkspec.runtime.requests import check_batch
 
     keywords: Keywords = {
         "temperature": temperature,
@@ -118,7 +136,7 @@ def run(
         "stop": stop,
         "checkpoint_defaults": checkpoint_defaults,
     }
-    options = Options(**keywords)
+    options, batch = Options(**keywords), check_batch(batch)
     given = _gather_prompts(prompt, prompt_ids, prompts)
     if trace:
         check_writable(trace, spec, prompts)
@@ -145,9 +163,11 @@ def run(
             max_new_tokens,
             chat=chat,
             ignore_eos=ignore_eos,
+            batch=batch,
             on_text=None if as_json else lambda piece: show(piece, end=""),
             on_done=lambda result: show_json(asdict(result)) if as_json else show(""),
             trace=trace_path,
             **keywords,
         )
-        tell(generating.speed(results))
+        rows = min(batch, len(results))
+        tell(_batch_speed(results, rows) if rows > 1 else generating.speed(results))

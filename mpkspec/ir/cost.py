@@ -9,7 +9,7 @@ from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS
 from mpkspec.ir.values import Cache, Tensor
 
 
-def _weight_elements(graph: Graph) -> int:
+def _weight_elements(graph: Graph, rows: int) -> float:
     """A row's experts all differ, so each of a route's slots reads a copy of its own."""
     elements: dict[tuple[Tensor, expr.Column | None], int] = {}
     for node in expr.walk(*graph.definitions.values()):
@@ -19,17 +19,27 @@ def _weight_elements(graph: Graph) -> int:
             elements.setdefault((node.tensor, None), node.size)
         elif isinstance(node, expr.Attend) and node.sinks:
             elements[node.sinks, None] = node.sinks.elements
-    return sum(elements.values())
+    slots = Counter((tensor, slot.value) for tensor, slot in elements if slot)
+    shared = sum(count for (_, slot), count in elements.items() if not slot)
+    return shared + sum(
+        stack.elements * _distinct_experts(len(stack.copies), chosen, rows)
+        for (stack, _), chosen in slots.items()
+    )
+
+
+def _distinct_experts(experts: int, chosen: int, rows: int) -> float:
+    """Expected under uniform routing: a row adds those of its own that no earlier row chose."""
+    return sum(chosen * (1 - chosen / experts) ** earlier for earlier in range(rows))
 
 
 def _caches(graph: Graph) -> list[Cache]:
     return [n.cache for n in expr.walk(*graph.definitions.values()) if isinstance(n, expr.Attend)]
 
 
-def floor_bytes(graph: Graph, context: float) -> float:
-    """What a decode step must read, unpadded and in bfloat16, with `context` tokens cached."""
+def floor_bytes(graph: Graph, context: float, rows: int = 1) -> float:
+    """What a decode step must read, unpadded and in bfloat16, with `context` tokens cached a row."""
     cached = sum(2 * cache.size * cache.visible(context) for cache in _caches(graph))
-    return BF16_BYTES * (_weight_elements(graph) + cached)
+    return BF16_BYTES * (_weight_elements(graph, rows) + rows * cached)
 
 
 def cached_token_bytes(graph: Graph) -> dict[int | None, int]:

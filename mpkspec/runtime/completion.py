@@ -1,35 +1,19 @@
-"""One request on its way from tokens to text, and the iterator through which it is read."""
+"""One request that has the executor to itself, and the iterator through which it is read."""
 
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
-from mpkspec.checkpoint.text import Codec, TextStream
+from mpkspec.checkpoint.text import Codec
 from mpkspec.errors import RunError
 from mpkspec.runtime.executor import Executor
 from mpkspec.runtime.request import Request
-from mpkspec.runtime.stop_strings import StopFilter
+from mpkspec.runtime.transcript import FinishReason, Generation, Transcript
 from mpkspec.trace.record import Recorder
 
-FinishReason = Literal["stop", "length", "cancelled"]
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What one prompt gave. `token_ids` are the new ones, with those that stopped it."""
-
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    device: str
-    prompt_tokens: int
-    first_token_ms: float  # 0 if it was cancelled before any came
-    ms_per_token: float | None  # from the first new token to the last; None with fewer than two
-    reused_tokens: int = 0  # of the prompt, whose keys and values were already in the cache
-    seed: int | None = None  # None if greedy
+__all__ = ["Completion", "Generation", "Stream", "read_all"]
 
 
 class Completion:
@@ -43,13 +27,10 @@ class Completion:
         stops: Sequence[str],
         recorder: Recorder | None = None,
     ) -> None:
-        self._request, self._device = request, executor.device
         self._tokens = executor.generate(request, recorder)
-        self._text, self._filter = TextStream(codec, request.prompt.tolist()), StopFilter(stops)
-        self._ids: list[int] = []
-        self._began = self._first = self._last = 0.0
+        self._transcript, self._began = Transcript(request, codec, stops, executor.device), 0.0
         self._lock, self._advancing, self._cancelled = threading.RLock(), False, False
-        self.pieces: list[str] = []
+        self.pieces = self._transcript.pieces
         self.error: Exception | None = None  # for the reader, whichever call met it
         self.generation: Generation | None = None  # once it has ended, in any way
 
@@ -79,40 +60,19 @@ class Completion:
                 if not self._advancing:
                     self._end("cancelled")
 
-    def _say(self, piece: str, last: bool = False) -> None:
-        if safe := self._filter.push(piece, last):
-            self.pieces.append(safe)
-
     def _take(self) -> FinishReason | None:
         self._began = self._began or time.perf_counter()
-        stop_tokens = self._request.stop_tokens
         if (token := next(self._tokens, None)) is None:
-            self._say(self._text.flush(), last=True)
-            return "stop" if self._filter.stopped or self._ids[-1] in stop_tokens else "length"
-        self._last = time.perf_counter()
-        self._first = self._first or self._last
-        self._ids.append(token)
-        if token not in stop_tokens:
-            self._say(self._text.push(token))
-        return "stop" if self._filter.stopped else None
+            return self._transcript.finish()
+        self._transcript.push(token)
+        return "stop" if self._transcript.met_stop_string else None
 
     def _end(self, reason: FinishReason) -> None:
-        request, steps = self._request, len(self._ids) - 1
         try:
             self._advancing = True
             self._tokens.close()
         finally:
-            self.generation = Generation(
-                text="".join(self.pieces),
-                token_ids=self._ids,
-                finish_reason=reason,
-                device=self._device,
-                prompt_tokens=len(request.prompt),
-                first_token_ms=(self._first - self._began) * 1e3 if self._ids else 0.0,
-                ms_per_token=(self._last - self._first) * 1e3 / steps if steps > 0 else None,
-                reused_tokens=request.cached,
-                seed=request.sampling.seed if request.sampling.temperature else None,
-            )
+            self.generation = self._transcript.generation(reason, self._began)
 
 
 class Stream:

@@ -20,8 +20,16 @@ from mpkspec.runtime.conversation import Conversation
 from mpkspec.runtime.devices import open_executor
 from mpkspec.runtime.executor import Executor
 from mpkspec.runtime.options import Keywords, Options
+from mpkspec.runtime.prompt_list import PromptList
 from mpkspec.runtime.request import Request
-from mpkspec.runtime.requests import Bounds, Prompt, Requests, check_count, is_one_prompt
+from mpkspec.runtime.requests import (
+    Bounds,
+    Prompt,
+    Requests,
+    check_batch,
+    check_count,
+    is_one_prompt,
+)
 from mpkspec.runtime.turns import Turns
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
@@ -71,6 +79,7 @@ class Model:
         *,
         chat: bool = False,
         ignore_eos: bool = False,
+        batch: int | None = None,
         on_text: Callable[[str], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
@@ -85,6 +94,7 @@ class Model:
         *,
         chat: bool = False,
         ignore_eos: bool = False,
+        batch: int | None = None,
         on_text: Callable[[str], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
@@ -98,6 +108,7 @@ class Model:
         *,
         chat: bool = False,
         ignore_eos: bool = False,
+        batch: int | None = None,
         on_text: Callable[[str], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
@@ -109,27 +120,32 @@ class Model:
         checkpoint's chat template. `on_text` gets the text as it comes, and `on_done` each finished
         Generation. `trace` is a file to save each task's timestamps in.
 
+        Up to `batch` prompts of a list, by default 32, run side by side, and are reported in the
+        list's order. If one fails alone, the others finish before its error is raised.
+
         Generation is greedy unless `temperature`, `top_k` or `top_p` is given, or
         `checkpoint_defaults` is true and the checkpoint samples. `seed` repeats a sampled run.
         The text ends before any of the `stop` strings.
         """
-        single, checked = is_one_prompt(prompt), Options(**options)
+        single, checked, rows = is_one_prompt(prompt), Options(**options), check_batch(batch)
         prompts = [prompt] if single else prompt
         requests = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
         if trace is not None:
             check_writable(Path(trace))
-        results = []
-        with self._turns.take():
-            recorder = None if trace is None else self._executor.recorder()
+        with self._turns.take() as executor:
+            recorder = None if trace is None else executor.recorder()
             try:
-                for request in requests:
-                    results.append(read_all(self._start(request, checked, recorder), on_text))
-                    if on_done:
-                        on_done(results[-1])
+                if len(requests) > 1:
+                    codec, stops = self._checkpoint.codec, checked.stop
+                    several = PromptList(executor, requests, codec, stops, on_text, on_done)
+                    return several.run(min(rows, len(requests)), recorder)
+                result = read_all(self._start(requests[0], checked, recorder), on_text)
+                if on_done:
+                    on_done(result)
+                return result if single else [result]
             finally:  # a run that failed is the one most worth a look
                 if recorder and recorder.has_steps and trace is not None:
                     save_trace(recorder.finish(), Path(trace))
-        return results[0] if single else results
 
     def stream(
         self,

@@ -11,6 +11,7 @@ import numpy as np
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.text import Message
 from mpkspec.errors import InputError
+from mpkspec.ir.layout import BATCH_ROWS
 from mpkspec.ir.values import Array
 from mpkspec.runtime.request import Request
 from mpkspec.schema import limits
@@ -48,6 +49,11 @@ def check_count(what: str, count: Any, most: int) -> int:
 def check_new_tokens(count: Any) -> None:
     if count is not None:
         check_count("the number of new tokens", count, limits.SIZE)
+
+
+def check_batch(rows: Any) -> int:
+    """The most sequences to run side by side. By default, all that a step can hold."""
+    return max(BATCH_ROWS) if rows is None else check_count("the batch", rows, max(BATCH_ROWS))
 
 
 def check_text(what: str, text: Any) -> str:

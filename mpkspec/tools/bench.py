@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.runtime.devices import open_device
@@ -35,12 +36,13 @@ class Benchmark:
     spec: str
     device: str
     device_name: str
-    prompt_tokens: int
+    batch: int
+    prompt_tokens: int  # of each sequence, as are the new ones
     new_tokens: int
     ms_per_step: float  # the median of `runs_ms`
     runs_ms: list[float]
-    tokens_per_second: float
-    first_token_ms: float
+    tokens_per_second: float  # of all sequences
+    first_token_ms: float  # until every sequence has one
     floor_ms: float
     ratio_to_floor: float
     bytes_per_step: int
@@ -66,24 +68,61 @@ def measure_bandwidth(choice: str) -> Bandwidth:
         return Bandwidth("cuda", device.gpu.name, Support(device).bandwidth())
 
 
+def random_prompts(lowered: Lowered, tokens: int, count: int) -> list[list[int]]:
+    ids = np.random.default_rng(0).integers(lowered.graph.vocabulary, size=(count, tokens))
+    return list(ids.tolist())
+
+
 def random_prompt(lowered: Lowered, tokens: int) -> list[int]:
-    return list(np.random.default_rng(0).integers(lowered.graph.vocabulary, size=tokens).tolist())
+    return random_prompts(lowered, tokens, 1)[0]
+
+
+def _all_begun_ms(batch: list[Generation]) -> float:
+    return max(row.first_token_ms for row in batch)
+
+
+def _step_ms(batch: list[Generation]) -> float:
+    ended_ms = max(row.last_token_ms for row in batch)
+    return (ended_ms - _all_begun_ms(batch)) / (len(batch[0].token_ids) - 1)
+
+
+def time_batches(
+    model: Model, prompts: list[list[int]], new_tokens: int, trace: str | None = None
+) -> list[list[Generation]]:
+    """After one short run, which loads the kernels."""
+
+    def run(count: int, trace: str | None) -> list[Generation]:
+        batch = model.generate(prompts, count, batch=len(prompts), ignore_eos=True, trace=trace)
+        if any(row.last_token_ms < _all_begun_ms(batch) for row in batch):
+            raise InputError(
+                f"{len(prompts)} sequences of {len(prompts[0]) + new_tokens:,} tokens do not fit "
+                "in memory together; ask for a smaller batch, or fewer tokens"
+            )
+        return batch
+
+    run(2, None)
+    return [run(new_tokens, trace) for _ in range(RUNS)]
 
 
 def time_runs(
     model: Model, prompt: list[int], new_tokens: int, trace: str | None = None
 ) -> list[Generation]:
-    """After one short run, which loads the kernels."""
-    model.generate(prompt, 2, ignore_eos=True)
-    return [model.generate(prompt, new_tokens, ignore_eos=True, trace=trace) for _ in range(RUNS)]
+    return [run for (run,) in time_batches(model, [prompt], new_tokens, trace)]
 
 
 def summarise(lowered: Lowered, runs: list[Generation], bandwidth: Bandwidth) -> Benchmark:
-    prompt_tokens, new_tokens = runs[0].prompt_tokens, len(runs[0].token_ids)
-    runs_ms = [run.ms_per_token for run in runs if run.ms_per_token is not None]
+    return summarise_batches(lowered, [[run] for run in runs], bandwidth)
+
+
+def summarise_batches(
+    lowered: Lowered, runs: list[list[Generation]], bandwidth: Bandwidth
+) -> Benchmark:
+    rows, first = len(runs[0]), runs[0][0]
+    prompt_tokens, new_tokens = first.prompt_tokens, len(first.token_ids)
+    runs_ms = [_step_ms(run) for run in runs]
     step_ms = statistics.median(runs_ms)
     # The first new token comes from the prompt, so the timed steps number one fewer.
-    step_bytes = floor_bytes(lowered.plan.graph.source, prompt_tokens + (new_tokens - 2) / 2)
+    step_bytes = floor_bytes(lowered.plan.graph.source, prompt_tokens + (new_tokens - 2) / 2, rows)
     if bandwidth.device == "cpu":
         step_bytes *= 2  # float32
     floor_ms = step_bytes / bandwidth.bytes_a_second * 1e3
@@ -91,12 +130,13 @@ def summarise(lowered: Lowered, runs: list[Generation], bandwidth: Bandwidth) ->
         spec=lowered.spec.name,
         device=bandwidth.device,
         device_name=bandwidth.device_name,
+        batch=rows,
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
         ms_per_step=step_ms,
         runs_ms=runs_ms,
-        tokens_per_second=1e3 / step_ms,
-        first_token_ms=statistics.median(run.first_token_ms for run in runs),
+        tokens_per_second=rows * 1e3 / step_ms,
+        first_token_ms=statistics.median(map(_all_begun_ms, runs)),
         floor_ms=floor_ms,
         ratio_to_floor=step_ms / floor_ms,
         bytes_per_step=int(step_bytes),
