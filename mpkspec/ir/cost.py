@@ -37,7 +37,7 @@ def _caches(graph: Graph) -> list[Cache]:
 
 
 def floor_bytes(graph: Graph, context: float, rows: int = 1) -> float:
-    """What a decode step must read, unpadded and in bfloat16, with `context` tokens cached a row."""
+    """What a step must read, unpadded and in bfloat16, with `context` tokens cached a row."""
     cached = sum(2 * cache.size * cache.visible(context) for cache in _caches(graph))
     return BF16_BYTES * (_weight_elements(graph, rows) + rows * cached)
 
