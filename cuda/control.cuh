@@ -2,6 +2,8 @@
 #pragma once
 #include "ptx.cuh"
 
+constexpr int CLAIMS = 2;  // that a loader may be ahead of its workers; more would hoard the jobs
+
 struct Control {
   Mbarrier full[RING_SLOTS];   // a tile has landed
   Mbarrier empty[RING_SLOTS];  // every worker warp is done with it
@@ -10,6 +12,8 @@ struct Control {
   const u32* prompt;
   u32 steps_opened;            // steps whose `sequence` the workers have published
   u32 steps_noted;             // steps whose `sequence` the loader has done with
+  u32 claimed[CLAIMS];         // jobs that the loader has claimed for the workers
+  u32 claims_made, claims_taken;
   u32 stop;                    // the workers have left
 };
 

@@ -13,7 +13,7 @@ struct Prefetcher {
 struct Loader {
   const Launch& launch;
   const u32 queue_first, queue_last;
-  u32 step = 0, steps_seen = 0, in_flight = 0;
+  u32 step = 0, steps_seen = 0, claims = 0, in_flight = 0;
   u32 known_event = STEP_EVENT;  // the latest that is known to have fired in this step
   bool stopped = false;
   RingCursor head, oldest;  // the next tile to send, and the oldest that may not have landed
@@ -104,6 +104,22 @@ struct Loader {
       for (u32 job = lane; job < jobs && !stopped; job += fetch.splits) run(job);
   }
 
+  // As Worker::each_uneven_job. The counter is never reset within a launch, whose steps all have as many jobs: each
+  // step adds those, and one failed claim for each task.
+  template <class Run>
+  INLINE void each_uneven_job(const Fetch& fetch, u32 jobs, Run run) {
+    if (!launch.claims_jobs) return each_job(fetch, jobs, run);
+    while (jobs) {
+      prefetch_until([&]() INLINED { return claims - acquire_shared(&control.claims_taken) < CLAIMS; });
+      if (stopped) return;
+      const u32 job = atomicAdd(launch.events + fetch.claim_counter * EVENT_WORDS, 1) - step * (jobs + fetch.claimants);
+      control.claimed[claims % CLAIMS] = job;
+      release_shared(&control.claims_made, ++claims);
+      if (job >= jobs) return;
+      run(job);
+    }
+  }
+
   // The order that product() takes tiles in: groups of blocks, panels of depth, blocks, tiles.
   INLINE void send_matrix(const Fetch& fetch, u32 index, const char* start) {
     const u32 blocks = fetch.last - fetch.first;
@@ -176,7 +192,7 @@ struct Loader {
         send_slabs(fetch, 0, job % of_row / fetch.group, QueryRows(job, of_row).slabs(fetch.window, each), false);
       });
     } else if constexpr (BATCHED) {
-      each_job(fetch, live_rows() * of_row, [&](u32 job) INLINED {
+      each_uneven_job(fetch, live_rows() * of_row, [&](u32 job) INLINED {
         const u32 row = job / of_row;
         send_slabs(fetch, row, job % of_row / fetch.group, Slabs(position_of(row), fetch.window, each, 0, 1), true);
       });

@@ -39,7 +39,10 @@ INLINE void megakernel(const Launch& launch) {
     control.empty[thread_id()].init(WARPS);
     fence_copies_to_shared();  // bulk copies must see the barriers initialised
   }
-  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.stop = 0, control.prompt = launch.prompt;
+  if (thread_id() == 0) {
+    control.steps_opened = control.steps_noted = control.claims_made = control.claims_taken = control.stop = 0;
+    control.prompt = launch.prompt;
+  }
   __syncthreads();
 
   if (uniform(warp_id()) < WARPS) {

@@ -17,6 +17,7 @@ struct Worker {
   u32 index = 0;  // of the running task in launch.tasks
   u32 which = 0;  // of control.task
   u32 signals = 0;  // sent, so that the host can tell whose went missing
+  u32 claims = 0;   // taken from the loader
   u32 missed = 0;  // the cause of a deadline that this thread missed
   bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
   RingCursor ring;
@@ -35,6 +36,25 @@ struct Worker {
     for (int lane = task().first; lane < task().last; lane++)
 #pragma unroll 1
       for (int job = lane; job < jobs; job += lanes) run(job);
+  }
+
+  // Where jobs differ in length, each SM's loader can claim the next as it runs out. A number past the last ends the task.
+  template <class Run>
+  INLINE void each_uneven_job(int lanes, int jobs, Run run) {
+    int lane = task().first, job = lane - lanes;
+#pragma unroll 1
+    while (true) {
+      if (launch.claims_jobs) {
+        if (!missed && !poll(launch.deadline_ns, [&] { return acquire_shared(&control.claims_made) != claims; })) missed = FAULT_RING;
+        job = control.claimed[claims++ % CLAIMS];
+        if (barrier_any<1, WORKERS>(missed)) return;
+        if (leads()) release_shared(&control.claims_taken, claims);
+      } else if ((job += lanes) >= jobs && ++lane < task().last) {
+        job = lane;
+      }
+      if (job >= jobs) return;
+      run(job);
+    }
   }
 
   // ---- Operands

@@ -57,8 +57,8 @@ def chat(cli, monkeypatch):
 def test_a_reused_cache_gives_the_tokens_of_a_fresh_run(model):
     conversation, rows = model.chat("be", 8, **SAMPLED), []
     first = conversation.send("hi")
-    step = model._executor._step
-    model._executor._step = lambda *given: rows.append(len(given[2])) or step(*given)
+    step = model._executor.step
+    model._executor.step = lambda *given: rows.append(len(given[1].tokens)) or step(*given)
     second = conversation.send("more")
     assert (first.reused_tokens, second.reused_tokens) == (0, first.prompt_tokens + 7)
     assert sum(rows) == second.prompt_tokens - second.reused_tokens + 7

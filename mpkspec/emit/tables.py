@@ -82,4 +82,6 @@ def fetch_table(program: Program) -> Array:
     if program.kind.rows_are == "wide":
         table["event"] = program.events.wait
     table["event_count"] = program.events.count[table["event"]]
+    table["claim_counter"] = len(program.events.count) + program.tasks.op
+    table["claimants"] = np.bincount(program.tasks.op)[program.tasks.op]
     return np.asarray(table[program.tasks.queue])

@@ -82,6 +82,8 @@ FETCH = Record(
         Field("u32", "input_stride", "words from that expert to row 1's"),
         Field("u32", "event", "after which `input`, or a wide step's KV, may be read"),
         Field("u32", "event_count", "signals a step that it gets"),
+        Field("u32", "claim_counter", "the op's own, after the events"),
+        Field("u32", "claimants", "the op's tasks"),
     ),
 )
 
@@ -136,7 +138,7 @@ LAUNCH = Record(
         Field("char*", "activations"),
         Field("char*", "kv", "the pool of pages"),
         Field("const u32*", "page_table"),
-        Field("u32*", "events", "zero at launch"),
+        Field("u32*", "events", "then a counter of claims for each op; zero at launch"),
         Field("Sequence*", "sequence"),
         Field("const u32*", "prompt"),
         Field("const u32*", "stop_tokens"),
@@ -161,6 +163,7 @@ LAUNCH = Record(
         Field("u32", "choice_steps", "likewise, for `choices`"),
         Field("u32", "task_count"),
         Field("u32", "tiles_in_flight"),
+        Field("u32", "claims_jobs", "whether SMs claim a batch's attention jobs as they go"),
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
         Field("u32", "delayed_index", "a task to hold up on purpose"),

@@ -117,7 +117,8 @@ class _Scheduler:
     def run(self) -> Generator[Event, None, None]:
         while self.waiting or self.rows:
             yield from self.fill()
-            if not (rows := list(self.rows)):
+            # The longest first, so that the last jobs of attention to be taken are short.
+            if not (rows := sorted(self.rows, key=lambda running: -running.position)):
                 continue
             with closing(self.batch.decode(rows)) as steps:
                 for tokens in steps:

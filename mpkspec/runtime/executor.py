@@ -40,6 +40,9 @@ class Executor(ABC):
     @abstractmethod
     def load(self, weights: Weights) -> None: ...
 
+    def prepare_for(self, request: Request) -> None:  # noqa: B027  (NumPy needs nothing)
+        """Does beforehand what `generate` would have to compile, so that no timing includes it."""
+
     @abstractmethod
     def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
         """Yields each token as it is chosen. Closing the generator cancels the rest."""

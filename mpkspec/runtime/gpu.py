@@ -27,7 +27,7 @@ from mpkspec.trace.record import Clock, Recorder
 
 _SPARE_BYTES = 200_000_000  # for staging weights, tables, logits and traces
 _LOGITS_BYTES = 64_000_000  # copied back at once
-_WIDE_FROM = 64  # tokens of a prompt, which prefill steps take about as long over
+_WIDE_FROM = 64  # tokens; a shorter prompt would gain too little to be worth another compile
 
 
 class GpuExecutor(Executor):
@@ -77,6 +77,9 @@ class GpuExecutor(Executor):
         room = self.cuda.free_bytes() - self.pages.bytes_to_grow(request.max_length, request.cached)
         fits = WIDE in self.kernels or self._activation_bytes(WIDE) + _SPARE_BYTES < room
         return kinds + [WIDE] * fits
+
+    def prepare_for(self, request: Request) -> None:
+        self.prepare(*self.kinds_for(request))
 
     def _resume(self, run: Run, tokens: Array) -> None:
         """With `tokens` as the next, from the run's position."""

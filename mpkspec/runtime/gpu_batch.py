@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mpkspec.runtime.gpu import GpuExecutor
 
 _MOST_STEPS = 1024  # of a launch
+_UNEVEN_TOKENS = 256
 _SPARE_BYTES = 100_000_000  # for tables, logits and traces
 
 
@@ -75,6 +76,11 @@ class GpuBatch(Batch):
             (token,) = tokens
         return token
 
+    @staticmethod
+    def claims_jobs(contexts: list[int]) -> bool:
+        """Claiming costs a little, and pays where some rows have far more to attend to."""
+        return max(contexts) - sum(contexts) / len(contexts) > _UNEVEN_TOKENS
+
     def _start(self, rows: Sequence[Running]) -> Run:
         sequence, cached = np.zeros((), self._sequence), sum(row.position for row in rows)
         sequence["position"], sequence["pending"] = cached, len(rows)
@@ -87,7 +93,8 @@ class GpuBatch(Batch):
             sequence[name][: len(rows)] = values
         self.executor.cuda.write(self._arguments["sequence"], sequence)
         self._new_tokens[:] = records.TOKEN_UNWRITTEN
-        return Run(self._arguments, cached, len(rows))
+        claims = self.claims_jobs([row.position for row in rows])
+        return Run(self._arguments | {"claims_jobs": claims}, cached, len(rows))
 
     def decode(self, rows: Sequence[Running]) -> Generator[list[int | None], None, None]:
         run, launcher = self._start(rows), self.executor.launcher

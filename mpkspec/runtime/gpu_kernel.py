@@ -31,7 +31,8 @@ class LoadedKernel:
         self.rows, self.rows_are = self.program.kind.rows, self.program.kind.rows_are
         module = device.load_module(kernel.cubin.image)
         self.function = device.function(module, source.name, source.shared_bytes)
-        self.event_words = len(self.program.events.count) * records.EVENT_WORDS
+        counters = len(self.program.events.count) + len(self.program.plan.ops)
+        self.event_words = counters * records.EVENT_WORDS
         self.arguments = {
             "tasks": device.upload(task_table(self.program, source)),
             "fetches": device.upload(fetch_table(self.program)),

@@ -63,8 +63,9 @@ class PromptList:
 
     def _in_turn(self, recorder: Recorder | None) -> Generator[Event, None, None]:
         for number, request in enumerate(self._requests):
-            self._began = time.perf_counter()
             try:
+                self._executor.prepare_for(request)
+                self._began = time.perf_counter()
                 with closing(self._executor.generate(request, recorder)) as tokens:
                     for token in tokens:
                         yield number, token

@@ -127,6 +127,7 @@ class Kind(Part):
     op_lines: tuple[tuple[Positive, Positive], ...]  # for each op, its first and last line of CUDA
     line_map: dict[Positive, Place]  # from lines of CUDA
     ops: Annotated[tuple[Op, ...], Field(min_length=1)] | None = None  # if not the manifest's
+    rows_are: Literal["next", "batch", "wide"] = "next"  # a batch's position is its rows' sum
 
 
 class Wait(Part):
@@ -243,6 +244,13 @@ class Timeline:
         """For each task."""
         of_unit = np.array([op.memory_bytes(context) for op in self.manifest.ops])
         return np.asarray(of_unit[self.tasks.op] * (self.tasks.last - self.tasks.first))
+
+    def floor_ns(self, context: float) -> float | None:
+        """None where bytes do not bound the step, or depend on each row's context or experts."""
+        manifest, rows_are = self.manifest, self.kind.rows_are
+        varies = manifest.floor_bytes_in_window or any(op.choices for op in manifest.ops)
+        has_floor = rows_are == "next" or (rows_are == "batch" and not varies)
+        return manifest.floor_ns(context) if has_floor else None
 
     def experts(self, step: int, op: Op) -> Array:
         """[rows that held a token, choices]: those that the op chose or ran. It may be empty."""

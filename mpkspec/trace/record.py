@@ -79,20 +79,20 @@ class Recorder:
         self._programs.append(kernel.program)
         self._kinds.append(self._kind(kernel))
 
-    def _ops(self, plan: Plan) -> tuple[parts.Op, ...]:
+    def _ops(self, plan: Plan, sequences: int = 1) -> tuple[parts.Op, ...]:
         writers = {
             access.target: number
             for number, op in enumerate(plan.ops)
             for access in op.core.accesses
             if access.mode == "write"
         }
-        return tuple(self._op(op, writers) for op in plan.ops)
+        return tuple(self._op(op, writers, sequences) for op in plan.ops)
 
     def _place(self, span: Span) -> parts.Place:
         source = self._spec.sources.index(span.source)
         return parts.Place(source=source, line=span.line, column=span.column)
 
-    def _op(self, op: FusedOp, writers: dict[Value | Cache, int]) -> parts.Op:
+    def _op(self, op: FusedOp, writers: dict[Value | Cache, int], sequences: int) -> parts.Op:
         members = (
             parts.Member(
                 name=value.name,
@@ -118,7 +118,8 @@ class Recorder:
         cached: dict[str, Any] = {"unit_bytes_per_token": 0}
         if (stream := op.core.stream(1)) and isinstance(stream.source, Cache):
             cached["unit_bytes_per_token"] = stream.unit_bytes * stream.count // PAGE_TOKENS
-            cached |= {"window": stream.source.window, "splits": stream.splits}
+            window = stream.source.window and (stream.source.window - 1) * sequences + 1
+            cached |= {"window": window, "splits": stream.splits}
         return parts.Op(
             name=op.name,
             core=op.core.name,
@@ -146,6 +147,7 @@ class Recorder:
 
     def _kind(self, kernel: RecordedKernel) -> parts.Kind:
         program, listing = kernel.program, kernel.listing
+        sequences = program.kind.rows if program.kind.rows_are == "batch" else 1
         return parts.Kind(
             name=program.kind.name,
             rows=program.kind.rows,
@@ -156,7 +158,8 @@ class Recorder:
             cuda=listing.text,
             op_lines=listing.op_lines,
             line_map={line: self._place(origin.span) for line, origin in listing.origins.items()},
-            ops=None if program.plan is self._plan else self._ops(program.plan),
+            ops=None if program.plan is self._plan else self._ops(program.plan, sequences),
+            rows_are=program.kind.rows_are,
         )
 
     def add(self, kind: str, steps: Steps) -> None:

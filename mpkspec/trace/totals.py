@@ -99,7 +99,7 @@ class Totals:
 
     @property
     def floor_ns(self) -> float | None:
-        return None if self.hung else self.timeline.manifest.floor_ns(self.context)
+        return None if self.hung else self.timeline.floor_ns(self.context)
 
     def grouped(self, key: Callable[[Op], Hashable]) -> list[Total]:
         ops, tasks, sms = self.timeline.manifest.ops, self.timeline.tasks, self.timeline.kind.sms

@@ -16,16 +16,19 @@ _SOURCES = {"gpu": " GPU-measured ", "cpu": " CPU-measured ", "simulated": " SIM
 
 def title(step: Step) -> Text:
     timeline, manifest = step.timeline, step.timeline.manifest
-    floor_ns = manifest.floor_ns(step.position)
+    floor_ns = timeline.floor_ns(step.position)
     length = "hung" if step.hung else microseconds(step.length_ns)
     if floor_ns and not step.hung:
         length += f" = {step.length_ns / floor_ns:.2f} x floor"
     where = f"{timeline.kind.name} {step.index + 1}/{len(timeline.steps)}"
+    rows, position = timeline.steps.rows[step.index], step.position
+    is_batch = timeline.kind.rows_are == "batch"
+    where += f", {rows} rows, {position} cached" if is_batch else f", token {position}"
     return Text("  ").join(
         [
             plain(_SOURCES[manifest.measured_on], "bold reverse"),
             plain(manifest.spec, "bold"),
-            plain(f"{where}, token {step.position}"),
+            plain(where),
             plain(length, "bold"),
             plain(f"{manifest.device} {manifest.what_if}", "dim"),
         ]

@@ -2,15 +2,19 @@
 
 import numpy as np
 import pytest
+import torch
 
 import mpkspec
+from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.ir.sampling import Sampling
 from mpkspec.runtime.batch import run_batch
+from mpkspec.runtime.gpu_batch import GpuBatch
 from mpkspec.runtime.request import Request
 from mpkspec.trace.file import load_trace
+from tests import plain, reference
 from tests.families import FAMILIES, TOKENS
 from tests.gpu import gate
-from tests.shapes import AWKWARD, REAL, some_tokens, write_spec
+from tests.shapes import REAL, some_tokens, write_spec
 
 
 @pytest.mark.parametrize(
@@ -43,20 +47,24 @@ def test_wide_steps_over_a_long_prompt(tmp_path):
 
 
 def test_wide_steps_with_sinks_and_a_window(tmp_path, spec_file):
-    """No dense family has sinks, so prefill steps are the reference."""
+    """No dense family has sinks, so a plain evaluation in bfloat16 sets the bound."""
     write_spec(tmp_path, *FAMILIES["mistral"])
     attend = "{op: attention, q: q, k: k, v: v, head_dim: head_dim, window: 70, sinks: sinks}"
     spec = spec_file(f"extends: model.yaml\nblocks: {{attend: [a: {attend}]}}\n")
-    tokens = np.array(some_tokens(300, 331))
+    tokens = some_tokens(300, 331)
     with mpkspec.load(spec, device="cuda", max_context=400) as model:
-        wide, _ = model._executor.teacher_force(tokens, "prefill", after=296)
-        np.testing.assert_allclose(wide, model.logits(tokens)[296:], atol=gate.NEAR_TIE)
+        logits, _ = gate.run_steps(model._executor, tokens, ["wide"])["wide"]
+    rounded, exact = (
+        plain.Evaluation(model._lowered.used, RandomWeights(0), tokens, bf16=bf16).logits
+        for bf16 in (True, False)
+    )
+    assert gate.ratio(logits, rounded, exact) <= gate.GATE
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    spec = write_spec(tmp_path_factory.mktemp("model"), *AWKWARD["head-128"])
-    with mpkspec.load(spec, device="cuda", deadline_s=5) as loaded:
+def model(saved):
+    folder = saved("head-128")
+    with mpkspec.load(folder / "model.yaml", folder, "cuda", deadline_s=5) as loaded:
         yield loaded
 
 
@@ -74,7 +82,7 @@ def mixed_requests(count, **more):
     return [Request(random.integers(2049, size=length), int(new), **more) for length, new in sizes]
 
 
-def test_a_thousand_mixed_requests(model, device):
+def test_a_thousand_mixed_requests(model, saved, device):
     stop_tokens = frozenset(range(0, 2049, 50))
     requests = mixed_requests(1000, stop_tokens=stop_tokens)
     first = run(model, requests, 32)
@@ -84,10 +92,25 @@ def test_a_thousand_mixed_requests(model, device):
         model._executor.launcher.arguments["activations"], model._executor.activation_bytes, 0xFF
     )
     assert run(model, requests, 32) == first and len(model._executor.cuda._owned) == owned
+    folder = saved("head-128")
+    references = [
+        reference.load(folder, dtype, "cuda") for dtype in (torch.bfloat16, torch.float32)
+    ]
     for request, new in zip(requests, first, strict=True):
         assert stop_tokens.isdisjoint(new[:-1])
         assert len(new) == request.new_tokens or new[-1] in stop_tokens
-        assert gate.shortfall(model, request.prompt.tolist(), new) <= gate.NEAR_TIE
+        tokens = request.prompt.tolist() + new[:-1]
+        rounded, exact = (reference.logits(r, tokens)[-len(new) :] for r in references)
+        gate.assert_near_the_top(np.array(new)[:, None], rounded, exact)
+
+
+def test_claimed_jobs_give_the_same_tokens_as_dealt_ones(model, monkeypatch):
+    requests, found = mixed_requests(50), []
+    requests[::7] = [Request(np.array(some_tokens(900, 2049)), 20)] * 8
+    for claims in (False, True):
+        monkeypatch.setattr(GpuBatch, "claims_jobs", lambda *_, claims=claims: claims)
+        found.append(run(model, requests, 32))
+    assert found[0] == found[1]
 
 
 def test_a_sampled_batch_draws_as_a_sequence_alone_does(model):
