@@ -1,10 +1,11 @@
-"""On a GPU: batches against their floor, and claimed jobs of attention against dealt ones."""
+"""On a GPU: batches against their floor, and claimed jobs against dealt ones."""
 
 import sys
 from unittest import mock
 
 import numpy as np
 
+from mpkspec.ir.records import CLAIMS_ATTENTION, CLAIMS_EXPERTS
 from mpkspec.lower.pipeline import lower
 from mpkspec.runtime.gpu_batch import GpuBatch
 from mpkspec.runtime.model import load_lowered
@@ -28,15 +29,16 @@ def against_the_floor(model, lowered, rows, bandwidth):
     return result.ratio_to_floor <= MOST_TIMES_FLOOR[result.spec, rows]
 
 
-def dealt_and_claimed(model, lowered, label):
+def dealt_and_claimed(model, lowered, label, contexts, kind):
     """One run of each, since taking the prompts in is most of its time."""
-    prompts, times = [bench.random_prompt(lowered, tokens) for tokens in CONTEXTS[label]], []
-    for claims in (False, True):
+    prompts, times = bench.random_prompts(lowered, max(contexts), len(contexts)), []
+    prompts = [prompt[:tokens] for prompt, tokens in zip(prompts, contexts, strict=True)]
+    for claims in (0, kind):
         with mock.patch.object(GpuBatch, "claims_jobs", return_value=claims):
             rows = model.generate(prompts, 64)
         begun_ms = max(row.first_token_ms for row in rows)
         times.append((max(row.last_token_ms for row in rows) - begun_ms) / 63)
-    print(f"{label} tokens: dealt {times[0]:.3f} ms, claimed {times[1]:.3f} ms")
+    print(f"{lowered.spec.name}, {label}: dealt {times[0]:.3f} ms, claimed {times[1]:.3f} ms")
 
 
 def main():
@@ -44,8 +46,11 @@ def main():
     print(f"{bandwidth.device_name}, {bandwidth.bytes_a_second / 1e9:,.0f} GB/s")
     with load_lowered(lowered, "random", "cuda") as model:
         met = [against_the_floor(model, lowered, rows, bandwidth) for _, rows in MOST_TIMES_FLOOR]
-        for label in CONTEXTS:
-            dealt_and_claimed(model, lowered, label)
+        for label, contexts in CONTEXTS.items():
+            dealt_and_claimed(model, lowered, label, contexts, CLAIMS_ATTENTION)
+    with load_lowered(lowered := lower("qwen3-30b-a3b"), "random", "cuda") as model:
+        for rows in (8, 32):
+            dealt_and_claimed(model, lowered, f"{rows} rows of 32", [32] * rows, CLAIMS_EXPERTS)
     if bandwidth.is_suspect:
         sys.exit("void: the card reads too slowly")
     sys.exit(0 if all(met) else "a target was missed")

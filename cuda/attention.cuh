@@ -175,7 +175,7 @@ INLINE void attention(Worker& worker, AttentionSettings settings, Output output,
   };
   if constexpr (BATCHED) {
     constexpr int BUNDLES = Shape::heads / A::BUNDLE;
-    worker.each_uneven_job(Shape::lanes, live_rows() * BUNDLES, [&](int job) INLINED { self.first_row = job / BUNDLES, run(job % BUNDLES); });
+    worker.each_uneven_job(CLAIMS_ATTENTION, Shape::lanes, live_rows() * BUNDLES, [&](int job) INLINED { self.first_row = job / BUNDLES, run(job % BUNDLES); });
   } else {
 #pragma unroll 1
     for (int unit = worker.task().first, last = worker.task().last; unit < last; unit++) run(unit);

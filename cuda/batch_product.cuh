@@ -21,17 +21,18 @@ struct BatchProduct {
 
   Worker& worker;
   Scratch& scratch;
-  const bf16* input;
+  u32 input[OCTETS];  // the operand that holds this lane's row of each eight
   float sums[GROUP][OCTETS][4];
 
   INLINE static bool has_work(int k) { return k + warp_id() * WARP_DEPTH < DEPTH; }
 
   INLINE Fragments load(int k) const {
-    const u32* words = reinterpret_cast<const u32*>(input + (k + warp_id() * WARP_DEPTH) * ROWS) + lane_id();
+    const char* own = worker.launch.activations + (k + warp_id() * WARP_DEPTH) * ROWS * sizeof(bf16) + lane_id() * 4;
     Fragments fragments = {};
     if (has_work(k))
 #pragma unroll
-      for (int i = 0; i < WARP_DEPTH / 8 * OCTETS; i++) fragments.at[i / OCTETS][i % OCTETS] = words[i * 32];
+      for (int i = 0; i < WARP_DEPTH / 8 * OCTETS; i++)
+        fragments.at[i / OCTETS][i % OCTETS] = reinterpret_cast<const u32*>(own + u64(input[i % OCTETS]) * ALIGN_BYTES)[i * 32];
     return fragments;
   }
 
@@ -73,10 +74,9 @@ struct BatchProduct {
 
   // A thread finishes two adjacent columns of one row.
   template <class Output, class Wanted>
-  INLINE void run(Output output, Wanted is_wanted) {
-    const int last = worker.task().last;
+  INLINE void run(int first, int last, Output output, Wanted is_wanted) {
 #pragma unroll 1
-    for (int first = worker.task().first; first < last; first += GROUP) {
+    for (; first < last; first += GROUP) {
       multiply_group(min(GROUP, last - first));
 #pragma unroll 1
       for (int block = first; block < min(first + GROUP, last); block++) {
@@ -98,23 +98,15 @@ struct BatchProduct {
   }
 };
 
-template <class Shape, class Input, class Output>
-INLINE void batch_product(Worker& worker, Input input, Output output) {
+// The task's first operand is the input.
+template <class Shape, class Output>
+INLINE void batch_product(Worker& worker, Output output) {
   using P = BatchProduct<Shape>;
+  P self{worker, worker.scratch<typename P::Scratch>()};
+  const u32 input = worker.operand(0);
+#pragma unroll
+  for (u32& own : self.input) own = input;
   worker.wait();
-  P{worker, worker.scratch<typename P::Scratch>(), input.data}.run(output, [](int) INLINED { return true; });
-  worker.publish();
-}
-
-// As expert_product().
-template <class Shape, class Input, class Output, int STRIDE>
-INLINE void batch_product(Worker& worker, Input input, Output output, Rows<float, STRIDE> route, u32 slot) {
-  using P = BatchProduct<Shape>;
-  P self{worker, worker.scratch<typename P::Scratch>(), input.data};
-  const Choices choices{route[0] + slot, STRIDE};
-  worker.wait();
-#pragma unroll 1
-  for (u32 leads = uniform(choices.leads(live_rows())); leads; leads &= leads - 1)
-    self.run(output, [&](int row) INLINED { return choices[row] == choices[__ffs(leads) - 1]; });
+  self.run(worker.task().first, worker.task().last, output, [](int) INLINED { return true; });
   worker.publish();
 }

@@ -51,7 +51,7 @@ struct Choices {
 
   // A bit for each of the rows that is the first to have its expert.
   INLINE u32 leads(int rows) const {
-    u32 bits = (1ull << rows) - 1;
+    u32 bits = (1u << rows) - 1;
 #pragma unroll 1
     for (int row = 1; ROWS > 1 && row < rows; row++)
 #pragma unroll 1

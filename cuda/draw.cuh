@@ -167,11 +167,11 @@ struct Draw {
 
 // All the workers call it, with the row's best logit, which is finite. `position` is that of the token drawn.
 template <class Shape>
-INLINE u32 draw(Worker& worker, const float* logits, const float* candidates, float top, u32 position) {
+INLINE u32 draw(Worker& worker, const float* logits, const float* candidates, float top, u64 seed, u32 position) {
   using D = Draw<Shape>;
   const Launch& launch = worker.launch;
-  const u32 inner = scramble(scramble(u32(launch.seed) + 0x9E3779B9u) + position);
-  const u32 outer = scramble(inner ^ scramble(u32(launch.seed >> 32) + 0x7F4A7C15u));
+  const u32 inner = scramble(scramble(u32(seed) + 0x9E3779B9u) + position);
+  const u32 outer = scramble(inner ^ scramble(u32(seed >> 32) + 0x7F4A7C15u));
   D self{worker.scratch<typename D::Scratch>(), logits, reinterpret_cast<const float2*>(candidates), top, launch.temperature, inner, outer};
   return self.run(launch.top_k, launch.top_p);
 }

@@ -104,15 +104,14 @@ struct Loader {
       for (u32 job = lane; job < jobs && !stopped; job += fetch.splits) run(job);
   }
 
-  // As Worker::each_uneven_job. The counter is never reset within a launch, whose steps all have as many jobs: each
-  // step adds those, and one failed claim for each task.
+  // As Worker::each_uneven_job. The end of a step, which follows every task's failed claim, resets the counters.
   template <class Run>
-  INLINE void each_uneven_job(const Fetch& fetch, u32 jobs, Run run) {
-    if (!launch.claims_jobs) return each_job(fetch, jobs, run);
-    while (jobs) {
+  INLINE void each_uneven_job(u32 kind, const Fetch& fetch, u32 jobs, Run run) {
+    if (!(launch.claims_jobs & kind)) return each_job(fetch, jobs, run);
+    while (true) {
       prefetch_until([&]() INLINED { return claims - acquire_shared(&control.claims_taken) < CLAIMS; });
       if (stopped) return;
-      const u32 job = atomicAdd(launch.events + fetch.claim_counter * EVENT_WORDS, 1) - step * (jobs + fetch.claimants);
+      const u32 job = atomicAdd(launch.claims + fetch.op * EVENT_WORDS, 1);
       control.claimed[claims % CLAIMS] = job;
       release_shared(&control.claims_made, ++claims);
       if (job >= jobs) return;
@@ -146,6 +145,19 @@ struct Loader {
 #pragma unroll 1
     for (u32 leads = choices.leads(live_rows()); leads && !stopped; leads &= leads - 1)
       send_matrix(fetch, index, matrix_start(fetch) + u64(choices[__ffs(leads) - 1]) * fetch.expert_stride * ALIGN_BYTES);
+  }
+
+  // The order that batch_experts() takes tiles in.
+  INLINE void send_listed_experts(const Fetch& fetch, u32 index) {
+    await_inputs(fetch);
+    if (stopped) return;
+    const float* list = reinterpret_cast<const float*>(launch.activations) + fetch.input;
+    const u32 jobs_of_one = ceil_div(fetch.count, fetch.job_blocks);
+    each_uneven_job(CLAIMS_EXPERTS, fetch, u32(list[0]) * jobs_of_one, [&](u32 job) INLINED {
+      Fetch own = fetch;
+      own.first = job % jobs_of_one * fetch.job_blocks, own.last = min(own.first + fetch.job_blocks, fetch.count);
+      send_matrix(own, index, matrix_start(own) + u64(list[1 + job / jobs_of_one]) * fetch.expert_stride * ALIGN_BYTES);
+    });
   }
 
   // The order that wide_product() takes tiles in.
@@ -192,7 +204,7 @@ struct Loader {
         send_slabs(fetch, 0, job % of_row / fetch.group, QueryRows(job, of_row).slabs(fetch.window, each), false);
       });
     } else if constexpr (BATCHED) {
-      each_uneven_job(fetch, live_rows() * of_row, [&](u32 job) INLINED {
+      each_uneven_job(CLAIMS_ATTENTION, fetch, live_rows() * of_row, [&](u32 job) INLINED {
         const u32 row = job / of_row;
         send_slabs(fetch, row, job % of_row / fetch.group, Slabs(position_of(row), fetch.window, each, 0, 1), true);
       });
@@ -212,7 +224,7 @@ struct Loader {
         const Fetch fetch = upcoming;
         upcoming = launch.fetches[after(index)];
         if (fetch.source == FETCH_MATRIX) WIDE ? send_wide_product(fetch) : send_matrix(fetch, index, matrix_start(fetch));
-        if (CHOICES && fetch.source == FETCH_EXPERT) send_experts(fetch, index);
+        if (CHOICES && fetch.source == FETCH_EXPERT) BATCHED ? send_listed_experts(fetch, index) : send_experts(fetch, index);
         if (fetch.source == FETCH_HISTORY) send_history(fetch);
       }
       see_step();

@@ -2,7 +2,7 @@
 // The emitted source defines the constants and records that these headers use, before including them.
 #pragma once
 #include "attention.cuh"
-#include "batch_product.cuh"
+#include "batch_experts.cuh"
 #include "loader.cuh"
 #include "merge.cuh"
 #include "product.cuh"
@@ -11,6 +11,11 @@
 #include "sample.cuh"
 #include "wide_attention.cuh"
 #include "wide_product.cuh"
+
+// With many rows the workers need more than the 168 registers that each of 384 threads starts with. Four warps trade
+// together, so the loader's then has three idle ones beside it.
+constexpr bool TRADES_REGISTERS = ROWS > MAX_ROWS;
+constexpr int WORKER_REGISTERS = WIDE ? 224 : 208;
 
 INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of task
 
@@ -46,7 +51,7 @@ INLINE void megakernel(const Launch& launch) {
   __syncthreads();
 
   if (uniform(warp_id()) < WARPS) {
-    if constexpr (WIDE) take_registers<224>();
+    if constexpr (TRADES_REGISTERS) take_registers<WORKER_REGISTERS>();
     Worker worker{launch};
     work(worker, queue_first, queue_last);
     Exit& exit = launch.exits[blockIdx.x];
@@ -54,7 +59,7 @@ INLINE void megakernel(const Launch& launch) {
     if (worker.leads()) exit.signals = worker.signals, exit.ended_ns = now_ns();
     if (thread_id() == 0) release_shared(&control.stop, 1);
   } else {
-    if constexpr (WIDE) leave_registers<56>();  // so the loader's warp has three idle ones beside it
+    if constexpr (TRADES_REGISTERS) leave_registers<3 * 168 - 2 * WORKER_REGISTERS>();
     if (thread_id() == WORKERS) Loader{launch, queue_first, queue_last}.run();
   }
 }

@@ -34,6 +34,11 @@ INLINE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 INLINE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <int COUNT>
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+INLINE void leave_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
 // ---- Numbers
 
 INLINE u32 pack_bf16(float low, float high) {

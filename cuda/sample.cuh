@@ -27,7 +27,7 @@ INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
 
 // A row's next token, or TOKEN_NAN, in the first warp at least. All the workers call it. Shape is that of Draw.
 template <class Shape>
-INLINE u32 next_token(Worker& worker, const float* logits, const float* candidates, u32 position) {
+INLINE u32 next_token(Worker& worker, const float* logits, const float* candidates, u64 seed, u32 position) {
   constexpr int SEGMENTS = Draw<Shape>::SEGMENTS;
   // After a missed deadline the logits may still be changing, and the warps would not agree on a draw's barriers.
   const bool draws = worker.launch.temperature > 0.0f && !barrier_any<1, WORKERS>(worker.missed);
@@ -40,7 +40,7 @@ INLINE u32 next_token(Worker& worker, const float* logits, const float* candidat
       best.offer(candidate.x, candidate.y);
     }
   best = best.of_warp();
-  if (uniform(draws && isfinite(best.logit()))) return draw<Shape>(worker, logits, candidates, best.logit(), position);
+  if (uniform(draws && isfinite(best.logit()))) return draw<Shape>(worker, logits, candidates, best.logit(), seed, position);
   return best.rank == NAN_RANK ? TOKEN_NAN : best.token;
 }
 
@@ -70,7 +70,7 @@ INLINE void advance(Worker& worker, Logits logits, Candidates candidates) {
     if (lane < MAX_ROWS && position + lane < launch.prompt_length) token = launch.prompt[position + lane];
   }
   worker.wait();
-  if (samples) token = next_token<Shape>(worker, logits[rows - 1], candidates[rows - 1], position);
+  if (samples) token = next_token<Shape>(worker, logits[rows - 1], candidates[rows - 1], launch.seed, position);
   if (works) {
     if (samples) pending = !stops_at(launch, token) && position + 1 < launch.max_length;
     if (lane < MAX_ROWS) launch.sequence->token[lane] = token;
@@ -100,7 +100,7 @@ template <class Shape, class Logits, class Candidates, class Tokens>
 INLINE void choose(Worker& worker, Logits logits, Candidates candidates, Tokens tokens) {
   worker.wait();
   worker.each_job(Shape::lanes, live_rows(), [&](int row) INLINED {
-    const u32 token = next_token<Shape>(worker, logits[row], candidates[row], position_of(row) + 1);
+    const u32 token = next_token<Shape>(worker, logits[row], candidates[row], control.sequence.seeds[row], position_of(row) + 1);
     if (thread_id() == 0) tokens.store(row, 0, token == TOKEN_NAN ? -1.0f : token);
   });
   worker.publish();
@@ -119,6 +119,8 @@ INLINE void advance_batch(Worker& worker, Tokens tokens) {
     ends |= stops_at(launch, token) || position_of(row) + 2 >= control.sequence.max_lengths[row];
     launch.sequence->token[row] = token, launch.sequence->positions[row] = position_of(row) + 1;
   }
+#pragma unroll 1
+  for (u32 op = thread_id(); op < launch.op_count; op += WORKERS) launch.claims[op * EVENT_WORDS] = 0;
   ends = __any_sync(ALL_LANES, ends);
   if (row == 0) launch.sequence->position = cached + rows, launch.sequence->pending = ends ? 0 : rows;
   worker.publish();

@@ -9,12 +9,6 @@ INLINE u64 describe_operand(const void* start) {
   return (shared_address(start) & 0x3FFFF) / 16 | TO_NEXT_COLUMNS / 16 << 16 | TO_NEXT_ROWS / 16 << 32;
 }
 
-// Four warps trade registers together. A block of 384 threads starts with 168 each, too few for 128 sums.
-template <int COUNT>
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT>
-INLINE void leave_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_128 SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48), SUMS_16(64), SUMS_16(80), SUMS_16(96), SUMS_16(112)

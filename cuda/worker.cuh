@@ -18,6 +18,7 @@ struct Worker {
   u32 which = 0;  // of control.task
   u32 signals = 0;  // sent, so that the host can tell whose went missing
   u32 claims = 0;   // taken from the loader
+  u32 first_operand = 0;  // where an op holds operands for several slots of a route
   u32 missed = 0;  // the cause of a deadline that this thread missed
   bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
   RingCursor ring;
@@ -40,11 +41,11 @@ struct Worker {
 
   // Where jobs differ in length, each SM's loader can claim the next as it runs out. A number past the last ends the task.
   template <class Run>
-  INLINE void each_uneven_job(int lanes, int jobs, Run run) {
+  INLINE void each_uneven_job(u32 kind, int lanes, int jobs, Run run) {
     int lane = task().first, job = lane - lanes;
 #pragma unroll 1
     while (true) {
-      if (launch.claims_jobs) {
+      if (launch.claims_jobs & kind) {
         if (!missed && !poll(launch.deadline_ns, [&] { return acquire_shared(&control.claims_made) != claims; })) missed = FAULT_RING;
         job = control.claimed[claims++ % CLAIMS];
         if (barrier_any<1, WORKERS>(missed)) return;
@@ -59,7 +60,8 @@ struct Worker {
 
   // ---- Operands
 
-  INLINE u64 operand_bytes(int slot) const { return u64(task().operand[slot]) * ALIGN_BYTES; }
+  INLINE u32 operand(int slot) const { return task().operand[(BATCHED && CHOICES ? first_operand : 0) + slot]; }
+  INLINE u64 operand_bytes(int slot) const { return u64(operand(slot)) * ALIGN_BYTES; }
 
   template <class T, int STRIDE>
   INLINE Rows<T, STRIDE> activation(int slot) const {

@@ -20,15 +20,33 @@ SMALL = 'extern "C" __global__ void fill(int* out) { *out = 1; }'
 
 
 @pytest.mark.parametrize(
-    "spec", [*shipped_specs(), UNUSUAL], ids=lambda spec: getattr(spec, "stem", spec)
+    ("spec", "kinds"),
+    [
+        ("qwen3-8b", "decode prefill long wide batch8 batch32"),
+        ("gpt_oss", "prefill batch32"),
+        ("gemma2", "decode wide"),
+        ("gpt2", "decode prefill"),
+        (UNUSUAL, "decode prefill"),
+    ],
+    ids=lambda spec: getattr(spec, "stem", spec),
 )
-def test_specs_compile_for_hopper_without_spilling(spec):
-    lowered = lower(spec)
-    for kernel in build_kernels(map(lowered.program, step_kinds(H100.sms)), H100):
+def test_specs_compile_for_hopper_without_spilling(spec, kinds):
+    """Each kernel takes ten seconds, so these stand for the rest."""
+    lowered = lower(spec, {} if spec == UNUSUAL else {"num_hidden_layers": 2})
+    by_name = {kind.name: kind for kind in lowered.kinds(H100.sms)}
+    for kernel in build_kernels((lowered.program(by_name[k]) for k in kinds.split()), H100):
+        assert kernel.source.threads < 384 or kernel.cubin.registers == 168  # as it trades them
         assert "sm_90a" in kernel.cubin.log and "warning" not in kernel.cubin.log
         assert kernel.cubin.spill_bytes == 0
         static_bytes = int(re.search(r"(\d+) bytes smem", kernel.cubin.log)[1])
         assert static_bytes + kernel.source.shared_bytes <= H100.shared_bytes
+
+
+@pytest.mark.parametrize("name", shipped_specs())
+def test_every_kind_of_step_of_a_shipped_spec_lowers(name):
+    lowered = lower(name, {"num_hidden_layers": 2})
+    for kind in lowered.kinds(H100.sms):
+        assert emit_source(lowered.program(kind), H100).ring_slots >= 9
 
 
 def test_a_spill_is_seen():

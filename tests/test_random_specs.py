@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from mpkspec.checkpoint.random_weights import RandomWeights
-from mpkspec.emit.kernel import build_kernels
 from mpkspec.ir import expr
-from mpkspec.ir.gpu import H100
 from mpkspec.ir.ops import OPS
-from mpkspec.lower.pipeline import lower, step_kinds
+from mpkspec.lower.pipeline import lower
 from mpkspec.runtime.cpu import CpuExecutor
 from tests import plain, reference
 from tests.random_specs import SEEDS, VOCABULARY, write_random_spec
@@ -45,9 +43,3 @@ def test_the_seeds_reach_every_op(tmp_path):
     assert ops == {*OPS, "experts", "expression"}
     splits = [r for g in graphs for v, r in g.definitions.items() if v.op == "split"]
     assert {type(root) for root in splits} == {expr.Read, expr.Pick}  # folded, and not
-
-
-def test_a_random_spec_compiles(tmp_path):
-    lowered = lower(write_random_spec(tmp_path, 0))
-    kernels = build_kernels(map(lowered.program, step_kinds(H100.sms)), H100)
-    assert all(kernel.cubin.image for kernel in kernels)

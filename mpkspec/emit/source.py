@@ -23,6 +23,7 @@ _LAYOUT_CONSTANTS = (
 _RECORD_CONSTANTS = (
     *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY", "FETCH_EXPERT"),
     *("FAULT_EVENT", "FAULT_STEP", "FAULT_RING", "TOKEN_NAN"),
+    *("CLAIMS_ATTENTION", "CLAIMS_EXPERTS"),
 )
 
 
@@ -117,14 +118,14 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
         printer = TaskPrinter(rows, plan.buffers, plan.choice_starts, rows_are != "next")
         body = _task_kind(op, printer)
         kind_of_op.append(numbers.setdefault(tuple(map(_with_citation, body)), len(kinds)))
-        operands.append(tuple(printer.operands))
+        operands.append((*printer.operands, *printer.more_operands))
         if kind_of_op[-1] == len(kinds):
             kinds.append((op, body))
 
     signals = int(np.bincount(program.events.signal_task).max())
     task = records.task_record(layout.round_up(signals, 8), max(map(len, operands)))
     scratch = layout.round_up(max(op.core.scratch_bytes(rows) for op, _ in kinds), 16)
-    control = layout.round_up(1024 + 2 * task.dtype.itemsize, layout.ALIGN_BYTES)
+    control = layout.round_up(1280 + 2 * task.dtype.itemsize, layout.ALIGN_BYTES)
     slots = min(_MOST_RING_SLOTS, (gpu.shared_bytes - control - scratch) // layout.TILE_BYTES)
     sizes = {"ROWS": rows, "RING_SLOTS": slots, "SCRATCH_BYTES": scratch, "CONTROL_BYTES": control}
     sizes |= {"BATCHED": int(rows_are == "batch"), "WIDE": int(rows_are == "wide")}
@@ -138,7 +139,7 @@ def emit_source(program: Program, gpu: Gpu) -> KernelSource:
         lines += [Line(""), Line(f"namespace {names[-1]} {{"), *body, Line("}")]
         ranges.append((len(lines) - len(body) - 1, len(lines)))
     name = f"mpk_{program.kind.name}"
-    threads = layout.WORKERS + (128 if rows_are == "wide" else 32)  # the rest hold the loader
+    threads = layout.WORKERS + (128 if rows > layout.MAX_ROWS else 32)  # the rest hold the loader
     lines += map(Line, _entry_point(name, names, threads))
     listing = Listing(
         "\n".join(map(_with_citation, lines)),

@@ -58,13 +58,15 @@ def _fetch(program: Program, stream: Stream) -> dict[str, int]:
     }
     if isinstance(source, Cache):
         return fields | {"source": records.FETCH_HISTORY, "window": source.window or 0}
+    if stream.input:
+        fields["input"] = _offset(program, stream.input) * _WORDS
     if stream.expert is None:
-        words = _offset(program, stream.input) * _WORDS if stream.input else 0
-        return fields | {"source": records.FETCH_MATRIX, "input": words}
+        return fields | {"source": records.FETCH_MATRIX}
+    fields |= {"source": records.FETCH_EXPERT, "expert_stride": source.copy_bytes // ALIGN_BYTES}
+    if stream.input:
+        return fields | {"job_blocks": stream.job_blocks}
     route = stream.expert.value
     return fields | {
-        "source": records.FETCH_EXPERT,
-        "expert_stride": source.copy_bytes // ALIGN_BYTES,
         "input": _offset(program, route) * _WORDS + stream.expert.index,
         "input_stride": program.plan.buffers[route].stride,
         "event": program.choice_events[route],
@@ -79,9 +81,8 @@ def fetch_table(program: Program) -> Array:
                 of_op[name][number] = value
     table: Array = of_op[program.tasks.op]
     table["first"], table["last"] = program.tasks.first, program.tasks.last
-    if program.kind.rows_are == "wide":
+    if program.kind.rows_are != "next":  # a loader that needs an input waits as its task does
         table["event"] = program.events.wait
     table["event_count"] = program.events.count[table["event"]]
-    table["claim_counter"] = len(program.events.count) + program.tasks.op
-    table["claimants"] = np.bincount(program.tasks.op)[program.tasks.op]
+    table["op"] = program.tasks.op
     return np.asarray(table[program.tasks.queue])

@@ -22,12 +22,12 @@ def _weight_elements(graph: Graph, rows: int) -> float:
     slots = Counter((tensor, slot.value) for tensor, slot in elements if slot)
     shared = sum(count for (_, slot), count in elements.items() if not slot)
     return shared + sum(
-        stack.elements * _distinct_experts(len(stack.copies), chosen, rows)
+        stack.elements * distinct_experts(len(stack.copies), chosen, rows)
         for (stack, _), chosen in slots.items()
     )
 
 
-def _distinct_experts(experts: int, chosen: int, rows: int) -> float:
+def distinct_experts(experts: int, chosen: int, rows: int) -> float:
     """Expected under uniform routing: a row adds those of its own that no earlier row chose."""
     return sum(chosen * (1 - chosen / experts) ** earlier for earlier in range(rows))
 
@@ -55,7 +55,7 @@ def streamed_bytes(core: Core, context: int) -> int:
     stream = core.stream(1)
     if stream is None:
         return 0
-    whole = stream.unit_bytes * stream.count
+    whole = int(stream.unit_bytes * stream.count * stream.copies)
     if isinstance(stream.source, Cache):
         whole = int(whole * stream.source.visible(context)) // PAGE_TOKENS
     return whole // stream.splits

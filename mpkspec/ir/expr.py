@@ -274,3 +274,8 @@ def gathers(*roots: Expr) -> list[Value]:
 
 def sources(*roots: Expr) -> list[Value]:
     return list({n.value: 0 for n in walk(*roots) if isinstance(n, Read | Pick | Column)})
+
+
+def named_in(*roots: Expr) -> tuple[Value, ...]:
+    """The values that have been fused in, each after those that it is made from."""
+    return tuple(node.value for node in walk(*roots) if isinstance(node, Named))

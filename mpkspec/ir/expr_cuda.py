@@ -84,6 +84,7 @@ class TaskPrinter:
     choice_starts: Mapping[Value, int]
     has_operands: bool  # bfloat16 values lie as tensor cores take them
     operands: dict[Operand, int] = field(default_factory=dict)
+    more_operands: list[Operand] = field(default_factory=list)  # that follow, and may repeat
 
     def slot(self, operand: Operand) -> int:
         return self.operands.setdefault(operand, len(self.operands))
@@ -95,7 +96,7 @@ class TaskPrinter:
         return f"worker.activation<{buffer.dtype}, {buffer.stride}>({self.slot(value)})"
 
     def number(self, number: int, purpose: str) -> str:
-        return f"worker.task().operand[{self.slot(Number(number, purpose))}]"
+        return f"worker.operand({self.slot(Number(number, purpose))})"
 
     def vector(self, tensor: Tensor) -> str:
         return f"worker.weight<float>({self.slot(Pack((tensor,)))})"

@@ -11,6 +11,7 @@ from mpkspec.ir.layout import MAX_ROWS
 STEP_EVENT = 0  # signalled by the last task of a step, and awaited by every SM before its first
 EVENT_WORDS = 32  # a counter has a cache line to itself
 FETCH_MATRIX, FETCH_HISTORY, FETCH_EXPERT = 1, 2, 3
+CLAIMS_ATTENTION, CLAIMS_EXPERTS = 1, 2
 FAULT_EVENT, FAULT_STEP, FAULT_RING = 1, 2, 3  # waiting for a task's event, the last step, a tile
 TOKEN_NAN = 0xFFFFFFFE  # reported in place of a token when the logits hold a NaN
 TOKEN_UNWRITTEN = 0xFFFFFFFF
@@ -78,12 +79,12 @@ FETCH = Record(
         Field("u32", "splits", "units that share out the tokens, or lanes that share out the jobs"),
         Field("u32", "count", "for lanes: the matrix's blocks, or the KV heads"),
         Field("u32", "expert_stride", "from one expert's matrix to the next, in ALIGN_BYTES"),
-        Field("u32", "input", "in words of the activations: row 0's expert, or a wide input"),
+        Field("u32", "input", "in words of the activations: row 0's expert, a list, or an input"),
         Field("u32", "input_stride", "words from that expert to row 1's"),
         Field("u32", "event", "after which `input`, or a wide step's KV, may be read"),
         Field("u32", "event_count", "signals a step that it gets"),
-        Field("u32", "claim_counter", "the op's own, after the events"),
-        Field("u32", "claimants", "the op's tasks"),
+        Field("u32", "job_blocks", "of an expert, in a batch"),
+        Field("u32", "op"),
     ),
 )
 
@@ -93,9 +94,10 @@ def sequence_record(batch_rows: int = 1) -> Record:
         Field("u32", "position", "of the step's first row; in a batch, the sum of all rows'"),
         Field("u32", "pending", "known tokens from there on, or a batch's rows; 0 at the end"),
         Field("u32", "token", "of each row", max(MAX_ROWS, batch_rows)),
-        Field("u32", "positions", "these three are for a batch", batch_rows),
+        Field("u32", "positions", "these four are for a batch", batch_rows),
         Field("u32", "tables", "where each row's pages begin in the page table", batch_rows),
         Field("u32", "max_lengths", "", batch_rows),
+        Field("u64", "seeds", "", batch_rows),
     )
     return Record("Sequence", "Where generation stands.", fields)
 
@@ -138,7 +140,8 @@ LAUNCH = Record(
         Field("char*", "activations"),
         Field("char*", "kv", "the pool of pages"),
         Field("const u32*", "page_table"),
-        Field("u32*", "events", "then a counter of claims for each op; zero at launch"),
+        Field("u32*", "events", "zero at launch"),
+        Field("u32*", "claims", "likewise: a counter for each op"),
         Field("Sequence*", "sequence"),
         Field("const u32*", "prompt"),
         Field("const u32*", "stop_tokens"),
@@ -163,7 +166,8 @@ LAUNCH = Record(
         Field("u32", "choice_steps", "likewise, for `choices`"),
         Field("u32", "task_count"),
         Field("u32", "tiles_in_flight"),
-        Field("u32", "claims_jobs", "whether SMs claim a batch's attention jobs as they go"),
+        Field("u32", "claims_jobs", "the CLAIMS_ bits of the jobs that SMs claim as they go"),
+        Field("u32", "op_count"),
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
         Field("u32", "delayed_index", "a task to hold up on purpose"),

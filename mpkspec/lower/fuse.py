@@ -126,7 +126,7 @@ def _matrix_names(graph: Graph) -> dict[Tensor, str]:
 
 
 def _fused_op(graph: Graph, output: Value, root: Expr, names: dict[Tensor, str]) -> FusedOp:
-    members = (*(node.value for node in walk(root) if isinstance(node, Named)), output)
+    members = (*expr.named_in(root), output)
     heavy = {v: node for v in members for node in walk(graph.definitions[v]) if is_heavy(node)}
     labels = [
         (names.get(node.tensor) or value.name) if isinstance(node, Dot) else value.op

@@ -18,12 +18,9 @@ from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.cores.sample import Advance
 from mpkspec.ir.program import FusedOp, Plan, StepKind
 from mpkspec.ir.values import Value
+from mpkspec.lower.batch_experts import joined, without_the_sum
 from mpkspec.lower.place import with_ops
 from mpkspec.lower.waves import sort_into_waves
-
-
-def _named_in(*roots: expr.Expr) -> tuple[Value, ...]:
-    return tuple(node.value for node in expr.walk(*roots) if isinstance(node, expr.Named))
 
 
 def _with_plain_inputs(plan: Plan) -> Iterator[FusedOp]:
@@ -39,7 +36,7 @@ def _with_plain_inputs(plan: Plan) -> Iterator[FusedOp]:
             yield op
             continue
         if source not in inputs:
-            named = _named_in(source)
+            named = expr.named_in(source)
             like = named[-1] if named else op.main
             name = like.name if named else f"{like.name}_in"
             inputs[source] = value = Value(name, source.size, like.op, like.origin)
@@ -47,13 +44,13 @@ def _with_plain_inputs(plan: Plan) -> Iterator[FusedOp]:
         dots = (node for node in expr.walk(core.root) if isinstance(node, expr.Dot))
         plain = expr.Read(inputs[source])
         root = expr.substitute(core.root, {d: expr.Dot(d.tensor, plain, d.expert) for d in dots})
-        members = (*_named_in(root), core.output)
+        members = (*expr.named_in(root), core.output)
         yield replace(op, core=Product.match(core.output, root), members=members)
 
 
 def _batch_ops(plan: Plan, kind: StepKind) -> Iterator[FusedOp]:
     lanes = min(kind.rows, kind.sms)
-    for op in _with_plain_inputs(plan):
+    for op in without_the_sum(_with_plain_inputs(plan)):
         match core := op.core:
             case Product():
                 same = (getattr(core, field.name) for field in fields(core))
@@ -81,9 +78,9 @@ def _wide_ops(plan: Plan) -> Iterator[FusedOp]:
                 yield replace(op, core=LanedRowwise(core, 1))
             case Attention():
                 node, appended = core.node, replace(core.output, name="appended", size=1)
-                members = (*_named_in(node.key, node.value), appended)
+                members = (*expr.named_in(node.key, node.value), appended)
                 yield FusedOp(wide.Append(core, 1, appended), members, appended, "append")
-                members = (*_named_in(node.query), core.output)
+                members = (*expr.named_in(node.query), core.output)
                 yield replace(op, core=wide.WideAttention(core, 1, appended), members=members)
 
 
@@ -124,7 +121,8 @@ def has_wide_steps(plan: Plan) -> bool:
 
 
 def plan_batch(plan: Plan, kind: StepKind) -> Plan:
-    return with_ops(plan, sort_into_waves(replace(plan.graph, ops=tuple(_batch_ops(plan, kind)))))
+    graph = sort_into_waves(replace(plan.graph, ops=tuple(_batch_ops(plan, kind))))
+    return with_ops(plan, sort_into_waves(replace(graph, ops=tuple(joined(graph.ops, kind)))))
 
 
 def plan_wide(plan: Plan, kind: StepKind) -> Plan:

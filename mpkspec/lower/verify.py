@@ -135,7 +135,7 @@ class _Sweep:
         stream = fused.core.stream(self.program.kind.rows)
         if stream and stream.input:  # the loader waits for the task's own event
             self.require_awaited(fused, stream.input)
-        if not stream or not stream.expert:
+        if not stream or not stream.expert or stream.input:
             return
         route = stream.expert.value
         if Access("read", route) not in fused.core.accesses:

@@ -40,7 +40,7 @@ def pages_for(request: Request) -> int:
 
 
 class Batch(ABC):
-    """An executor's side of it: a pool of pages, and steps. Requests share their sampling."""
+    """An executor's pool of pages, and its steps. Requests sample alike, but for their seeds."""
 
     def __init__(self, requests: Sequence[Request], rows: int, page_bytes: int, free: int) -> None:
         """`free` is the bytes that the pool may take."""

@@ -27,7 +27,7 @@ class Completion:
         stops: Sequence[str],
         recorder: Recorder | None = None,
     ) -> None:
-        executor.prepare_for(request)
+        request = executor.prepare_for(request)
         self._tokens = executor.generate(request, recorder)
         self._transcript, self._began = Transcript(request, codec, stops, executor.device), 0.0
         self._lock, self._advancing, self._cancelled = threading.RLock(), False, False

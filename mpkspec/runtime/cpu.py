@@ -108,7 +108,8 @@ class CpuExecutor(Executor):
         rows = self.kinds[kind].rows
         for at in range(request.cached, len(request.prompt), rows):
             tokens = request.prompt[at : at + rows]
-            memory.begin(tokens, at + np.arange(len(tokens)), [kv] * len(tokens), request.sampling)
+            count = len(tokens)
+            memory.begin(tokens, at + np.arange(count), [kv] * count, [request.sampling] * count)
             self.step(kind, memory, recorder)
             yield
 

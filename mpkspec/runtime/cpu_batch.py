@@ -49,7 +49,7 @@ class CpuBatch(Batch):
     def _step(self, rows: Sequence[Running]) -> None:
         tokens, positions = np.array([(row.tokens[-1], row.position) for row in rows]).T
         kvs = [self._kvs[row] for row in rows]
-        self._memory.begin(tokens, positions, kvs, rows[0].request.sampling)
+        self._memory.begin(tokens, positions, kvs, [row.request.sampling for row in rows])
         self.executor.step(self.kind, self._memory, self.recorder)
 
     def decode(self, rows: Sequence[Running]) -> Generator[list[int | None], None, None]:

@@ -28,13 +28,15 @@ class StepMemory:
         self.kept: dict[Value, Array] = {}  # by position, for values that outlast their step
         self.chosen: list[int | None] = []
 
-    def begin(self, tokens: Array, positions: Array, kvs: list[Kv], sampling: Sampling) -> None:
-        self.tokens, self.positions, self._kvs, self.sampling = tokens, positions, kvs, sampling
+    def begin(self, tokens: Array, positions: Array, kvs: list[Kv], how: list[Sampling]) -> None:
+        """Each has an entry for every row."""
+        self.tokens, self.positions, self._kvs = tokens, positions, kvs
+        self._samplings, self.sampling = how, how[-1]
         self._rows = slice(len(tokens))
 
     def part(self, rows: slice) -> "StepMemory":
         part = copy.copy(self)
-        part.begin(self.tokens[rows], self.positions[rows], self._kvs[rows], self.sampling)
+        part.begin(self.tokens[rows], self.positions[rows], self._kvs[rows], self._samplings[rows])
         part._rows = slice(*rows.indices(len(self.tokens)))
         return part
 

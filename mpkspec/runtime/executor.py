@@ -40,8 +40,9 @@ class Executor(ABC):
     @abstractmethod
     def load(self, weights: Weights) -> None: ...
 
-    def prepare_for(self, request: Request) -> None:  # noqa: B027  (NumPy needs nothing)
-        """Does beforehand what `generate` would have to compile, so that no timing includes it."""
+    def prepare_for(self, request: Request) -> Request:
+        """Compiles what it needs, so that no timing includes that. Gives the request to run."""
+        return request
 
     @abstractmethod
     def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:

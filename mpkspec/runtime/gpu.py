@@ -78,8 +78,12 @@ class GpuExecutor(Executor):
         fits = WIDE in self.kernels or self._activation_bytes(WIDE) + _SPARE_BYTES < room
         return kinds + [WIDE] * fits
 
-    def prepare_for(self, request: Request) -> None:
+    def prepare_for(self, request: Request) -> Request:
+        self.cuda.activate()
+        if self.pages.bytes_to_grow(request.max_length, request.cached) > self.cuda.free_bytes():
+            request = replace(request, cached=0)  # there is no room to copy what was to be kept
         self.prepare(*self.kinds_for(request))
+        return request
 
     def _resume(self, run: Run, tokens: Array) -> None:
         """With `tokens` as the next, from the run's position."""
@@ -122,7 +126,7 @@ class GpuExecutor(Executor):
             self._resume(run := Run(arguments, request.cached, 0), prompt[request.cached :])
             try:
                 yield run, new_tokens
-            except DeadlineError:
+            except (DeadlineError, NanError):
                 run.position = 0
                 raise
             finally:

@@ -77,9 +77,10 @@ class GpuBatch(Batch):
         return token
 
     @staticmethod
-    def claims_jobs(contexts: list[int]) -> bool:
-        """Claiming costs a little, and pays where some rows have far more to attend to."""
-        return max(contexts) - sum(contexts) / len(contexts) > _UNEVEN_TOKENS
+    def claims_jobs(contexts: list[int]) -> int:
+        """Claims for attention pay only where some rows have far more to attend to."""
+        is_uneven = max(contexts) - sum(contexts) / len(contexts) > _UNEVEN_TOKENS
+        return records.CLAIMS_EXPERTS | records.CLAIMS_ATTENTION * is_uneven
 
     def _start(self, rows: Sequence[Running]) -> Run:
         sequence, cached = np.zeros((), self._sequence), sum(row.position for row in rows)
@@ -89,6 +90,7 @@ class GpuBatch(Batch):
             "positions": [row.position for row in rows],
             "tables": [self._table_of[row] * self.most_pages for row in rows],
             "max_lengths": [row.request.max_length for row in rows],
+            "seeds": np.array([row.request.sampling.seed for row in rows], np.uint64),
         }.items():
             sequence[name][: len(rows)] = values
         self.executor.cuda.write(self._arguments["sequence"], sequence)
@@ -114,3 +116,4 @@ class GpuBatch(Batch):
     def close(self) -> None:
         self.executor.cuda.activate()
         self._stack.close()
+        self.executor.pages.release()  # it may have taken all the memory

@@ -37,7 +37,9 @@ class LoadedKernel:
             "tasks": device.upload(task_table(self.program, source)),
             "fetches": device.upload(fetch_table(self.program)),
             "queue_start": device.upload(self.program.tasks.queue_start.astype(np.uint32)),
-            "events": device.allocate(4 * self.event_words),
+            "events": (events := device.allocate(4 * self.event_words)),
+            "claims": events + 4 * len(self.program.events.count) * records.EVENT_WORDS,
+            "op_count": len(self.program.plan.ops),
             "task_count": len(self.program.tasks),
         }
 

@@ -20,7 +20,7 @@ class KvPages:
             0 if count <= self.count else (count - self.count * (not kept_tokens)) * self.page_bytes
         )
 
-    def _release(self) -> None:
+    def release(self) -> None:
         if self.count:
             self.count = 0
             self.device.free(self.address)
@@ -31,7 +31,7 @@ class KvPages:
         if (count := ceil_div(tokens, PAGE_TOKENS)) <= self.count:
             return
         if not kept_tokens:
-            self._release()
+            self.release()
         # Last page first: with the pool's own order, a kernel that skipped the table would pass.
         address = self.device.allocate(count * self.page_bytes)
         if kept := ceil_div(kept_tokens, PAGE_TOKENS):
@@ -41,6 +41,6 @@ class KvPages:
             )
             self.device.call("cuMemcpyDtoD", target, source, kept * self.page_bytes)
             self.device.synchronize()
-        self._release()
+        self.release()
         self.table = self.device.upload(np.arange(count, dtype=np.uint32)[::-1])
         self.address, self.count = address, count

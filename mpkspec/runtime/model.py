@@ -1,5 +1,6 @@
 """The Python API: load a spec, and generate with it."""
 
+import itertools
 import logging
 import weakref
 from collections.abc import Callable, Sequence
@@ -182,7 +183,9 @@ class Model:
     ) -> list[Request]:
         requests = self._requests.make(prompts, new_tokens, chat, ignore_eos)
         sampling = how.sampling(self._checkpoint)
-        return [replace(request, sampling=sampling) for request in requests]
+        # With one seed, prompts of a length would get the same noise, and drift into the same text.
+        seeds = ((sampling.seed + number) % 2**64 for number in itertools.count())
+        return [replace(r, sampling=replace(sampling, seed=next(seeds))) for r in requests]
 
     def _start(self, request: Request, how: Options, recorder: Recorder | None = None) -> Stream:
         completion = Completion(self._executor, request, self._checkpoint.codec, how.stop, recorder)

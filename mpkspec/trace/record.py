@@ -139,8 +139,10 @@ class Recorder:
     def _choices(self, op: FusedOp) -> tuple[int, int] | None:
         starts, stream = self._plan.choice_starts, op.core.stream(1)
         if stream and stream.expert:
-            first = starts[stream.expert.value] + stream.expert.index
-            return first, first + 1
+            route, first = stream.expert.value, starts[stream.expert.value]
+            if stream.input:  # in a batch, one op runs the experts of every slot
+                return first, first + route.size // 2
+            return first + stream.expert.index, first + stream.expert.index + 1
         if op.core.choices:
             return starts[op.members[-1]], starts[op.members[-1]] + op.core.choices
         return None

@@ -1,11 +1,14 @@
 """Batches and wide steps on a GPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.ir.records import CLAIMS_ATTENTION, CLAIMS_EXPERTS
 from mpkspec.ir.sampling import Sampling
 from mpkspec.runtime.batch import run_batch
 from mpkspec.runtime.gpu_batch import GpuBatch
@@ -32,9 +35,10 @@ def test_batches_of_awkward_shapes(family_checkpoint, name, step, sms):
     assert max(gate.ratios_from_files(folder, folder, tokens, [step], sms=sms)) <= gate.GATE
 
 
-def test_four_layers_of_qwen3_8b(tmp_path):
+@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_four_layers_at_full_width(tmp_path, name):
     spec = tmp_path / "spec.yaml"
-    spec.write_text("extends: qwen3-8b\nparams: {num_hidden_layers: 4}\n")
+    spec.write_text(f"extends: {name}\nparams: {{num_hidden_layers: 4}}\n")
     ratios = gate.ratios_in_memory(spec, some_tokens(150, 49152), steps=["batch8", "batch32"])
     assert max(ratios) <= gate.GATE
 
@@ -68,8 +72,14 @@ def model(saved):
         yield loaded
 
 
-def run(model, requests, rows, recorder=None):
-    batch, found = model._executor.open_batch(requests, rows, recorder), [[] for _ in requests]
+def run(model, requests, rows, byte=0):
+    """Over memory that is full of `byte`."""
+    batch, found = model._executor.open_batch(requests, rows, None), [[] for _ in requests]
+    executor = model._executor
+    executor.cuda.fill(
+        executor.pages.address, executor.pages.count * executor.pages.page_bytes, byte
+    )
+    executor.cuda.fill(executor.launcher.arguments["activations"], executor.activation_bytes, byte)
     for number, token in run_batch(batch, requests):
         found[number] += [] if token is None else [token]
     assert sorted(batch.free_pages) == list(range(batch.pages))
@@ -82,40 +92,45 @@ def mixed_requests(count, **more):
     return [Request(random.integers(2049, size=length), int(new), **more) for length, new in sizes]
 
 
-def test_a_thousand_mixed_requests(model, saved, device):
+def test_a_thousand_mixed_requests(model, saved):
     stop_tokens = frozenset(range(0, 2049, 50))
     requests = mixed_requests(1000, stop_tokens=stop_tokens)
     first = run(model, requests, 32)
     owned = len(model._executor.cuda._owned)
-    device.fill(model._executor.pages.address, model._executor.pages.page_bytes, 0xFF)
-    device.fill(
-        model._executor.launcher.arguments["activations"], model._executor.activation_bytes, 0xFF
-    )
-    assert run(model, requests, 32) == first and len(model._executor.cuda._owned) == owned
+    assert run(model, requests, 32, 0xFF) == first and len(model._executor.cuda._owned) == owned
     folder = saved("head-128")
-    references = [
-        reference.load(folder, dtype, "cuda") for dtype in (torch.bfloat16, torch.float32)
-    ]
+    references = [reference.load(folder, kind, "cuda") for kind in (torch.bfloat16, torch.float32)]
     for request, new in zip(requests, first, strict=True):
         assert stop_tokens.isdisjoint(new[:-1])
         assert len(new) == request.new_tokens or new[-1] in stop_tokens
-        tokens = request.prompt.tolist() + new[:-1]
-        rounded, exact = (reference.logits(r, tokens)[-len(new) :] for r in references)
+        tokens, start = [*request.prompt, *new], len(request.prompt) - 1
+        tokens += [0] * (200 - len(tokens))  # torch plans attention anew for each length
+        rounded, exact = (reference.logits(r, tokens)[start : start + len(new)] for r in references)
         gate.assert_near_the_top(np.array(new)[:, None], rounded, exact)
 
 
 def test_claimed_jobs_give_the_same_tokens_as_dealt_ones(model, monkeypatch):
     requests, found = mixed_requests(50), []
     requests[::7] = [Request(np.array(some_tokens(900, 2049)), 20)] * 8
-    for claims in (False, True):
+    for claims in (0, CLAIMS_ATTENTION):
         monkeypatch.setattr(GpuBatch, "claims_jobs", lambda *_, claims=claims: claims)
         found.append(run(model, requests, 32))
     assert found[0] == found[1]
 
 
+def test_experts_claimed_and_dealt(family_checkpoint, monkeypatch):
+    requests, found = [replace(r, prompt=r.prompt[:60] % 331) for r in mixed_requests(50)], []
+    with mpkspec.load(family_checkpoint("gpt_oss"), device="cuda", deadline_s=5) as model:
+        for claims in (0, CLAIMS_EXPERTS):
+            monkeypatch.setattr(GpuBatch, "claims_jobs", lambda *_, claims=claims: claims)
+            found.append(run(model, requests, 32))
+    assert found[0] == found[1] and len(set(map(tuple, found[0]))) > 40
+
+
 def test_a_sampled_batch_draws_as_a_sequence_alone_does(model):
     """With a flat distribution the noise decides, and rounding does not."""
-    requests = mixed_requests(40, sampling=Sampling(1e6, seed=5))
+    seeds = (Sampling(1e6, seed=(1 << 63) + i) for i in range(40))
+    requests = [replace(request, sampling=next(seeds)) for request in mixed_requests(40)]
     alone = [list(model._executor.generate(request, None)) for request in requests]
     assert run(model, requests, 20) == alone
 

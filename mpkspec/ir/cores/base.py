@@ -56,7 +56,9 @@ class Stream:
     expert: expr.Column | None = None  # which copy of a pack, known only once it has been chosen
     splits: int = 1  # units that share out a cache's tokens, or lanes that share out the jobs
     count: int = 1  # for lanes: how many times `unit_bytes` the whole op has
-    input: Value | None = None  # written in this step, and loaded too, or needed to load a cache
+    input: Value | None = None  # written in this step, and loaded too, or needed to load the rest
+    job_blocks: int = 0  # where `input` lists experts, of which a step is expected to have
+    copies: float = 1  # so many
 
 
 @dataclass(frozen=True)

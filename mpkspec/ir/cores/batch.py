@@ -20,21 +20,20 @@ _MOST_BLOCKS_IN_A_GROUP = 4  # whose sums a warp holds in registers
 
 
 class BatchProduct(Product):
-    """Takes a plain input. The device side is cuda/batch_product.cuh."""
+    """Takes a plain input, and no expert. The device side is cuda/batch_product.cuh."""
 
     def stream(self, rows: int) -> Stream:
         pack, group = self.pack, _MOST_BLOCKS_IN_A_GROUP
-        return Stream(pack, pack.block_bytes, group, layout.TILE_BYTES, self.expert)
+        return Stream(pack, pack.block_bytes, group, layout.TILE_BYTES)
 
     def scratch_bytes(self, rows: int) -> int:
         return layout.WARPS * rows * (layout.BLOCK_ROWS + 4) * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         shape = {"columns": self.output.size, "depth": self.depth, "panes": len(self.pack.tensors)}
-        arguments = [printer.activation(*reads(self.operand)), "output"]
-        arguments += [printer.column(self.expert)] if self.expert else []
-        call = Line(f"batch_product<Shape>(worker, {', '.join(arguments)});")
         shape["group"] = _MOST_BLOCKS_IN_A_GROUP
+        printer.slot(*reads(self.operand))
+        call = Line("batch_product<Shape>(worker, output);")
         return DeviceBody(shape, [*self.print_epilogue(printer), call])
 
 
