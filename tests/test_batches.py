@@ -92,7 +92,8 @@ def test_mixed_lengths_give_what_they_give_alone(tmp_path, family):
         in_rows = model.logits(prompts[-1], step="batch8")
         np.testing.assert_allclose(in_rows, model.logits(prompts[-1]), atol=1e-4)
         for options in ({}, SAMPLED):
-            alone = [model.generate(prompt, 5, **options) for prompt in prompts]
+            seeds = ({"seed": options["seed"] + n} if options else {} for n in range(5))
+            alone = [model.generate(prompt, 5, **options | next(seeds)) for prompt in prompts]
             assert outcomes(model.generate(prompts, 5, batch=3, **options)) == outcomes(alone)
     assert len({result.text for result in alone}) == len(prompts)
 

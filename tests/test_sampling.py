@@ -93,7 +93,9 @@ def test_each_token_is_drawn_from_the_logits_at_its_position(tiny):
 def test_a_fresh_seed_is_reported_and_repeats_the_run(tiny):
     first, second = (tiny.generate([1], 12, temperature=2) for _ in range(2))
     assert first.seed != second.seed and first.text != second.text
-    assert tiny.generate([[2], [1]], 12, temperature=2, seed=first.seed)[1].text == first.text
+    again, other = tiny.generate([[1], [1]], 12, temperature=2, seed=first.seed)
+    assert again.text == first.text != other.text
+    assert tiny.generate([1], 12, temperature=2, seed=other.seed).text == other.text
 
 
 def test_greedy_unless_asked(tiny):

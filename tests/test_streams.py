@@ -83,7 +83,7 @@ def test_a_stream_may_be_closed_from_inside_its_own_step(tiny):
 
 
 def test_an_open_stream_blocks_no_other_call_and_loses_nothing(tiny):
-    expected = [result.text for result in tiny.generate([[1], [2], [3]], 9, **SAMPLED)]
+    expected = [tiny.generate([token], 9, **SAMPLED).text for token in (1, 2, 3)]
     one = tiny.stream([1], 9, **SAMPLED)
     begun = next(one)
     with ThreadPoolExecutor() as pool:
@@ -96,7 +96,7 @@ def test_many_threads_share_a_model(tiny):
     prompts = [[n] for n in range(16)]
     with ThreadPoolExecutor(4) as pool:
         texts = pool.map(lambda p: "".join(tiny.stream(p, 5, **SAMPLED)), prompts, timeout=30)
-        assert list(texts) == [result.text for result in tiny.generate(prompts, 5, **SAMPLED)]
+        assert list(texts) == [tiny.generate(prompt, 5, **SAMPLED).text for prompt in prompts]
 
 
 def test_a_failure_goes_to_the_streams_reader_and_not_to_the_next_call(tiny):
