@@ -1,56 +1,39 @@
-"""On a GPU: a token's time over a long context, and what sampling adds to it.
-
-The prompt goes in once, and each timed run carries on from its cache.
-"""
+"""On a GPU: a token's time over a long context, and what sampling adds to it."""
 
 import statistics
 import sys
-import time
 
-import numpy as np
-
-from mpkspec.ir.cost import floor_bytes
-from mpkspec.ir.sampling import Sampling
 from mpkspec.lower.pipeline import lower
 from mpkspec.runtime.model import load_lowered
-from mpkspec.runtime.request import Request
 from mpkspec.tools import bench
 
-NEW_TOKENS = 128
+PROMPT_TOKENS, NEW_TOKENS = 192, 128
 MOST_TIMES_FLOOR = {("llama-3.2-1b", 2048): 1.3, ("qwen3-8b", 32_768): 1.2}
-SAMPLINGS = {
-    "top-k 50, top-p 0.9": Sampling(1, 50, 0.9),
-    "temperature alone": Sampling(1),
-    "top-p 0.9 alone": Sampling(1, 0, 0.9),
-}
+SAMPLINGS = [{"top_k": 50, "top_p": 0.9}, {"temperature": 1}, {"top_p": 0.9}]
 MOST_SAMPLING_US = 40  # for the first
 
 
-def step_ms(executor, prompt, sampling):
-    runs = []
-    for _ in range(bench.RUNS + 1):
-        request = Request(prompt, NEW_TOKENS, sampling=sampling, cached=executor.reusable(prompt))
-        stamps = [time.perf_counter() for _ in executor.generate(request, None)]
-        runs.append((stamps[-1] - stamps[0]) * 1e3 / (NEW_TOKENS - 1))
-    return statistics.median(runs[1:])
+def step_ms(model, prompt, **options):
+    runs = [model.generate(prompt, NEW_TOKENS, **options) for _ in range(bench.RUNS)]
+    return statistics.median(run.ms_per_token for run in runs)
 
 
 def measure(name, cached, bandwidth):
     lowered = lower(name)
-    prompt = np.array(bench.random_prompt(lowered, cached))
+    prompt = bench.random_prompt(lowered, cached)
     with load_lowered(lowered, "random", "cuda") as model:
-        greedy_ms = step_ms(model._executor, prompt[:192], Sampling())
-        more_us = [
-            (step_ms(model._executor, prompt[:192], sampling) - greedy_ms) * 1e3
-            for sampling in SAMPLINGS.values()
-        ]
-        ms = step_ms(model._executor, prompt, Sampling())
-    step_bytes = floor_bytes(lowered.plan.graph.source, cached + (NEW_TOKENS - 2) / 2)
-    floor_ms = step_bytes / bandwidth.bytes_a_second * 1e3
-    print(f"{name}, {cached:,} cached: {ms:.3f} ms, floor {floor_ms:.3f}, {ms / floor_ms:.3f} x")
-    for label, us in zip(SAMPLINGS, more_us, strict=True):
-        print(f"  {label}: {us:.0f} µs more than greedy's {greedy_ms:.3f} ms")
-    return ms / floor_ms <= MOST_TIMES_FLOOR[name, cached] and more_us[0] <= MOST_SAMPLING_US
+        result = bench.summarise(lowered, bench.time_runs(model, prompt, NEW_TOKENS), bandwidth)
+        short = prompt[:PROMPT_TOKENS]
+        greedy_ms = step_ms(model, short)
+        more_us = [(step_ms(model, short, seed=0, **how) - greedy_ms) * 1e3 for how in SAMPLINGS]
+    times = f"{result.ms_per_step:.3f} ms, floor {result.floor_ms:.3f}"
+    first = f"first token {result.first_token_ms:.0f} ms"
+    print(f"{name}, {cached:,} cached: {times}, {result.ratio_to_floor:.3f} x; {first}")
+    for how, us in zip(SAMPLINGS, more_us, strict=True):
+        print(f"  {how}: {us:.0f} µs more than greedy's {greedy_ms:.3f} ms")
+    return (
+        result.ratio_to_floor <= MOST_TIMES_FLOOR[name, cached] and more_us[0] <= MOST_SAMPLING_US
+    )
 
 
 def main():

@@ -53,9 +53,11 @@ def load(folder, dtype=torch.float32, device="cpu"):
     return model.to(device)
 
 
-def logits(model, tokens):
+def logits(model, tokens, last=0):
+    """Of the `last` positions, or of all."""
     with torch.no_grad():
-        return model(torch.tensor([tokens], device=model.device)).logits[0].float().cpu().numpy()
+        ids = torch.tensor([tokens], device=model.device)
+        return model(ids, logits_to_keep=last).logits[0].float().cpu().numpy()
 
 
 def error(ours, reference):

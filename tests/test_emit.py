@@ -128,3 +128,11 @@ def test_a_damaged_entry_is_compiled_again(tmp_path, monkeypatch):
 def test_a_compile_error_carries_the_log():
     with pytest.raises(RunError, match="undefined"):
         nvrtc.compile_cubin(SMALL.replace("1", "missing"), "sm_90a")
+
+
+def test_emit_takes_other_kinds_of_step(cli, last_token_wins, tmp_path):
+    assert cli("emit", last_token_wins, "--kind", "batch8", "-o", tmp_path / "out")[0] == 0
+    written = {path.name for path in (tmp_path / "out").glob("*.*")}
+    assert {"batch8.cubin", "batch8.ops.txt"} <= written and "decode.cu" not in written
+    status, _, errors = cli("emit", last_token_wins, "--kind", "wide", "-o", tmp_path / "out")
+    assert status == 2 and "no `wide` step" in errors and "batch32" in errors

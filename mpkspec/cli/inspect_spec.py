@@ -33,6 +33,10 @@ def check(
 def emit(
     spec: common.SpecArgument,
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where to write.")],
+    kinds: Annotated[
+        list[str] | None,
+        typer.Option("--kind", metavar="NAME", help="In place of decode and prefill. Repeatable."),
+    ] = None,
     sms: common.SmsOption = None,
     overrides: common.SetOption = None,
 ) -> None:
@@ -41,7 +45,12 @@ def emit(
     from mpkspec.lower.pipeline import lower
     from mpkspec.tools.emit_files import emit_files
 
-    for kernel in emit_files(lower(resolve_spec(spec), overrides or ()), output, sms or H100.sms):
+    for kernel in emit_files(
+        lower(resolve_spec(spec), overrides or ()),
+        output,
+        sms or H100.sms,
+        kinds or ("decode", "prefill"),
+    ):
         program, cubin = kernel.program, kernel.cubin
         show(
             f"{output / program.kind.name}.cubin: {len(program.tasks):,} tasks, "

@@ -82,6 +82,7 @@ class GpuExecutor(Executor):
         self.cuda.activate()
         if self.pages.bytes_to_grow(request.max_length, request.cached) > self.cuda.free_bytes():
             request = replace(request, cached=0)  # there is no room to copy what was to be kept
+        self._require_pages(request)
         self.prepare(*self.kinds_for(request))
         return request
 
@@ -92,12 +93,15 @@ class GpuExecutor(Executor):
         sequence["token"][: len(tokens)] = tokens[:MAX_ROWS]
         self.cuda.write(self._sequence, sequence)
 
-    def _reserve(self, request: Request) -> int:
-        """The address of a page table."""
+    def _require_pages(self, request: Request) -> None:
         if more_bytes := self.pages.bytes_to_grow(request.max_length, request.cached):
             what = f"a KV cache of {request.max_length:,} tokens"
             held = self.pages.count * self.pages.page_bytes
             self.require_memory(what, held + more_bytes, held + self.cuda.free_bytes())
+
+    def _reserve(self, request: Request) -> int:
+        """The address of a page table."""
+        self._require_pages(request)
         self.in_cache = request.prompt[:0]
         self.pages.reserve(request.max_length, request.cached)
         return self.pages.table

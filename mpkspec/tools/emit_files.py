@@ -1,17 +1,21 @@
 """Writes a spec's kernels and task graphs to a folder."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.emit.nvrtc import headers
-from mpkspec.errors import InputError
+from mpkspec.errors import InputError, suggest
 from mpkspec.files import write_file
 from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import Lowered
 
 
-def emit_files(lowered: Lowered, folder: Path, sms: int) -> list[Kernel]:
-    programs = [lowered.program(kind) for kind in lowered.kinds(sms)]
+def emit_files(lowered: Lowered, folder: Path, sms: int, names: Sequence[str]) -> list[Kernel]:
+    kinds = {kind.name: kind for kind in lowered.kinds(sms)}
+    for name in set(names) - kinds.keys():
+        raise InputError(f"this spec has no `{name}` step; {suggest(name, kinds, 'kinds')}")
+    programs = [lowered.program(kinds[name]) for name in dict.fromkeys(names)]
     try:
         (folder / "include").mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -23,6 +27,8 @@ def emit_files(lowered: Lowered, folder: Path, sms: int) -> list[Kernel]:
         name = kernel.program.kind.name
         files[f"{name}.cu"] = kernel.source.listing.text
         files[f"{name}.cubin"] = kernel.cubin.image
+        if kernel.program.plan is not lowered.plan:
+            files[f"{name}.ops.txt"] = f"{kernel.program.plan}\n"
         files[f"{name}.tasks.txt"] = f"{kernel.program}\n"
     for name, content in files.items():
         write_file(folder / name, content)

@@ -44,7 +44,8 @@ def run_steps(executor, tokens, steps=None):
     """
     found, tokens = {}, np.array(tokens)
     for step in steps or executor.kinds_for(Request(np.zeros(192), 128)):
-        how = ("decode", len(tokens) - min(64, len(tokens) // 8)) if step == "wide" else (step,)
+        after = len(tokens) - min(64, len(tokens) // 8)
+        how = {"wide": ("decode", after), "wide, then long": ("long", after)}.get(step, (step,))
         (logits, experts), again = (executor.teacher_force(tokens, *how) for _ in "12")
         assert np.array_equal(logits, again[0]) and np.array_equal(experts, again[1])
         found[step] = logits, plain.experts_by_route(executor.lowered.plan, experts)
@@ -60,7 +61,7 @@ def ratio(logits, rounded, exact):
     return found
 
 
-def _forced(model, tokens, experts):
+def _forced(model, tokens, ours, experts):
     """The logits with each router made to choose `experts`, and what the routers ranked."""
     ranks, routes = [], list(experts.values())
 
@@ -70,7 +71,7 @@ def _forced(model, tokens, experts):
         return scores.gather(dim, chosen), chosen
 
     with mock.patch("torch.topk", topk):
-        logits = reference.logits(model, tokens)
+        logits = reference.logits(model, tokens, len(ours))
     assert len(ranks) == len(routes)
     return logits, ranks
 
@@ -85,10 +86,10 @@ def assert_near_the_top(chosen, rounded_ranks, exact_ranks):
 
 def ratios(ours, bf16_model, make_float32, tokens):
     """Printed too, for `pytest -rP`."""
-    rounded = {step: _forced(bf16_model, tokens, ours[step][1]) for step in ours}
+    rounded = {step: _forced(bf16_model, tokens, *ours[step]) for step in ours}
     float32_model, found = make_float32(), {}
     for step, (logits, experts) in ours.items():
-        exact, exact_ranks = _forced(float32_model, tokens, experts)
+        exact, exact_ranks = _forced(float32_model, tokens, logits, experts)
         for route in zip(experts.values(), rounded[step][1], exact_ranks, strict=True):
             assert_near_the_top(*route)
         print(step, end=": ")

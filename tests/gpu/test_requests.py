@@ -44,6 +44,17 @@ def test_llama_over_a_long_context():
     )
 
 
+def test_four_layers_of_qwen3_8b_over_32768_tokens(tmp_path, monkeypatch):
+    # Given grouped heads in float32, torch would form every score at once.
+    monkeypatch.setattr(
+        "transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_, **__: False
+    )
+    spec = tmp_path / "spec.yaml"
+    spec.write_text("extends: qwen3-8b\nparams: {num_hidden_layers: 4}\n")
+    ratios = gate.ratios_in_memory(spec, some_tokens(32_768 + 64, 49152), steps=["wide, then long"])
+    assert max(ratios) <= gate.GATE
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     spec = write_spec(tmp_path_factory.mktemp("model"), *AWKWARD["head-128"])

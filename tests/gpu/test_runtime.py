@@ -14,6 +14,7 @@ from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED, READY
+from tests.families import FAMILIES
 from tests.gpu import gate
 from tests.shapes import AWKWARD, UNUSUAL, some_tokens, write_spec
 
@@ -108,9 +109,7 @@ def test_an_interrupt_cancels_the_kernel(model, device):
     expected = model.generate(PROMPT, 9).token_ids
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPT, 30_000, on_text=interrupt)
-    position = device.read(model._executor.launcher.arguments["sequence"], np.zeros(1, np.uint32))[
-        0
-    ]
+    (position,) = device.read(model._executor._sequence, np.zeros(1, np.uint32))
     assert position < 15_000
     assert model.generate(PROMPT, 9).token_ids == expected
 
@@ -149,11 +148,22 @@ def test_requests_and_models_leak_no_memory(spec, device):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("unusual", [False, True])
-def test_memcheck_is_clean(tmp_path, unusual):
-    spec = UNUSUAL if unusual else write_spec(tmp_path, *AWKWARD["biases-llama3-rope"])
-    ids = ",".join(map(str, some_tokens(61, 777)))
-    run = ["-m", "mpkspec", "run", spec, "--device=cuda", "--prompt-ids", ids, "--max-new-tokens=6"]
+@pytest.mark.parametrize("name", ["awkward", "unusual", "experts in a batch"])
+def test_memcheck_is_clean(tmp_path, name):
+    shape = AWKWARD["biases-llama3-rope"] if name == "awkward" else FAMILIES["qwen3_moe"]
+    spec = UNUSUAL if name == "unusual" else write_spec(tmp_path, *shape)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text(f"{some_tokens(61, 331)}\n" + "[5, 6]\n" * ("batch" in name))
+    run = [
+        "-m",
+        "mpkspec",
+        "run",
+        spec,
+        "--device=cuda",
+        "--prompts",
+        prompts,
+        "--max-new-tokens=6",
+    ]
     command = ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=9", sys.executable, *run]
     done = subprocess.run(
         [*command, "--trace", tmp_path / "t"], capture_output=True, text=True, timeout=200
