@@ -27,6 +27,13 @@ from mpkspec.trace.totals import Totals
 
 CONTEXT = 255  # the mean over 192 + 128 tokens
 MOST_ERROR = {"step": 0.10, "66 SMs": 0.15, "delay": 0.15}
+# For cores that the calibration's runs do not have.
+COSTS_LIKE = {
+    "rowwise": "shortlist",
+    "router": "shortlist",
+    "split_attention": "attention",
+    "merge": "advance",
+}
 FIRST_GUESS = {
     "latency_ns": 600,
     "handoff_ns": 700,
@@ -71,7 +78,7 @@ def misfit(profile, measured):
 def calibrate(measured):
     manifest = measured[0].timeline.manifest
     cores = {core: fit_core(core, measured) for core in sorted({op.core for op in manifest.ops})}
-    cores.setdefault("rowwise", cores["shortlist"])  # where the specs have none to measure
+    cores = {core: cores[like] for core, like in COSTS_LIKE.items()} | cores
 
     def profile(logs):
         figures = dict(zip(FIRST_GUESS, np.exp(logs).round(3), strict=True))

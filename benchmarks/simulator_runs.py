@@ -34,9 +34,11 @@ def record(model, lowered, path):
     """Keeps the last step of the prompt, and a few decode steps at the usual mean context."""
     model.generate(bench.random_prompt(lowered, 252), 6, trace=path)
     trace = load_trace(path)
-    decode, prefill = trace.timelines
-    last = Steps(prefill.steps.position[-1:], prefill.steps.rows[-1:], prefill.steps.times[-1:])
-    save_trace(replace(trace, timelines=(decode, replace(prefill, steps=last))), path)
+    decode, *others = trace.timelines
+    for number, steps in enumerate(timeline.steps for timeline in others):
+        last = Steps(steps.position[-1:], steps.rows[-1:], steps.times[-1:])
+        others[number] = replace(others[number], steps=last)
+    save_trace(replace(trace, timelines=(decode, *others)), path)
 
 
 def measure(spec, sms, calibrates, folder):
