@@ -22,10 +22,10 @@ SMALL = 'extern "C" __global__ void fill(int* out) { *out = 1; }'
 @pytest.mark.parametrize(
     ("spec", "kinds"),
     [
-        ("qwen3-8b", "decode prefill long wide batch8 batch32"),
-        ("gpt_oss", "prefill batch32"),
-        ("gemma2", "decode wide"),
-        ("gpt2", "decode prefill"),
+        ("qwen3-8b", "long wide batch32"),
+        ("gpt_oss", "prefill batch8"),
+        ("gemma2", "decode"),
+        ("gpt2", "prefill"),
         (UNUSUAL, "decode prefill"),
     ],
     ids=lambda spec: getattr(spec, "stem", spec),

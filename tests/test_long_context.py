@@ -32,10 +32,9 @@ def test_a_group_reads_its_cache_once_on_nearly_every_sm():
 
 
 def test_a_short_window_is_never_split():
-    assert [kind.name for kind in lower("mistral", {"sliding_window": 100}).kinds(132)] == [
-        "decode",
-        "prefill",
-    ]
+    for window, splits in ((100, False), (4096, True)):
+        kinds = lower("mistral", {"sliding_window": window, "num_hidden_layers": 1}).kinds(132)
+        assert ("long" in [kind.name for kind in kinds]) == splits
 
 
 def test_generation_changes_kind_and_the_trace_follows(tmp_path, cli):

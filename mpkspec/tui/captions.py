@@ -65,7 +65,7 @@ def _region(step: Step, task: int) -> str:
     ]
     if (experts := step.timeline.experts(step.index, op)).size and step.finished[task]:
         listed = " ".join(map(str, dict.fromkeys(experts.ravel().tolist())))
-        verb = "runs" if op.runs_an_expert else "chooses"
+        verb = "shares" if op.unit == "lane" else "runs" if op.runs_an_expert else "chooses"
         parts.insert(0, f"{verb} expert{'s' * (' ' in listed)} {listed}")
     if streamed := op.streamed_bytes(step.position) * (last - first):
         parts.append(f"streams {format_bytes(streamed)}")
