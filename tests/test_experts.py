@@ -8,7 +8,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import mpkspec
+from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.emit.source import emit_source
 from mpkspec.ir.cost import floor_bytes
+from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import lower, step_kinds
 from mpkspec.lower.verify import VerifyError, verify
 from mpkspec.trace.file import load_trace
@@ -16,7 +19,7 @@ from mpkspec.trace.format import STARVED
 from mpkspec.trace.step import Step
 from mpkspec.tui.captions import task_details
 from mpkspec.tui.look import DARK
-from tests import reference
+from tests import plain, reference
 from tests.families import FAMILIES
 from tests.shapes import some_tokens, write_spec
 
@@ -143,3 +146,32 @@ def test_the_simulator_loads_no_expert_before_it_is_chosen(cli, tmp_path):
         times[timeline.tasks.of_op(names.index(name))] for name in ("gate_proj+up_proj", "o_proj")
     )
     assert first_experts[:, STARVED].min() > 8000 and o_proj[:, STARVED].max() < 1000
+
+
+def _mixture(name, *steps):
+    return f"  - {name}: {{op: experts, route: r, prefix: {name}.$expert, steps: {list(steps)}}}\n"
+
+
+def _linear(name, size, **more):
+    return {name: {"op": "linear", "in": "x", "weight": name, "size": size, **more}}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        _mixture("y", _linear("g", 1), _linear("d", 8, bias=True), {"e": "d * sigmoid(g)"}),
+        _mixture("a", _linear("d", 8)) + _mixture("b", _linear("d", 8)) + "  - y: a + b\n",
+    ],
+    ids=["a bias and a single column", "two sums in one product"],
+)
+def test_unusual_experts_in_a_batch(spec_file, steps):
+    path = spec_file(
+        "model:\n  - x: {op: embed, in: tokens, weight: table, rows: 30, size: 8}\n"
+        f"  - r: {{op: route, in: x, top: 2}}\n{steps}"
+        "  - logits: {op: linear, in: y, weight: head, size: 30}\n"
+    )
+    tokens = some_tokens(9, 30)
+    with mpkspec.load(path, device="cpu", sms=3) as model:
+        expected = plain.Evaluation(model._lowered.used, RandomWeights(0), tokens).logits
+        assert reference.error(model.logits(tokens, step="batch8"), expected) < 1e-4
+        assert "batch_experts<" in emit_source(model._executor.program("batch8"), H100).listing.text

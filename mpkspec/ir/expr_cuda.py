@@ -103,7 +103,8 @@ class TaskPrinter:
 
     def column(self, node: expr.Column) -> str:
         """The arguments of Span::column."""
-        return f"{self.activation(node.value)}, {self.number(node.index, 'column')}"
+        purpose = f"a column of operand {self.slot(node.value)}"  # so no two nodes share a number
+        return f"{self.activation(node.value)}, {self.number(node.index, purpose)}"
 
     def function(
         self,

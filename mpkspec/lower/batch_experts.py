@@ -26,6 +26,9 @@ def without_the_sum(ops: Iterable[FusedOp]) -> Iterator[FusedOp]:
         named = (node for node in expr.walk(core.root) if isinstance(node, expr.Named))
         share = next(node for node in named if weight in expr.walk(node))
         rest = expr.substitute(core.root, {share: expr.Read(share.value)})
+        if any(map(expr.is_heavy, expr.walk(rest))):  # a second pane, so it stays a job of its own
+            yield op
+            continue
         members, name = (*expr.named_in(share.arg), share.value), op.name.removesuffix("+combine")
         yield FusedOp(Product.match(share.value, share.arg), members, op.main, name)
         members = (*expr.named_in(rest), core.output)

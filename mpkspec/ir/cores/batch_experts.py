@@ -93,6 +93,7 @@ class BatchExperts(Laned[BatchProduct]):
         for product, own in zip(self.products, printers, strict=True):
             body = product.cuda(own)
             buffers = ", ".join(map(own.activation, (self.listing.route, self.listing.output)))
+        assert len({len(own.operands) for own in printers}) == 1
         printer.more_operands = [operand for own in printers[1:] for operand in own.operands]
         shape = body.shape | {
             "job_blocks": self.stream(1).job_blocks,
