@@ -9,9 +9,9 @@ from mpkspec.checkpoint.mxfp4 import dequantised
 from mpkspec.checkpoint.tensor_files import Entry, entries_of
 from mpkspec.errors import InputError
 from mpkspec.ir.values import Array
-from mpkspec.schema.document import WeightRules
+from mpkspec.schema.document import EXPERT, WeightRules
 
-_ANYWHERE, _EXPERT = "*.", "$expert"
+_ANYWHERE = "*."
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def _unstacked(name: str, stack: Entry, rules: WeightRules) -> Iterator[tuple[st
         yield name, stack
         return
     parts = rules.unstack[end]
-    if not parts or not all(_EXPERT in part for part in parts):
-        raise InputError(f"`weights: unstack` must give `{end}` names that each hold `{_EXPERT}`")
+    if not parts or not all(EXPERT in part for part in parts):
+        raise InputError(f"`weights: unstack` must give `{end}` names that each hold `{EXPERT}`")
     if len(stack.shape) < 2 or 0 in stack.shape or stack.shape[1] % len(parts):
         raise InputError(
             f"`{stack.source}` is {list(stack.shape)}, but `weights: unstack` needs "
@@ -74,7 +74,7 @@ def _unstacked(name: str, stack: Entry, rules: WeightRules) -> Iterator[tuple[st
         whole = stack.item(expert)
         for index, part in enumerate(parts):
             entry = _Part(stack.source, shape, stack.dtype, whole, index * shape[0])
-            yield name.removesuffix(end) + part.replace(_EXPERT, str(expert)), entry
+            yield name.removesuffix(end) + part.replace(EXPERT, str(expert)), entry
 
 
 def offered_entries(paths: Sequence[Path], rules: WeightRules) -> dict[str, Entry]:

@@ -52,10 +52,15 @@ def _end_tokens(settings: dict[str, Any]) -> list[int]:
     return [t for t in (listed if isinstance(listed, list) else [listed]) if type(t) is int]
 
 
+def random_seed(reference: object) -> int | None:
+    """Of `random` or `random:SEED`, and None for anything else."""
+    match = isinstance(reference, str) and re.fullmatch(r"random(?::([0-9]{1,18}))?", reference)
+    return int(match[1] or 0) if match else None
+
+
 def _random(reference: str, graph: Graph, why: str) -> Checkpoint:
-    if not (match := re.fullmatch(r"random(?::([0-9]{1,18}))?", reference)):
+    if (seed := random_seed(reference)) is None:
         raise InputError(f"`{reference}` has no valid seed; write `random` or `random:7`")
-    seed = int(match[1] or 0)
     log.warning("%susing random weights (seed %d), so the output is token ids", why, seed)
     return Checkpoint(reference, partial(RandomWeights, seed), ByteStandIn(graph.vocabulary))
 

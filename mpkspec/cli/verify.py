@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mpkspec.cli import common
+from mpkspec.cli import common, generating
 from mpkspec.cli.common import show, show_json
 from mpkspec.errors import InputError
 from mpkspec.files import check_writable
@@ -35,10 +35,7 @@ def _compare(trial: "Trial", weights: str | None, as_json: bool) -> None:
 
 def verify(
     spec: common.SpecArgument,
-    weights: Annotated[
-        str | None,
-        typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint."),
-    ] = None,
+    weights: generating.WeightsOption = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The text to compare on.")
     ] = None,

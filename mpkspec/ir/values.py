@@ -109,6 +109,11 @@ class Stack(Tensor):
         return replace(self, shape=experts[0].shape, experts=experts)
 
 
+def visible(context: float, window: int | None) -> float:
+    """How many of `context` earlier tokens the next one sees."""
+    return context if window is None else min(context, window - 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Cache:
     """The keys and values that one attention op keeps from step to step."""
@@ -119,8 +124,7 @@ class Cache:
     window: int | None = None  # the tokens that one sees, itself among them
 
     def visible(self, context: float) -> float:
-        """How many of `context` earlier tokens the next one sees."""
-        return context if self.window is None else min(context, self.window - 1)
+        return visible(context, self.window)
 
     @property
     def size(self) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 from mpkspec.errors import suggest
 from mpkspec.ir.expr import Column, Dot, Expr, Vector
 from mpkspec.ir.values import Array, Cache, Origin, Role, Stack, Tensor
-from mpkspec.lower.tensors import EXPERT, TensorTable
+from mpkspec.lower.tensors import TensorTable
 from mpkspec.schema.diagnostics import already_reported, spec_error
+from mpkspec.schema.document import EXPERT
 from mpkspec.schema.source import Span
 from mpkspec.schema.validation import describe
 from mpkspec.schema.yaml_tree import BROKEN, Node

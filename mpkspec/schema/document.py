@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT_VERSION = 1
+EXPERT = "$expert"  # in a tensor's name, stands for each expert's number
 
 
 class Section(BaseModel):

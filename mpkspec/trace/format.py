@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from mpkspec.ir.cores.base import Mode
 from mpkspec.ir.program import Events, OpLabel, Tasks
-from mpkspec.ir.values import Array
+from mpkspec.ir.values import Array, visible
 
 FORMAT, VERSION = "mpkspec-trace", 1
 
@@ -68,10 +68,6 @@ class Weight(Part):
     shape: tuple[Positive, ...]
 
 
-def _visible(context: float, window: int | None) -> float:
-    return context if window is None else min(context, window - 1)
-
-
 class Op(Part):
     name: str
     core: str
@@ -103,7 +99,7 @@ class Op(Part):
         return bool(self.choices and self.unit_bytes)
 
     def _cached_bytes(self, context: float) -> float:
-        return self.unit_bytes_per_token * _visible(context, self.window)
+        return self.unit_bytes_per_token * visible(context, self.window)
 
     def streamed_bytes(self, context: float) -> float:
         return self.unit_bytes + self._cached_bytes(context) / self.splits
@@ -193,7 +189,7 @@ class Manifest(Part):
 
     def floor_ns(self, context: float) -> float | None:
         size_bytes = self.floor_bytes + self.floor_bytes_per_token * context
-        size_bytes += sum(b * _visible(context, w) for w, b in self.floor_bytes_in_window.items())
+        size_bytes += sum(b * visible(context, w) for w, b in self.floor_bytes_in_window.items())
         return size_bytes / self.bytes_a_second * 1e9 if self.bytes_a_second else None
 
     @property

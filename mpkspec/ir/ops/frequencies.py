@@ -9,11 +9,11 @@ from pydantic import Field, model_validator
 from mpkspec.ir.ops.base import Builder, OpError
 from mpkspec.ir.values import Array
 from mpkspec.schema.document import Section
+from mpkspec.schema.rope_keys import ORIGINAL
 
 Positive = Annotated[float, Field(ge=1e-9, le=1e30)]
 
-_ORIGINAL = "original_max_position_embeddings"
-_COMMON = ("rope_type", "rope_theta", "partial_rotary_factor", _ORIGINAL)
+_COMMON = ("rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL)
 # For each type: the keys that it needs, and the others that it reads.
 _KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
@@ -86,7 +86,7 @@ class Frequencies(Section):
         # Rounded to float32 where transformers rounds: at long positions one ulp shows.
         exponents = np.arange(0, columns, 2, dtype=np.float32) / np.float32(columns)
         periods: Array = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        original = self._given(_ORIGINAL, builder.trained_context)
+        original = self._given(ORIGINAL, builder.trained_context)
         factor = self._given("factor", builder.trained_context / original)
         match self.rope_type:
             case "default":

@@ -1,7 +1,6 @@
 """Runs both sides, holds the logits to the accuracy gate, and looks for the cause of a miss."""
 
 import logging
-import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
+from mpkspec.checkpoint.open import Checkpoint, open_checkpoint, random_seed
 from mpkspec.checkpoint.repository import open_repository
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.text import NoTokenizer
@@ -75,8 +74,8 @@ def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
     spec = trial.whole.spec
     source = spec.checkpoint if weights is None else weights
     source = "random" if source is None else source
-    if isinstance(source, str) and (match := re.fullmatch(r"random(?::([0-9]{1,18}))?", source)):
-        with _initialised(trial, int(match[1] or 0)) as reference:
+    if (seed := random_seed(source)) is not None:
+        with _initialised(trial, seed) as reference:
             yield reference
         return
     checkpoint = open_checkpoint(source, spec, trial.whole.graph)
