@@ -82,6 +82,11 @@ def test_null_takes_back_a_whole_inherited_section(cli, spec_file):
     assert Tuning(**facts["schedule"]) == LIGHT.but(ring_tiles=7)
 
 
+@pytest.mark.parametrize(("spec", "prefetch_tiles"), [("qwen3-0.6b", 0), ("qwen3-8b", 16)])
+def test_a_light_shard_prefetches_if_its_whole_model_would(spec, prefetch_tiles):
+    assert lower(spec, ranks=8).tuning == LIGHT.but(prefetch_tiles=prefetch_tiles)
+
+
 @pytest.mark.parametrize(
     ("more", "overrides", "words"),
     [
