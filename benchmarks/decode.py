@@ -35,7 +35,7 @@ def _needed_bytes(lowered):
 
 def _traced_ms(rig, subject):
     """A trace is saved after the last token, so leaving that out changes no time."""
-    unsaved = mock.patch("mpkspec.runtime.model.save_trace", lambda trace, path: None)
+    unsaved = mock.patch("mpkspec.api.model.save_trace", lambda trace, path: None)
     with tempfile.TemporaryDirectory() as folder, unsaved:
         return rig.time(subject, trace=f"{folder}/trace").ms_per_step
 

@@ -36,7 +36,7 @@ def _times(rig, subject):
 
 def record(model, prompt, new_tokens, path):
     """Saves only the decode steps. Those of the prompt would take seconds to write."""
-    with mock.patch("mpkspec.runtime.model.save_trace") as unsaved:
+    with mock.patch("mpkspec.api.model.save_trace") as unsaved:
         model.generate(prompt, new_tokens, ignore_eos=True, trace=path)
     trace, _ = unsaved.call_args.args
     decode = trace.counterpart("decode")

@@ -7,7 +7,7 @@ from unittest import mock
 
 from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
 from mpkspec.runtime import devices
-from mpkspec.runtime.model import load_lowered
+from mpkspec.api.model import load_lowered
 from mpkspec.tools import bench
 
 

@@ -11,11 +11,11 @@ from mpkspec.errors import InputError, MpkspecError, RunError
 from mpkspec.version import __version__
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.completion import Stream
-    from mpkspec.runtime.conversation import Conversation
-    from mpkspec.runtime.model import Model, load
-    from mpkspec.runtime.requests import ContextFullError
-    from mpkspec.runtime.transcript import Generation
+    from mpkspec.api.stream import Stream
+    from mpkspec.api.conversation import Conversation
+    from mpkspec.api.model import Model, load
+    from mpkspec.api.prompts import ContextFullError
+    from mpkspec.api.transcript import Generation
     from mpkspec.schema.diagnostics import SpecError
 
 __all__ = [
@@ -34,13 +34,13 @@ __all__ = [
 
 # Imported on first use, so that the command line starts quickly.
 _HOMES = {
-    "ContextFullError": "mpkspec.runtime.requests",
-    "Conversation": "mpkspec.runtime.conversation",
-    "Generation": "mpkspec.runtime.transcript",
-    "Model": "mpkspec.runtime.model",
+    "ContextFullError": "mpkspec.api.prompts",
+    "Conversation": "mpkspec.api.conversation",
+    "Generation": "mpkspec.api.transcript",
+    "Model": "mpkspec.api.model",
     "SpecError": "mpkspec.schema.diagnostics",
-    "Stream": "mpkspec.runtime.completion",
-    "load": "mpkspec.runtime.model",
+    "Stream": "mpkspec.api.stream",
+    "load": "mpkspec.api.model",
 }
 
 

@@ -14,7 +14,7 @@ _CHILDREN = multiprocessing.get_context("forkserver")  # whose children share on
 _CHILDREN.set_forkserver_preload(
     [
         __name__,
-        "mpkspec.runtime.model",
+        "mpkspec.api.model",
         "mpkspec.tools.check",
         "mpkspec.tools.import_spec",
         "mpkspec.tools.report",

@@ -90,8 +90,8 @@ def card(monkeypatch):
     """Models then load on a stand-in for a GPU, and nothing is compiled."""
     fake = FakeCard()
     monkeypatch.setattr("mpkspec.emit.nvrtc.compile_cubin", uncompiled)
-    monkeypatch.setattr("mpkspec.runtime.support.compile_cubin", uncompiled)
-    monkeypatch.setattr("mpkspec.runtime.devices.Device", lambda: fake)
+    monkeypatch.setattr("mpkspec.device.cuda.support.compile_cubin", uncompiled)
+    monkeypatch.setattr("mpkspec.device.open.Device", lambda: fake)
     return fake
 
 

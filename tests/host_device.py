@@ -8,7 +8,7 @@ import numpy as np
 
 from mpkspec.emit.source import support_source
 from mpkspec.files import shipped
-from mpkspec.runtime.support import Support
+from mpkspec.device.cuda.support import Support
 
 _PTX = """\
 #pragma once

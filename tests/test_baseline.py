@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mpkspec import InputError
-from mpkspec.emit.per_op import as_launches, build_per_op, emit_per_op
+from mpkspec.emit.baseline import as_launches, build_per_op, emit_per_op
 from mpkspec.emit.tables import fetch_table
 from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import lower

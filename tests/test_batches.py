@@ -14,9 +14,9 @@ from mpkspec.errors import format_bytes
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.batch import run_batch
+from mpkspec.engine.scheduler import run_batch
 from mpkspec.runtime.cpu_batch import CpuBatch
-from mpkspec.runtime.request import Request
+from mpkspec.engine.request import Request
 from mpkspec.tools import bench
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.step import Step

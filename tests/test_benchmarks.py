@@ -18,7 +18,7 @@ from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.model import load_lowered
+from mpkspec.api.model import load_lowered
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.profile import load_profile
 from tests.compatibility.test_traces import TWO_RANKS
@@ -149,7 +149,7 @@ def test_several_ranks_leave_a_trace_of_their_decode_steps(two_ranks, tmp_path, 
 
 
 def test_recording_on_a_card_launches_only_kernels_compiled_ahead(card, monkeypatch, tmp_path):
-    monkeypatch.setattr("mpkspec.runtime.support.Support.bandwidth", lambda *arguments: 3e12)
+    monkeypatch.setattr("mpkspec.device.cuda.support.Support.bandwidth", lambda *arguments: 3e12)
     sizes = {"num_hidden_layers": 1, "vocab_size": 64, "hidden_size": 256, "intermediate_size": 256}
     subject = Subject("qwen3-32b", tuple(sizes.items()), ranks=2)
     prompt_tokens, new_tokens = ranks.TRACED_TOKENS

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mpkspec.cli.app import app
-from mpkspec.runtime.driver import NoGpuError
+from mpkspec.device.cuda.driver import NoGpuError
 
 DOCS = Path(__file__).parents[1] / "docs"
 COMMANDS = [command.name for command in app.registered_commands]
@@ -28,7 +28,7 @@ def _no_gpu(monkeypatch):
     def absent():
         raise NoGpuError("there is none")
 
-    monkeypatch.setattr("mpkspec.runtime.devices.Device", absent)
+    monkeypatch.setattr("mpkspec.device.open.Device", absent)
 
 
 def test_a_bare_run_says_what_it_chose(cli, tiny_spec):
@@ -95,7 +95,7 @@ def test_refusals(cli, tiny_spec, arguments, status, words):
     ],
 )
 def test_ids_and_counts_are_checked_before_compiling(cli, tiny_spec, monkeypatch, arguments):
-    monkeypatch.setattr("mpkspec.runtime.model.open_executor", pytest.fail)
+    monkeypatch.setattr("mpkspec.api.model.open_executor", pytest.fail)
     assert cli("run", tiny_spec, *arguments)[0] == 2
 
 

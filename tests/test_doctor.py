@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from mpkspec.errors import RunError
-from mpkspec.runtime.driver import NoGpuError
+from mpkspec.device.cuda.driver import NoGpuError
 from mpkspec.tools.doctor import extras, kernels, run
 from mpkspec.tools.doctor.run import run_apart, run_here
 from tests.fake_card import FakeCard
@@ -47,8 +47,8 @@ def test_cards_are_listed_with_what_each_can_do_with_the_others(monkeypatch):
         }
         return SimpleNamespace(ordinal=ordinal, gpu_count=lambda: 3, **facts, **peers)
 
-    monkeypatch.setattr("mpkspec.runtime.driver.Card", card)
-    monkeypatch.setattr("mpkspec.runtime.driver.Device", lambda ordinal: FakeCard())
+    monkeypatch.setattr("mpkspec.device.cuda.driver.Card", card)
+    monkeypatch.setattr("mpkspec.device.cuda.driver.Device", lambda ordinal: FakeCard())
     first, _, old, *pairs = run_here("gpu")
     assert first.found == (
         "0: a card, compute capability 9.0, 8 SMs, 17.18 GB free; "
@@ -72,13 +72,13 @@ def test_cards_are_listed_with_what_each_can_do_with_the_others(monkeypatch):
     ],
 )
 def test_a_card_that_cannot_be_used(monkeypatch, error, status):
-    monkeypatch.setattr("mpkspec.runtime.driver.Card", raising(error))
+    monkeypatch.setattr("mpkspec.device.cuda.driver.Card", raising(error))
     finding = only(run_here("gpu"))
     assert finding.status == status and str(error) in finding.found
 
 
 def test_a_missing_package_is_not_blamed_on_the_card(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mpkspec.runtime.driver", None)
+    monkeypatch.setitem(sys.modules, "mpkspec.device.cuda.driver", None)
     finding = only(run_here("gpu"))
     assert finding.status == "broken" and "pip check" in finding.help
 

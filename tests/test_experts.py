@@ -14,7 +14,7 @@ from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.program import StepKind
 from mpkspec.lower.pipeline import lower
-from mpkspec.lower.verify import VerifyError, verify
+from mpkspec.lower.schedule.verify import VerifyError, verify
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import BEGAN, READY, STARVED
 from mpkspec.trace.step import State, Step

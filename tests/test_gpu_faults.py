@@ -8,7 +8,7 @@ import pytest
 from cuda.bindings import driver
 
 import mpkspec
-from mpkspec.runtime.gpu_trace import _unwrap
+from mpkspec.device.cuda.trace_buffer import _unwrap
 from tests.test_ranks import stand_in
 
 

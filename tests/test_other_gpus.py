@@ -12,7 +12,7 @@ from mpkspec.emit.nvrtc import compile_cubin
 from mpkspec.emit.source import emit_source, support_source
 from mpkspec.ir.gpu import ARCHITECTURES, CARDS, H100
 from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.driver import Device, NoGpuError
+from mpkspec.device.cuda.driver import Device, NoGpuError
 from mpkspec.schema.spec import shipped_specs
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no NVRTC")

@@ -13,8 +13,8 @@ from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.ir.sampling import Sampling
 from mpkspec.lower.pipeline import lower
-from mpkspec.lower.verify import VerifyError, verify
-from mpkspec.runtime.cpu import CpuExecutor
+from mpkspec.lower.schedule.verify import VerifyError, verify
+from mpkspec.device.numpy.backend import CpuExecutor
 from tests import plain, reference
 from tests.families import DIVISIBLE
 from tests.random_specs import SEEDS, VOCABULARY, write_random_spec

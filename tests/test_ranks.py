@@ -13,9 +13,9 @@ from mpkspec.ir.gpu import CARDS
 from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import LAUNCH
 from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.driver import Device
-from mpkspec.runtime.gpu_trace import TraceBuffer
-from mpkspec.runtime.ranks import Ranks
+from mpkspec.device.cuda.driver import Device
+from mpkspec.device.cuda.trace_buffer import TraceBuffer
+from mpkspec.device.cuda.ranks import Ranks
 from mpkspec.trace.format import READY
 from tests.fake_card import FakeCard
 from tests.test_parallel import DENSE, spec_of
@@ -101,7 +101,7 @@ class Machine:
 @pytest.fixture
 def machine(card, monkeypatch):
     machine = Machine(4)
-    monkeypatch.setattr("mpkspec.runtime.devices.Device", machine.open)
+    monkeypatch.setattr("mpkspec.device.open.Device", machine.open)
     return machine
 
 

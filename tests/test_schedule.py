@@ -10,7 +10,7 @@ import mpkspec
 from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.lower.pipeline import lower
-from mpkspec.lower.verify import VerifyError, verify
+from mpkspec.lower.schedule.verify import VerifyError, verify
 from mpkspec.schema.tuning import Tuning
 from tests.shapes import AWKWARD, REAL, UNUSUAL, some_tokens, write_spec
 
@@ -180,7 +180,7 @@ def test_write_after_read_gets_its_own_edges(monkeypatch, waves):
     tokens = some_tokens(3, 700)
     with mpkspec.load(UNUSUAL, device="cpu", sms=11) as model:
         expected = model.logits(tokens)
-    monkeypatch.setattr("mpkspec.lower.place._WAVES_BEFORE_REUSE", waves)
+    monkeypatch.setattr("mpkspec.lower.schedule.place._WAVES_BEFORE_REUSE", waves)
     with mpkspec.load(UNUSUAL, device="cpu", sms=11) as model:
         model._executor.order = any_allowed_order(0, latest_first=True)
         assert np.array_equal(model.logits(tokens), expected)

@@ -10,7 +10,7 @@ import pytest
 
 import mpkspec
 from mpkspec import InputError, RunError
-from mpkspec.runtime.stop_strings import StopFilter
+from mpkspec.text.stop_strings import StopFilter
 
 SAMPLED = {"temperature": 2, "seed": 1}
 

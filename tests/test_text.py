@@ -11,7 +11,7 @@ from mpkspec.checkpoint.chat import ChatTemplate
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.repository import Folder
 from mpkspec.checkpoint.text import CheckpointTokenizer, TextStream
-from mpkspec.runtime.requests import Requests
+from mpkspec.api.prompts import Requests
 
 BOS, EOS = 256, 257
 

@@ -62,8 +62,8 @@ def bench(
     overrides: common.SetOption = None,
 ) -> None:
     """Times a step, beside the floor that memory bandwidth sets."""
-    from mpkspec.runtime.model import load_lowered
-    from mpkspec.runtime.requests import check_batch
+    from mpkspec.api.model import load_lowered
+    from mpkspec.api.prompts import check_batch
     from mpkspec.tools import bench as tool
     from mpkspec.tools.baseline import check_baseline, time_baseline
 

@@ -15,7 +15,7 @@ from mpkspec.errors import InputError
 from mpkspec.schema import limits
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.conversation import Conversation
+    from mpkspec.api.conversation import Conversation
 
 _PROMPT = "> "
 _LINE_CHARACTERS = 100_000_000
@@ -74,7 +74,7 @@ def _answer(conversation: "Conversation", text: str, max_context: int) -> None:
 
 def _converse(conversation: "Conversation", lines: Iterator[str], max_context: int) -> bool:
     """Returns whether every message was answered."""
-    from mpkspec.runtime.requests import ContextFullError
+    from mpkspec.api.prompts import ContextFullError
 
     all_answered = True
     commands = {"/forget": conversation.forget_oldest, "/clear": conversation.clear}
@@ -120,9 +120,9 @@ def chat(
     overrides: common.SetOption = None,
 ) -> None:
     """Holds a conversation, a line for each message."""
-    from mpkspec.runtime.conversation import opening
-    from mpkspec.runtime.model import load_lowered
-    from mpkspec.runtime.options import Options
+    from mpkspec.api.conversation import opening
+    from mpkspec.api.model import load_lowered
+    from mpkspec.api.options import Options
 
     keywords = generating.keywords(temperature, top_k, top_p, seed, checkpoint_defaults, stop)
     options, messages = Options(**keywords), opening(system)

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.options import Keywords
-    from mpkspec.runtime.transcript import Generation
+    from mpkspec.api.options import Keywords
+    from mpkspec.api.transcript import Generation
 
 WeightsOption = Annotated[
     str | None, typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint.")

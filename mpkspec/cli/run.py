@@ -19,7 +19,7 @@ from mpkspec.schema import limits
 from mpkspec.tools.prompts import parse_token_ids, read_prompts
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.transcript import Generation
+    from mpkspec.api.transcript import Generation
 
 _DEFAULT_PROMPT = "Once upon a time"
 
@@ -124,9 +124,9 @@ def run(
     overrides: common.SetOption = None,
 ) -> None:
     """Generates text, greedily unless asked to sample."""
-    from mpkspec.runtime.model import load_lowered
-    from mpkspec.runtime.options import Options
-    from mpkspec.runtime.requests import check_batch
+    from mpkspec.api.model import load_lowered
+    from mpkspec.api.options import Options
+    from mpkspec.api.prompts import check_batch
 
     keywords = generating.keywords(temperature, top_k, top_p, seed, checkpoint_defaults, stop)
     options, batch = Options(**keywords), check_batch(batch)

@@ -13,19 +13,19 @@ from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BATCH_ROWS, MAX_ROWS, WIDE_ROWS
 from mpkspec.ir.program import LONG, WIDE, Plan, Program, StepKind
 from mpkspec.ir.values import Tensor, Value
-from mpkspec.lower.defaults import default_tuning
-from mpkspec.lower.elaborate import elaborate
-from mpkspec.lower.fuse import drop_unused, fuse, keep_apart
-from mpkspec.lower.link import link
-from mpkspec.lower.many_rows import has_wide_steps, plan_batch, plan_wide
-from mpkspec.lower.one_row import first_long_context, plan_one_row
-from mpkspec.lower.place import place
-from mpkspec.lower.quantise import quantise, with_quantised
-from mpkspec.lower.shard import shard
-from mpkspec.lower.splits import fold_splits
-from mpkspec.lower.tile import tile
-from mpkspec.lower.verify import verify
-from mpkspec.lower.waves import add_sampling, sort_into_waves
+from mpkspec.lower.schedule.defaults import default_tuning
+from mpkspec.lower.elaborate.unroll import elaborate
+from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
+from mpkspec.lower.schedule.link import link
+from mpkspec.lower.schedule.many_rows import has_wide_steps, plan_batch, plan_wide
+from mpkspec.lower.schedule.one_row import first_long_context, plan_one_row
+from mpkspec.lower.schedule.place import place
+from mpkspec.lower.graph.quantise import quantise, with_quantised
+from mpkspec.lower.graph.shard import shard
+from mpkspec.lower.graph.splits import fold_splits
+from mpkspec.lower.schedule.tile import tile
+from mpkspec.lower.schedule.verify import verify
+from mpkspec.lower.schedule.waves import add_sampling, sort_into_waves
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec

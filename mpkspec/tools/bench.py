@@ -10,11 +10,11 @@ import numpy as np
 from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.runtime.devices import open_device
-from mpkspec.runtime.gpu import GpuExecutor
-from mpkspec.runtime.model import Model
-from mpkspec.runtime.support import Support
-from mpkspec.runtime.transcript import Generation
+from mpkspec.device.open import open_device
+from mpkspec.device.cuda.backend import GpuExecutor
+from mpkspec.api.model import Model
+from mpkspec.device.cuda.support import Support
+from mpkspec.api.transcript import Generation
 
 RUNS = 5
 

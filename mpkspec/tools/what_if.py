@@ -7,7 +7,7 @@ from typing import Any
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.runtime.executor import describe_kernel
+from mpkspec.device.backend import describe_kernel
 from mpkspec.schema.source import Source
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, parse_question
 from mpkspec.trace.format import ENDED, Kind, Timeline, Trace

@@ -12,7 +12,7 @@ import yaml
 
 import mpkspec
 from mpkspec.cli.app import app
-from mpkspec.runtime.options import Options
+from mpkspec.api.options import Options
 from mpkspec.tools import bench
 from mpkspec.tools.baseline import Baseline
 from mpkspec.tools.doctor import run as doctor

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from mpkspec.runtime.driver import Device, NoGpuError
+from mpkspec.device.cuda.driver import Device, NoGpuError
 
 
 def pytest_collection_modifyitems(items):

@@ -11,8 +11,8 @@ import mpkspec
 from mpkspec.checkpoint.names import renamed
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.lower.pipeline import lower
-from mpkspec.runtime.devices import open_executor
-from mpkspec.runtime.request import Request
+from mpkspec.device.open import open_executor
+from mpkspec.engine.request import Request
 from tests import plain, reference
 
 GATE = 1.5

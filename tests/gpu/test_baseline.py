@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpkspec
-from mpkspec.runtime.per_op import one_kernel_per_op
+from mpkspec.device.cuda.baseline import one_kernel_per_op
 from tests.families import FAMILIES
 from tests.shapes import AWKWARD, some_tokens, write_spec
 

@@ -13,9 +13,9 @@ import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.ir.records import CLAIMS_ATTENTION, CLAIMS_EXPERTS
 from mpkspec.ir.sampling import Sampling
-from mpkspec.runtime.batch import run_batch
+from mpkspec.engine.scheduler import run_batch
 from mpkspec.runtime.gpu_batch import GpuBatch
-from mpkspec.runtime.request import Request
+from mpkspec.engine.request import Request
 from mpkspec.trace.file import load_trace
 from tests import plain, reference
 from tests.families import FAMILIES, TOKENS

@@ -9,8 +9,8 @@ import mpkspec
 from mpkspec.emit.tables import task_table
 from mpkspec.ir.gpu import CARDS
 from mpkspec.ir.records import CLAIMS_ATTENTION
-from mpkspec.runtime.driver import Device
-from mpkspec.runtime.faults import DeadlineError
+from mpkspec.device.cuda.driver import Device
+from mpkspec.device.cuda.faults import DeadlineError
 from mpkspec.runtime.gpu_batch import GpuBatch
 from tests.gpu import gate, test_runtime
 from tests.shapes import REAL, some_tokens, write_spec
@@ -25,7 +25,7 @@ def imitate(monkeypatch, device):
     """Makes models load as on the named card, and gives as many of its SMs as there are here."""
 
     def choose(name):
-        monkeypatch.setattr("mpkspec.runtime.devices.Device", partial(Device, CARDS[name]))
+        monkeypatch.setattr("mpkspec.device.open.Device", partial(Device, CARDS[name]))
         return min(CARDS[name].sms, device.gpu.sms)
 
     return choose

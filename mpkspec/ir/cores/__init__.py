@@ -2,7 +2,7 @@
 
 from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.base import Core, Mismatch
-from mpkspec.ir.cores.product import Product
+from mpkspec.ir.cores.matmul import Product
 from mpkspec.ir.cores.router import Router
 from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.expr import Attend, Expr, Route, is_heavy, received, walk

@@ -14,7 +14,7 @@ from mpkspec.ir.gpu import ARCHITECTURES, H100
 from mpkspec.tools.doctor.finding import Finding
 
 if TYPE_CHECKING:
-    from mpkspec.runtime.driver import Card
+    from mpkspec.device.cuda.driver import Card
 
 _CUDA = 13  # that the driver must be for
 _TINY_KERNEL = 'extern "C" __global__ void store_one(int* where) { *where = 1; }'
@@ -52,7 +52,7 @@ def check_driver() -> Iterator[Finding]:
 
 
 def _gpu_finding(card: "Card") -> Finding:
-    from mpkspec.runtime.driver import Device
+    from mpkspec.device.cuda.driver import Device
 
     (major, minor), sms = card.capability, card.sms
     found = f"{card.ordinal}: {card.name}, compute capability {major}.{minor}, {sms} SMs"
@@ -90,7 +90,7 @@ def _pair_finding(one: "Card", other: "Card") -> Finding:
 
 
 def check_gpus() -> Iterator[Finding]:
-    from mpkspec.runtime.driver import Card, NoGpuError
+    from mpkspec.device.cuda.driver import Card, NoGpuError
 
     try:
         cards = [Card(ordinal) for ordinal in range(Card().gpu_count())]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from mpkspec.emit.source import KernelSource, emit_source
 from mpkspec.ir.gpu import Gpu
 from mpkspec.ir.program import LONG, Program
-from mpkspec.lower.defaults import default_tuning
+from mpkspec.lower.schedule.defaults import default_tuning
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
 from mpkspec.schema.tuning import Tuning

@@ -11,8 +11,8 @@ import numpy as np
 
 from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.ir.layout import TILE_BYTES
-from mpkspec.runtime.model import Model
-from mpkspec.runtime.request import Request
+from mpkspec.api.model import Model
+from mpkspec.engine.request import Request
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.bench import executor_of, random_prompt, step_ms
 from mpkspec.tools.tune.candidates import Space, Stretch

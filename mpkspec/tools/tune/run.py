@@ -12,11 +12,11 @@ from mpkspec.emit.nvrtc import compile_cubins
 from mpkspec.errors import InputError
 from mpkspec.ir.program import WIDE
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.runtime.devices import open_device
-from mpkspec.runtime.driver import Device, NoGpuError
-from mpkspec.runtime.gpu import WIDE_FROM
-from mpkspec.runtime.model import Model, load_lowered
-from mpkspec.runtime.requests import check_count
+from mpkspec.device.open import open_device
+from mpkspec.device.cuda.driver import Device, NoGpuError
+from mpkspec.device.cuda.backend import WIDE_FROM
+from mpkspec.api.model import Model, load_lowered
+from mpkspec.api.prompts import check_count
 from mpkspec.schema import limits
 from mpkspec.tools.bench import executor_of
 from mpkspec.tools.tune.candidates import Case, Space, Stretch

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mpkspec.runtime.executor import describe_kernel
+from mpkspec.device.backend import describe_kernel
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.tune.candidates import Space, Stretch
 from mpkspec.trace.format import ENDED, Timeline

@@ -17,7 +17,7 @@ from mpkspec.checkpoint.text import NoTokenizer
 from mpkspec.errors import InputError
 from mpkspec.ir import expr
 from mpkspec.ir.values import Array
-from mpkspec.runtime.host_memory import free_host_bytes
+from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.tools.verify import hf_model
 from mpkspec.tools.verify.dequantised import write_dequantised
 from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain

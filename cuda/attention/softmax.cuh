@@ -1,0 +1,69 @@
+// The inner loop of attention, on tensor cores.
+#pragma once
+#include "base/ptx.cuh"
+
+// One warp's running softmax over the slabs that it is dealt. The QUERIES, rows or heads, are mma's columns.
+template <int DIMS, int WINDOW, int QUERIES>
+struct Softmax {
+  static constexpr int STEPS = DIMS / 16, COLUMNS = QUERIES > 1 ? 2 : 1;  // queries that a lane follows
+  u32 query[STEPS][2];
+  float top[COLUMNS], total[COLUMNS];  // the largest score, and this lane's share of the weights' sum
+  float sums[STEPS][4];                // [dim, query]
+
+  INLINE void begin(const bf16 (*queries)[DIMS + 8]) {
+    const u32* pairs = reinterpret_cast<const u32*>(queries[lane_id() / 4 % QUERIES]) + lane_id() % 4;
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) {
+      query[s][0] = pairs[s * 8], query[s][1] = pairs[s * 8 + 4];
+      sums[s][0] = sums[s][1] = sums[s][2] = sums[s][3] = 0.0f;
+    }
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) top[c] = minus_infinity(), total[c] = 0.0f;
+  }
+
+  // The slab holds `tokens` tokens, and slots past them hold anything. Its first is `age` older than row 0.
+  // `rate` turns a product into a power of two's exponent.
+  template <class Rate>
+  INLINE void fold(const uint4* slab, int tokens, int age, Rate rate) {
+    const int lane = lane_id(), pair = lane % 4 * 2;
+    float even[4] = {}, odd[4] = {};
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) mma(s % 2 ? odd : even, slab[s * 32 + lane], query[s][0], query[s][1]);
+
+    float weights[4] = {}, rescale[COLUMNS];
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) {
+      const int row = ROWS > 1 && !BATCHED ? pair + c : 0, visible = min(tokens, age + row + 1);
+      auto sees = [&](int token) { return token < visible && (!WINDOW || age + row - token < WINDOW); };
+      const float low = sees(lane / 4) ? rate(even[c] + odd[c]) : minus_infinity();
+      const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
+      float best = fmaxf(top[c], fmaxf(low, high));
+#pragma unroll
+      for (int distance = 4; distance < 32; distance *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
+      const float base = WINDOW && best == minus_infinity() ? 0.0f : best;  // a window may hide a whole slab
+      weights[c] = fast_exp2(low - base), weights[c + 2] = fast_exp2(high - base);
+      rescale[c] = fast_exp2(top[c] - base);
+      top[c] = best, total[c] = total[c] * rescale[c] + weights[c] + weights[c + 2];
+    }
+
+    const u32 low = transpose_8x8(pack_bf16(weights[0], weights[1])), high = transpose_8x8(pack_bf16(weights[2], weights[3]));
+    // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
+    auto mask = [&](int token) { return (token < tokens ? 0xFFFFu : 0u) | (token + 1 < tokens ? 0xFFFF0000u : 0u); };
+    const u32 low_mask = mask(pair), high_mask = mask(pair + 8);
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) {
+      uint4 values = slab[(STEPS + s) * 32 + lane];
+      values.x &= low_mask, values.y &= low_mask, values.z &= high_mask, values.w &= high_mask;
+#pragma unroll
+      for (int c = 0; c < COLUMNS; c++) sums[s][c] *= rescale[c], sums[s][c + 2] *= rescale[c];
+      mma(sums[s], values, low, high);
+    }
+  }
+
+  INLINE float whole_total(int c) const {
+    float sum = total[c];
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    return sum;
+  }
+};

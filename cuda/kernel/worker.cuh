@@ -1,0 +1,259 @@
+// The warps that run an SM's tasks: waiting for events, taking tiles from the ring, publishing, tracing.
+#pragma once
+#include "kernel/control.cuh"
+#include "kernel/ranks.cuh"
+
+constexpr int WORKERS = WARPS * 32;
+constexpr int LEAD_WARP = WARPS - 1;  // polls, signals and keeps the trace; epilogues use the first warps
+constexpr int TASK_WORDS = sizeof(Task) / 4;
+
+INLINE void sync_workers() { barrier<1, WORKERS>(); }
+
+// With a kernel for each op (per_op.cuh): the launch before this one has ended, and its stores are visible.
+INLINE void await_last_launch() {
+  if constexpr (PER_OP) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+// After a missed deadline a task runs to its end on whatever is in memory and signals nothing. Task
+// bodies so need no early exit, and every barrier is still reached by all.
+struct Worker {
+  const Launch& launch;
+  // Made opaque, or every use would work it out again from a slow special register.
+  char* const tiles = static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(tiles_and_scratch))));
+  const bool is_first_lane = lane_id() == 0;
+  char* copy = nullptr;  // of the polled activations, for this step
+  u32 step = 0;   // within this launch
+  u32 index = 0;  // of the running task in launch.tasks
+  u32 which = 0;  // of control.task
+  u32 signals = 0;  // sent, so that the host can tell whose went missing
+  u32 claims = 0;   // taken from the loader
+  u32 first_operand = 0;  // where an op holds operands for several slots of a route
+  u32 missed = 0;  // the cause of a deadline that this thread missed
+  u32 tries = 0;   // at polling its present input
+  u64 polling_since_ns = 0;
+  bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
+  RingCursor ring;
+  TaskRecord record;
+  u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
+
+  INLINE const Task& task() const { return control.task[which]; }
+  INLINE u32 next_slot() const { return which + 1 == TASK_SLOTS ? 0 : which + 1; }
+  INLINE bool leads() const { return thread_id() == LEAD_WARP * 32; }
+  INLINE bool tracing() const { return !PER_OP && launch.traced_steps; }
+  INLINE u32 trace_slot() const { return (launch.steps_before + step) % launch.traced_steps; }
+
+  // Where an op's units are lanes, they take its jobs in turn. How many there are depends on the live rows.
+  template <class Run>
+  INLINE void each_job(int lanes, int jobs, Run run) const {
+#pragma unroll 1
+    for (int lane = task().first; lane < task().last; lane++)
+#pragma unroll 1
+      for (int job = lane; job < jobs; job += lanes) run(job);
+  }
+
+  // Where jobs differ in length, each SM's loader can claim the next as it runs out. A number past the last ends the task.
+  template <class Run>
+  INLINE void each_uneven_job(u32 kind, int lanes, int jobs, Run run) {
+    int lane = task().first, job = lane - lanes;
+#pragma unroll 1
+    while (true) {
+      if (launch.claims_jobs & kind) {
+        if (!missed && !poll(launch.deadline_ns, [&] { return acquire_shared(&control.claims_made) != claims; })) missed = FAULT_RING;
+        job = control.claimed[claims++ % CLAIMS];
+        if (barrier_any<1, WORKERS>(missed)) return;
+        if (leads()) release_shared(&control.claims_taken, claims);
+      } else if ((job += lanes) >= jobs && ++lane < task().last) {
+        job = lane;
+      }
+      if (job >= jobs) return;
+      run(job);
+    }
+  }
+
+  // ---- Operands
+
+  INLINE u32 operand(int slot) const { return task().operand[(BATCHED && CHOICES ? first_operand : 0) + slot]; }
+  INLINE u64 operand_bytes(int slot) const { return u64(operand(slot)) * ALIGN_BYTES; }
+
+  template <class T, int STRIDE>
+  INLINE Rows<T, STRIDE> activation(int slot) const {
+    return {reinterpret_cast<T*>((POLLS ? copy : launch.activations) + operand_bytes(slot))};
+  }
+
+  template <int STRIDE>
+  INLINE Exchanged<STRIDE> exchanged(int slot) const { return {launch, (POLLS ? copy - launch.activations : 0) + operand_bytes(slot)}; }
+
+  template <int SIZE>
+  INLINE Operands<SIZE> operands(int slot) const {
+    return {reinterpret_cast<bf16*>(launch.activations + operand_bytes(slot))};
+  }
+
+  template <class T>
+  INLINE const T* weight(int slot) const { return reinterpret_cast<const T*>(launch.weights + operand_bytes(slot)); }
+
+  template <class Scratch>
+  INLINE Scratch& scratch() const {
+    static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the core's scratch_bytes() is too small");
+    return *reinterpret_cast<Scratch*>(tiles + RING_SLOTS * SLOT_BYTES);
+  }
+
+  // ---- Waiting
+
+  // Counters are never reset within a launch: an event's target grows with the step.
+  INLINE void await_event(u32 event, u32 expected) {
+    const u32* counter = launch.events + event * EVENT_WORDS;
+    if (!poll(launch.deadline_ns, [&] { return int(acquire_global(counter) - expected) >= 0; }))
+      missed = event == STEP_EVENT ? FAULT_STEP : FAULT_EVENT;
+  }
+
+  INLINE void note_arrival() {
+    if (launch.traced_steps | launch.delay_ns) {
+      const u32 ready_ns = control.ready_ns[which] = stamp_ns();
+      while (index == launch.delayed_index && !inputs_ready && stamp_ns() - ready_ns < launch.delay_ns) {}
+    }
+    inputs_ready = true;
+  }
+
+  // All calls but a thread's first do nothing. The barrier extends the leader's acquire to every worker.
+  INLINE void wait_for_event() {
+    if (inputs_ready) return;
+    if (PER_OP) return inputs_ready = true, await_last_launch();
+    if (leads() && task().wait_count) await_event(task().wait_event, task().wait_count * (step + 1));
+    sync_workers();
+    note_arrival();
+  }
+
+  // Returns once the task's inputs may be read, or polled. A body calls it after loading what never changes.
+  INLINE void wait() {
+    if (!POLLS) wait_for_event();
+    else if (!inputs_ready) note_arrival();
+  }
+
+  // Whether to load an input again. A warp decides as one: split, it would take the slow path through every later shuffle.
+  INLINE bool polls_on(bool is_whole) {
+    if (!POLLS) return false;
+    if (__all_sync(ALL_LANES, is_whole || missed)) {
+      if (tries || !inputs_ready) note_arrival();
+      tries = 0;
+      return false;
+    }
+    if (++tries % 32 == 0) {  // a short wait never reads the clock
+      if (tries == 32) polling_since_ns = now_ns();
+      if (now_ns() - polling_since_ns > launch.deadline_ns) missed = FAULT_DATA;
+    }
+    return true;
+  }
+
+  // For a core that loads its input itself. `load` says whether all that it found had been written.
+  template <class Load>
+  INLINE void load_input(Load load) {
+    if (!POLLS) wait_for_event();
+    while (polls_on(load())) {}
+  }
+
+  template <class Span, class... Loaded>
+  INLINE bool lacks(const Span& span, const Loaded&... loaded) { return polls_on((span.all_written(loaded) & ...)); }
+
+  // ---- The ring. Every warp takes and frees every tile, in the order that the loader sends them.
+
+  INLINE const uint4* take_tile() { return take_tile(ring); }
+
+  INLINE const uint4* take_tile(RingCursor at) {
+    Mbarrier& full = control.full[at.slot];
+    if (!full.test(at.parity)) {
+      bool timed = tracing() && warp_id() == LEAD_WARP;
+      if (timed) record.starved_ns -= stamp_ns();
+      if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(at.parity); })) missed = FAULT_RING;
+      if (timed) record.starved_ns += stamp_ns();
+    }
+    return tile_at(at);
+  }
+
+  INLINE const uint4* tile_at(RingCursor at) const { return reinterpret_cast<const uint4*>(tiles + at.slot * SLOT_BYTES); }
+
+  // For the next `count` tiles at once, with a lane for each. Neither waits.
+  INLINE bool have_landed(u32 count, u32 lane) {
+    const RingCursor own = ring.after(lane < count ? lane : 0);
+    const bool have = __all_sync(ALL_LANES, control.full[own.slot].test(own.parity));
+    __syncwarp();  // shares each lane's acquire
+    return have;
+  }
+
+  // An arrival can overtake loads from the tile that are queued behind loads from global memory, and a copy would then
+  // overwrite what they have yet to read. So `loaded` mixes in a word of each load that no mma has had to wait for.
+  // Every read has then returned before the slot is free, which leaves nothing for a proxy fence to order.
+  INLINE void free_tiles(u32 count, u32 lane, u32 loaded) {
+    __syncwarp();
+    if (lane < count) control.empty[ring.after(lane).slot + (loaded & launch.zero)].arrive();
+    ring = ring.after(count);
+  }
+
+  INLINE void free_tile(u32 loaded = 0) {
+    __syncwarp();
+    if (is_first_lane) control.empty[ring.slot + (loaded & launch.zero)].arrive();
+    ring.advance();
+  }
+
+  // ---- From task to task. A descriptor travels through registers while the task before it runs.
+
+  INLINE void request_task(u32 wanted) {
+#pragma unroll
+    for (int i = 0; i * WORKERS < TASK_WORDS; i++)
+      if (int word = i * WORKERS + thread_id(); word < TASK_WORDS)
+        next_task[i] = reinterpret_cast<const u32*>(launch.tasks + wanted)[word];
+  }
+
+  INLINE void deliver_task(Task& target) const {
+#pragma unroll
+    for (int i = 0; i * WORKERS < TASK_WORDS; i++)
+      if (int word = i * WORKERS + thread_id(); word < TASK_WORDS) reinterpret_cast<u32*>(&target)[word] = next_task[i];
+  }
+
+  // Every body calls this once. The barrier puts all workers' stores before the leader's release.
+  INLINE void publish() {
+    wait();
+    if (tracing()) control.ended_ns[which] = stamp_ns();
+    deliver_task(control.task[next_slot()]);
+    failed = uniform(barrier_any<1, WORKERS>(missed));
+    if (!PER_OP && warp_id() == LEAD_WARP && !failed) signal_and_record();
+  }
+
+  INLINE void signal_and_record() {
+#pragma unroll 1
+    for (u32 i = lane_id(); i < task().signal_count; i += 32) signal(launch, task().signal[i]);
+    signals += task().signal_count;
+    if (tracing() && leads()) {
+      auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
+      record.ready_ns = not_before(control.ready_ns[which], record.began_ns);
+      record.ended_ns = not_before(control.ended_ns[which], record.ready_ns);
+      launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
+    }
+  }
+
+  // Waits for the step before to end on every SM of every rank, and shares the new position and tokens
+  // with this SM. Returns whether there is work to do.
+  INLINE bool open_step(u32 queue_last) {
+    if (leads()) {
+      if (!poll(launch.deadline_ns, [&] { return acquire_shared(&control.steps_noted) >= step; })) missed = FAULT_RING;
+      await_event(STEP_EVENT, step * RANKS);
+      if (!missed) {
+        control.sequence = *launch.sequence;
+        if (is_cancelled(launch, step)) control.sequence.pending = 0;
+        release_shared(&control.steps_opened, step + 1);
+      }
+    }
+    failed = uniform(barrier_any<1, WORKERS>(missed));
+    if (failed || !control.sequence.pending) return false;
+    if constexpr (POLLS) copy = activations_of(launch, step), clear_next_copy(queue_last);
+    return true;
+  }
+
+  // A share for each of this SM's tasks. The last step has done with that copy, and the end of this step orders these
+  // stores before the next.
+  INLINE void clear_next_copy(u32 queue_last) {
+    uint4* packets = reinterpret_cast<uint4*>(activations_of(launch, step + 1));
+    const u32 total = launch.copy_bytes / sizeof(uint4), each = ceil_div(total, launch.task_count);
+#pragma unroll 1
+    for (u32 i = index * each + thread_id(); i < min(queue_last * each, total); i += WORKERS) packets[i] = {~0u, ~0u, ~0u, ~0u};
+  }
+};

@@ -1,0 +1,1 @@
+"""The Python API: load, Model, Stream and Conversation."""

@@ -1,0 +1,285 @@
+"""The Python API: load a spec, and generate with it."""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Self, Unpack, overload
+
+from mpkspec.checkpoint.as_spec import resolve_spec
+from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
+from mpkspec.checkpoint.text import Message
+from mpkspec.errors import InputError
+from mpkspec.files import check_writable
+from mpkspec.ir.values import Array
+from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.api.stream import Completion, Stream, read_all
+from mpkspec.api.conversation import Conversation
+from mpkspec.device.open import open_executor
+from mpkspec.device.backend import Executor
+from mpkspec.api.options import Keywords, Options
+from mpkspec.api.prompt_list import PromptList
+from mpkspec.engine.request import Request
+from mpkspec.api.prompts import (
+    Bounds,
+    Prompt,
+    Requests,
+    check_batch,
+    check_count,
+    is_one_prompt,
+)
+from mpkspec.api.transcript import Generation
+from mpkspec.engine.engine import Turns
+from mpkspec.schema import limits
+from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
+from mpkspec.trace.file import save_trace
+from mpkspec.trace.record import Recorder
+
+log = logging.getLogger("mpkspec")
+
+
+class Model:
+    """A compiled spec with its weights on a device. It serves one call at a time."""
+
+    def __init__(
+        self, lowered: Lowered, executor: Executor, checkpoint: Checkpoint, max_context: int
+    ) -> None:
+        self._lowered, self._executor, self._checkpoint = lowered, executor, checkpoint
+        self._requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
+        self._turns = Turns(executor)
+        weakref.finalize(self, self._turns.close).atexit = False
+
+    @property
+    def device(self) -> str:
+        """`cuda` or `cpu`."""
+        return self._executor.device
+
+    @property
+    def max_context(self) -> int:
+        return self._requests.max_context
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the weights and the KV cache, and cancels a stream that is still open."""
+        self._turns.close()
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # text is also a sequence of texts
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        ignore_eos: bool = False,
+        batch: int | None = None,
+        on_text: Callable[[str], object] | None = None,
+        on_done: Callable[[Generation], object] | None = None,
+        trace: str | PathLike[str] | None = None,
+        **options: Unpack[Keywords],
+    ) -> Generation: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: Sequence[Prompt],
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        ignore_eos: bool = False,
+        batch: int | None = None,
+        on_text: Callable[[str], object] | None = None,
+        on_done: Callable[[Generation], object] | None = None,
+        trace: str | PathLike[str] | None = None,
+        **options: Unpack[Keywords],
+    ) -> list[Generation]: ...
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        ignore_eos: bool = False,
+        batch: int | None = None,
+        on_text: Callable[[str], object] | None = None,
+        on_done: Callable[[Generation], object] | None = None,
+        trace: str | PathLike[str] | None = None,
+        **options: Unpack[Keywords],
+    ) -> Generation | list[Generation]:
+        """Generates from text or token ids. A list of prompts gives a list.
+
+        `max_new_tokens` defaults to 128, or to what the context leaves. `chat` wraps text in the
+        checkpoint's chat template. `on_text` gets the text as it comes, and `on_done` each finished
+        Generation. `trace` is a file to save each task's timestamps in.
+
+        Up to `batch` prompts of a list, by default 32, run side by side, and are reported in the
+        list's order. If one fails alone, the others finish before its error is raised.
+
+        Generation is greedy unless `temperature`, `top_k` or `top_p` is given, or
+        `checkpoint_defaults` is true and the checkpoint samples. `seed` repeats a sampled run.
+        The text ends before any of the `stop` strings.
+        """
+        single, checked, rows = is_one_prompt(prompt), Options(**options), check_batch(batch)
+        prompts = [prompt] if single else prompt
+        requests = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
+        if trace is not None:
+            check_writable(Path(trace), *self._lowered.spec.files)
+        with self._turns.take() as executor:
+            recorder = None if trace is None else executor.recorder()
+            try:
+                if len(requests) > 1:
+                    codec, stops = self._checkpoint.codec, checked.stop
+                    several = PromptList(executor, requests, codec, stops, on_text, on_done)
+                    return several.run(min(rows, len(requests)), recorder)
+                result = read_all(self._start(requests[0], checked, recorder), on_text)
+                if on_done:
+                    on_done(result)
+                return result if single else [result]
+            finally:  # a run that failed is the one most worth a look
+                if recorder and recorder.has_steps and trace is not None:
+                    save_trace(recorder.finish(), Path(trace))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int | None = None,
+        *,
+        chat: bool = False,
+        ignore_eos: bool = False,
+        **options: Unpack[Keywords],
+    ) -> Stream:
+        """As `generate` for one prompt, but gives an iterator over the pieces of the text."""
+        if not is_one_prompt(prompt):
+            raise InputError("`stream` takes one prompt; `generate` takes a list")
+        checked = Options(**options)
+        (request,) = self._prepare([prompt], max_new_tokens, chat, ignore_eos, checked)
+        with self._turns.take():
+            return self._start(request, checked)
+
+    def chat(
+        self,
+        system: str | None = None,
+        max_new_tokens: int | None = None,
+        **options: Unpack[Keywords],
+    ) -> Conversation:
+        """Starts a conversation, which keeps its KV cache between turns.
+
+        `max_new_tokens` bounds each answer, by default to 2,048. `options` are as in `generate`.
+        """
+        checked = Options(**options)
+        return Conversation(self, self._turns, self._requests, system, max_new_tokens, checked)
+
+    def _prepare(
+        self, prompts: object, new_tokens: int | None, chat: bool, ignore_eos: bool, how: Options
+    ) -> list[Request]:
+        requests = self._requests.make(prompts, new_tokens, chat, ignore_eos)
+        sampling = how.sampling(self._checkpoint)
+        # With one seed, prompts of a length would get the same noise, and drift into the same text.
+        seeds = ((sampling.seed + number) % 2**64 for number in itertools.count())
+        return [replace(r, sampling=replace(sampling, seed=next(seeds))) for r in requests]
+
+    def _start(self, request: Request, how: Options, recorder: Recorder | None = None) -> Stream:
+        completion = Completion(self._executor, request, self._checkpoint.codec, how.stop, recorder)
+        stream = Stream(completion, self)
+        self._turns.start(completion)
+        return stream
+
+    def logits(self, tokens: Prompt, *, kind: str = "prefill") -> Array:
+        """Teacher-forced float32 logits [tokens, vocabulary], from one kind of step."""
+        kinds = [name for name, each in self._executor.kinds.items() if each.rows_are != "wide"]
+        if kind not in kinds:
+            raise InputError(f"`kind` must be one of {', '.join(kinds)}, not {kind!r}")
+        ids = self._requests.token_ids(tokens, chat=False)
+        with self._turns.take():
+            return self._executor.logits(ids, kind)
+
+
+def load(
+    spec: str | PathLike[str],
+    weights: str | PathLike[str] | None = None,
+    device: str = "auto",
+    *,
+    max_context: int | None = None,
+    overrides: Overrides = (),
+    sms: int | None = None,
+    deadline_s: float = limits.DEADLINE_S,
+    tensor_parallel: int | None = None,
+    share_gpu: bool = False,
+) -> Model:
+    """Compiles a spec and loads its weights.
+
+    `spec` is a path, a shipped name, or a checkpoint folder or Hub id, whose config is imported.
+    `weights` is a folder, a Hub id, `random` or `random:SEED`; the default is the spec's
+    `checkpoint`. `device` is `auto`, `cuda` or `cpu`. `overrides` maps params to values, or is
+    `NAME=VALUE` texts. `sms` limits the SMs used, and `deadline_s` any one wait inside the kernel.
+
+    `tensor_parallel` is the number of GPUs to divide the model over, in place of the spec's
+    `parallel`. With `share_gpu`, those ranks all run on the first GPU.
+    """
+    reference = resolve_spec(Path(spec) if isinstance(spec, PathLike) else spec)
+    lowered = lower(reference, overrides, tensor_parallel)
+    return load_lowered(lowered, weights, device, max_context, sms, deadline_s, share_gpu=share_gpu)
+
+
+def settle_context(lowered: Lowered, context: int | None) -> tuple[Lowered, int]:
+    """The model as it will run, and its context limit. Warns of what may surprise in either."""
+    trained, table = lowered.spec.context, lowered.graph.most_positions or limits.SIZE
+    if context is None:
+        context = min(trained, table)
+    elif (context := check_count("the context", context, limits.SIZE)) > table:
+        raise InputError(f"a context of {context:,} is beyond the {table:,} learned positions")
+    lowered = lowered.for_context(context)
+    for note in lowered.graph.context_notes:
+        log.warning("%s", note)
+    if context > trained:
+        log.warning(
+            "a context of %d is beyond the spec's %s of %d", context, CONTEXT_PARAM, trained
+        )
+    if unread := lowered.steps_that_waste_weights():
+        log.warning(
+            "nothing reads %s, so weights that lead to it have no effect", ", ".join(unread)
+        )
+    return lowered, context
+
+
+def load_lowered(
+    lowered: Lowered,
+    weights: str | PathLike[str] | None,
+    device: str,
+    max_context: int | None = None,
+    sms: int | None = None,
+    deadline_s: float = limits.DEADLINE_S,
+    *,
+    share_gpu: bool = False,
+    prompts: Sequence[Prompt] = (),
+    new_tokens: int | None = None,
+    chat: bool = False,
+    options: Options | None = None,
+    opening: list[Message] | None = None,
+) -> Model:
+    """From `prompts` on, keywords describe a call to come, to refuse before the slow work."""
+    lowered, max_context = settle_context(lowered, max_context)
+    Bounds(lowered.graph.vocabulary, max_context).check(prompts, new_tokens, chat)
+    executor = open_executor(lowered, device, sms, deadline_s, share_gpu)
+    try:
+        source = Path(weights) if isinstance(weights, PathLike) else weights
+        checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
+        requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
+        requests.make(prompts, new_tokens, chat)
+        if options:
+            options.distribution(checkpoint)
+        if opening is not None:
+            requests.check_opening(opening)
+        executor.load(checkpoint.weights)
+    except BaseException:
+        executor.close()
+        raise
+    return Model(lowered, executor, checkpoint, max_context)

@@ -1,0 +1,198 @@
+"""Checks prompts and counts, so that nothing wrong is ever launched."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mpkspec.checkpoint.open import Checkpoint
+from mpkspec.checkpoint.text import Message
+from mpkspec.errors import InputError
+from mpkspec.ir.layout import BATCH_ROWS
+from mpkspec.ir.values import Array
+from mpkspec.engine.request import Request
+from mpkspec.schema import limits
+
+Prompt = str | Sequence[int]
+T = TypeVar("T")
+
+DEFAULT_NEW_TOKENS = 128
+DEFAULT_ANSWER_TOKENS = 2_048
+_SAMPLED_CHARACTERS = 16  # for each token of the context; prose has about four
+
+
+class ContextFullError(InputError):
+    """A conversation leaves no room in the context for an answer."""
+
+
+def shown(value: Any) -> str:
+    """A wrong value, short enough for a message."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python prints no integer of thousands of digits
+        return "a huge number"
+
+
+def is_whole(number: Any) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
+
+
+def check_count(what: str, count: Any, most: int) -> int:
+    if not is_whole(count) or not 1 <= count <= most:
+        raise InputError(f"{what} must be a whole number from 1 to {most:,}, not {shown(count)}")
+    return int(count)
+
+
+def check_new_tokens(count: Any) -> None:
+    if count is not None:
+        check_count("the number of new tokens", count, limits.SIZE)
+
+
+def check_batch(rows: Any) -> int:
+    """The most sequences to run side by side. By default, all that a step can hold."""
+    return max(BATCH_ROWS) if rows is None else check_count("the batch", rows, max(BATCH_ROWS))
+
+
+def check_text(what: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} is not valid Unicode at character {error.start}") from None
+    return text
+
+
+def _plain(prompt: Any) -> Any:
+    """Arrays and tensors as lists."""
+    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
+
+
+def is_one_prompt(prompt: Any) -> bool:
+    items = _plain(prompt)
+    if not isinstance(items, list | tuple) or not items:
+        return True
+    return not isinstance(_plain(items[0]), str | list | tuple | range)
+
+
+def _each(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
+    check_new_tokens(new_tokens)
+    results = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            results.append(check(prompt))
+        except InputError as error:
+            if len(prompts) == 1:
+                raise
+            raise InputError(f"prompt {number}: {error}") from None
+    return results
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What can be checked without a checkpoint: ids and counts."""
+
+    vocabulary: int
+    max_context: int
+
+    def _ids(self, prompt: Any, chat: bool = False) -> Array:
+        if chat:
+            raise InputError("a chat prompt must be text, not token ids")
+        ids = _plain(prompt)
+        if not isinstance(ids, list | tuple | range):
+            raise InputError(f"a prompt is text or a list of token ids, not {type(ids).__name__}")
+        if not ids:
+            raise InputError("the prompt is empty; it needs at least one token")
+        if len(ids) > self.max_context:
+            raise InputError(
+                f"the prompt has {len(ids):,} tokens, beyond the context of {self.max_context:,}"
+            )
+        for at, token in enumerate(ids):
+            if not is_whole(token) or not 0 <= token < self.vocabulary:
+                raise InputError(
+                    f"token id {shown(token)}, at place {at} of the prompt, is outside the "
+                    f"vocabulary: ids are whole numbers from 0 to {self.vocabulary - 1:,}"
+                )
+        return np.array(ids, np.int64)
+
+    def _new_tokens(self, ids: Array, asked: int | None) -> int:
+        room = self.max_context - len(ids)
+        count = int(asked or max(1, min(DEFAULT_NEW_TOKENS, room)))
+        if count > room:
+            raise InputError(
+                f"{len(ids):,} prompt tokens and {count:,} new ones are beyond the context of "
+                f"{self.max_context:,}; ask for fewer, or raise the context"
+            )
+        return count
+
+    def check(self, prompts: Any, new_tokens: int | None, chat: bool) -> None:
+        def check_one(prompt: Any) -> None:
+            if not isinstance(prompt, str):
+                self._new_tokens(self._ids(prompt, chat), new_tokens)
+            elif new_tokens and new_tokens >= self.max_context:
+                raise InputError(
+                    f"a prompt and {new_tokens:,} new tokens are beyond the context of "
+                    f"{self.max_context:,}; ask for fewer, or raise the context"
+                )
+
+        _each(prompts, new_tokens, check_one)
+
+
+@dataclass(frozen=True)
+class Requests(Bounds):
+    checkpoint: Checkpoint
+
+    def _far_too_long(self, text: str) -> bool:
+        """Tokenising takes some 250 bytes of memory a character, so this avoids most of it."""
+        codec, sampled = self.checkpoint.codec, _SAMPLED_CHARACTERS * self.max_context
+        if len(text) <= sampled:
+            return False
+        if len(text) > codec.most_characters(self.max_context):
+            return True
+        return len(codec.encode(text[:sampled], chat=False)) > 2 * self.max_context
+
+    def _encode(self, text: str, chat: bool) -> list[int]:
+        if self._far_too_long(check_text("the prompt", text)):
+            raise InputError(
+                f"the prompt has {len(text):,} characters, "
+                f"beyond the context of {self.max_context:,} tokens"
+            )
+        return self.checkpoint.codec.encode(text, chat)
+
+    def token_ids(self, prompt: Any, chat: bool) -> Array:
+        if isinstance(prompt, str):
+            return self._ids(self._encode(prompt, chat))
+        return self._ids(prompt, chat)
+
+    def make(
+        self, prompts: Any, new_tokens: int | None, chat: bool, ignore_eos: bool = False
+    ) -> list[Request]:
+        stop_tokens = frozenset() if ignore_eos else self.checkpoint.stop_tokens
+
+        def request(prompt: Any) -> Request:
+            ids = self.token_ids(prompt, chat)
+            return Request(ids, self._new_tokens(ids, new_tokens), stop_tokens)
+
+        return _each(prompts, new_tokens, request)
+
+    def answer(self, messages: list[Message], new_tokens: int | None) -> Request:
+        """The next turn of a conversation, which is given what room the context has."""
+        full = f"which leaves no room for an answer in the context of {self.max_context:,} tokens"
+        if self._far_too_long(text := messages[-1]["content"]):
+            raise ContextFullError(f"the message has {len(text):,} characters, {full}")
+        ids = self.checkpoint.codec.encode_chat(messages)
+        if (room := self.max_context - len(ids)) < 1:
+            raise ContextFullError(f"the conversation comes to {len(ids):,} tokens, {full}")
+        count = min(int(new_tokens or DEFAULT_ANSWER_TOKENS), room)
+        return Request(self._ids(ids), count, self.checkpoint.stop_tokens)
+
+    def check_opening(self, messages: list[Message]) -> None:
+        """Refuses a conversation that could not take even a short first message."""
+        if any(self._far_too_long(message["content"]) for message in messages):
+            raise ContextFullError(
+                f"the system message is beyond the context of {self.max_context:,} tokens"
+            )
+        self.answer([*messages, {"role": "user", "content": "?"}], None)

@@ -1,0 +1,1 @@
+"""The backend interface, with a CUDA and a NumPy backend behind it."""

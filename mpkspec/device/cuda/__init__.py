@@ -1,0 +1,1 @@
+"""Runs megakernels on GPUs."""

@@ -1,0 +1,1 @@
+"""Runs the task graph on the CPU."""

@@ -1,0 +1,59 @@
+"""Chooses where a model runs."""
+
+import logging
+from contextlib import ExitStack
+
+from mpkspec.errors import InputError
+from mpkspec.lower.pipeline import Lowered
+from mpkspec.device.numpy.backend import CpuExecutor
+from mpkspec.device.cuda.driver import Device, NoGpuError
+from mpkspec.device.backend import Executor
+from mpkspec.device.cuda.backend import GpuExecutor
+from mpkspec.device.cuda.ranks import Ranks, connect, require_gpus
+from mpkspec.api.prompts import check_count
+from mpkspec.schema import limits
+
+_LONGEST_DEADLINE_S = 1e6
+
+log = logging.getLogger("mpkspec")
+
+
+def open_device(choice: str) -> Device | None:
+    """None stands for the CPU."""
+    if choice not in ("auto", "cuda", "cpu"):
+        raise InputError(f"the device must be auto, cuda or cpu, not `{choice}`")
+    try:
+        return None if choice == "cpu" else Device()
+    except NoGpuError as error:
+        if choice == "cuda":
+            raise NoGpuError(f"there is no usable GPU: {error}; try `--device cpu`") from None
+        log.warning("no usable GPU (%s): running on the CPU with NumPy", error)
+        return None
+
+
+def open_executor(
+    lowered: Lowered, choice: str, sms: int | None, deadline_s: float, share_gpu: bool = False
+) -> Executor:
+    """`sms` are those of one GPU, which the ranks that share it divide between them."""
+    if not 0 < deadline_s <= _LONGEST_DEADLINE_S:
+        raise InputError(
+            f"the deadline must be above 0 and at most {_LONGEST_DEADLINE_S:,.0f} seconds"
+        )
+    if (device := open_device(choice)) is None:
+        return CpuExecutor(lowered, 1 if sms is None else check_count("the SMs", sms, limits.SMS))
+    with ExitStack() as undo:
+        undo.callback(device.close)
+        devices = [device] * lowered.plan.ranks
+        if len(devices) > 1 and not share_gpu:
+            require_gpus(device, len(devices))
+            for ordinal in range(1, len(devices)):
+                devices[ordinal] = Device(ordinal=ordinal)
+                undo.callback(devices[ordinal].close)
+            connect(devices)
+        cuda = Ranks(devices)
+        sms = cuda.gpu.sms if sms is None else check_count("the SMs", sms, cuda.gpu.sms)
+        if sms < cuda.on_a_card:
+            raise InputError(f"{cuda.on_a_card} ranks cannot share {sms} SMs")
+        executor = GpuExecutor(lowered, cuda, sms // cuda.on_a_card, deadline_s)
+        undo.pop_all()
+    return executor

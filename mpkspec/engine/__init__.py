@@ -1,0 +1,1 @@
+"""Requests, their pages, and the steps that they share."""

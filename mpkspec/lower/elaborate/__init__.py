@@ -1,0 +1,1 @@
+"""From a spec's steps to a graph of values."""

@@ -1,0 +1,1 @@
+"""Passes over the graph of values, up to fusion."""

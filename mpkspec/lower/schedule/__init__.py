@@ -1,0 +1,1 @@
+"""From fused ops to tasks on SMs."""

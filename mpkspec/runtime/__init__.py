@@ -1,1 +1,0 @@
-"""Runs programs, on a GPU or with NumPy, and generates text with them."""
