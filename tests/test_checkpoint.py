@@ -224,6 +224,17 @@ def test_a_second_eos_that_only_the_generation_config_lists(folder, caplog, spel
     assert 'ignoring "</s>" in eos_token_id' in caplog.text
 
 
+@pytest.mark.parametrize("replaced", [True, False])
+def test_the_generation_config_s_eos_replaces_the_config_s(folder, replaced):
+    with mpkspec.load(folder, device="cpu") as model:
+        free = model.generate(TOKENS, 6, ignore_eos=True).token_ids
+    unseen = sorted(set(range(10)) - set(free))[:2]
+    edit_json(folder / "config.json", eos_token_id=free[0])
+    edit_json(folder / "generation_config.json", eos_token_id=unseen if replaced else None)
+    with mpkspec.load(folder, device="cpu") as model:
+        assert model.generate(TOKENS, 6).token_ids == (free if replaced else free[:1])
+
+
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
 def test_a_broken_link_is_not_taken_for_an_absent_file(folder, name):
     (folder / name).unlink(missing_ok=True)

@@ -164,3 +164,13 @@ def test_held_text_is_released_at_the_end(tiny):
     free = tiny.generate([1], 4).text
     stream = tiny.stream([1], 4, stop=free + "!")
     assert list(stream) == [free] and stream.generation.finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("stop", "shown", "stopped"),
+    [("<end>", "ab", True), ("b<end>c", "a", True), ("bc", "a", True), ("end", "abcd", False)],
+)
+def test_only_a_stop_string_that_spells_out_a_special_token_sees_it(stop, shown, stopped):
+    stop_filter = StopFilter([stop], ["<end>"])
+    pieces = [stop_filter.push(piece, special=piece == "<end>") for piece in ("ab", "<end>", "cd")]
+    assert ("".join(pieces), stop_filter.stopped) == (shown, stopped)

@@ -63,7 +63,7 @@ def test_generation_marks_pass_their_text_through(codec):
 
 
 def test_special_tokens_that_only_the_older_file_names(codec, tmp_path):
-    older = {"pad_token": {"content": "</s>"}, "bos_token": "</s>"}
+    older = {"pad_token": {"content": "</s>"}}
     (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
     assert codec("{{ bos_token }}{{ pad_token }}").encode("", chat=True) == [BOS, EOS]
 
@@ -148,3 +148,26 @@ def test_leading_spaces_survive_a_decoder_that_strips_them(tmp_path):
     tokenizer.decoder = decoders.Metaspace()
     words = CheckpointTokenizer(Folder(tmp_path), tokenizer.to_str())
     assert "".join(stream(words, [0], [1, 2, 0])) == " twos one"
+
+
+@pytest.fixture
+def sentencepiece(tmp_path):
+    """As Llama 2's: characters that it lacks become a token for each byte."""
+    pieces = ["<unk>", "▁", "▁word", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({p: n for n, p in enumerate(pieces)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.add_special_tokens(["<s>"])
+    return CheckpointTokenizer(Folder(tmp_path), tokenizer.to_str())
+
+
+@pytest.mark.parametrize("prompt", ["龘", "龘龘", "🔥é", "é龘", "龘" * 40, "龘" + "<s>" * 20])
+@pytest.mark.parametrize("before", ["", "龘", "🔥é"])
+def test_text_after_a_prompt_that_ends_in_bytes(sentencepiece, prompt, before):
+    ids, new = (sentencepiece.encode(text, chat=False) for text in (prompt, before))
+    assert "".join(stream(sentencepiece, ids, [*new, 2])) == f"{before} word"
+
+
+def test_a_stray_byte_spoils_only_itself(sentencepiece):
+    prompt = sentencepiece.encode("龘", chat=False)
+    assert "".join(stream(sentencepiece, prompt, [prompt[1], 2])) == "\ufffd word"

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -52,7 +52,7 @@ def _is_id(token: Any) -> bool:
     return type(token) is int or (type(token) is float and token.is_integer())
 
 
-def _end_tokens(owner: str, listings: Iterable[dict[str, Any]]) -> set[int]:
+def _end_tokens(owner: str, *listings: dict[str, Any]) -> set[int]:
     listed = (cleaned(settings.get("eos_token_id")) for settings in listings)
     given = [token for each in listed for token in (each if isinstance(each, list) else [each])]
     if odd := [token for token in given if token is not None and not _is_id(token)]:
@@ -112,7 +112,8 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
         log.warning("%s", difference)
     codec = _codec(repository, spec.tokenizer)
     generation_config = repository.json("generation_config.json")
-    stops = _end_tokens(repository.name, (config, text_config(config), generation_config))
+    stops = _end_tokens(repository.name, generation_config)
+    stops = stops or _end_tokens(repository.name, config, text_config(config))
     known = frozenset(t for t in (*stops, *codec.stop_tokens) if 0 <= t < graph.vocabulary)
     open_weights = partial(_stored, repository, config, spec, graph)
     return Checkpoint(repository.name, open_weights, codec, known, generation_config)

@@ -1,27 +1,36 @@
 """Text to token ids and back."""
 
+import json
+import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
+from mpkspec.checkpoint.added_tokens import read_added_tokens
 from mpkspec.checkpoint.chat import ChatTemplate
 from mpkspec.checkpoint.repository import Repository
-from mpkspec.errors import InputError
+from mpkspec.errors import InputError, MpkspecError
 from mpkspec.files import read_text
 
 Message = dict[str, str]  # a role and a content
 
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 _TEMPLATE_BYTES = 1_000_000
+_REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are not a whole character
+_CHARACTER_TOKENS = 4  # the most that one character takes, at a token for each byte
+_CONTEXT_TOKENS = 16  # of a prompt's end, searched for a whole character
+
+log = logging.getLogger("mpkspec")
 
 
 class Codec(ABC):
     stop_tokens: tuple[int, ...] = ()
+    special_tokens: Mapping[int, str] = {}  # by id; `decode` leaves them out
 
     def most_characters(self, tokens: int) -> float:
         """That so many tokens can stand for."""
@@ -70,15 +79,8 @@ class ByteStandIn(NoTokenizer):
         return self.encode("".join(f"{message['content']}\n" for message in messages), chat=False)
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    given = {name: settings.get(name) for name in _SPECIAL_TOKENS}
-    texts = {name: t.get("content") if isinstance(t, dict) else t for name, t in given.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _read_tokenizer(text: str) -> Any:
+def _finished(tokenizer: Any) -> Any:
     """Without any truncation or padding that the file asks for."""
-    tokenizer: Any = Tokenizer.from_str(text)
     if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
         tokenizer.truncation = tokenizer.padding = None
         return tokenizer.compile()
@@ -91,22 +93,30 @@ class CheckpointTokenizer(Codec):
     def __init__(self, repository: Repository, text: str) -> None:
         self._repository = repository
         with self._trying("read"):
-            self._tokenizer = _read_tokenizer(text)
+            tokenizer: Any = Tokenizer.from_str(text)
         self._settings = repository.json("tokenizer_config.json")
-        self._special = _special_tokens(self._settings)
-        if len(self._special) < len(_SPECIAL_TOKENS):
-            older = _special_tokens(repository.json("special_tokens_map.json"))
-            self._special = older | self._special
-        with self._trying("look up `eos_token` in"):
-            eos = self._tokenizer.token_to_id(self._special.get("eos_token", ""))
-        self.stop_tokens = () if eos is None else (eos,)
+        with self._trying("add `eos_token` and the other tokens of tokenizer_config.json to"):
+            added = read_added_tokens(repository, self._settings, json.loads(text))
+            tokenizer.add_tokens([AddedToken(**token) for token in added.to_add])
+            self._tokenizer = _finished(tokenizer)
+        id_of, self._special = self._tokenizer.token_to_id, added.named
+        self.special_tokens = {id_of(token): token for token in added.special}
+        if eos := added.named.get("eos_token"):
+            self.stop_tokens = (id_of(eos),)
+        for token, listed_id in added.listed_ids.items():
+            if (given_id := id_of(token)) != listed_id:
+                log.warning(
+                    "%s lists the token `%s` as id %d, but it gets id %s, as in transformers",
+                    *(repository.name, token, listed_id, given_id),
+                )
+                break
 
     @contextmanager
     def _trying(self, action: str) -> Iterator[None]:
         """The library raises a bare Exception, or for a panic in Rust a bare BaseException."""
         try:
             yield
-        except (KeyboardInterrupt, SystemExit, MemoryError):
+        except (KeyboardInterrupt, SystemExit, MemoryError, MpkspecError):
             raise
         except BaseException as error:
             owner = self._repository.name
@@ -149,6 +159,17 @@ class CheckpointTokenizer(Codec):
             return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
 
 
+def _context(codec: Codec, prompt: Sequence[int]) -> list[int]:
+    """The last run of the prompt's tokens that decodes to whole characters."""
+    visible = (token for token in reversed(prompt) if token not in codec.special_tokens)
+    tail = list(islice(visible, _CONTEXT_TOKENS))[::-1]
+    for end in range(len(tail), 0, -1):
+        for start in reversed(range(max(0, end - _CHARACTER_TOKENS), end)):
+            if (text := codec.decode(tail[start:end])) and _REPLACEMENT not in text:
+                return tail[start:end]
+    return tail
+
+
 class TextStream:
     """Turns ids into text as they come, holding back a character until all its bytes are there.
 
@@ -158,18 +179,20 @@ class TextStream:
 
     def __init__(self, codec: Codec, prompt: Sequence[int]) -> None:
         self._codec = codec
-        tail = list(prompt[-4:]) if isinstance(codec, CheckpointTokenizer) else []
-        self._context = [] if codec.decode(tail).endswith("\ufffd") else tail
+        self._context = _context(codec, prompt) if isinstance(codec, CheckpointTokenizer) else []
         self._pending: list[int] = []
 
     def flush(self) -> str:
-        known = len(self._codec.decode(self._context))
-        return self._codec.decode(self._context + self._pending)[known:]
+        known = self._codec.decode(self._context)
+        if (text := self._codec.decode(self._context + self._pending)).startswith(known):
+            return text[len(known) :]
+        # One stray byte token spoils the whole run of them, with those that were already shown.
+        return self._codec.decode(self._pending)
 
     def push(self, token: int) -> str:
         self._pending.append(token)
         piece = self.flush()
-        if not piece or piece.endswith("\ufffd"):
+        if not piece or piece.endswith(_REPLACEMENT):
             return ""
         self._context, self._pending = self._pending, []
         return piece

@@ -1,6 +1,6 @@
 """Ends streamed text before a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 
 def _possible_start(text: str, stop: str) -> int:
@@ -12,21 +12,32 @@ def _possible_start(text: str, stop: str) -> int:
 
 
 class StopFilter:
-    """Passes text on, holding back whatever may turn out to begin a stop string."""
+    """Passes text on, holding back whatever may turn out to begin a stop string.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+    Special tokens are never passed on. Only a stop string that spells one out can match them.
+    """
+
+    def __init__(self, stops: Sequence[str], special_tokens: Collection[str] = ()) -> None:
+        self._stops = stops
+        self._special_stops = [s for s in stops if any(token in s for token in special_tokens)]
+        self._held = ""  # with the text of special tokens
+        self._is_visible: list[bool] = []  # for each character of that
         self.stopped = False
 
-    def push(self, piece: str, last: bool = False) -> str:
+    def push(self, piece: str, last: bool = False, special: bool = False) -> str:
         """The text that is now safe to show. Nothing is held back after the `last` piece."""
         if self.stopped:
             return ""
-        text = self._held + piece
-        if matches := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)]
-        starts = () if last else (_possible_start(text, stop) for stop in self._stops)
-        safe = min(starts, default=len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        whole, is_visible = self._held + piece, self._is_visible + [not special] * len(piece)
+        visible_places = [place for place, visible in enumerate(is_visible) if visible]
+        visible_text = "".join(whole[place] for place in visible_places)
+        # A stop string, the text to search, and where that text's characters and end are in `whole`
+        searches = [(stop, visible_text, [*visible_places, len(whole)]) for stop in self._stops]
+        searches += [(stop, whole, [*range(len(whole) + 1)]) for stop in self._special_stops]
+        ends = [places[at] for stop, text, places in searches if (at := text.find(stop)) >= 0]
+        self.stopped = bool(ends)
+        if not (ends or last):
+            ends = [places[_possible_start(text, stop)] for stop, text, places in searches]
+        safe = min(ends, default=len(whole))
+        self._held, self._is_visible = whole[safe:], is_visible[safe:]
+        return visible_text[: sum(is_visible[:safe])]

@@ -36,7 +36,8 @@ class Generation:
 class Transcript:
     def __init__(self, request: Request, codec: Codec, stops: Sequence[str], device: str) -> None:
         self._request, self._device = request, device
-        self._text, self._filter = TextStream(codec, request.prompt.tolist()), StopFilter(stops)
+        self._text, self._special = TextStream(codec, request.prompt.tolist()), codec.special_tokens
+        self._filter = StopFilter(stops, self._special.values())
         self._ids: list[int] = []
         self._first = self._last = 0.0
         self.pieces: list[str] = []
@@ -45,15 +46,17 @@ class Transcript:
     def met_stop_string(self) -> bool:
         return self._filter.stopped
 
-    def _say(self, piece: str, last: bool = False) -> None:
-        if safe := self._filter.push(piece, last):
+    def _say(self, piece: str, last: bool = False, special: bool = False) -> None:
+        if safe := self._filter.push(piece, last, special):
             self.pieces.append(safe)
 
     def push(self, token: int) -> None:
         self._last = time.perf_counter()
         self._first = self._first or self._last
         self._ids.append(token)
-        if token not in self._request.stop_tokens:
+        if token in self._special:
+            self._say(self._special[token], special=True)
+        elif token not in self._request.stop_tokens:
             self._say(self._text.push(token))
 
     def finish(self) -> FinishReason:

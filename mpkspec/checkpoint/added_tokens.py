@@ -1,0 +1,73 @@
+"""The tokens that the files beside tokenizer.json name or add, read as transformers reads them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mpkspec.checkpoint.repository import Repository
+
+Token = dict[str, Any]  # the arguments of `tokenizers.AddedToken`
+
+_LISTED = "added_tokens_decoder"
+_EXTRA, _OLDER_EXTRA = "extra_special_tokens", "additional_special_tokens"
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+@dataclass(frozen=True)
+class AddedTokens:
+    named: dict[str, str]  # special tokens, by the names that a chat template knows them by
+    listed_ids: dict[str, int]  # that the files beside tokenizer.json give
+    to_add: list[Token]  # new or changed. A new one gets the next free id, so the order matters
+    special: list[str]  # all that decoding leaves out
+
+
+def _token(entry: Any, **forced: bool) -> Token:
+    """An entry is a token's text, or a mapping with that as its `content`. Else this is empty."""
+    fields = entry if isinstance(entry, dict) else {"content": entry}
+    if not (isinstance(text := fields.get("content"), str) and text):
+        return {}
+    flags = {flag: bool(fields[flag]) for flag in _FLAGS if fields.get(flag) is not None}
+    return {"content": text, **flags, **forced}
+
+
+def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, Token], list[Token]]:
+    """Those that have a name, such as `sep_token` or `image_token`, and the others."""
+    entries = dict.fromkeys(_STANDARD) | {k: v for k, v in settings.items() if k.endswith("_token")}
+    extra = settings.get(_EXTRA) or settings.get(_OLDER_EXTRA) or []
+    if isinstance(extra, dict):
+        entries, extra = entries | extra, []
+    named = {key: token for key, entry in entries.items() if (token := _token(entry, special=True))}
+    return named, [token for entry in extra if (token := _token(entry, special=True))]
+
+
+def read_added_tokens(
+    repository: Repository, settings: dict[str, Any], tokenizer: dict[str, Any]
+) -> AddedTokens:
+    """`settings` is what tokenizer_config.json holds, and `tokenizer` what tokenizer.json does."""
+    own = {entry["content"]: _token(entry) for entry in tokenizer.get("added_tokens", ())}
+    if is_older := _LISTED not in settings:
+        settings = settings | repository.json("special_tokens_map.json")
+    if padding := tokenizer.get("padding"):
+        settings = {"pad_token": padding["pad_token"]} | settings
+    named, unnamed = _special_tokens(settings)
+    declared = [*named.values(), *unnamed]
+    if is_older:
+        special = {token["content"] for token in declared}
+        listed = {
+            int(number): own.get(text) or _token(text, special=text in special)
+            for text, number in repository.json("added_tokens.json").items()
+        }
+    else:
+        listed = {int(number): _token(entry) for number, entry in (settings[_LISTED] or {}).items()}
+    listed_ids = {token["content"]: number for number, token in sorted(listed.items()) if token}
+    tokens = own | {text: listed[number] for text, number in listed_ids.items()}
+    for token in declared:
+        tokens.setdefault(token["content"], token)
+    for token in named.values():
+        tokens[token["content"]] = tokens[token["content"]] | {"special": True}
+    return AddedTokens(
+        named={name: token["content"] for name, token in named.items()},
+        listed_ids=listed_ids,
+        to_add=[token for text, token in tokens.items() if token != own.get(text)],
+        special=[text for text, token in tokens.items() if token.get("special")],
+    )
