@@ -39,7 +39,7 @@ WhatIfOption = Annotated[
 
 
 def require_terminal() -> None:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)):
         raise InputError(
             "the viewer needs a terminal; `mpkspec report` prints the analysis as text"
         )

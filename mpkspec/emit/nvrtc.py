@@ -5,8 +5,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -102,10 +103,23 @@ def _write_entry(path: Path, cubin: Cubin) -> None:
         )
 
 
+@contextmanager
+def compile_pool(threads: int | None = None) -> Iterator[ThreadPoolExecutor]:
+    """Ctrl-C leaves at once. A compile cannot be stopped, so it runs on in its thread."""
+    pool, interrupted = ThreadPoolExecutor(threads), False
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        pool.shutdown(wait=not interrupted, cancel_futures=interrupted)
+
+
 def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
     """Side by side, since NVRTC releases the interpreter's lock."""
     _library()  # loaded by one thread
-    with ThreadPoolExecutor() as pool:
+    with compile_pool() as pool:
         return list(pool.map(lambda source: compile_cubin(source, arch), sources))
 
 
@@ -116,5 +130,7 @@ def compile_cubin(source: str, arch: str) -> Cubin:
     key = json.dumps([code, list(headers()), flags, _library()[1]])
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
     if (cubin := _read_entry(path)) is None:
-        _write_entry(path, cubin := _compile(source, flags))
+        with compile_pool(1) as pool:  # a thread that is inside NVRTC cannot hear Ctrl-C
+            cubin = pool.submit(_compile, source, flags).result()
+        _write_entry(path, cubin)
     return cubin

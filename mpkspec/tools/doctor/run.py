@@ -9,10 +9,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+from mpkspec.emit.nvrtc import compile_pool
 from mpkspec.errors import RunError
 from mpkspec.tools.doctor import extras, kernels
 from mpkspec.tools.doctor.finding import Finding
@@ -74,7 +74,7 @@ def run_apart(name: str) -> list[Finding]:
 
 
 def examine() -> list[Finding]:
-    with ThreadPoolExecutor(len(CHECKS)) as pool:
+    with compile_pool(len(CHECKS)) as pool:
         return [finding for findings in pool.map(run_apart, CHECKS) for finding in findings]
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from mpkspec.emit.kernel import Kernel, build_kernels
-from mpkspec.emit.nvrtc import compile_cubins
+from mpkspec.emit.nvrtc import compile_cubins, compile_pool
 from mpkspec.errors import InputError
 from mpkspec.ir.program import WIDE
 from mpkspec.lower.pipeline import Lowered
@@ -80,7 +80,7 @@ def tune_model(model: Model, prompt_tokens: int = 192, new_tokens: int = 128) ->
     executor, case = executor_of(model), Case(prompt_tokens, new_tokens)
     _check(case, model.max_context)
     space = Space(executor.lowered, executor.cuda.gpu, executor.kinds["decode"].sms, case)
-    with ThreadPoolExecutor(2) as pool:
+    with compile_pool(2) as pool:
         ready = _start(pool, space)
     return _measure(model, ready.result())
 
@@ -121,7 +121,7 @@ def tune_spec(
     if (card := _find_card(device)) is None:
         if_no_card()
         return tune_by_simulator(sized, case, sms)
-    with closing(card), ThreadPoolExecutor(2) as pool:
+    with closing(card), compile_pool(2) as pool:
         sms = card.gpu.sms if sms is None else check_count("the SMs", sms, card.gpu.sms)
         log.info("loading %s on %s", lowered.spec.name, card.gpu.name)
         on_a_card = lowered.plan.ranks if share_gpu else 1
