@@ -60,6 +60,12 @@ SPECS = {  # with words from the refusal
     ),
     "layers": ("extends: llama\nparams: {num_hidden_layers: 1e9}", "from 0 to 1,024"),
     "steps": (step("{repeat: 1000, steps: [{repeat: 1000, steps: []}]}"), "50,000 steps"),
+    "blocks": (
+        "blocks:\n  b0: []\n"
+        + "".join(f"  b{n + 1}: [{{use: b{n}}}, {{use: b{n}}}]\n" for n in range(30))
+        + step("use: b30"),
+        "50,000 steps",
+    ),
     "work": (step(f"{{repeat: 1000, let: {{a: [{'1, ' * 9000}]}}, steps: []}}"), "operations"),
     "name": (
         "params: {p: " + "a" * 2000 + "}\n" + step("y: {op: weight, name: $p$p, size: 8}"),
@@ -104,6 +110,16 @@ def test_the_most_patterns_are_within_the_caps(spec_file, tmp_path):
     )
     path = spec_file(with_exceptions(names))
     assert run_capped(tmp_path, "check", path, "--set", "num_hidden_layers=16") == (0, "")
+
+
+@pytest.mark.parametrize("body", ["{y: x + 1}", "{if: true, steps: [{y: x + 1}]}"])
+def test_repeats_count_as_the_steps_that_they_hold(spec_file, body):
+    def nested(outer):
+        return spec_file(step(f"{{repeat: {outer}, steps: [{{repeat: 130, steps: [{body}]}}]}}"))
+
+    assert sum(value.name == "y" for value in lower(nested(200)).graph.definitions) == 26_000
+    with pytest.raises(InputError, match="more than 50,000 steps"):
+        lower(nested(385))
 
 
 def test_a_chain_of_files(spec_file, tmp_path):

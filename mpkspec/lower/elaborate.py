@@ -42,6 +42,7 @@ class _Elaborator:
 
     def run(self, steps: Steps, frame: Frame) -> None:
         for step in steps:
+            before = self.steps_run
             try:
                 self.run_step(step, frame)
             except SpecError as error:
@@ -51,9 +52,16 @@ class _Elaborator:
                         self.bindings.assign(name, BROKEN)
                 else:
                     self.bindings.skipped = True
+            self.steps_run = max(self.steps_run, before + 1)
 
-    def admit(self, node: Node, frame: Frame) -> None:
-        self.steps_run += 1
+    def unroll(self, node: Node, steps: Steps, frame: Frame) -> None:
+        """A body counts as the steps that it holds, and an empty one as one step."""
+        before = self.steps_run
+        self.run(steps, self.bindings.enter(node, frame))
+        self.steps_run = max(self.steps_run, before + 1)
+        self.check_limits(node, frame)
+
+    def check_limits(self, node: Node, frame: Frame) -> None:
         if frame.depth > limits.NESTING:
             message = f"steps are nested more than {limits.NESTING} deep"
             self.report.error("limit", node.span, message, "a block must not use itself")
@@ -69,24 +77,24 @@ class _Elaborator:
             isinstance(step, Use) and step.block not in self.spec.blocks
         ):
             raise already_reported()
-        self.admit(step.node, frame)
+        self.steps_run += isinstance(step, Assign)
+        self.check_limits(step.node, frame)
         match step:
             case Assign():
                 self.assign(step, frame)
             case Repeat(node, steps):
                 for layer in range(self.repeat_count(node.value["repeat"], frame)):
-                    self.admit(node, frame)
                     counted = replace(frame, constants=frame.constants | {"layer": layer})
-                    self.run(steps, self.bindings.enter(node, counted))
+                    self.unroll(node, steps, counted)
             case Branch(node, steps, otherwise):
                 with self.bindings.scope(frame) as scope:
                     holds = scope.condition(condition := node.value["if"])
                 held, failed = self.branches.get(condition.span, (0, 0))
                 self.branches[condition.span] = (held + holds, failed + (not holds))
-                self.run(steps if holds else otherwise, self.bindings.enter(node, frame))
+                self.unroll(node, steps if holds else otherwise, frame)
             case Use(node, block):
                 called = replace(frame, callers=(*frame.callers, node.value["use"].span))
-                self.run(self.spec.blocks[block], self.bindings.enter(node, called))
+                self.unroll(node, self.spec.blocks[block], called)
 
     def repeat_count(self, node: Node, frame: Frame) -> int:
         with self.bindings.scope(frame) as scope:
