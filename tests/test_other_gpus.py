@@ -77,15 +77,17 @@ def test_an_h100_imitates_another_card_with_the_same_source():
 def open_card(monkeypatch):
     """Opens a Device over a driver that reports a card of 82 SMs with 6 MiB of L2."""
 
-    def open_(major, minor):
+    def open_(major, minor, integrated=False):
         attributes = {
             "COMPUTE_CAPABILITY_MAJOR": major,
             "COMPUTE_CAPABILITY_MINOR": minor,
             "MULTIPROCESSOR_COUNT": 82,
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 101_376,
             "L2_CACHE_SIZE": 6 << 20,
+            "INTEGRATED": int(integrated),
         }
         answers = {"cuDeviceGetName": b"Some card\0", "cuDriverGetVersion": 13_000}
+        answers["cuMemGetInfo"] = 3 << 30, 128 << 30
         monkeypatch.setattr(Device, "call", lambda _, name, *args: answers.get(name))
         monkeypatch.setattr(Device, "_attribute", lambda _, name: attributes.get(name, 0))
         return Device()
@@ -97,6 +99,14 @@ def test_a_device_takes_the_profile_of_its_capability(open_card):
     device = open_card(8, 6)
     assert device.gpu == replace(CARDS["rtx3090"], name="Some card")
     assert 0 < device.most_prefetch_bytes * 82 < 6 << 20
+
+
+@pytest.mark.parametrize(("integrated", "free_gib"), [(False, 3), (True, 100)])
+def test_a_card_that_shares_the_host_s_memory_may_take_the_page_cache(
+    open_card, monkeypatch, integrated, free_gib
+):
+    monkeypatch.setattr("mpkspec.runtime.driver.free_host_bytes", lambda: 100 << 30, raising=False)
+    assert open_card(12, 0, integrated).free_bytes() == free_gib << 30
 
 
 @pytest.mark.parametrize(

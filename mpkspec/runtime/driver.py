@@ -11,6 +11,7 @@ import numpy as np
 from mpkspec.errors import RunError
 from mpkspec.ir.gpu import ARCHITECTURES, Gpu, gpu_of
 from mpkspec.ir.values import Array
+from mpkspec.runtime.host_memory import free_host_bytes
 
 _OLDEST_DRIVER = 13_000  # that loads what NVRTC 13.0 builds
 _CAUSES = {
@@ -97,6 +98,7 @@ class Device(Card):
         # For each SM. What L2 drops before the ring takes it would be read from memory twice.
         self.most_prefetch_bytes = self._attribute("L2_CACHE_SIZE") * 2 // 3 // gpu.sms
         self.has_watchdog = bool(self._attribute("KERNEL_EXEC_TIMEOUT"))
+        self._shares_host_memory = bool(self._attribute("INTEGRATED"))
         self._context = self.call("cuDevicePrimaryCtxRetain", self._handle)
         self._owned: dict[int, tuple[str, Any]] = {}  # by address: the call that frees it
         self.activate()
@@ -132,7 +134,9 @@ class Device(Card):
     # ---- Memory
 
     def free_bytes(self) -> int:
-        return int(self.call("cuMemGetInfo")[0])
+        """Where the GPU shares the host's memory, the driver counts the page cache as taken."""
+        free = int(self.call("cuMemGetInfo")[0])
+        return max(free, free_host_bytes() or 0) if self._shares_host_memory else free
 
     def allocate(self, size_bytes: int) -> int:
         return self._own(self.call("cuMemAlloc", max(size_bytes, 1)), "cuMemFree")
