@@ -1,7 +1,10 @@
 """The Python API."""
 
+import json
+
 import numpy as np
 import pytest
+import torch
 
 import mpkspec
 from mpkspec import InputError, RunError
@@ -54,6 +57,37 @@ def test_a_bad_request_is_refused_before_anything_runs(tiny, prompt, new_tokens,
     tiny._executor.order = pytest.fail
     with pytest.raises(InputError, match=words):
         tiny.generate(prompt, new_tokens)
+
+
+@pytest.mark.parametrize("make", [list, np.array, torch.tensor])
+def test_ids_of_the_wrong_shape_are_called_that(tiny, make):
+    with pytest.raises(InputError, match=r"shape \[1, 3\].*ids\[0\]"):
+        tiny.logits(make([[1, 2, 3]]))
+    with pytest.raises(InputError, match=r"shape \[1, 3\]"):
+        tiny.generate(make([[[1, 2, 3]]]))
+    with pytest.raises(InputError, match=r"1\.0 at place 0, but token ids are whole"):
+        tiny.logits(make([1.0, 2.0]))
+
+
+def test_values_from_torch_and_numpy_serve_as_options(tiny_spec):
+    def generate(device, whole, switch, real):
+        overrides = {"num_hidden_layers": whole(1), "tie_word_embeddings": switch(True)}
+        counts = {"max_context": whole(20), "sms": whole(2), "tensor_parallel": whole(1)}
+        sampling = {"top_k": whole(9), "seed": whole(7), "temperature": real(2)}
+        with mpkspec.load(tiny_spec, None, device, overrides=overrides, **counts) as model:
+            results = model.generate(
+                [[1], [2]], whole(5), batch=whole(2), checkpoint_defaults=switch(0), **sampling
+            )
+        return json.dumps([(result.token_ids, result.seed) for result in results])
+
+    plain = generate("cpu", int, bool, float)
+    assert generate(torch.device("cpu"), np.int64, np.bool_, np.float32) == plain
+    assert generate("cpu", np.uint8, bool, float) == plain
+
+
+def test_another_gpu_is_chosen_through_the_environment(tiny_spec):
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES=1"):
+        mpkspec.load(tiny_spec, device=torch.device("cuda", 1))
 
 
 def test_a_request_may_fill_the_context(tiny_spec):

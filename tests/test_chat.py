@@ -1,5 +1,6 @@
 """Conversations, in Python and in the terminal."""
 
+import codecs
 import io
 import json
 import os
@@ -119,6 +120,50 @@ def test_a_full_context_leaves_the_history_and_a_way_on(model):
     assert conversation.send("three").token_ids
     conversation.clear()
     assert conversation.messages == [{"role": "system", "content": "be"}]
+
+
+def test_edits_to_the_history_apply_to_the_next_turn(model):
+    conversation = model.chat("be", 4, **SAMPLED)
+    conversation.messages.append({"role": "user", "content": "x"})
+    conversation.messages += [{"role": "assistant", "content": "y"}]
+    conversation.messages[0]["content"] = "do"
+    first = conversation.send("hi")
+    assert first.token_ids == model.generate("s:do;u:x;a:y;u:hi;a:", 4, **SAMPLED).token_ids
+    conversation.forget_oldest()
+    assert [message["content"] for message in conversation.messages] == ["do", "hi", first.text]
+    conversation.messages = conversation.messages[1:2]
+    assert conversation.send("z").prompt_tokens == len("u:hi;u:z;a:")
+
+
+@pytest.mark.parametrize("entry", ["hi", {"role": "user"}, {"role": "a", "content": "", "b": {1}}])
+def test_a_bad_edit_to_the_history_is_named(model, entry):
+    (conversation := model.chat()).messages.append(entry)
+    with pytest.raises(InputError, match=r"messages\[0\]"):
+        conversation.send("hi")
+
+
+def test_a_stop_string_may_be_a_special_token(talker):
+    with mpkspec.load(folder := talker(), device="cpu") as model:
+        free = model.generate("a", 8, **SAMPLED)
+    special = free.text[3]
+    assert free.text.index(special) == 3
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": special}))
+    with mpkspec.load(folder, device="cpu") as model:
+        for stop, kept in ((special, 3), (free.text[2:4], 2)):
+            result = model.generate("a", 8, ignore_eos=True, stop=stop, **SAMPLED)
+            assert (result.text, result.finish_reason) == (free.text[:kept], "stop")
+            assert result.token_ids == free.token_ids[:4]
+        unstopped = model.generate("a", 8, ignore_eos=True, **SAMPLED)
+        assert unstopped.text == free.text.replace(special, "")
+
+
+def test_a_byte_order_mark_is_no_part_of_the_input(chat, talker):
+    options = talker(), "--temperature", 2, "--seed", 1, "--max-new-tokens", 9
+    for typed in (b"hi\n", b"/exit\nhi\n"):
+        plain, marked = chat(typed, *options), chat(codecs.BOM_UTF8 + typed, *options)
+        assert marked[:2] == plain[:2] and marked[2].split()[:3] == plain[2].split()[:3]
+    with_mark = chat(codecs.BOM_UTF8 + b"/help\n", *options)
+    assert with_mark[1] == "" and "/forget drops" in with_mark[2]
 
 
 def test_bad_messages(model):

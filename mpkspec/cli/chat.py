@@ -28,7 +28,7 @@ _WAYS_ON = "/forget drops the oldest exchange and /clear drops all; --max-contex
 
 def _typed_lines() -> Iterator[str]:
     tell(_HELP)
-    if editable := sys.stdout.isatty():
+    if editable := bool(sys.stdout and sys.stdout.isatty()):
         with suppress(ImportError):
             import_module("readline")  # gives `input` editing and history
     try:
@@ -45,7 +45,7 @@ def _piped_lines() -> Iterator[str]:
         while line := sys.stdin.readline(_LINE_CHARACTERS):
             if len(line) == _LINE_CHARACTERS:
                 raise InputError(f"a line of the input has over {_LINE_CHARACTERS:,} characters")
-            yield line.rstrip("\r\n")
+            yield line.removeprefix("\ufeff").rstrip("\r\n")
 
 
 def _answer(conversation: "Conversation", text: str, max_context: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from mpkspec.errors import InputError
@@ -140,10 +141,11 @@ class Lowered:
 @_collector_paused()
 def lower(reference: Reference, overrides: Overrides = (), ranks: int | None = None) -> Lowered:
     """`ranks` takes the place of the spec's `parallel`."""
-    if ranks is not None and not (type(ranks) is int and 1 <= ranks <= limits.RANKS):
+    is_whole = isinstance(ranks, Integral) and not isinstance(ranks, bool)
+    if ranks is not None and not (is_whole and 1 <= ranks <= limits.RANKS):
         raise InputError(f"tensor parallelism takes from 1 to {limits.RANKS} ranks, not {ranks!r}")
     report = Report()
     spec = load_spec(reference, overrides, report)
-    spec = replace(spec, ranks=ranks or spec.ranks)
+    spec = replace(spec, ranks=int(ranks or spec.ranks))
     graph = quantise(elaborate(spec, report), spec.quantize)
     return Lowered(spec, graph, _plan(graph, _PASSES))

@@ -24,7 +24,10 @@ class Completion:
         codec: Codec,
         stops: Sequence[str],
         recorder: Recorder | None = None,
+        on_answer: Callable[[str], object] | None = None,
     ) -> None:
+        """`on_answer` gets the text at the end, unless the request failed or gave no token."""
+        self._on_answer = on_answer
         request = executor.prepare_for(request)
         self._tokens = executor.generate(request, recorder)
         self._transcript, self._began = Transcript(request, codec, stops, executor.device), 0.0
@@ -72,6 +75,8 @@ class Completion:
             self._tokens.close()
         finally:
             self.generation = self._transcript.generation(reason, self._began)
+            if self._on_answer and self.generation.token_ids and not self.error:
+                self._on_answer(self.generation.text)
 
 
 class Stream:

@@ -1,9 +1,12 @@
 """A chat whose keys and values stay in the cache from turn to turn."""
 
-from collections.abc import Callable
+import json
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from mpkspec.checkpoint.text import Message
+from mpkspec.errors import InputError
 from mpkspec.runtime.completion import Completion, Stream, read_all
 from mpkspec.runtime.executor import Executor
 from mpkspec.runtime.options import Options
@@ -16,6 +19,19 @@ def opening(system: str | None) -> list[Message]:
     if system is None:
         return []
     return [{"role": "system", "content": check_text("the system message", system)}]
+
+
+def _check_history(messages: list[Message]) -> None:
+    """The caller may have put anything there."""
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict):
+            raise InputError(f"messages[{index}] must be a dict, not {type(message).__name__}")
+        for key in ("role", "content"):
+            check_text(f"the `{key}` of messages[{index}]", message.get(key))
+        try:
+            json.dumps(message)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"messages[{index}] must hold only JSON values: {error}") from None
 
 
 class Conversation:
@@ -37,38 +53,37 @@ class Conversation:
         check_new_tokens(new_tokens)
         self._owner = owner  # a model closes when nothing refers to it
         self._turns, self._requests, self._new_tokens = turns, requests, new_tokens
-        self._opening = opening(system)
-        requests.check_opening(self._opening)
+        self._messages = opening(system)
+        requests.check_opening(self._messages)
         self._sampling, self._stop = options.sampling(requests.checkpoint), options.stop
-        self._exchanges: list[tuple[str, str]] = []
-        self._latest: tuple[str, Completion] | None = None  # until the next one starts
-
-    def _history(self) -> list[tuple[str, str]]:
-        if self._latest:
-            question, completion = self._latest
-            answer = completion.generation
-            if answer and answer.token_ids and not completion.error:
-                return [*self._exchanges, (question, answer.text)]
-        return self._exchanges
+        self._latest: Completion | None = None
 
     @property
     def messages(self) -> list[Message]:
-        """A copy of the history. An exchange joins it when its answer ends or is cancelled."""
-        messages = [dict(message) for message in self._opening]
-        for question, answer in self._history():
-            messages.append({"role": "user", "content": question})
-            messages.append({"role": "assistant", "content": answer})
-        return messages
+        """The history itself, so edits apply to the next turn.
+
+        An exchange joins it when its answer ends or is cancelled.
+        """
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Iterable[Message]) -> None:
+        self._messages[:] = messages
 
     def _start(self, executor: Executor, text: str) -> Stream:
         question = {"role": "user", "content": check_text("a message", text)}
-        request = self._requests.answer([*self.messages, question], self._new_tokens)
+        _check_history(history := self._messages)
+        request = self._requests.answer([*history, question], self._new_tokens)
         cached = executor.reusable(request.prompt)
         request = replace(request, sampling=self._sampling, cached=cached)
-        completion = Completion(executor, request, self._requests.checkpoint.codec, self._stop)
-        stream = Stream(completion, self._owner)
-        self._turns.start(completion)
-        self._exchanges, self._latest = self._history(), (text, completion)
+
+        def remember(answer: str) -> None:
+            history.extend([question, {"role": "assistant", "content": answer}])
+
+        codec = self._requests.checkpoint.codec
+        self._latest = Completion(executor, request, codec, self._stop, on_answer=remember)
+        stream = Stream(self._latest, self._owner)
+        self._turns.start(self._latest)
         return stream
 
     def send(self, text: str, *, on_text: Callable[[str], object] | None = None) -> Generation:
@@ -81,15 +96,20 @@ class Conversation:
         with self._turns.take() as executor:
             return self._start(executor, text)
 
-    def _keep(self, exchanges: slice) -> None:
+    def _drop(self, exchanges: int) -> None:
+        """The oldest. One runs from the end of the system message, or from a user's message."""
         if self._latest:
-            self._latest[1].cancel()
-        self._exchanges, self._latest = self._history()[exchanges], None
+            self._latest.cancel()
+        _check_history(self._messages)
+        roles = [message["role"] for message in self._messages]
+        first = next((at for at, role in enumerate(roles) if role != "system"), len(roles))
+        starts = [at for at, role in enumerate(roles) if role == "user"]
+        del self._messages[first : starts[exchanges] if exchanges < len(starts) else None]
 
     def forget_oldest(self) -> None:
         """Drops the first message and its answer, to make room. The system message stays."""
-        self._keep(slice(1, None))
+        self._drop(1)
 
     def clear(self) -> None:
         """Drops all but the system message."""
-        self._keep(slice(0))
+        self._drop(sys.maxsize)

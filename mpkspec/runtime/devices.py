@@ -1,6 +1,7 @@
 """Chooses where a model runs."""
 
 import logging
+import re
 from contextlib import ExitStack
 
 from mpkspec.errors import InputError
@@ -18,8 +19,14 @@ _LONGEST_DEADLINE_S = 1e6
 log = logging.getLogger("mpkspec")
 
 
-def open_device(choice: str) -> Device | None:
-    """None stands for the CPU."""
+def open_device(named: object) -> Device | None:
+    """`named` is text, or prints as such, as a `torch.device` does. None stands for the CPU."""
+    choice = str(named).removesuffix(":0")
+    if numbered := re.fullmatch(r"cuda:(\d+)", choice):
+        raise InputError(
+            f"mpkspec runs on the first visible GPU; for `{choice}`, "
+            f"set CUDA_VISIBLE_DEVICES={numbered[1]} and give `cuda`"
+        )
     if choice not in ("auto", "cuda", "cpu"):
         raise InputError(f"the device must be auto, cuda or cpu, not `{choice}`")
     try:
@@ -32,7 +39,7 @@ def open_device(choice: str) -> Device | None:
 
 
 def open_executor(
-    lowered: Lowered, choice: str, sms: int | None, deadline_s: float, share_gpu: bool = False
+    lowered: Lowered, choice: object, sms: int | None, deadline_s: float, share_gpu: bool = False
 ) -> Executor:
     """`sms` are those of one GPU, which the ranks that share it divide between them."""
     if not 0 < deadline_s <= _LONGEST_DEADLINE_S:
@@ -54,6 +61,6 @@ def open_executor(
         sms = cuda.gpu.sms if sms is None else check_count("the SMs", sms, cuda.gpu.sms)
         if sms < cuda.on_a_card:
             raise InputError(f"{cuda.on_a_card} ranks cannot share {sms} SMs")
-        executor = GpuExecutor(lowered, cuda, sms // cuda.on_a_card, deadline_s)
+        executor = GpuExecutor(lowered, cuda, sms // cuda.on_a_card, float(deadline_s))
         undo.pop_all()
     return executor

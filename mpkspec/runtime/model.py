@@ -205,7 +205,7 @@ class Model:
 def load(
     spec: str | PathLike[str],
     weights: str | PathLike[str] | None = None,
-    device: str = "auto",
+    device: object = "auto",
     *,
     max_context: int | None = None,
     overrides: Overrides = (),
@@ -218,8 +218,9 @@ def load(
 
     `spec` is a path, a shipped name, or a checkpoint folder or Hub id, whose config is imported.
     `weights` is a folder, a Hub id, `random` or `random:SEED`; the default is the spec's
-    `checkpoint`. `device` is `auto`, `cuda` or `cpu`. `overrides` maps params to values, or is
-    `NAME=VALUE` texts. `sms` limits the SMs used, and `deadline_s` any one wait inside the kernel.
+    `checkpoint`. `device` is `auto`, `cuda` or `cpu`, or such a `torch.device`. `overrides` maps
+    params to values, or is `NAME=VALUE` texts. `sms` limits the SMs used, and `deadline_s` any one
+    wait inside the kernel.
 
     `tensor_parallel` is the number of GPUs to divide the model over, in place of the spec's
     `parallel`. With `share_gpu`, those ranks all run on the first GPU.
@@ -253,7 +254,7 @@ def settle_context(lowered: Lowered, context: int | None) -> tuple[Lowered, int]
 def load_lowered(
     lowered: Lowered,
     weights: str | PathLike[str] | None,
-    device: str,
+    device: object,
     max_context: int | None = None,
     sms: int | None = None,
     deadline_s: float = limits.DEADLINE_S,

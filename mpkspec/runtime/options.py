@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypedDict
 
+import numpy as np
+
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.errors import InputError
 from mpkspec.ir.sampling import Sampling
@@ -80,7 +82,7 @@ class Options:
         checkpoint_defaults: bool = False,
     ) -> None:
         _check_ranges(temperature, top_k, top_p, seed)
-        if not isinstance(checkpoint_defaults, bool):
+        if not isinstance(checkpoint_defaults, bool | np.bool_):
             raise InputError(
                 f"`checkpoint_defaults` must be True or False, not {shown(checkpoint_defaults)}"
             )

@@ -71,6 +71,15 @@ def _plain(prompt: Any) -> Any:
     return prompt.tolist() if hasattr(prompt, "tolist") else prompt
 
 
+def _shape(ids: Any) -> list[int]:
+    """Of nested lists, going by the first item at each level."""
+    shape: list[int] = []
+    while isinstance(ids, list | tuple | range) and len(shape) < limits.NESTING:
+        shape.append(len(ids))
+        ids = _plain(ids[0]) if ids else None
+    return shape
+
+
 def is_one_prompt(prompt: Any) -> bool:
     items = _plain(prompt)
     if not isinstance(items, list | tuple) or not items:
@@ -110,8 +119,18 @@ class Bounds:
             raise InputError(
                 f"the prompt has {len(ids):,} tokens, beyond the context of {self.max_context:,}"
             )
+        ids = [_plain(token) for token in ids]  # iterating over a tensor gives tensors
+        if len(shape := _shape(ids)) > 1:
+            raise InputError(
+                f"the token ids have the shape {shape}, but a prompt has one dimension; "
+                "give one row, as in `ids[0]`"
+            )
         for at, token in enumerate(ids):
-            if not is_whole(token) or not 0 <= token < self.vocabulary:
+            if not is_whole(token):
+                raise InputError(
+                    f"the prompt has {shown(token)} at place {at}, but token ids are whole numbers"
+                )
+            if not 0 <= token < self.vocabulary:
                 raise InputError(
                     f"token id {shown(token)}, at place {at} of the prompt, is outside the "
                     f"vocabulary: ids are whole numbers from 0 to {self.vocabulary - 1:,}"
@@ -181,7 +200,7 @@ class Requests(Bounds):
     def answer(self, messages: list[Message], new_tokens: int | None) -> Request:
         """The next turn of a conversation, which is given what room the context has."""
         full = f"which leaves no room for an answer in the context of {self.max_context:,} tokens"
-        if self._far_too_long(text := messages[-1]["content"]):
+        if self._far_too_long(text := max((m["content"] for m in messages), key=len)):
             raise ContextFullError(f"the message has {len(text):,} characters, {full}")
         ids = self.checkpoint.codec.encode_chat(messages)
         if (room := self.max_context - len(ids)) < 1:

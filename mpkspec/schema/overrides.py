@@ -23,11 +23,16 @@ Overrides = Mapping[str, Any] | Sequence[str] | str | None
 _COMMAND_LINE = "--set"
 
 
+def _as_json(value: Any) -> str:
+    """NumPy's and torch's numbers and arrays are written as Python's."""
+    return json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+
+
 def override_texts(overrides: Overrides) -> tuple[str, ...]:
     """Each as `NAME=VALUE`."""
     if isinstance(overrides, Mapping):
         try:
-            return tuple(f"{name}={json.dumps(v, default=str)}" for name, v in overrides.items())
+            return tuple(f"{name}={_as_json(v)}" for name, v in overrides.items())
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"an override is not a value that a spec can hold: {error}") from None
     if overrides is None or isinstance(overrides, str):
