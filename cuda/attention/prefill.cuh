@@ -1,83 +1,153 @@
-// Attention in a wide step. One op appends all its rows' keys and values, and another reads them back as history.
+// A job of attention for a run of rows: PREFILL_QUERIES of their (row, head) pairs, against the cache that those heads
+// share. Each warp has 16 queries, and sees every tile.
 #pragma once
-#include "attention/one_row.cuh"
+#include "attention/cache.cuh"
+#include "base/wgmma.cuh"
+#include "kernel/columns.cuh"
 
-// Shape gives head_dim, packet and packets, as for Attention, and the KV heads and lanes. A warp takes a head of a row.
-template <class Shape, class Key, class Value>
-INLINE void append(Worker& worker, u64 cache_bytes, Key key, Value value) {
-  constexpr int DIMS = round_up(Shape::head_dim, 16);
-  using HeadSpan = Span<32, Shape::packet, Shape::packets>;
-  struct Scratch {
-    float swap[WARPS][HeadSpan::COLUMNS];
-  };
-  worker.wait();
-  worker.each_job(Shape::lanes, ceil_div(live_rows(), WARPS) * Shape::heads, [&](int job) INLINED {
-    const int row = job / Shape::heads * WARPS + warp_id(), head = job % Shape::heads;
-    if (row >= live_rows()) return;
-    const HeadSpan span{row, head * Shape::head_dim, Shape::head_dim, worker.scratch<Scratch>().swap[warp_id()]};
-    bf16* slab = slab_of_row(worker.launch, cache_bytes, DIMS, row, head);
-    const auto values = value(span);
-    const auto keys = key(span);
-    const u32 slot = position_of(row) % SLAB_TOKENS;
+template <class Shape>
+struct Prefill {
+  static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16), TOKENS = Shape::tile_slabs * SLAB_TOKENS;
+  static constexpr u32 OCTET_BYTES = key_index<DIMS>(8, 0) * sizeof(bf16), MATRIX_BYTES = 128;
+  static_assert(PREFILL_QUERIES == WARPS * 16);
+
+  // A lane follows two queries, eight apart. Scores and sums are laid out as mma() gives them.
+  uint4 queries[DIMS / 16];
+  float scores[TOKENS / 2], sums[DIMS / 2], top[2], total[2];
+  int position[2];
+
+  INLINE void multiply_keys(const bf16* tile) {
+    if constexpr (HAS_WGMMA) {
+      const u64 keys = describe_matrices(tile, MATRIX_BYTES, OCTET_BYTES);
+      fence_wgmma();
 #pragma unroll
-    for (int i = 0; i < HeadSpan::N; i++)
-      if (int dim = span.offset(i); dim < DIMS) {
-        assign(slab[key_index(slot, dim)], span.masked(keys, i));
-        assign(slab[value_index(slot, dim, DIMS)], span.masked(values, i));
+      for (int s = 0; s < DIMS / 16; s++) start_wgmma<TOKENS>(scores, queries[s], keys + s * 2 * MATRIX_BYTES / 16, s > 0);
+      finish_wgmmas<0>();
+      pin<TOKENS / 2>(scores);
+    } else {
+      auto& octets = reinterpret_cast<float (&)[TOKENS / 8][4]>(scores);
+      const bf16* own = tile + key_index<DIMS>(lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2 * 8);
+#pragma unroll
+      for (float& score : scores) score = 0.0f;
+#pragma unroll
+      for (int s = 0; s < DIMS / 16; s++)
+#pragma unroll
+        for (int token = 0; token < TOKENS; token += 16) {
+          const uint4 b = load_matrices(own + key_index<DIMS>(token, s * 16));
+          mma(octets[token / 8], queries[s], b.x, b.y), mma(octets[token / 8 + 1], queries[s], b.z, b.w);
+        }
+    }
+  }
+
+  INLINE void multiply_values(const bf16* tile) {
+    uint4 weights[TOKENS / 16];
+#pragma unroll
+    for (int s = 0; s < TOKENS / 16; s++) {
+      const float* own = scores + 8 * s;
+      weights[s] = {pack_bf16(own[0], own[1]), pack_bf16(own[2], own[3]), pack_bf16(own[4], own[5]), pack_bf16(own[6], own[7])};
+    }
+    if constexpr (HAS_WGMMA) {
+      const u64 values = describe_matrices(tile + value_index<DIMS>(0, 0), OCTET_BYTES, MATRIX_BYTES);
+#pragma unroll
+      for (uint4& own : weights) pin(own);
+      pin<DIMS / 2>(sums);
+      fence_wgmma();
+#pragma unroll
+      for (int s = 0; s < TOKENS / 16; s++) start_wgmma<DIMS, true>(sums, weights[s], values + s * 2 * OCTET_BYTES / 16);
+      finish_wgmmas<0>();
+      pin<DIMS / 2>(sums);
+    } else {
+      auto& octets = reinterpret_cast<float (&)[DIMS / 8][4]>(sums);
+      const bf16* own = tile + value_index<DIMS>(lane_id() % 16, lane_id() / 16 * 8);
+#pragma unroll
+      for (int s = 0; s < TOKENS / 16; s++)
+#pragma unroll
+        for (int dim = 0; dim < DIMS; dim += 16) {
+          const uint4 b = load_transposed_matrices(own + key_index<DIMS>(s * 16, dim));
+          mma(octets[dim / 8], weights[s], b.x, b.y), mma(octets[dim / 8 + 1], weights[s], b.z, b.w);
+        }
+    }
+  }
+
+  INLINE void hide_unseen(int first_token) {
+    const bool sees_all = first_token + TOKENS <= position[0] + 1 && (!Shape::window || position[1] - first_token < Shape::window);
+    if (__all_sync(ALL_LANES, sees_all)) return;
+#pragma unroll
+    for (int i = 0; i < TOKENS / 2; i++) {
+      const int age = position[i / 2 % 2] - (first_token + i / 4 * 8 + lane_id() % 4 * 2 + i % 2);
+      if (age < 0 || (Shape::window && age >= Shape::window)) scores[i] = minus_infinity();
+    }
+  }
+
+  // Turns the scores into weights. Times `factor`, which is positive, a score is a power of two's exponent.
+  INLINE void weigh(float factor) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      float best = top[half];
+#pragma unroll
+      for (int i = 2 * half; i < TOKENS / 2; i += 4) best = fmaxf(best, fmaxf(scores[i], scores[i + 1]));
+      best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
+      best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
+      const float base = Shape::window && best == minus_infinity() ? 0.0f : best;  // a window may hide a whole tile
+      const float rescale = fast_exp2((top[half] - base) * factor), offset = -base * factor;
+      float sum = 0.0f;
+#pragma unroll
+      for (int i = 2 * half; i < TOKENS / 2; i += 4) {
+        scores[i] = fast_exp2(fmaf(scores[i], factor, offset)), scores[i + 1] = fast_exp2(fmaf(scores[i + 1], factor, offset));
+        sum += scores[i] + scores[i + 1];
       }
-  });
-  worker.publish();
-}
+      top[half] = best, total[half] = total[half] * rescale + sum;
+#pragma unroll
+      for (int i = 2 * half; i < DIMS / 2; i += 4) sums[i] *= rescale, sums[i + 1] *= rescale;
+    }
+  }
 
-// A job is one head of QUERY_ROWS rows. Each warp has eight of them, and folds every slab that they see.
-// Shape is that of Attention, with the query heads and lanes.
-template <class Shape, class Output, class Query, class Rate>
-INLINE void wide_attention(Worker& worker, AttentionSettings settings, Output output, Query query, Rate rate) {
-  constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16);
-  using HeadSpan = Span<32, Shape::packet, Shape::packets>;
-  static_assert(QUERY_ROWS == WARPS * 8);
-  struct Scratch {
-    bf16 queries[WARPS][8][DIMS + 8];
-    float swap[WARPS][HeadSpan::COLUMNS];
-  };
-  auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
-  worker.wait();
-  worker.each_job(Shape::lanes, ceil_div(live_rows(), QUERY_ROWS) * Shape::heads, [&](int job) INLINED {
-    const QueryRows rows(job, Shape::heads);
-    const int head = job % Shape::heads, first_row = rows.first + warp_id() * 8, lane = lane_id();
-    auto& queries = worker.scratch<Scratch>().queries[warp_id()];
-    __syncwarp();  // the last queries have been read
-#pragma unroll 1
-    for (int row = first_row; row < min(first_row + 8, rows.last); row++) {
-      const HeadSpan span{row, head * HEAD_DIM, HEAD_DIM, worker.scratch<Scratch>().swap[warp_id()]};
-      const auto values = query(span);
+  template <class Output>
+  INLINE void write(Output output, int half, int row, int head, float share) const {
 #pragma unroll
-      for (int i = 0; i < HeadSpan::N; i++)
-        if (span.offset(i) < DIMS) assign(queries[row - first_row][span.offset(i)], span.masked(values, i));
+    for (int i = 2 * half; i < DIMS / 2; i += 4) {
+      const int dim = i / 4 * 8 + lane_id() % 4 * 2, column = head * HEAD_DIM + dim;
+      const Span<1, HEAD_DIM % 2 ? 1 : 2, HEAD_DIM % 2 ? 2 : 1> pair{row, column, HEAD_DIM == DIMS ? 2 : HEAD_DIM - dim, nullptr, 0};
+      pair.write(output, {sums[i] * share, sums[i + 1] * share});
     }
-    __syncwarp();
-    Softmax<DIMS, Shape::window, 8> softmax;
-    softmax.begin(queries);
-    const Slabs slabs = rows.slabs(Shape::window, Shape::tile_slabs);
-#pragma unroll 1
-    for (int first = slabs.first; first < slabs.last; first += Shape::tile_slabs) {
-      const uint4* slab = worker.take_tile();
-#pragma unroll 1
-      for (int own = first; own < min(first + Shape::tile_slabs, slabs.last); own++, slab += 2 * SLAB_TOKENS * DIMS / 8)
-        if (const int age = position_of(first_row) - own * SLAB_TOKENS; age > -8)
-          softmax.fold(slab, position_of(rows.last) - own * SLAB_TOKENS, age, exponent);
-      worker.free_tile();
-    }
-    const float sink = Shape::has_sinks ? settings.sinks[head] * LOG2_E : minus_infinity();
+  }
+
+  template <class QueryPair, class Output, class Rate>
+  INLINE void run(Worker& worker, const AttentionJob& job, AttentionSettings settings, QueryPair query_pair, Output output, Rate rate) {
+    // Queries past the piece's last row repeat that row, and are not written.
+    auto number_of = [&](int half) INLINED { return job.batch * PREFILL_QUERIES + warp_id() * 16 + half * 8 + lane_id() / 4; };
+    auto row_of = [&](int half) INLINED { return min(number_of(half) / Shape::group, job.piece.rows - 1); };
+    auto head_of = [&](int half) INLINED { return job.kv_head * Shape::group + number_of(half) % Shape::group; };
 #pragma unroll
-    for (int c = 0; c < 2; c++) {
-      const float share = __fdividef(1.0f, softmax.whole_total(c) + fast_exp2(sink - softmax.top[c]));
-      const int row = first_row + lane % 4 * 2 + c;
-#pragma unroll
-      for (int i = 0; i < DIMS / 8; i++)
-        if (const int dim = i * 8 + lane / 4; dim < HEAD_DIM && row < rows.last)
-          output.store(row, head * HEAD_DIM + dim, softmax.sums[i / 2][i % 2 * 2 + c] * share);
+    for (int s = 0; s < DIMS / 16; s++) {
+      auto pair = [&](int half, int dim) INLINED { return query_pair(job.piece.first_row + row_of(half), head_of(half), s * 16 + dim + lane_id() % 4 * 2); };
+      queries[s] = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
     }
-  });
-  worker.publish();
-}
+#pragma unroll
+    for (int half = 0; half < 2; half++) position[half] = job.piece.position + row_of(half), top[half] = minus_infinity(), total[half] = 0.0f;
+#pragma unroll
+    for (float& sum : sums) sum = 0.0f;
+#pragma unroll
+    for (uint4& own : queries) pin(own);
+    const float factor = Shape::has_plain_scores ? settings.scale * LOG2_E : LOG2_E;
+#pragma unroll 1
+    for (int first = uniform(job.first_slab), last = uniform(job.last_slab); first < last; first += Shape::tile_slabs) {
+      const bf16* tile = reinterpret_cast<const bf16*>(worker.take_input(worker.inputs));
+      __syncwarp();
+      multiply_keys(tile);
+      if constexpr (!Shape::has_plain_scores)
+#pragma unroll
+        for (float& score : scores) score = rate(score * settings.scale);
+      hide_unseen(first * SLAB_TOKENS);
+      weigh(factor);
+      multiply_values(tile);
+      worker.free_input();
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const float sink = Shape::has_sinks ? fast_exp2(settings.sinks[head_of(half)] * LOG2_E - top[half] * factor) : 0.0f;
+      const float share = __fdividef(1.0f, warp_sum<4>(total[half]) + sink);
+      if (number_of(half) / Shape::group < job.piece.rows) write(output, half, job.piece.first_row + row_of(half), head_of(half), share);
+    }
+  }
+};

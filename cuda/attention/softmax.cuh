@@ -1,8 +1,8 @@
-// The inner loop of attention, on tensor cores.
+// The inner loop of attention for one row, on tensor cores.
 #pragma once
-#include "base/ptx.cuh"
+#include "attention/cache.cuh"
 
-// One warp's running softmax over the slabs that it is dealt. The QUERIES, rows or heads, are mma's columns.
+// One warp's running softmax over the slabs that it is dealt. The QUERIES are heads of the row, and mma's columns.
 template <int DIMS, int WINDOW, int QUERIES>
 struct Softmax {
   static constexpr int STEPS = DIMS / 16, COLUMNS = QUERIES > 1 ? 2 : 1;  // queries that a lane follows
@@ -10,31 +10,36 @@ struct Softmax {
   float top[COLUMNS], total[COLUMNS];  // the largest score, and this lane's share of the weights' sum
   float sums[STEPS][4];                // [dim, query]
 
-  INLINE void begin(const bf16 (*queries)[DIMS + 8]) {
-    const u32* pairs = reinterpret_cast<const u32*>(queries[lane_id() / 4 % QUERIES]) + lane_id() % 4;
+  // `pair_of(query, dim)` gives two adjacent dims of a query, in bfloat16.
+  template <class PairOf>
+  INLINE void begin(PairOf pair_of) {
+    const int own = lane_id() / 4 % QUERIES, dim = lane_id() % 4 * 2;
 #pragma unroll
     for (int s = 0; s < STEPS; s++) {
-      query[s][0] = pairs[s * 8], query[s][1] = pairs[s * 8 + 4];
+      query[s][0] = pair_of(own, s * 16 + dim), query[s][1] = pair_of(own, s * 16 + 8 + dim);
       sums[s][0] = sums[s][1] = sums[s][2] = sums[s][3] = 0.0f;
     }
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) top[c] = minus_infinity(), total[c] = 0.0f;
   }
 
-  // The slab holds `tokens` tokens, and slots past them hold anything. Its first is `age` older than row 0.
+  // The slab holds `tokens` tokens, and slots past them hold anything. Its first is `age` older than the row.
   // `rate` turns a product into a power of two's exponent.
   template <class Rate>
-  INLINE void fold(const uint4* slab, int tokens, int age, Rate rate) {
+  INLINE void fold(const bf16* slab, int tokens, int age, Rate rate) {
     const int lane = lane_id(), pair = lane % 4 * 2;
+    // Keys [token, dim] and values [dim, token] are both A operands.
+    const int matrix = lane / 8;
+    const bf16* keys = slab + key_index<DIMS>(matrix % 2 * 8 + lane % 8, matrix / 2 * 8);
+    const bf16* values_start = slab + value_index<DIMS>(matrix / 2 * 8 + lane % 8, matrix % 2 * 8);
     float even[4] = {}, odd[4] = {};
 #pragma unroll
-    for (int s = 0; s < STEPS; s++) mma(s % 2 ? odd : even, slab[s * 32 + lane], query[s][0], query[s][1]);
+    for (int s = 0; s < STEPS; s++) mma(s % 2 ? odd : even, load_matrices(keys + key_index<DIMS>(0, s * 16)), query[s][0], query[s][1]);
 
     float weights[4] = {}, rescale[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
-      const int row = ROWS > 1 && !BATCHED ? pair + c : 0, visible = min(tokens, age + row + 1);
-      auto sees = [&](int token) { return token < visible && (!WINDOW || age + row - token < WINDOW); };
+      auto sees = [&](int token) { return token < tokens && (!WINDOW || age - token < WINDOW); };
       const float low = sees(lane / 4) ? rate(even[c] + odd[c]) : minus_infinity();
       const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
       float best = fmaxf(top[c], fmaxf(low, high));
@@ -52,7 +57,7 @@ struct Softmax {
     const u32 low_mask = mask(pair), high_mask = mask(pair + 8);
 #pragma unroll
     for (int s = 0; s < STEPS; s++) {
-      uint4 values = slab[(STEPS + s) * 32 + lane];
+      uint4 values = load_transposed_matrices(values_start + key_index<DIMS>(0, s * 16));
       values.x &= low_mask, values.y &= low_mask, values.z &= high_mask, values.w &= high_mask;
 #pragma unroll
       for (int c = 0; c < COLUMNS; c++) sums[s][c] *= rescale[c], sums[s][c + 2] *= rescale[c];

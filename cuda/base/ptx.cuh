@@ -17,6 +17,10 @@ constexpr float LOG2_E = 1.442695041f;
 constexpr int ceil_div(int value, int step) { return (value + step - 1) / step; }
 constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a < b ? b : a; }
+
+// Whether a counter has reached a target. It stays right when they wrap, while they are under 2^31 apart.
+constexpr bool has_reached(u32 counter, u32 target) { return int(counter - target) >= 0; }
 
 // Opaque to the optimiser. Given threadIdx.x, it hoists every kind of task's address arithmetic out
 // of the task loop, and then spills it.
@@ -57,9 +61,19 @@ INLINE float fast_exp2(float x) {
   return x;
 }
 
+// Over each run of LANES lanes. The whole warp calls it.
+template <int LANES = 32>
 INLINE float warp_sum(float value) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  for (int distance = LANES / 2; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+  return value;
+}
+
+// The sum over this lane and those below it.
+INLINE u32 warp_prefix_sum(u32 value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2)
+    if (const u32 lower = __shfl_up_sync(ALL_LANES, value, distance); lane_id() >= distance) value += lower;
   return value;
 }
 
@@ -101,6 +115,17 @@ INLINE void release_increment(u32* word) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
 }
 
+INLINE void release_global(u32* word, u32 value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+// Counts from 0 to `most` and round again, with both a release and an acquire. Returns the count before.
+INLINE u32 count_arrival(u32* word, u32 most) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(word), "r"(most) : "memory");
+  return before;
+}
+
 INLINE u32 acquire_shared(const u32* word) {
   u32 value;
   asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(value) : "r"(shared_address(word)) : "memory");
@@ -122,10 +147,35 @@ INLINE void store_at_system_scope(u32* word, u32 value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
+INLINE u32 acquire_at_system_scope(const u32* word) {
+  u32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+INLINE void release_at_system_scope(u32* word, u32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
+// A record that the host has written, past every cache of the GPU.
+template <class Record>
+INLINE Record load_from_host(const Record& source) {
+  Record record;
+#pragma unroll
+  for (int i = 0; i < sizeof(Record) / 4; i++)
+    reinterpret_cast<u32*>(&record)[i] = load_at_system_scope(reinterpret_cast<const u32*>(&source) + i);
+  return record;
+}
+
 // Named barriers, in the form that lets warps arrive from different places in the code.
 template <int ID, int THREADS>
 INLINE void barrier() {
   asm volatile("barrier.sync %0, %1;" ::"n"(ID), "n"(THREADS) : "memory");
+}
+
+template <int THREADS>
+INLINE void barrier_numbered(u32 id) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
 template <int ID, int THREADS>
@@ -150,6 +200,13 @@ INLINE void mma(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
 INLINE uint4 load_matrices(const bf16* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+  return m;
+}
+
+INLINE uint4 load_transposed_matrices(const bf16* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
   return m;
 }

@@ -24,20 +24,22 @@ INLINE Values<Scores::N> softmax_of(const Scores& span, Values<Scores::N> scores
 // Writes the experts, best first, and then their weights. Whatever a row holds, even NaN, its experts are real
 // and differ, since loaders take them for addresses.
 //
-// Shape gives experts, top, softmax and normalize, and the packets of scores that a lane holds.
+// Shape gives experts, top, softmax, normalize and workers, and the packets of scores that a lane holds.
 template <class Shape, class Input, class Output>
 INLINE void router(Worker& worker, Input input, Output output, u32 first_choice) {
   using Scores = Span<32, 1, Shape::packets>;
   static_assert(Shape::top <= 32 && Scores::N <= 32);
+  if (!POLLS) worker.wait();
 #pragma unroll 1
-  for (int row = uniform(warp_id()), lane = lane_id(); row < ROWS; row += WARPS) {
+  for (int row = worker.task().first + uniform(warp_id()) * Shape::workers, lane = lane_id(); row < live_rows();
+       row += WARPS * Shape::workers) {
     const Scores span{row, 0, Shape::experts};
     const auto given = input(span);
-    u32 ranks[Scores::N], expert = 0;  // a rank is 0 once taken, and lane i keeps slot i
+    u32 ranks[Scores::N], expert = 0;  // a rank is 0 once taken, and lane i keeps choice i
 #pragma unroll
     for (int i = 0; i < Scores::N; i++) ranks[i] = span.holds(i) ? rank_of(given.ranks.at[i]) : 0;
 #pragma unroll 1
-    for (int slot = 0; slot < Shape::top; slot++) {
+    for (int choice = 0; choice < Shape::top; choice++) {
       u32 highest = 0, own = ~0u;
 #pragma unroll
       for (int i = 0; i < Scores::N; i++) highest = max(highest, ranks[i]);
@@ -48,7 +50,7 @@ INLINE void router(Worker& worker, Input input, Output output, u32 first_choice)
 #pragma unroll
       for (int i = 0; i < Scores::N; i++)
         if (span.offset(i) == chosen) ranks[i] = 0;
-      if (lane == slot) output.store(row, lane, expert = chosen);  // at once, for the loaders that poll it
+      if (lane == choice) output.store(row, lane, expert = chosen);  // at once, for the loaders that poll it
     }
     const auto weights = Shape::softmax ? softmax_of(span, given.scores) : given.scores;
     float weight = 0.0f;

@@ -1,69 +1,82 @@
-// An expert's product for a batch. One op stands for those of several slots of a route, so that an expert which
-// many rows chose, in whichever slots, is read once.
+// Sorts a step's (row, choice) pairs by expert, so that each chosen expert's matmul reads adjacent rows, and its weights
+// once. mpkspec/ir/records.py names the columns of the table that it writes.
 #pragma once
-#include "batch_product.cuh"
+#include "kernel/worker.cuh"
 
-// Lists the experts that the live rows have in Shape::slots, a bit for each: their count, and then each in rising order.
-template <class Shape, class Route, class List>
-INLINE void list_experts(Worker& worker, Route route, List list) {
+// The sort is stable, so every rank gets the same order. Each expert's pairs begin at a multiple of 8, and the gaps
+// repeat row 0. Shape gives experts and top.
+template <class Shape, class Route, class Table>
+INLINE void sort_pairs(Worker& worker, Route route, Table table) {
+  constexpr int EXPERTS = Shape::experts, TOP = Shape::top, AT_ONCE = smaller(8, ceil_div(ROWS * TOP, WORKERS));
+  static_assert(Table::COLUMNS == PAIR_STRIDE && PAIR_EXPERT == 0 && PAIR_WEIGHT == 1 && PAIR_ROW == 2 && PAIR_POSITION == 3);
   struct Scratch {
-    u32 chosen[32];  // a bit for each expert
-  };
-  u32* chosen = worker.scratch<Scratch>().chosen;
-  if (warp_id() == 0) chosen[lane_id()] = 0;
-  worker.wait();
-#pragma unroll
-  for (int row = warp_id(); row < ROWS; row += WARPS)
-    if (row < live_rows() && u32(Shape::slots) >> lane_id() & 1) {
-      const u32 expert = route[row][lane_id()];
-      atomicOr(&chosen[expert / 32 % 32], 1u << expert % 32);
-    }
-  sync_workers();
-  if (warp_id() == 0) {
-    u32 own = chosen[lane_id()], at = 1;
-#pragma unroll 1
-    for (int lane = 0; lane < lane_id(); lane++) at += __popc(chosen[lane]);
-#pragma unroll 1
-    for (; own; own &= own - 1) list.data[at++] = lane_id() * 32 + __ffs(own) - 1;
-    if (lane_id() == 31) list.data[0] = at - 1;
-  }
-  worker.publish();
-}
-
-// A job is job_blocks of one listed expert. The task holds `operands` operands for each of its slots in turn, of which
-// the first is the input, and each row goes by those of the slot in which it has the expert.
-// Shape is that of BatchProduct, with those two, slots, blocks and lanes.
-template <class Shape, class Output, class Route, class List>
-INLINE void batch_experts(Worker& worker, Output output, Route route, List list) {
-  using P = BatchProduct<Shape>;
-  constexpr int JOBS_OF_ONE = ceil_div(Shape::blocks, Shape::job_blocks);
-  struct Scratch {
-    typename P::Scratch product;
-    int first_operand[ROWS];  // -1 for a row without the expert
+    u32 next[WARPS][EXPERTS];  // a warp's count of each expert's pairs, and then the next place for one
+    u32 of_warp[WARPS];
   };
   Scratch& scratch = worker.scratch<Scratch>();
-  P self{worker, scratch.product};
+  u32* next = scratch.next[warp_id()];
+#pragma unroll 1
+  for (int expert = lane_id(); expert < EXPERTS; expert += 32) next[expert] = 0;
   worker.wait();
-  // After a missed deadline the list may hold anything.
-  const int experts = barrier_any<1, WORKERS>(worker.missed) ? 0 : list.data[0];
-  worker.each_uneven_job(CLAIMS_EXPERTS, Shape::lanes, experts * JOBS_OF_ONE, [&](int job) INLINED {
-    const float expert = list.data[1 + job / JOBS_OF_ONE];
-    sync_workers();  // the last job's rows have been read
+  // After a missed deadline the route may hold anything.
+  const u32 pairs = barrier_any<1, WORKERS>(worker.missed) ? 0 : live_rows() * TOP;
+  const u32 each = round_up(ceil_div(pairs, WARPS), 32), first = warp_id() * each, last = min(first + each, pairs);
+
+  // Calls visit(pair, its entry, whether there is one) on the whole warp, for the warp's pairs in order.
+  auto each_pair = [&](auto visit) INLINED {
+#pragma unroll 1
+    for (u32 base = first; base < last; base += 32 * AT_ONCE) {
+      float4 entries[AT_ONCE];
 #pragma unroll
-    for (int row = warp_id(); row < ROWS; row += WARPS) {
-      const bool has_it = row < live_rows() && u32(Shape::slots) >> lane_id() & 1 && route[row][lane_id()] == expert;
-      const u32 slot_bit = __ballot_sync(ALL_LANES, has_it);
-      scratch.first_operand[row] = slot_bit ? __popc(Shape::slots & (slot_bit - 1)) * Shape::operands : -1;
+      for (int i = 0; i < AT_ONCE; i++) {
+        const u32 pair = min(base + 32 * i + lane_id(), last - 1), row = pair / TOP;
+        entries[i] = {route[row][pair % TOP], route[row][TOP + pair % TOP], float(row), float(worker.row(row).position)};
+      }
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) visit(base + 32 * i + lane_id(), entries[i], base + 32 * i + lane_id() < last);
     }
-    sync_workers();
-#pragma unroll
-    for (int o = 0; o < P::OCTETS; o++) self.input[o] = worker.task().operand[max(0, scratch.first_operand[o * 8 + lane_id() / 4])];
-    const int first = job % JOBS_OF_ONE * Shape::job_blocks;
-    self.run(first, min(first + Shape::job_blocks, Shape::blocks), output, [&](int row) INLINED {
-      worker.first_operand = max(0, scratch.first_operand[row]);
-      return scratch.first_operand[row] >= 0;
-    });
+  };
+
+  each_pair([&](u32, float4 entry, bool exists) INLINED {
+    if (exists) atomicAdd(next + u32(entry.x), 1);
   });
-  worker.first_operand = 0;
+  sync_workers();
+
+  u32 places = 0, groups = 0;
+#pragma unroll 1
+  for (int expert = thread_id(); expert < round_up(EXPERTS, WORKERS); expert += WORKERS) {
+    u32 count = 0;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) count += expert < EXPERTS ? scratch.next[warp][expert] : 0;
+    const u32 own_groups = ceil_div(count, TILE_ROWS);
+    const PrefixSum octets_and_groups(ceil_div(count, 8) | own_groups << 16, scratch.of_warp);
+    const u32 start = places + octets_and_groups.before % (1 << 16) * 8, first_group = groups + (octets_and_groups.before >> 16);
+    places += octets_and_groups.total % (1 << 16) * 8, groups += octets_and_groups.total >> 16;
+    if (!count) continue;
+#pragma unroll
+    for (u32 warp = 0, place = start; warp < WARPS; warp++) {
+      const u32 own = scratch.next[warp][expert];
+      scratch.next[warp][expert] = place, place += own;
+    }
+#pragma unroll 1
+    for (u32 gap = start + count; gap % 8; gap++) *reinterpret_cast<float4*>(table[gap]) = {float(expert), 0, 0, 0};
+#pragma unroll 1
+    for (u32 group = 0; group < own_groups; group++) {
+      float* entry = table[first_group + group];
+      entry[GROUP_EXPERT] = expert, entry[GROUP_FIRST] = start + group * TILE_ROWS;
+      entry[GROUP_ROWS] = min(TILE_ROWS, count - group * TILE_ROWS);
+    }
+  }
+  if (thread_id() == 0) table[0][PAIR_COUNT] = places, table[0][PAIR_GROUPS] = groups;
+  sync_workers();
+
+  each_pair([&](u32 pair, float4 entry, bool exists) INLINED {
+    const u32 expert = entry.x, alike = __match_any_sync(ALL_LANES, exists ? expert : ~0u);
+    const u32 before = __popc(alike & (1u << lane_id()) - 1), place = next[expert] + before;
+    __syncwarp();
+    if (exists && !before) next[expert] = place + __popc(alike);
+    __syncwarp();
+    if (exists) *reinterpret_cast<float4*>(table[place]) = entry, table[pair][PAIR_PLACE] = place;
+  });
   worker.publish();
 }

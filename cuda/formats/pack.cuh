@@ -1,9 +1,7 @@
-// Small kernels that run outside the token loop.
+// Kernels that make random weights, and pack weights as they are loaded.
 #pragma once
-#include "formats/layout.cuh"
-
-INLINE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
-INLINE u64 grid_threads() { return u64(gridDim.x) * blockDim.x; }
+#include "base/grid.cuh"
+#include "formats/fp8.cuh"
 
 // A pack of several panes gives each pane an equal share of every block.
 INLINE u32 packed_row(u32 row, u32 pane, u32 panes) {
@@ -14,7 +12,7 @@ INLINE u32 packed_row(u32 row, u32 pane, u32 panes) {
 // Copies `rows` plain rows of a matrix to their packed places.
 extern "C" __global__ void pack_rows(bf16* pack, const bf16* plain, u32 first_row, u32 rows, u32 depth, u32 pane, u32 panes) {
   for (u32 i = grid_thread(); i < rows * depth; i += grid_threads())
-    pack[matrix_index(packed_row(first_row + i / depth, pane, panes), i % depth, round_up(depth, WARP_DEPTH))] = plain[i];
+    pack[matrix_index(packed_row(first_row + i / depth, pane, panes), i % depth, round_up(depth, STRIP_K))] = plain[i];
 }
 
 // The same bits as RandomWeights in mpkspec/checkpoint/random_weights.py. A view has a `table` of the rows that it
@@ -35,7 +33,7 @@ constexpr u32 MAGNITUDE_BITS = 0x7FFFFFFFu, INFINITY_BITS = 0x7F800000u, LEAST_N
 constexpr u32 NO_ROW = 0xFFFFFFFFu;
 
 INLINE u32 scale_index(u32 row, u32 column, u32 columns) {
-  return row / FP8_SLICE_DEPTH * ceil_div(columns, FP8_SLICE_DEPTH) + column / FP8_SLICE_DEPTH;
+  return row / FP8_SLICE_K * ceil_div(columns, FP8_SLICE_K) + column / FP8_SLICE_K;
 }
 
 INLINE float plain_number(const void* plain, u32 i, u32 is_float32) {
@@ -60,10 +58,10 @@ INLINE u32 to_e4m3(float x) {
 
 // A thread takes one column of a block. Magnitudes order as their bits do, with NaN on top. `maxima` starts as zeros.
 extern "C" __global__ void find_maxima(u32* maxima, const void* plain, u32 rows, u32 columns, u32 is_float32) {
-  for (u32 i = grid_thread(); i < ceil_div(rows, FP8_SLICE_DEPTH) * columns; i += grid_threads()) {
-    const u32 first = i / columns * FP8_SLICE_DEPTH, column = i % columns;
+  for (u32 i = grid_thread(); i < ceil_div(rows, FP8_SLICE_K) * columns; i += grid_threads()) {
+    const u32 first = i / columns * FP8_SLICE_K, column = i % columns;
     u32 largest = 0;
-    for (u32 row = first; row < min(first + FP8_SLICE_DEPTH, rows); row++)
+    for (u32 row = first; row < min(first + FP8_SLICE_K, rows); row++)
       largest = max(largest, __float_as_uint(plain_number(plain, row * columns + column, is_float32)) & MAGNITUDE_BITS);
     atomicMax(maxima + scale_index(first, column, columns), largest);
   }
@@ -75,7 +73,7 @@ extern "C" __global__ void encode_rows(unsigned char* codes, float* scales, cons
     const u32 row = i / columns, column = i % columns, block = scale_index(row, column, columns);
     const float scale = block_scale(maxima[block]);
     codes[i] = to_e4m3(plain_number(plain, i, is_float32) / scale);
-    if (row % FP8_SLICE_DEPTH == 0 && column % FP8_SLICE_DEPTH == 0) scales[block] = scale;
+    if (row % FP8_SLICE_K == 0 && column % FP8_SLICE_K == 0) scales[block] = scale;
   }
 }
 
@@ -90,35 +88,8 @@ extern "C" __global__ void pack_codes(unsigned char* pack, const unsigned char* 
     if (own_row == NO_ROW || k >= depth) continue;
     const u32 row = packed_row(own_row, pane, panes);
     pack[fp8_code_offset(row, k, depth)] = codes[i];
-    if (row % 8 || k % FP8_SLICE_DEPTH) continue;
+    if (row % 8 || k % FP8_SLICE_K) continue;
     const u32 scale = __float_as_uint(scales[scale_index(i / columns, column, columns)] * 0x1p120f) >> 16;
     *reinterpret_cast<u32*>(pack + fp8_scale_offset(row, k, depth)) = scale << 16 | scale;
   }
-}
-
-// ---- Measuring the card
-
-extern "C" __global__ void fill_with_noise(u32* words, u64 count) {
-  for (u64 i = grid_thread(); i < count; i += grid_threads()) words[i] = scramble(i);
-}
-
-// Reads a buffer once, for the bandwidth that the floor is computed from. `count` is a multiple of
-// 4 * blockDim.x, and the grid covers it.
-extern "C" __global__ void stream_read(const uint4* data, u32* sink) {
-  const uint4* own = data + u64(blockIdx.x) * blockDim.x * 4 + threadIdx.x;
-  u32 mixed = 0;
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const uint4 words = own[i * blockDim.x];
-    mixed ^= words.x ^ words.y ^ words.z ^ words.w;
-  }
-  if (mixed == 0x5EED5EEDu) *sink = mixed;  // keeps the loads alive
-}
-
-// The smallest step that %globaltimer is seen to take.
-extern "C" __global__ void measure_tick(u32* tick_ns) {
-  u32 smallest = ~0u, last = stamp_ns();
-  for (int changes = 0; changes < 64;)
-    if (const u32 now = stamp_ns(); now != last) smallest = min(smallest, now - last), last = now, changes++;
-  *tick_ns = smallest;
 }

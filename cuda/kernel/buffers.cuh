@@ -2,7 +2,7 @@
 #pragma once
 #include "kernel/polling.cuh"
 
-// [ROWS, STRIDE].
+// [rows, STRIDE].
 template <class T, int STRIDE>
 struct Rows {
   using Element = T;
@@ -14,22 +14,22 @@ struct Rows {
   INLINE void store(int row, int column, float value) const { store_activation(address(row, column), value); }
 };
 
-// The input of a product in a batch or a wide step, as tensor cores take it: for each OPERAND_ROWS rows, for each
-// eight columns, those of every row.
-template <int SIZE>
+// The input of a matmul of many rows, as tensor cores take it: [K / STRIP_K][CAPACITY rows][STRIP_K]. A row's eight
+// runs of 16 bytes are swizzled by its number, so any run of rows from a multiple of 8 can be copied as it is.
+template <int SIZE, int CAPACITY>
 struct Operands {
   using Element = bf16;
-  static constexpr int COLUMNS = SIZE, DEPTH = round_up(SIZE, WARP_DEPTH), RUN = smaller(ROWS, OPERAND_ROWS);
+  static constexpr int COLUMNS = SIZE, PADDED = round_up(SIZE, STRIP_K);
   bf16* data;
 
   INLINE bf16* address(u32 row, u32 column) const {
-    return data + (row / RUN * RUN * DEPTH + (column / 8 * RUN + row % RUN) * 8 + column % 8);
+    return data + (column / STRIP_K * CAPACITY + row) * u64(STRIP_K) + (column % STRIP_K ^ row % 8 * 8);
   }
   // The padding is multiplied by zero weights, which would not silence a NaN.
   INLINE void store(int row, int column, float value) const {
     assign(*address(row, column), value);
-    if (SIZE < DEPTH && column == SIZE - 1)
+    if (SIZE < PADDED && column == SIZE - 1)
 #pragma unroll 1
-      while (++column < DEPTH) assign(*address(row, column), 0.0f);
+      while (++column < PADDED) assign(*address(row, column), 0.0f);
   }
 };

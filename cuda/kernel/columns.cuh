@@ -4,7 +4,7 @@
 #include "base/values.cuh"
 #include "kernel/worker.cuh"
 
-// TEAM threads (one, a warp or more) each hold PACKETS runs of PACKET adjacent columns. `first` is a
+// TEAM threads (a power of two) each hold PACKETS runs of PACKET adjacent columns. `first` is a
 // multiple of PACKET, and buffers are padded, so a packet that starts in range is safe to load whole.
 // Columns from `count` on hold anything: every sum and store masks them by index.
 // WHOLE says that `count` is a multiple of PACKET too.
@@ -18,13 +18,13 @@ struct Span {
   INLINE int offset(int i) const { return (i / PACKET * TEAM + member) * PACKET + i % PACKET; }
   INLINE bool holds(int i) const { return offset(WHOLE ? i / PACKET * PACKET : i) < count; }
 
-  template <bool IS_ACTIVATION = false, class T>
-  INLINE Values<N> load(const T* from) const {
+  template <bool IS_ACTIVATION, class T, class Address>
+  INLINE Values<N> load_packets(Address address_of) const {
     Packet<T, PACKET> packets[PACKETS] = {};
 #pragma unroll
     for (int p = 0; p < PACKETS; p++)
       if (holds(p * PACKET)) {
-        const auto* own = reinterpret_cast<const Packet<T, PACKET>*>(from + offset(p * PACKET));
+        const auto* own = reinterpret_cast<const Packet<T, PACKET>*>(address_of(offset(p * PACKET)));
         packets[p] = IS_ACTIVATION ? load_activation(own) : *own;
       }
     Values<N> values;
@@ -33,8 +33,33 @@ struct Span {
     return values;
   }
 
+  template <bool IS_ACTIVATION = false, class T>
+  INLINE Values<N> load(const T* from) const {
+    return load_packets<IS_ACTIVATION, T>([&](int offset) INLINED { return from + offset; });
+  }
+
   template <class T, int STRIDE>
   INLINE Values<N> read(Rows<T, STRIDE> buffer) const { return load<true>(buffer[row] + first); }
+
+  template <int SIZE, int CAPACITY>
+  INLINE Values<N> read(Operands<SIZE, CAPACITY> buffer) const {
+    return load_packets<false, bf16>([&](int offset) INLINED { return buffer.address(row, first + offset); });
+  }
+
+  // The same columns of another row.
+  template <class Buffer>
+  INLINE Values<N> gather(Buffer buffer, u32 other_row) const {
+    return Span{int(other_row), first, count, scratch, member}.read(buffer);
+  }
+
+  // The sum, in the order of the choices, of what this row's TOP experts made of it.
+  template <int TOP, class Buffer, int STRIDE>
+  INLINE Values<N> combine(Buffer shares, Rows<float, STRIDE> pairs) const {
+    Values<N> sums = {};
+#pragma unroll(N <= 16 ? 8 : 4)
+    for (int choice = 0; choice < TOP; choice++) sums = sums + gather(shares, pairs[row * TOP + choice][PAIR_PLACE]);
+    return sums;
+  }
 
   INLINE bool all_written(float value) const { return is_written(value); }
   INLINE bool all_written(const Values<N>& values) const {
@@ -80,23 +105,19 @@ struct Span {
   // A weight with an entry for each column, and one that every group of columns shares.
   INLINE Values<N> vector(const float* weight) const { return load(weight + first); }
   INLINE Values<N> group_vector(const float* weight) const { return load(weight); }
-  INLINE float position() const { return position_of(row); }
-  INLINE u32 token() const { return token_of(row); }
-  // A row that holds no token may lie past the end of a table of positions.
-  INLINE u32 position_below(u32 end) const { return min(position_of(row), end - 1); }
 
   // One row of a packed matrix.
-  INLINE Values<N> lookup(const bf16* matrix, int padded_depth, u32 entry) const {
+  INLINE Values<N> lookup(const bf16* matrix, int padded_k, u32 entry) const {
     Values<N> values;
 #pragma unroll
     for (int i = 0; i < N; i++)
-      values.at[i] = holds(i) ? to_float(matrix[matrix_index(entry, first + offset(i), padded_depth)]) : 0.0f;
+      values.at[i] = holds(i) ? to_float(matrix[matrix_index(entry, first + offset(i), padded_k)]) : 0.0f;
     return values;
   }
 
   // Of a rank's `entries` rows. Another rank has any other, and this one gives zeros.
-  INLINE Values<N> lookup_if_held(const bf16* matrix, int padded_depth, u32 entry, u32 entries) const {
-    return entry < entries ? lookup(matrix, padded_depth, entry) : Values<N>{};
+  INLINE Values<N> lookup_if_held(const bf16* matrix, int padded_k, u32 entry, u32 entries) const {
+    return entry < entries ? lookup(matrix, padded_k, entry) : Values<N>{};
   }
 
   // A put: the same stores, to every rank's memory. Each starts with its next peer, so that all links are busy.
@@ -108,7 +129,7 @@ struct Span {
 
   template <class Buffer>
   INLINE void write(Buffer buffer, const Values<N>& values) const {
-    if constexpr ((WIDE || BATCHED) && Buffer::COLUMNS % WARP_DEPTH == 0) {  // whole packets, of which many are written
+    if constexpr (ROWS > 1 && Buffer::COLUMNS % STRIP_K == 0) {  // whole packets, of which many are written
 #pragma unroll
       for (int i = 0; i < N; i += PACKET) {
         Packet<typename Buffer::Element, PACKET> packet;
@@ -125,6 +146,14 @@ struct Span {
 
   INLINE float masked(const Values<N>& values, int i) const { return holds(i) ? values.at[i] : 0.0f; }
 
+  // The packet that begins with value `first`, with zeros past the span's end.
+  INLINE Packet<bf16, PACKET> bf16_packet(const Values<N>& values, int first) const {
+    Packet<bf16, PACKET> packet;
+#pragma unroll
+    for (int i = 0; i < PACKET; i++) assign(packet.at[i], masked(values, first + i));
+    return packet;
+  }
+
   INLINE float thread_sum(const Values<N>& values) const {
     float sum = 0.0f;
 #pragma unroll
@@ -134,16 +163,16 @@ struct Span {
 
   INLINE float mean(const Values<N>& values) const { return team_sum(thread_sum(values)) * (1.0f / count); }
 
+  // Teams within a warp call it together.
   INLINE float team_sum(float share) const {
-    static_assert(TEAM == 32 || TEAM == WORKERS);
-    float sum = warp_sum(share);
-    if constexpr (TEAM == WORKERS) {
-      sync_workers();  // the last sum has been read
-      if (lane_id() == 0) scratch[warp_id()] = sum;
-      sync_workers();
+    float sum = warp_sum<smaller(TEAM, 32)>(share);
+    if constexpr (TEAM > 32) {
+      sync_team<TEAM>();  // the last sum has been read
+      if (lane_id() == 0) scratch[member / 32] = sum;
+      sync_team<TEAM>();
       sum = 0.0f;
 #pragma unroll
-      for (int warp = 0; warp < WARPS; warp++) sum += scratch[warp];
+      for (int warp = 0; warp < TEAM / 32; warp++) sum += scratch[warp];
     }
     return sum;
   }
@@ -151,16 +180,22 @@ struct Span {
   // Exchanges columns DISTANCE apart within each run of 2 * DISTANCE, in the first LIMIT columns.
   template <int DISTANCE, int LIMIT>
   INLINE Values<N> swap(const Values<N>& values) const {
-    static_assert(TEAM == 32);
-    __syncwarp();  // the last swap has been read
-#pragma unroll
-    for (int i = 0; i < N; i++) scratch[offset(i)] = values.at[i];
-    __syncwarp();
+    static_assert(TEAM <= 32);
     Values<N> swapped;
+    if constexpr (DISTANCE % (TEAM * PACKET) == 0) {  // a thread holds both of each pair
+      constexpr int APART = DISTANCE / TEAM;
 #pragma unroll
-    for (int i = 0; i < N; i++) {
-      u32 own = offset(i);
-      swapped.at[i] = scratch[own >= LIMIT ? own : own / DISTANCE % 2 ? own - DISTANCE : own + DISTANCE];
+      for (int i = 0; i < N; i++) swapped.at[i] = values.at[i >= LIMIT / TEAM ? i : i / APART % 2 ? i - APART : i + APART];
+    } else {
+      __syncwarp();  // the last swap has been read
+#pragma unroll
+      for (int i = 0; i < N; i++) scratch[offset(i)] = values.at[i];
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < N; i++) {
+        u32 own = offset(i);
+        swapped.at[i] = scratch[own >= LIMIT ? own : own / DISTANCE % 2 ? own - DISTANCE : own + DISTANCE];
+      }
     }
     return swapped;
   }

@@ -1,27 +1,17 @@
-// The persistent kernel: one block on each SM, which walks its own list of tasks once a step.
-// The emitted source defines the constants and records that these headers use, before including them.
+// The persistent kernel: one block on each SM, which walks its own list of tasks once a step, until a step has no rows.
+// The emitted source defines the constants and records, and includes its bucket's loaders, before this.
 #pragma once
-#include "attention/one_row.cuh"
-#include "experts/sort.cuh"
-#include "kernel/one_row_loader.cuh"
-#include "attention/merge.cuh"
-#include "matmul/matvec.cuh"
-#include "experts/router.cuh"
-#include "kernel/rowwise.cuh"
-#include "sample/sample.cuh"
-#include "attention/prefill.cuh"
-#include "matmul/gemm.cuh"
+#include "kernel/worker.cuh"
 
-// The workers may take registers from the loader. Four warps trade together, so it then has three idle ones beside it.
+// The workers may take registers from the warps that feed them. Four warps trade together, so some may then be idle.
 constexpr bool TRADES_REGISTERS = WORKER_REGISTERS > EVEN_REGISTERS;
 
 INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of task
 
 INLINE void work(Worker& worker, u32 queue_first, u32 queue_last) {
-  const Launch& launch = worker.launch;
   worker.request_task(queue_first);
   worker.deliver_task(control.task[0]);
-  for (; worker.step < launch.max_steps; worker.step++) {
+  for (;; worker.step++) {
 #pragma unroll 1
     for (worker.index = queue_first; worker.index < queue_last; worker.index++, worker.which = worker.next_slot()) {
       if (worker.tracing() && worker.leads()) worker.record = {stamp_ns()};
@@ -39,18 +29,18 @@ INLINE void megakernel(const Launches& launches) {
   const Launch& launch = launches.of[own];
   const u32 sm = blockIdx.x - own * launch.sms, queue_first = launch.queue_start[sm], queue_last = launch.queue_start[sm + 1];
   if (queue_first == queue_last) return;
-  set_up_control(launch);
+  set_up_control();
 
-  if (uniform(warp_id()) < WARPS) {
+  if (const u32 warp = uniform(warp_id()); warp < WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<WORKER_REGISTERS>();
     Worker worker{launch};
     work(worker, queue_first, queue_last);
     Exit& exit = launch.exits[sm];
-    if (worker.missed) exit.fault = worker.missed, exit.step = worker.step, exit.index = worker.index;
-    if (worker.leads()) exit.signals = worker.signals, exit.ended_ns = now_ns();
+    if (worker.missed) exit.fault = worker.missed, exit.index = worker.index;
+    if (worker.leads()) exit.step = worker.step, exit.signals = worker.signals, exit.ended_ns = now_ns();
     if (thread_id() == 0) release_shared(&control.stop, 1);
   } else {
     if constexpr (TRADES_REGISTERS) leave_registers<3 * EVEN_REGISTERS - 2 * WORKER_REGISTERS>();
-    if (Transport::takes_part()) Loader{launch, queue_first, queue_last}.run();
+    feed_workers(launch, warp - WARPS, queue_first, queue_last);
   }
 }

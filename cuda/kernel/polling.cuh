@@ -24,6 +24,9 @@ struct alignas(sizeof(T) * N) Packet {
   T at[N];
 };
 
+template <class T, int N>
+INLINE void store_packet(T* to, Packet<T, N> packet) { *reinterpret_cast<Packet<T, N>*>(to) = packet; }
+
 #define RELAXED_LOAD "ld.relaxed." HANDOFF_SCOPE ".global"
 #define RELAXED_STORE "st.relaxed." HANDOFF_SCOPE ".global"
 

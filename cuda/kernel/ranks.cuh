@@ -1,16 +1,17 @@
-// All that passes between the ranks of a tensor-parallel model: puts, signals, and the wish to stop.
+// All that passes between the ranks of a tensor-parallel model: puts, signals, and the count of commands.
 //
 // Every rank lays its memory out alike, so an offset names the same thing in each. A rank only ever stores to a peer, and
 // only ever loads from itself. The code is the same whether peers are other GPUs, or other blocks of this launch.
 #pragma once
 #include "kernel/buffers.cuh"
+#include "kernel/ring.cuh"
 
 // The kernel's argument: a record for each rank that the launch runs, each with `sms` blocks in turn.
 struct Launches {
   Launch of[RANKS];
 };
 
-// A value that each rank puts into the memory of all: [ROWS, RANKS, STRIDE] floats.
+// A value that each rank puts into the memory of all: [rows, RANKS, STRIDE] floats.
 template <int STRIDE>
 struct Exchanged {
   using Part = Rows<float, RANKS * STRIDE>;
@@ -37,20 +38,23 @@ INLINE void signal(const Launch& launch, u32 event) {
   else release_increment(launch.events + event * EVENT_WORDS);
 }
 
-// Ranks may see the host's flag in different steps, but must stop after the same one. So one that sees it tells all, in
-// a word beside the step's counter, which its own signal then releases.
-constexpr u32 LAST_STEP_WORD = STEP_EVENT * EVENT_WORDS + 1;
+// Ranks may see a command at different times, but must take it up in the same step. So the first rank alone looks at the
+// host's count, and tells the others, in two words beside the step's counter.
+constexpr u32 AGREED_COUNT_WORD = STEP_EVENT * EVENT_WORDS + 1, AGREED_STEP_WORD = AGREED_COUNT_WORD + 1;
 
-// For a step's last task: whether it is to end the sequence itself.
-INLINE u32 heeds_cancel(const Launch& launch, u32 step) {
-  const u32 cancelled = load_at_system_scope(launch.cancel);
-  if (RANKS > 1 && cancelled)
+// One thread of each rank calls it, once a step. Returns whether it had the count before the deadline.
+INLINE bool agree_on_commands(const Launch& launch, u32 step, u32& commands_written) {
+  if (RANKS > 1 && launch.rank != 0) {
+    if (!poll(launch.deadline_ns, [&] { return acquire_at_system_scope(launch.events + AGREED_STEP_WORD) == step + 1; }))
+      return false;
+    commands_written = load_at_system_scope(launch.events + AGREED_COUNT_WORD);
+    return true;
+  }
+  commands_written = acquire_at_system_scope(launch.commands_written);
 #pragma unroll 1
-    for (int rank = 0; rank < RANKS; rank++) store_at_system_scope(launch.rank_events[rank] + LAST_STEP_WORD, step + 1);
-  return RANKS == 1 ? cancelled : 0;
-}
-
-// Once every rank has ended the step before.
-INLINE bool is_cancelled(const Launch& launch, u32 step) {
-  return RANKS > 1 && step && load_at_system_scope(launch.events + LAST_STEP_WORD) == step;
+  for (int rank = 1; rank < RANKS; rank++) {
+    store_at_system_scope(launch.rank_events[rank] + AGREED_COUNT_WORD, commands_written);
+    release_at_system_scope(launch.rank_events[rank] + AGREED_STEP_WORD, step + 1);
+  }
+  return true;
 }

@@ -2,33 +2,45 @@
 #pragma once
 #include "kernel/columns.cuh"
 
+// Calls run(item, counts, scratch) for the items [first, last), `workers` apart by warps or by larger teams. Teams within
+// a warp stay together for its shuffles, so one that has no item repeats the last, which does not count.
+template <class TeamSpan, int TEAM, bool SWAPS, class Run>
+INLINE void each_item(Worker& worker, int first, int last, int workers, Run run) {
+  constexpr int TEAMS = WORKERS / TEAM, GANG = larger(TEAM, 32), OF_GANG = GANG / TEAM;
+  struct Scratch {
+    float of_team[TEAMS][SWAPS ? TeamSpan::COLUMNS : ceil_div(TEAM, 32)];
+  };
+  float* scratch = worker.scratch<Scratch>().of_team[thread_id() / TEAM];
+#pragma unroll 1
+  for (int base = first + thread_id() / GANG * workers * OF_GANG; base < last; base += TEAMS * workers) {
+    const int item = base + thread_id() % GANG / TEAM;
+    run(OF_GANG > 1 ? min(item, last - 1) : item, OF_GANG == 1 || item < last, scratch);
+  }
+}
+
 // Shape gives:
 //   columns          of the output
 //   segment          columns in a unit of work: a whole group, where the expression has groups
-//   team             threads that share a segment: a warp, or all the workers
-//   lanes            that take the live rows' segments in turn; 0 where a unit is a segment of every row
+//   team             threads that share a segment
+//   swaps            whether the expression exchanges columns
+//   workers          that take the live rows' segments in turn; 0 in a step of one row, where a unit is a segment
 //   packet, packets  how a thread holds columns (see Span)
-template <class Shape, class Body>
-INLINE void rowwise(Worker& worker, Body body) {
+template <class Shape, class LiveRows, class Body>
+INLINE void rowwise(Worker& worker, LiveRows rows, Body body) {
   using Segment = Span<Shape::team, Shape::packet, Shape::packets>;
-  constexpr int TEAMS = WORKERS / Shape::team;
-  struct Scratch {
-    float of_team[TEAMS][TEAMS == 1 ? WARPS : Segment::COLUMNS];
-  };
   constexpr int SEGMENTS = ceil_div(Shape::columns, Shape::segment);
-  const int team = thread_id() / Shape::team;
-  auto run = [&](int row, int first) INLINED {
+  auto run = [&](u32 item, bool counts, float* scratch) INLINED {
+    const int row = ROWS == 1 ? 0 : item / SEGMENTS, first = (ROWS == 1 ? item : item % SEGMENTS) * Shape::segment;
     const int count = Shape::columns % Shape::segment ? min(Shape::segment, Shape::columns - first) : Shape::segment;
-    body(Segment{row, first, count, worker.scratch<Scratch>().of_team[team]});
+    body(Segment{row, first, counts ? count : 0, scratch});
   };
-  if constexpr (Shape::lanes != 0) {
-    worker.each_job(Shape::lanes, ceil_div(live_rows() * SEGMENTS, TEAMS), [&](int job) INLINED {
-      if (const int own = job * TEAMS + team; own < live_rows() * SEGMENTS) run(own / SEGMENTS, own % SEGMENTS * Shape::segment);
-    });
+  if constexpr (ROWS == 1) {
+    each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first, worker.task().last, 1, run);
   } else {
-#pragma unroll 1
-    for (int job = worker.task().first * ROWS + team, end = worker.task().last * ROWS; job < end; job += TEAMS)
-      run(job % ROWS, job / ROWS * Shape::segment);
+    worker.wait();
+    // After a missed deadline, tables of pairs may hold anything.
+    const int items = barrier_any<1, WORKERS>(worker.missed) ? 0 : rows() * SEGMENTS;
+    each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first * larger(1, 32 / Shape::team), items, Shape::workers, run);
   }
   worker.publish();
 }

@@ -10,7 +10,7 @@ struct BulkTransport {
   static constexpr int LANES = 1;
   using Policy = u64;  // how long L2 keeps what is copied
 
-  INLINE static bool takes_part() { return thread_id() == WARPS * 32; }
+  INLINE static bool takes_part() { return lane_id() == 0; }
   INLINE static bool leads() { return true; }
   INLINE static bool all(bool vote) { return vote; }
   INLINE static bool any(bool vote) { return vote; }
@@ -54,7 +54,7 @@ struct WarpTransport {
   // None: some releases of ptxas turn a cp.async with a cache policy into an illegal instruction.
   struct Policy {};
 
-  INLINE static bool takes_part() { return uniform(warp_id()) == WARPS; }
+  INLINE static bool takes_part() { return true; }
   INLINE static bool leads() { return lane_id() == 0; }
   INLINE static bool all(bool vote) { return __all_sync(ALL_LANES, vote); }
   INLINE static bool any(bool vote) { return __any_sync(ALL_LANES, vote); }

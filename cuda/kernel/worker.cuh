@@ -3,16 +3,16 @@
 #include "kernel/control.cuh"
 #include "kernel/ranks.cuh"
 
-constexpr int WORKERS = WARPS * 32;
 constexpr int LEAD_WARP = WARPS - 1;  // polls, signals and keeps the trace; epilogues use the first warps
 constexpr int TASK_WORDS = sizeof(Task) / 4;
 
-INLINE void sync_workers() { barrier<1, WORKERS>(); }
-
-// With a kernel for each op (per_op.cuh): the launch before this one has ended, and its stores are visible.
-INLINE void await_last_launch() {
-  if constexpr (PER_OP) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
+// A build for a test or a benchmark may define these before the headers.
+#ifndef BEFORE_WAIT
+#define BEFORE_WAIT(worker)
+#endif
+#ifndef AFTER_WAIT
+#define AFTER_WAIT(worker)
+#endif
 
 // After a missed deadline a task runs to its end on whatever is in memory and signals nothing. Task
 // bodies so need no early exit, and every barrier is still reached by all.
@@ -26,53 +26,30 @@ struct Worker {
   u32 index = 0;  // of the running task in launch.tasks
   u32 which = 0;  // of control.task
   u32 signals = 0;  // sent, so that the host can tell whose went missing
-  u32 claims = 0;   // taken from the loader
-  u32 first_operand = 0;  // where an op holds operands for several slots of a route
   u32 missed = 0;  // the cause of a deadline that this thread missed
   u32 tries = 0;   // at polling its present input
   u64 polling_since_ns = 0;
   bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
-  RingCursor ring;
+  WeightRing::Cursor ring;
+  InputRing::Cursor inputs;
+  JobRing::Cursor jobs;
   TaskRecord record;
   u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
 
   INLINE const Task& task() const { return control.task[which]; }
   INLINE u32 next_slot() const { return which + 1 == TASK_SLOTS ? 0 : which + 1; }
   INLINE bool leads() const { return thread_id() == LEAD_WARP * 32; }
-  INLINE bool tracing() const { return !PER_OP && launch.traced_steps; }
+  INLINE bool tracing() const { return launch.traced_steps; }
   INLINE u32 trace_slot() const { return (launch.steps_before + step) % launch.traced_steps; }
 
-  // Where an op's units are lanes, they take its jobs in turn. How many there are depends on the live rows.
-  template <class Run>
-  INLINE void each_job(int lanes, int jobs, Run run) const {
-#pragma unroll 1
-    for (int lane = task().first; lane < task().last; lane++)
-#pragma unroll 1
-      for (int job = lane; job < jobs; job += lanes) run(job);
-  }
+  // ---- The step's tables
 
-  // Where jobs differ in length, each SM's loader can claim the next as it runs out. A number past the last ends the task.
-  template <class Run>
-  INLINE void each_uneven_job(u32 kind, int lanes, int jobs, Run run) {
-    int lane = task().first, job = lane - lanes;
-#pragma unroll 1
-    while (true) {
-      if (launch.claims_jobs & kind) {
-        if (!missed && !poll(launch.deadline_ns, [&] { return acquire_shared(&control.claims_made) != claims; })) missed = FAULT_RING;
-        job = control.claimed[claims++ % CLAIMS];
-        if (barrier_any<1, WORKERS>(missed)) return;
-        if (leads()) release_shared(&control.claims_taken, claims);
-      } else if ((job += lanes) >= jobs && ++lane < task().last) {
-        job = lane;
-      }
-      if (job >= jobs) return;
-      run(job);
-    }
-  }
+  INLINE const Step& tables() const { return launch.steps[step % 2]; }
+  INLINE const Row& row(int number) const { return ROWS == 1 ? control.first_row : tables().row[number]; }
 
   // ---- Operands
 
-  INLINE u32 operand(int slot) const { return task().operand[(BATCHED && CHOICES ? first_operand : 0) + slot]; }
+  INLINE u32 operand(int slot) const { return task().operand[slot]; }
   INLINE u64 operand_bytes(int slot) const { return u64(operand(slot)) * ALIGN_BYTES; }
 
   template <class T, int STRIDE>
@@ -83,8 +60,8 @@ struct Worker {
   template <int STRIDE>
   INLINE Exchanged<STRIDE> exchanged(int slot) const { return {launch, (POLLS ? copy - launch.activations : 0) + operand_bytes(slot)}; }
 
-  template <int SIZE>
-  INLINE Operands<SIZE> operands(int slot) const {
+  template <int SIZE, int CAPACITY>
+  INLINE Operands<SIZE, CAPACITY> operands(int slot) const {
     return {reinterpret_cast<bf16*>(launch.activations + operand_bytes(slot))};
   }
 
@@ -94,7 +71,7 @@ struct Worker {
   template <class Scratch>
   INLINE Scratch& scratch() const {
     static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the core's scratch_bytes() is too small");
-    return *reinterpret_cast<Scratch*>(tiles + RING_SLOTS * SLOT_BYTES);
+    return *reinterpret_cast<Scratch*>(tiles + SCRATCH_START);
   }
 
   // ---- Waiting
@@ -102,22 +79,20 @@ struct Worker {
   // Counters are never reset within a launch: an event's target grows with the step.
   INLINE void await_event(u32 event, u32 expected) {
     const u32* counter = launch.events + event * EVENT_WORDS;
-    if (!poll(launch.deadline_ns, [&] { return int(acquire_global(counter) - expected) >= 0; }))
+    if (!poll(launch.deadline_ns, [&] { return has_reached(acquire_global(counter), expected); }))
       missed = event == STEP_EVENT ? FAULT_STEP : FAULT_EVENT;
   }
 
   INLINE void note_arrival() {
-    if (launch.traced_steps | launch.delay_ns) {
-      const u32 ready_ns = control.ready_ns[which] = stamp_ns();
-      while (index == launch.delayed_index && !inputs_ready && stamp_ns() - ready_ns < launch.delay_ns) {}
-    }
+    if (tracing()) control.ready_ns[which] = stamp_ns();
+    AFTER_WAIT(*this);
     inputs_ready = true;
   }
 
   // All calls but a thread's first do nothing. The barrier extends the leader's acquire to every worker.
   INLINE void wait_for_event() {
     if (inputs_ready) return;
-    if (PER_OP) return inputs_ready = true, await_last_launch();
+    BEFORE_WAIT(*this);
     if (leads() && task().wait_count) await_event(task().wait_event, task().wait_count * (step + 1));
     sync_workers();
     note_arrival();
@@ -154,43 +129,71 @@ struct Worker {
   template <class Span, class... Loaded>
   INLINE bool lacks(const Span& span, const Loaded&... loaded) { return polls_on((span.all_written(loaded) & ...)); }
 
-  // ---- The ring. Every warp takes and frees every tile, in the order that the loader sends them.
+  // ---- The rings. Every warp takes and frees every tile, in the order that the loaders send them.
 
-  INLINE const uint4* take_tile() { return take_tile(ring); }
+  INLINE void await_tile(Mbarrier& full, u32 parity) {
+    if (full.test(parity)) return;
+    const bool timed = tracing() && warp_id() == LEAD_WARP;
+    if (timed) record.starved_ns -= stamp_ns();
+    if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(parity); })) missed = FAULT_RING;
+    if (timed) record.starved_ns += stamp_ns();
+  }
 
-  INLINE const uint4* take_tile(RingCursor at) {
-    Mbarrier& full = control.full[at.slot];
-    if (!full.test(at.parity)) {
-      bool timed = tracing() && warp_id() == LEAD_WARP;
-      if (timed) record.starved_ns -= stamp_ns();
-      if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(at.parity); })) missed = FAULT_RING;
-      if (timed) record.starved_ns += stamp_ns();
-    }
+  template <class Cursor>
+  INLINE const uint4* tile_at(Cursor at) const { return reinterpret_cast<const uint4*>(tiles + at.offset_bytes()); }
+
+  INLINE const uint4* take_tile() {
+    await_tile(control.weights.full[ring.slot], ring.parity);
+    return tile_at(ring);
+  }
+
+  INLINE const uint4* take_input(InputRing::Cursor at) {
+    await_tile(control.inputs.full[at.slot], at.parity);
     return tile_at(at);
   }
 
-  INLINE const uint4* tile_at(RingCursor at) const { return reinterpret_cast<const uint4*>(tiles + at.slot * SLOT_BYTES); }
+  INLINE void free_input() {
+    __syncwarp();
+    if (is_first_lane) control.inputs.empty[inputs.slot].arrive();
+    inputs.advance();
+  }
+
+  // Calls run(job) for each job that this SM's dispatcher gives the task. The barrier makes the warps agree on a missed
+  // deadline, and keeps one job's use of the scratch apart from the next.
+  template <class Run>
+  INLINE void each_job(Run run) {
+#pragma unroll 1
+    for (bool has_more = true; has_more; jobs.advance()) {
+      await_tile(control.jobs.full[jobs.slot], jobs.parity);
+      if (uniform(barrier_any<1, WORKERS>(missed))) return;
+      const Job& job = control.job[jobs.slot];
+      has_more = uniform(job.kind) != Job::END;
+      if (has_more) run(job);
+      __syncwarp();
+      if (is_first_lane) control.jobs.empty[jobs.slot].arrive();
+    }
+  }
 
   // For the next `count` tiles at once, with a lane for each. Neither waits.
   INLINE bool have_landed(u32 count, u32 lane) {
-    const RingCursor own = ring.after(lane < count ? lane : 0);
-    const bool have = __all_sync(ALL_LANES, control.full[own.slot].test(own.parity));
+    const auto own = ring.after(lane < count ? lane : 0);
+    const bool have = __all_sync(ALL_LANES, control.weights.full[own.slot].test(own.parity));
     __syncwarp();  // shares each lane's acquire
     return have;
   }
 
   // An arrival can overtake loads from the tile that are queued behind loads from global memory, and a copy would then
   // overwrite what they have yet to read. So `loaded` mixes in a word of each load that no mma has had to wait for.
-  // Every read has then returned before the slot is free, which leaves nothing for a proxy fence to order.
+  // Every read has then returned before the slot is free.
   INLINE void free_tiles(u32 count, u32 lane, u32 loaded) {
     __syncwarp();
-    if (lane < count) control.empty[ring.after(lane).slot + (loaded & launch.zero)].arrive();
+    if (lane < count) control.weights.empty[ring.after(lane).slot + (loaded & launch.zero)].arrive();
     ring = ring.after(count);
   }
 
   INLINE void free_tile(u32 loaded = 0) {
     __syncwarp();
-    if (is_first_lane) control.empty[ring.slot + (loaded & launch.zero)].arrive();
+    if (is_first_lane) control.weights.empty[ring.slot + (loaded & launch.zero)].arrive();
     ring.advance();
   }
 
@@ -215,7 +218,7 @@ struct Worker {
     if (tracing()) control.ended_ns[which] = stamp_ns();
     deliver_task(control.task[next_slot()]);
     failed = uniform(barrier_any<1, WORKERS>(missed));
-    if (!PER_OP && warp_id() == LEAD_WARP && !failed) signal_and_record();
+    if (warp_id() == LEAD_WARP && !failed) signal_and_record();
   }
 
   INLINE void signal_and_record() {
@@ -230,20 +233,19 @@ struct Worker {
     }
   }
 
-  // Waits for the step before to end on every SM of every rank, and shares the new position and tokens
+  // Waits for the step before to end on every SM of every rank, and shares the head of this step's tables
   // with this SM. Returns whether there is work to do.
   INLINE bool open_step(u32 queue_last) {
     if (leads()) {
-      if (!poll(launch.deadline_ns, [&] { return acquire_shared(&control.steps_noted) >= step; })) missed = FAULT_RING;
+      if (!poll(launch.deadline_ns, [&] { return has_reached(acquire_shared(&control.steps_noted), step); })) missed = FAULT_RING;
       await_event(STEP_EVENT, step * RANKS);
       if (!missed) {
-        control.sequence = *launch.sequence;
-        if (is_cancelled(launch, step)) control.sequence.pending = 0;
+        control.step = tables().head, control.first_row = tables().row[0];
         release_shared(&control.steps_opened, step + 1);
       }
     }
     failed = uniform(barrier_any<1, WORKERS>(missed));
-    if (failed || !control.sequence.pending) return false;
+    if (failed || !control.step.rows) return false;
     if constexpr (POLLS) copy = activations_of(launch, step), clear_next_copy(queue_last);
     return true;
   }

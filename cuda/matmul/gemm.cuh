@@ -1,93 +1,145 @@
-// A matrix product for the many rows of a wide step, whose input is already in bfloat16.
+// A matmul of many rows, whose input is already in bfloat16.
 //
-// A job is a block of the matrix for each warp, times PRODUCT_ROWS rows. For each WARP_DEPTH of it the loader sends
-// a tile of weights, and then the input: two tiles for wgmma, or one for mma. Lanes take jobs in turn, so those that
-// share weights run at the same time.
+// The weights are the A operand, a block for each warp, and the rows are N, so the time follows the live rows. For each
+// strip of K the loaders send the weights and the rows. All the matmuls of one format share this code, and differ only
+// in their output expressions.
 #pragma once
-#include "matmul/matvec.cuh"
 #include "base/wgmma.cuh"
+#include "kernel/columns.cuh"
+#include "matmul/result.cuh"
 
-// Shape gives columns, depth, panes and is_fp8, as for Product, and lanes.
-template <class Shape>
-struct WideProduct {
-  static constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, JOB_COLUMNS = WARPS * BLOCK_COLUMNS;
-  static constexpr int STAGED_ROWS = 64, TEAM = JOB_COLUMNS / 16, SUMS = PRODUCT_ROWS / 2;
-  using Columns = Span<TEAM, 4, 4>;
-  static_assert(OPERAND_ROWS == 256 && RING_SLOTS >= (HAS_WGMMA ? 3 : 2));
+template <class Format>
+struct Gemm {
+  static constexpr int STRIPS = Format::SLICE_STRIPS, OCTETS = TILE_ROWS / 8, SUMS = 4 * OCTETS;
+  static constexpr int STAGED_ROWS = smaller(TILE_ROWS, 64), TILE_COLUMNS = WARPS * BLOCK_ROWS;
+  static_assert(INPUT_SLOTS >= 2 && INPUT_SLOT_BYTES >= TILE_ROWS * STRIP_K * sizeof(bf16));
 
   struct Scratch {
-    alignas(16) float staged[STAGED_ROWS][WARPS * BLOCK_ROWS + 4];  // the padding spreads rows over the banks
+    alignas(16) float staged[STAGED_ROWS][TILE_COLUMNS + 4];  // the padding spreads rows over the banks
   };
 
   Worker& worker;
   Scratch& scratch;
-  float sums[SUMS];  // four for each eight rows, as mma() lays them out
+  float sums[SUMS];  // four for each octet of rows, as mma() lays them out
 
-  // An FP8 tile has a slice for each warp, of which this takes the strip that begins at `k`.
-  INLINE Strip<Shape::is_fp8> take_weights(u32 k) {
-    Strip<Shape::is_fp8> strip;
-    strip.load(worker.take_tile(), Shape::is_fp8 ? warp_id() * 2 + k / WARP_DEPTH % 2 : warp_id(), lane_id());
-    return strip;
-  }
-
-  // A template, so that it is compiled only where the sums are wgmma's.
-  template <int COUNT>
-  INLINE void add_with_wgmma(float (&sums)[COUNT], int k) {
-    RingCursor ahead = worker.ring;
-    const auto strip = take_weights(k);
-    uint4 fragments[] = {strip.fragment(0), strip.fragment(1), strip.fragment(2), strip.fragment(3)};
+  INLINE void take_weights(uint4 (&fragments)[4], u32 strip, u32 strips) {
+    Format weights;
+    weights.load(worker.take_tile(), warp_id() * STRIPS + strip % STRIPS, lane_id());
 #pragma unroll
-    for (uint4& own : fragments) asm volatile("" : "+r"(own.x), "+r"(own.y), "+r"(own.z), "+r"(own.w));  // made before the fence
-    ahead.advance();
-    const u64 low = describe_operand(worker.take_tile(ahead));
-    ahead.advance();
-    const u64 high = describe_operand(worker.take_tile(ahead));
-    constexpr u64 HALF = TILE_BYTES / 2 / 16;
-    __syncwarp();
-    fence_wgmma(sums);
-    start_wgmma(sums, fragments[0], low), start_wgmma(sums, fragments[1], low + HALF);
-    start_wgmma(sums, fragments[2], high), start_wgmma(sums, fragments[3], high + HALF);
-    finish_wgmmas(sums);
-    worker.free_tile(), worker.free_tile(), worker.free_tile();
+    for (int i = 0; i < 4; i++) fragments[i] = weights.fragment(i);
+    if (strip % STRIPS == STRIPS - 1 || strip + 1 == strips) worker.free_tile(weights.loaded());
   }
 
-  // The input's tile is [WARP_DEPTH / 8][PRODUCT_ROWS][8]. One load gives the B operands of 16 rows, and each of its
-  // four matrices is 128 bytes in a row, so no two lanes meet in a bank.
-  INLINE void add_with_mma(int k) {
-    const auto strip = take_weights(k);
-    uint4 fragments[] = {strip.fragment(0), strip.fragment(1), strip.fragment(2), strip.fragment(3)};
-    RingCursor ahead = worker.ring;
-    ahead.advance();
-    const int matrix = lane_id() / 8;
-    const uint4* input = worker.take_tile(ahead) + matrix % 2 * PRODUCT_ROWS + matrix / 2 * 8 + lane_id() % 8;
-    auto& octets = reinterpret_cast<float (&)[SUMS / 4][4]>(sums);
-    __syncwarp();
+  // One strip's wgmmas run while the next strip's weights are read, into a second set of registers.
+  template <int N>
+  INLINE void multiply_with_wgmma(u32 strips) {
+    InputRing::Cursor next = worker.inputs;
+    auto add = [&](uint4 (&fragments)[4], u32 strip) INLINED {
+      take_weights(fragments, strip, strips);
+      const u64 rows = describe_swizzled_rows(worker.take_input(next));
+      next.advance();
+#pragma unroll
+      for (uint4& fragment : fragments) pin(fragment);
+      __syncwarp();
+      fence_wgmma();
+#pragma unroll
+      for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], rows + 2 * i);  // a descriptor counts 16 bytes
+      finish_wgmmas<1>();
+      if (strip) worker.free_input();
+    };
+    uint4 even[4], odd[4];
+    pin<N / 2>(sums);
 #pragma unroll 1
-    for (int step = 0; step < WARP_DEPTH / 16; step++) {
-      const uint4 fragment = fragments[0];
-      fragments[0] = fragments[1], fragments[1] = fragments[2], fragments[2] = fragments[3];
+    for (u32 strip = 0; strip < strips; strip += 2) {
+      add(even, strip);
+      if (strip + 1 == strips) break;
+      add(odd, strip + 1);
+    }
+    finish_wgmmas<0>();
+    pin<N / 2>(sums);
+    worker.free_input();
+  }
+
+  // wgmma's N is part of the instruction.
+  template <int LEAST = 16, int MOST = TILE_ROWS>
+  INLINE void multiply_with_wgmma(u32 rows, u32 strips) {
+    constexpr int MIDDLE = (LEAST + MOST) / 32 * 16;
+    if constexpr (LEAST == MOST) multiply_with_wgmma<LEAST>(strips);
+    else if (rows <= MIDDLE) multiply_with_wgmma<LEAST, MIDDLE>(rows, strips);
+    else multiply_with_wgmma<MIDDLE + 16, MOST>(rows, strips);
+  }
+
+  INLINE void multiply_with_mma(u32 rows, u32 strips) {
+    auto& octets = reinterpret_cast<float (&)[OCTETS][4]>(sums);
+#pragma unroll 1
+    for (u32 strip = 0; strip < strips; strip++) {
+      uint4 fragments[4];
+      take_weights(fragments, strip, strips);
+      // One load gives the B operands of eight rows for half of the strip.
+      const Operands<STRIP_K, TILE_ROWS> input{const_cast<bf16*>(reinterpret_cast<const bf16*>(worker.take_input(worker.inputs)))};
+      __syncwarp();
 #pragma unroll
-      for (int row = 0; row < PRODUCT_ROWS; row += 16) {
-        const uint4 b = load_matrices(reinterpret_cast<const bf16*>(input + 2 * step * PRODUCT_ROWS + row));
-        mma(octets[row / 8], fragment, b.x, b.y);
-        mma(octets[row / 8 + 1], fragment, b.z, b.w);
+      for (int octet = 0; octet < OCTETS; octet++) {
+        if (octet % 2 == 0 && octet * 8 >= rows) break;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+          const uint4 b = load_matrices(input.address(lane_id() % 8, half * 32 + lane_id() / 8 * 8) + octet * 8 * STRIP_K);
+          mma(octets[octet], fragments[2 * half], b.x, b.y);
+          mma(octets[octet], fragments[2 * half + 1], b.z, b.w);
+        }
+      }
+      worker.free_input();
+    }
+  }
+
+  // Adds up `octets` octets from `first`, AT_ONCE parts at a time and always in their order, into the first of `sums`.
+  template <int MOST, int AT_ONCE>
+  INLINE void add_parts(const float4* first, u32 octets, u32 parts) {
+#pragma unroll 1
+    for (u32 part = 0; part < parts; part += AT_ONCE) {
+      float4 terms[AT_ONCE][MOST];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE * MOST; i++) {
+        const u32 own_part = part + i / MOST, octet = i % MOST;
+        terms[i / MOST][octet] = own_part < parts && octet < octets ? __ldcg(first + (own_part * OCTETS + octet) * WORKERS) : float4{};
+      }
+#pragma unroll
+      for (int i = 0; i < AT_ONCE * MOST; i++) {
+        const float4 term = terms[i / MOST][i % MOST];
+        float* sum = sums + i % MOST * 4;
+        sum[0] += term.x, sum[1] += term.y, sum[2] += term.z, sum[3] += term.w;
       }
     }
-    worker.free_tile(), worker.free_tile();
   }
 
-  INLINE void multiply() {
+  // Where K is split, every part stores its sums, and then adds up and finishes its own share of the rows. All the parts
+  // run at the same time, and no SM writes its slot again until a later wave, by which time all have read it.
+  INLINE void exchange_sums(const MatmulJob& job, u32& first_row, u32& rows) {
+    const Launch& launch = worker.launch;
+    const u32 octets = ceil_div(rows, 8), parts = job.parts;
+    float4* slots = reinterpret_cast<float4*>(launch.partial_sums) + job.first_partial * OCTETS * WORKERS + thread_id();
 #pragma unroll
-    for (float& sum : sums) sum = 0.0f;
-#pragma unroll 1
-    for (int k = 0; k < Shape::depth; k += WARP_DEPTH)
-      if constexpr (HAS_WGMMA) add_with_wgmma(sums, k);
-      else add_with_mma(k);
+    for (int octet = 0; octet < OCTETS; octet++) {
+      float* sum = sums + 4 * octet;
+      if (octet < octets) __stcg(slots + (job.part * OCTETS + octet) * WORKERS, float4{sum[0], sum[1], sum[2], sum[3]});
+      sum[0] = sum[1] = sum[2] = sum[3] = 0.0f;
+    }
+    const u32 first = octets * job.part / parts, own = octets * (job.part + 1) / parts - first;
+    const u32 stamp = worker.step * launch.op_count + worker.task().op + 1;
+    u32* flags = launch.partial_flags + job.first_partial * EVENT_WORDS;
+    sync_workers();
+    if (worker.leads()) release_global(flags + job.part * EVENT_WORDS, stamp);
+    if (own && thread_id() < parts && !worker.missed)
+      if (!poll(launch.deadline_ns, [&] { return acquire_global(flags + thread_id() * EVENT_WORDS) == stamp; })) worker.missed = FAULT_RING;
+    sync_workers();
+    if (own <= 1) add_parts<1, 16>(slots + first * WORKERS, own, parts);
+    else if (OCTETS > 2 && own <= 4) add_parts<smaller(4, OCTETS), 4>(slots + first * WORKERS, own, parts);
+    else if (OCTETS > 8) add_parts<OCTETS / 2, larger(1, 32 / OCTETS)>(slots + first * WORKERS, own, parts);
+    first_row += first * 8, rows = own ? min(own * 8, rows - first * 8) : 0;
   }
 
   // Turns the sums of the first STAGED_ROWS rows about, through shared memory, and moves the others up.
   INLINE void stage() {
-    sync_workers();  // the last rows have been read
 #pragma unroll
     for (int i = 0; i < STAGED_ROWS / 2; i++)
       scratch.staged[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][warp_id() * BLOCK_ROWS + i % 4 / 2 * 8 + lane_id() / 4] = sums[i];
@@ -96,41 +148,56 @@ struct WideProduct {
     sync_workers();
   }
 
-  template <class Output>
-  INLINE void finish(int first_row, int first_column, Output output) {
+  // Shape gives columns and panes, as for Matvec. A team of threads takes a row.
+  template <class Shape, class Output>
+  INLINE void write_staged(Output output, int first_block, int first_row, int rows) {
+    constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, COLUMNS = WARPS * BLOCK_COLUMNS;
+    constexpr int PACKETS = STAGED_ROWS < 64 ? 1 : 4, TEAM = COLUMNS / 4 / PACKETS;
+    using Columns = Span<TEAM, 4, PACKETS>;
+    const int first = first_block * BLOCK_COLUMNS;
 #pragma unroll 1
-    for (int start = first_row; start < min(first_row + PRODUCT_ROWS, live_rows()); start += STAGED_ROWS) {
+    for (int row = thread_id() / TEAM; row < rows; row += WORKERS / TEAM) {
+      const Columns span{first_row + row, first, Shape::columns % COLUMNS ? Shape::columns - first : COLUMNS};
+      output(span, [&]() INLINED {
+        MatmulResult<Shape::panes, 0, Columns::N> result;
+#pragma unroll
+        for (int pane = 0; pane < Shape::panes; pane++)
+#pragma unroll
+          for (int i = 0; i < Columns::N; i += 4) {
+            const int own = span.offset(i), at = own / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + own % BLOCK_COLUMNS;
+            const float4 four = *reinterpret_cast<const float4*>(&scratch.staged[row][at]);
+            float* to = result.dot[pane].at + i;
+            to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+          }
+        return result;
+      });
+    }
+  }
+
+  template <class WithOutput>
+  INLINE void run(const MatmulJob& job, WithOutput with_output) {
+    u32 first_row = job.first_row, rows = uniform(job.rows);
+#pragma unroll
+    for (float& sum : sums) sum = 0.0f;
+    if constexpr (HAS_WGMMA) multiply_with_wgmma(rows, uniform(job.strips));
+    else multiply_with_mma(rows, uniform(job.strips));
+    if (uniform(job.parts) > 1) exchange_sums(job, first_row, rows);
+#pragma unroll 1
+    for (u32 done = 0; done < rows; done += STAGED_ROWS) {
+      if (done) sync_workers();  // the last rows have been read
       stage();
-#pragma unroll 1
-      for (int row = thread_id() / TEAM; row < min(STAGED_ROWS, live_rows() - start); row += WORKERS / TEAM) {
-        const Columns span{start + row, first_column, Shape::columns % JOB_COLUMNS ? Shape::columns - first_column : JOB_COLUMNS};
-        output(span, [&]() INLINED {
-          ProductResult<Shape::panes, 0, Columns::N> result;
-#pragma unroll
-          for (int pane = 0; pane < Shape::panes; pane++)
-#pragma unroll
-            for (int i = 0; i < Columns::N; i += 4) {
-              const int own = span.offset(i), at = own / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + own % BLOCK_COLUMNS;
-              const float4 four = *reinterpret_cast<const float4*>(&scratch.staged[row][at]);
-              float* to = result.dot[pane].at + i;
-              to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-            }
-          return result;
-        });
-      }
+      with_output([&](auto shape, auto output) INLINED {
+        write_staged<decltype(shape)>(output, job.first_block, first_row + done, min(STAGED_ROWS, rows - done));
+      });
     }
   }
 };
 
-template <class Shape, class Output>
-INLINE void wide_product(Worker& worker, Output output) {
-  using P = WideProduct<Shape>;
-  P self{worker, worker.scratch<typename P::Scratch>()};
-  auto row_jobs = []() INLINED { return ceil_div(live_rows(), PRODUCT_ROWS); };
+// `with_output(use)` calls use(Shape{}, output) with those of the running task.
+template <class Format, class WithOutput>
+INLINE void gemm(Worker& worker, WithOutput with_output) {
+  using G = Gemm<Format>;
   worker.wait();
-  worker.each_job(Shape::lanes, ceil_div(Shape::columns, P::JOB_COLUMNS) * row_jobs(), [&](int job) INLINED {
-    self.multiply();
-    self.finish(job % row_jobs() * PRODUCT_ROWS, job / row_jobs() * P::JOB_COLUMNS, output);
-  });
+  worker.each_job([&](const Job& job) INLINED { G{worker, worker.scratch<typename G::Scratch>()}.run(job.matmul, with_output); });
   worker.publish();
 }

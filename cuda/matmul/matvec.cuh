@@ -1,25 +1,19 @@
-// A matrix product on tensor cores, between a fused input expression and a fused output expression.
+// A matmul of one row on tensor cores, between a fused input expression and a fused output expression.
 #pragma once
 #include "matmul/block_sums.cuh"
 #include "kernel/columns.cuh"
+#include "matmul/result.cuh"
 
 // What the input expression gives for a span: the operand, and the terms of each mean over the row.
 template <int N, int MEANS>
-struct ProductInput {
+struct MatvecInput {
   Values<N> operand, terms[MEANS ? MEANS : 1];
 };
 
 template <int N, class... Terms>
-INLINE ProductInput<N, sizeof...(Terms)> product_input(const Values<N>& operand, const Terms&... terms) {
+INLINE MatvecInput<N, sizeof...(Terms)> matvec_input(const Values<N>& operand, const Terms&... terms) {
   return {operand, {terms...}};
 }
-
-// What the output expression gets for N columns of one row.
-template <int PANES, int MEANS, int N = 1>
-struct ProductResult {
-  Values<N> dot[PANES];
-  float mean[MEANS ? MEANS : 1];
-};
 
 // The means that an input expression needs before it can give its operand. Where a row is too long to hold,
 // the expression is swept over it once for each level of them, and each sweep settles the next level.
@@ -30,7 +24,7 @@ struct InnerMeans {
 };
 
 template <class Base, int COUNT, bool SWEPT>
-struct ProductSpan : Base {
+struct MatvecSpan : Base {
   InnerMeans<COUNT>& means;
 
   INLINE float mean(const Values<Base::N>& values) const {
@@ -47,33 +41,31 @@ INLINE float sum_in_pairs(Term term, int first = 0) {
 }
 
 // Shape gives:
-//   columns, depth   the matrix is [columns, depth]
+//   columns, k       the matrix is [columns, k]
 //   panes            matrices interleaved in each block, such as a gate and its up projection
-//   is_fp8           or else bfloat16
 //   held             tiles that may wait in registers for the input
 //   means            means over the input row, which scale the result afterwards
 //   inner_means      those that the input itself needs
 //   sweeps           over the row to find them; 0 where the threads hold it whole
 //   group            blocks that share one barrier and one pass of the output expression
-//   panel            depth staged in shared memory at once
+//   panel            how much of K is staged in shared memory at once
 //   packet, packets  how a thread holds input columns (see Span)
-template <class Shape>
-struct Product {
-  using Weights = Share<Shape::is_fp8>;
-  static constexpr int DEPTH = round_up(Shape::depth, Weights::DEPTH), PANEL = Shape::panel, GROUP = Shape::group;
+template <class Shape, class Format>
+struct Matvec {
+  using Weights = Slice<Format>;
+  static constexpr int PADDED_K = round_up(Shape::k, Weights::K), PANEL = Shape::panel, GROUP = Shape::group;
   static constexpr int PANES = Shape::panes, MEANS = Shape::means, BLOCK_COLUMNS = BLOCK_ROWS / PANES;
-  static constexpr int TEAM = WORKERS / ROWS, TILE_DEPTH = WARPS * Weights::DEPTH;
-  static constexpr int BLOCK_TILES = ceil_div(DEPTH, TILE_DEPTH), HELD = smaller(Shape::held, RING_SLOTS);
-  static constexpr bool ONE_PANEL = DEPTH <= PANEL;
-  using InputSpan = ProductSpan<Span<TEAM, Shape::packet, Shape::packets, Shape::depth % Shape::packet == 0>, Shape::inner_means, Shape::sweeps != 0>;
-  using Sums = BlockSums<Shape::is_fp8, PANEL + 8>;
-  using Result = ProductResult<PANES, MEANS>;
-  static_assert(ROWS <= 8 && TEAM % 32 == 0 && GROUP * BLOCK_COLUMNS * ROWS <= WORKERS);
-  static_assert((ONE_PANEL || (PANEL % TILE_DEPTH == 0 && !HELD)) && HELD <= GROUP * BLOCK_TILES);
+  static constexpr int TILE_K = WARPS * Weights::K;
+  static constexpr int BLOCK_TILES = ceil_div(PADDED_K, TILE_K), HELD = smaller(Shape::held, RING_SLOTS);
+  static constexpr bool ONE_PANEL = PADDED_K <= PANEL;
+  using InputSpan = MatvecSpan<Span<WORKERS, Shape::packet, Shape::packets, Shape::k % Shape::packet == 0>, Shape::inner_means, Shape::sweeps != 0>;
+  using Result = MatmulResult<PANES, MEANS>;
+  static_assert(ROWS == 1 && GROUP * BLOCK_COLUMNS <= WORKERS);
+  static_assert((ONE_PANEL || (PANEL % TILE_K == 0 && !HELD)) && HELD <= GROUP * BLOCK_TILES);
 
   struct Scratch {
-    bf16 staged[ROWS][PANEL + 8];  // the padding spreads rows over the banks
-    float partial[2][WARPS][ROWS][GROUP * BLOCK_ROWS];  // two, so that a group may start while the last is read
+    bf16 staged[PANEL];
+    float partial[2][WARPS][GROUP * BLOCK_ROWS];  // two, so that a group may start while the last is read
     float terms[MEANS ? MEANS : 1][WARPS], team_sums[WARPS];
   };
 
@@ -85,7 +77,7 @@ struct Product {
 
   INLINE InputSpan span_from(int first, int count) {
     inner.next = 0;
-    return {{int(thread / TEAM), first, count, scratch.team_sums, thread % TEAM}, inner};
+    return {{0, first, count, scratch.team_sums, thread}, inner};
   }
 
   template <class Input>
@@ -95,10 +87,10 @@ struct Product {
 #pragma unroll
       for (int m = 0; m < Shape::inner_means; m++) inner.sums[m] = 0.0f;
 #pragma unroll 1
-      for (int done = 0; done < Shape::depth; done += InputSpan::COLUMNS) input(span_from(done, Shape::depth - done));
+      for (int done = 0; done < Shape::k; done += InputSpan::COLUMNS) input(span_from(done, Shape::k - done));
 #pragma unroll
       for (int m = 0; m < Shape::inner_means; m++)
-        inner.settled[m] = span_from(0, 0).team_sum(inner.sums[m]) * (1.0f / Shape::depth);
+        inner.settled[m] = span_from(0, 0).team_sum(inner.sums[m]) * (1.0f / Shape::k);
     }
   }
 
@@ -107,7 +99,7 @@ struct Product {
   INLINE void stage(Input input, int start, int length) {
 #pragma unroll 1
     for (int done = 0; done < length; done += InputSpan::COLUMNS) {
-      const InputSpan span = span_from(start + done, min(length, Shape::depth - start) - done);
+      const InputSpan span = span_from(start + done, min(length, Shape::k - start) - done);
       const auto given = input(span);
 #pragma unroll
       for (int i = 0; i < InputSpan::N; i += Shape::packet) {
@@ -115,7 +107,7 @@ struct Product {
 #pragma unroll
         for (int j = 0; j < Shape::packet; j += 2)
           pairs.at[j / 2] = pack_bf16(span.masked(given.operand, i + j), span.masked(given.operand, i + j + 1));
-        if (int at = done + span.offset(i); at < length) *reinterpret_cast<decltype(pairs)*>(&scratch.staged[span.row][at]) = pairs;
+        if (int at = done + span.offset(i); at < length) *reinterpret_cast<decltype(pairs)*>(&scratch.staged[at]) = pairs;
       }
 #pragma unroll
       for (int m = 0; m < MEANS; m++) terms[m] += span.thread_sum(given.terms[m]);
@@ -126,8 +118,8 @@ struct Product {
   // An input that is in bfloat16 already, and of whole packets, is only copied.
   template <int STRIDE>
   INLINE void stage(Rows<bf16, STRIDE> input, int start, int length) {
-    const InputSpan span = span_from(start, min(length, Shape::depth - start));
-    const uint4* from = reinterpret_cast<const uint4*>(input[span.row] + start + span.offset(0));
+    const InputSpan span = span_from(start, min(length, Shape::k - start));
+    const uint4* from = reinterpret_cast<const uint4*>(input[0] + start + span.offset(0));
     uint4 packets[Shape::packets];  // to be loaded while they look unwritten
     static_assert(Shape::packet == 8 && InputSpan::COLUMNS >= PANEL);
 #pragma unroll
@@ -136,23 +128,23 @@ struct Product {
       bool is_whole = true;
 #pragma unroll
       for (int p = 0; p < Shape::packets; p++)
-        if (!is_written(packets[p])) packets[p] = load_activation(from + p * TEAM);
+        if (!is_written(packets[p])) packets[p] = load_activation(from + p * WORKERS);
 #pragma unroll
       for (int p = 0; p < Shape::packets; p++) is_whole &= is_written(packets[p]);
       return is_whole;
     });
 #pragma unroll
     for (int p = 0; p < Shape::packets; p++)
-      if (span.offset(8 * p) < length) *reinterpret_cast<uint4*>(&scratch.staged[span.row][span.offset(8 * p)]) = packets[p];
+      if (span.offset(8 * p) < length) *reinterpret_cast<uint4*>(&scratch.staged[span.offset(8 * p)]) = packets[p];
     sync_workers();
   }
 
-  INLINE bool has_work(int k, int length) const { return DEPTH % TILE_DEPTH == 0 || k + warp * Weights::DEPTH < length; }
-  INLINE void add(Sums& sums, const Weights& weights, int k) const { sums.add(weights, &scratch.staged[0][k + warp * Weights::DEPTH], lane); }
+  INLINE bool has_work(int k, int length) const { return PADDED_K % TILE_K == 0 || k + warp * Weights::K < length; }
+  INLINE void add(BlockSums& sums, const Weights& weights, int k) const { sums.add(weights, &scratch.staged[k + warp * Weights::K], lane); }
 
-  INLINE void finish(Sums& sums, int number, int block, bool accumulate) const {
-    sums.finish(lane, [&](int row, int column, float sum) INLINED {
-      float& partial = scratch.partial[number % 2][warp][row][block * BLOCK_ROWS + column];
+  INLINE void finish(BlockSums& sums, int number, int block, bool accumulate) const {
+    sums.finish(lane, [&](int column, float sum) INLINED {
+      float& partial = scratch.partial[number % 2][warp][block * BLOCK_ROWS + column];
       partial = accumulate ? partial + sum : sum;
     });
     sums = {};
@@ -161,7 +153,7 @@ struct Product {
   // Takes the first HELD tiles into registers while the input is on its way, if they have landed. Only their mmas are then
   // left between its arrival and the result. Any past the task's last tile hold anything, and their sums go unread.
   template <class Input>
-  INLINE int stage_and_multiply_held(Input input, Sums& sums, int blocks) {
+  INLINE int stage_and_multiply_held(Input input, BlockSums& sums, int blocks) {
     const u32 count = min(HELD, blocks * BLOCK_TILES);
     const bool holds = worker.have_landed(count, lane);
     Weights held[HELD];
@@ -172,17 +164,17 @@ struct Product {
       loaded |= held[i].loaded();
     }
     if (holds) worker.free_tiles(count, lane, loaded);
-    stage(input, 0, DEPTH);
+    stage(input, 0, PADDED_K);
     if (!holds) return 0;
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-      if (has_work(i % BLOCK_TILES * TILE_DEPTH, DEPTH)) add(sums, held[i], i % BLOCK_TILES * TILE_DEPTH);
+      if (has_work(i % BLOCK_TILES * TILE_K, PADDED_K)) add(sums, held[i], i % BLOCK_TILES * TILE_K);
       if ((i + 1) % BLOCK_TILES == 0) finish(sums, 0, i / BLOCK_TILES, false);
     }
     return HELD;
   }
 
-  // The warps split each tile's depth.
+  // The warps split each tile's K.
   template <class Input>
   INLINE void multiply_group(Input input, int blocks, int number) {
     const bool stages = !ONE_PANEL || number == 0;
@@ -191,10 +183,10 @@ struct Product {
 #pragma unroll
     for (int m = 0; m < MEANS; m++) terms[m] = 0.0f;
 #pragma unroll 1
-    for (int start = 0; start < DEPTH; start += PANEL) {
-      const int length = min(PANEL, DEPTH - start);
+    for (int start = 0; start < PADDED_K; start += PANEL) {
+      const int length = min(PANEL, PADDED_K - start);
       if (!ONE_PANEL && (start || number)) sync_workers();  // the last panel has been used
-      Sums sums;
+      BlockSums sums;
       u32 done = 0;  // tiles
       if (stages) {
         if constexpr (HELD != 0) done = stage_and_multiply_held(input, sums, blocks);
@@ -203,9 +195,9 @@ struct Product {
         for (int m = 0; m < MEANS; m++) scratch.terms[m][warp] = warp_sum(terms[m]);
       }
 #pragma unroll 1
-      for (int block = done / BLOCK_TILES, k = done % BLOCK_TILES * TILE_DEPTH; block < blocks; block++, k = 0) {
+      for (int block = done / BLOCK_TILES, k = done % BLOCK_TILES * TILE_K; block < blocks; block++, k = 0) {
 #pragma unroll 1
-        for (; k < length; k += TILE_DEPTH) {
+        for (; k < length; k += TILE_K) {
           Weights weights;
           weights.load(worker.take_tile(), warp, lane);
           if (has_work(k, length)) add(sums, weights, k);
@@ -218,61 +210,41 @@ struct Product {
   }
 
   // Adds up the warps' shares, always in the same order.
-  INLINE Result gather(int number, int row, int column) const {
+  INLINE Result gather(int number, int column) const {
     Result result;
     const int at = column / BLOCK_COLUMNS * BLOCK_ROWS + column % BLOCK_COLUMNS;
 #pragma unroll
     for (int pane = 0; pane < PANES; pane++)
-      result.dot[pane].at[0] = sum_in_pairs<WARPS>([&](int i) INLINED { return scratch.partial[number % 2][i][row][at + pane * BLOCK_COLUMNS]; });
+      result.dot[pane].at[0] = sum_in_pairs<WARPS>([&](int i) INLINED { return scratch.partial[number % 2][i][at + pane * BLOCK_COLUMNS]; });
 #pragma unroll
     for (int m = 0; m < MEANS; m++)
-      result.mean[m] = sum_in_pairs<TEAM / 32>([&](int i) INLINED { return scratch.terms[m][row * (TEAM / 32) + i]; }) * (1.0f / Shape::depth);
+      result.mean[m] = sum_in_pairs<WARPS>([&](int i) INLINED { return scratch.terms[m][i]; }) * (1.0f / Shape::k);
     return result;
   }
 
-  // Multiplies the task's blocks of one matrix, and writes the rows that `is_wanted` picks. `number` counts groups.
-  //
-  // `output(span, multiply)` first loads what it needs besides the product, then calls multiply(), so
+  // `output(span, multiply)` first loads what it needs besides the matmul, then calls multiply(), so
   // that those loads are under way while the tensor cores work.
-  template <class Input, class Output, class Wanted>
-  INLINE void run(Input input, Output output, int& number, Wanted is_wanted) {
+  template <class Input, class Output>
+  INLINE void run(Input input, Output output) {
     const int first = worker.task().first, last = worker.task().last;
     const int row = thread / (GROUP * BLOCK_COLUMNS), column = thread % (GROUP * BLOCK_COLUMNS);
-    const int end = row < ROWS && is_wanted(row) ? min(last * BLOCK_COLUMNS, Shape::columns) : 0;
+    const int end = row == 0 ? min(last * BLOCK_COLUMNS, Shape::columns) : 0;
 #pragma unroll 1
-    for (int block = first; block < last; block += GROUP, number++) {
+    for (int block = first, number = 0; block < last; block += GROUP, number++) {
       const int own = block * BLOCK_COLUMNS + column;
       const bool active = own < end;
-      output(Span<1, 1, 1>{ROWS > 1 ? row : 0, own, active, nullptr, 0}, [&]() INLINED {
+      output(Span<1, 1, 1>{0, own, active, nullptr, 0}, [&]() INLINED {
         multiply_group(input, min(GROUP, last - block), number);
-        return active ? gather(number, ROWS > 1 ? row : 0, column) : Result{};
+        return active ? gather(number, column) : Result{};
       });
     }
   }
 };
 
-template <class Shape, class Input, class Output>
-INLINE void product(Worker& worker, Input input, Output output) {
-  using P = Product<Shape>;
-  int number = 0;
-  P{worker, worker.scratch<typename P::Scratch>()}.run(input, output, number, [](int) INLINED { return true; });
+// For an expert, the loader sends the chosen one's matrix, and the workers need not know which.
+template <class Shape, class Format, class Input, class Output>
+INLINE void matvec(Worker& worker, Input input, Output output) {
+  using M = Matvec<Shape, Format>;
+  M{worker, worker.scratch<typename M::Scratch>()}.run(input, output);
   worker.publish();
-}
-
-// Each row takes the matrix of the expert in one column of `route`. The loader sends each that some row has, in
-// the order of the rows, so with a single row the workers need not know which.
-template <class Shape, class Input, class Output, int STRIDE>
-INLINE void expert_product(Worker& worker, Input input, Output output, Rows<float, STRIDE> route, u32 slot) {
-  if constexpr (ROWS == 1) {
-    product<Shape>(worker, input, output);
-  } else {
-    using P = Product<Shape>;
-    P self{worker, worker.scratch<typename P::Scratch>()};
-    const Choices choices{route[0] + slot, STRIDE};
-    worker.wait();
-#pragma unroll 1
-    for (int leads = uniform(choices.leads(live_rows())), number = 0; leads; leads &= leads - 1)
-      self.run(input, output, number, [&](int row) INLINED { return choices[row] == choices[__ffs(leads) - 1]; });
-    worker.publish();
-  }
 }

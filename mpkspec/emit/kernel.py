@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mpkspec.emit.nvrtc import Cubin, compile_cubins
-from mpkspec.emit.source import KernelSource, emit_source, least_ring_slots
+from mpkspec.emit.resources import LEAST_RING_SLOTS
+from mpkspec.emit.source import KernelSource, emit_source
 from mpkspec.errors import InputError
 from mpkspec.ir.gpu import Gpu
-from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.ir.program import Program
 
 
@@ -19,14 +19,15 @@ class Kernel:
 
 
 def _source_that_fits(program: Program, gpu: Gpu) -> KernelSource:
-    source, kind = emit_source(program, gpu), program.kind
-    if source.ring_slots < (least := least_ring_slots(kind, gpu)):
-        op = max(program.plan.ops, key=lambda op: op.core.scratch_bytes(kind.rows))
-        scratch_bytes = op.core.scratch_bytes(kind.rows)
+    source, bucket = emit_source(program, gpu), program.bucket
+    if source.resources.ring_slots < LEAST_RING_SLOTS:
+        op = max(program.plan.ops, key=lambda op: op.core.scratch_bytes(bucket.rows))
+        scratch_bytes = op.core.scratch_bytes(bucket.rows)
         raise InputError(
-            f"the {kind.name} step does not fit in the {gpu.shared_bytes // 1024} KiB of shared "
+            f"the {bucket.name} step does not fit in the {gpu.shared_bytes // 1024} KiB of shared "
             f"memory that {gpu.name} gives a block: `{op.name}` ({op.main.origin.span}) needs "
-            f"{scratch_bytes // 1024} KiB, and the ring at least {least * TILE_BYTES // 1024} KiB"
+            f"{scratch_bytes // 1024} KiB, and the rings at least "
+            f"{source.resources.least_ring_bytes // 1024} KiB"
         )
     return source
 

@@ -48,7 +48,9 @@ def cache_folder() -> Path:
 
 @cache
 def headers() -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(shipped("cuda").glob("*.cuh"))}
+    """By the names under which they are included."""
+    paths = sorted((folder := shipped("cuda")).glob("*/*.cuh"))
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
 
 
 @cache

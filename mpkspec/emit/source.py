@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import PurePath
@@ -10,27 +9,41 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpkspec.emit import resources
+from mpkspec.emit.prelude import layout_constants, prelude
 from mpkspec.ir import layout, records
+from mpkspec.ir.cores.base import DeviceBody
+from mpkspec.ir.cores.paged_attention import PagedAttention
 from mpkspec.ir.expr_cuda import Line, Operand, TaskPrinter, identifier
 from mpkspec.ir.gpu import Gpu
 from mpkspec.ir.listing import Listing
-from mpkspec.ir.program import FusedOp, Program, StepKind
+from mpkspec.ir.program import FusedOp, Plan, Program
+from mpkspec.ir.values import Value
 
-_EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
-_CONTROL_BYTES = 384  # of barriers and flags, beside the records
 
-_LAYOUT_CONSTANTS = (
-    *("MAX_ROWS", "WARPS", "WARP_DEPTH", "BLOCK_ROWS", "TILE_BYTES"),
-    *("ALIGN_BYTES", "SLAB_TOKENS", "PAGE_TOKENS", "OPERAND_ROWS", "QUERY_ROWS"),
-)
-_RECORD_CONSTANTS = (
-    *("STEP_EVENT", "EVENT_WORDS", "FETCH_MATRIX", "FETCH_HISTORY", "FETCH_EXPERT"),
-    *("FAULT_EVENT", "FAULT_STEP", "FAULT_RING", "FAULT_DATA", "TOKEN_NAN"),
-    *("CLAIMS_ATTENTION", "CLAIMS_EXPERTS", "SHARED_EVENT"),
-)
+class TaskKind(NamedTuple):
+    namespace: str
+    driver: str  # see DeviceBody
 
-# Gives the lines that end a source, from the namespace of each op's kind of task and the threads.
-EntryPoints = Callable[[list[str], int], list[str]]
+
+@dataclass(frozen=True)
+class Frame:
+    """What surrounds the kinds of task: by default, the persistent kernel."""
+
+    before_headers: tuple[str, ...] = ()
+    header: str = "kernel/megakernel.cuh"
+
+    def entry_points(self, name: str, kind_of_op: list[TaskKind], threads: int) -> list[str]:
+        return [
+            "",
+            "INLINE void run_task(Worker& worker) {",
+            *_switch(list(dict.fromkeys(kind_of_op))),
+            "}",
+            "",
+            f'extern "C" __global__ void __launch_bounds__({threads}, 1)',
+            f"{name}(const __grid_constant__ Launches launches) {{ megakernel(launches); }}",
+            "",
+        ]
 
 
 @dataclass(frozen=True)
@@ -40,13 +53,11 @@ class KernelSource:
     kind_of_op: tuple[int, ...]
     operands_of_op: tuple[tuple[Operand, ...], ...]
     task: records.Record
-    ring_slots: int
-    shared_bytes: int  # dynamic: the ring and the scratch
-    threads: int
+    resources: resources.Resources
 
 
 class _TaskKinds(NamedTuple):
-    bodies: list[tuple[FusedOp, list[Line]]]  # each with the first op that has it
+    bodies: list[tuple[FusedOp, DeviceBody]]  # each with the first op that has it
     kind_of_op: tuple[int, ...]
     operands_of_op: tuple[tuple[Operand, ...], ...]
 
@@ -63,147 +74,113 @@ def _with_citation(line: Line) -> str:
     return f"{line.text}  // {_cited_name(line.origin.span.source.name)}:{line.origin.span.line}"
 
 
-def _task_kind(op: FusedOp, printer: TaskPrinter) -> list[Line]:
-    body = op.core.cuda(printer)
+def _task_kind(op: FusedOp, body: DeviceBody) -> list[Line]:
+    takes = "Worker& worker, Use use" if body.driver else "Worker& worker"
     shape = ", ".join(f"{name} = {number}" for name, number in body.shape.items())
     members = ", ".join(f"{identifier(value.name)} ({value.op})" for value in op.members)
     *lines, call = body.lines
     return [
         Line(f"// Computes {members}."),
         *[Line(f"struct Shape {{ static constexpr int {shape}; }};")] * bool(shape),
-        Line("INLINE void run(Worker& worker) {"),
+        *[Line("template <class Use>")] * bool(body.driver),
+        Line(f"INLINE void run({takes}) {{"),
         *(Line(f"  {line.text}", line.origin) for line in lines),
         Line(f"  {call.text}", op.main.origin),
         Line("}"),
     ]
 
 
-def _layout_constants() -> list[str]:
-    return [f"constexpr int {name} = {getattr(layout, name)};" for name in _LAYOUT_CONSTANTS]
-
-
 def support_source() -> str:
     """The kernels that pack weights and measure the card."""
-    return "\n".join([*_layout_constants(), '#include "support.cuh"', ""])
+    includes = (f'#include "{name}"' for name in ("formats/pack.cuh", "tools/measure.cuh"))
+    return "\n".join([*layout_constants(), *includes, ""])
 
 
-def _sequence_record(kind: StepKind) -> records.Record:
-    return records.sequence_record(kind.rows if kind.rows_are == "batch" else 1)
+def _switch(kinds: list[TaskKind]) -> list[str]:
+    """The kinds that share a driver share one copy of its code, which calls back for the rest."""
+    lines = ["  switch (worker.task().kind) {"]
+    for driver in dict.fromkeys(kind.driver for kind in kinds):
+        own = {n: kind.namespace for n, kind in enumerate(kinds) if kind.driver == driver}
+        if not driver:
+            lines += [f"    case {n}: return {name}::run(worker);" for n, name in own.items()]
+            continue
+        lines += [
+            f"    {' '.join(f'case {n}:' for n in own)}",
+            f"      return {driver}(worker, [&](auto use) INLINED {{",
+            "        switch (worker.task().kind) {",
+            *(f"          case {n}: return {name}::run(worker, use);" for n, name in own.items()),
+            "          default: __builtin_unreachable();",
+            "        }",
+            "      });",
+        ]
+    return [*lines, "    default: __builtin_unreachable();", "  }"]
 
 
-def _worker_registers(kind: StepKind, gpu: Gpu) -> int:
-    """Many rows need more than an even share, and so do tiles that wait in registers."""
-    has_many_rows = kind.rows_are != "next" and kind.rows > layout.MAX_ROWS
-    wants_more = has_many_rows or (kind.rows == 1 and kind.tuning.register_tiles)
-    if not (wants_more and gpu.features.setmaxnreg):
-        return _EVEN_REGISTERS
-    return 224 if kind.rows_are == "wide" else 208
+def first_arrivals(plan: Plan) -> tuple[dict[Value, int], int]:
+    """Where each attention's counters of split contexts begin, and how many there are."""
+    firsts, total = {}, 0
+    for core in (op.core for op in plan.ops if isinstance(op.core, PagedAttention)):
+        firsts[core.parts] = total
+        total += core.decode_parts * core.attention.heads // core.attention.bundle
+    return firsts, total
 
 
-def _prelude(program: Program, task: records.Record, sizes: dict[str, int]) -> list[str]:
-    sequence = _sequence_record(program.kind)
-    shared = (task, records.FETCH, sequence, records.TASK_TIMES, records.STEP_TIMES)
-    return [
-        f"// The {program.kind.name} step of a model, as mpkspec emitted it.",
-        *['#define HANDOFF_SCOPE "sys"'] * (program.plan.ranks > 1),
-        '#include "ptx.cuh"',
-        "",
-        *_layout_constants(),
-        *(f"constexpr u32 {name} = {getattr(records, name)}u;" for name in _RECORD_CONSTANTS),
-        *(f"[[maybe_unused]] constexpr int {name} = {number};" for name, number in sizes.items()),
-        f"constexpr int CHOICES = {program.plan.choices};",
-        f"constexpr int RANKS = {program.plan.ranks};",
-        f"constexpr u64 PAGE_BYTES = {program.plan.page_bytes};",
-        *(line for r in (*shared, records.EXIT, records.LAUNCH) for line in ("", *r.cuda())),
-        "",
-        '#include "per_op.cuh"' if sizes["PER_OP"] else '#include "megakernel.cuh"',
-    ]
-
-
-def _entry_point(name: str, kinds: list[str], threads: int) -> list[str]:
-    return [
-        "",
-        "INLINE void run_task(Worker& worker) {",
-        "  switch (worker.task().kind) {",
-        *(f"    case {number}: return {kind}::run(worker);" for number, kind in enumerate(kinds)),
-        "    default: __builtin_unreachable();",
-        "  }",
-        "}",
-        "",
-        f'extern "C" __global__ void __launch_bounds__({threads}, 1)',
-        f"{name}(const __grid_constant__ Launches launches) {{ megakernel(launches); }}",
-        "",
-    ]
-
-
-def _task_kinds(program: Program, rows: int, registers: int) -> _TaskKinds:
+def _task_kinds(program: Program, gpu: Gpu) -> _TaskKinds:
     """Ops whose code comes out the same, as in each layer, share one kind of task."""
-    plan, kind, tasks = program.plan, program.kind, program.tasks
+    plan, bucket, tasks = program.plan, program.bucket, program.tasks
     most_units = np.zeros(len(plan.ops), np.int64)
     np.maximum.at(most_units, tasks.op, tasks.last - tasks.first)
     numbers: dict[tuple[str, ...], int] = {}
-    bodies: list[tuple[FusedOp, list[Line]]] = []
-    kind_of_op, operands = [], []
+    bodies: list[tuple[FusedOp, DeviceBody]] = []
+    kind_of_op, operands, arrivals = [], [], first_arrivals(plan)[0]
     for op, units in zip(plan.ops, most_units.tolist(), strict=True):
         printer = TaskPrinter(
-            rows=rows,
+            rows=bucket.rows,
             buffers=plan.buffers,
             choice_starts=plan.choice_starts,
-            has_operands=kind.rows_are != "next",
-            polls=kind.polls,
-            register_tiles=kind.tuning.register_tiles,
-            registers=registers,
+            state_places=plan.state_places,
+            first_arrivals=arrivals,
+            kv_tile_bytes=resources.input_slot_bytes(bucket, gpu),
+            polls=bucket.polls,
+            register_tiles=bucket.tuning.register_tiles,
+            registers=resources.worker_registers(bucket, gpu),
             most_units=units,
         )
-        body = _task_kind(op, printer)
-        kind_of_op.append(numbers.setdefault(tuple(map(_with_citation, body)), len(bodies)))
-        operands.append((*printer.operands, *printer.more_operands))
+        body = op.core.cuda(printer)
+        code = (body.driver, *map(_with_citation, _task_kind(op, body)))
+        kind_of_op.append(numbers.setdefault(code, len(bodies)))
+        operands.append(tuple(printer.operands))
         if kind_of_op[-1] == len(bodies):
             bodies.append((op, body))
     return _TaskKinds(bodies, tuple(kind_of_op), tuple(operands))
 
 
-def least_ring_slots(kind: StepKind, gpu: Gpu) -> int:
-    """With one slot, no tile could land while another is in use. wgmma takes three at once."""
-    return 3 if kind.rows_are == "wide" and gpu.features.wgmma else 2
-
-
-def emit_source(program: Program, gpu: Gpu, per_op: EntryPoints | None = None) -> KernelSource:
-    kind, registers = program.kind, _worker_registers(program.kind, gpu)
-    rows, rows_are = kind.rows, kind.rows_are
-    rows = min(rows, layout.MAX_ROWS) if rows_are == "next" else rows  # NumPy's prefill has more
-    kinds, kind_of_op, operands = _task_kinds(program, rows, registers)
-
+def emit_source(program: Program, gpu: Gpu, frame: Frame | None = None) -> KernelSource:
+    bucket, frame = program.bucket, frame or Frame()
+    kinds, kind_of_op, operands = _task_kinds(program, gpu)
     signals = int(np.bincount(program.counted.signal_task).max())
     task = records.task_record(layout.round_up(signals, 8), max(map(len, operands)))
-    scratch = layout.round_up(max(op.core.scratch_bytes(rows) for op, _ in kinds), 16)
-    records_bytes = 3 * task.dtype.itemsize + _sequence_record(kind).dtype.itemsize
-    control = layout.round_up(_CONTROL_BYTES + records_bytes, layout.ALIGN_BYTES)
-    streams = (op.core.stream(rows) for op, _ in kinds)
+    streams = (op.core.stream for op, _ in kinds)
     slot_bytes = max([layout.TILE_BYTES, *(stream.tile_bytes for stream in streams if stream)])
-    slots = min(kind.tuning.ring_tiles, (gpu.shared_bytes - control - scratch) // slot_bytes)
-    sizes = {"ROWS": rows, "RING_SLOTS": slots, "SCRATCH_BYTES": scratch, "CONTROL_BYTES": control}
-    sizes |= {"BATCHED": int(rows_are == "batch"), "WIDE": int(rows_are == "wide")}
-    sizes |= {"SLOT_BYTES": slot_bytes, "POLLS": int(kind.polls), "PER_OP": int(per_op is not None)}
-    sizes |= gpu.constants | {"EVEN_REGISTERS": _EVEN_REGISTERS, "WORKER_REGISTERS": registers}
+    scratch_bytes = max(op.core.scratch_bytes(bucket.rows) for op, _ in kinds)
+    shares = resources.divide_sm(bucket, gpu, task.dtype.itemsize, slot_bytes, scratch_bytes)
 
-    lines = [Line(text) for text in _prelude(program, task, sizes)]
-    names, ranges, taken = [], [], Counter[str]()
+    loaders = "kernel/one_row_loader.cuh" if bucket.rows == 1 else "kernel/job_loaders.cuh"
+    headers = (loaders, frame.header, *sorted({h for _, body in kinds for h in body.headers}))
+    opening = [*prelude(program, gpu, task, shares), *frame.before_headers]
+    lines = [Line(text) for text in (*opening, *(f'#include "{name}"' for name in headers))]
+    named, ranges, taken = [], [], Counter[str]()
     for op, body in kinds:
-        stem = identifier(op.name)
-        names.append(f"task_{stem}_{taken[stem]}")
+        stem, own = identifier(op.name), _task_kind(op, body)
+        named.append(TaskKind(f"task_{stem}_{taken[stem]}", body.driver))
         taken[stem] += 1
-        lines += [Line(""), Line(f"namespace {names[-1]} {{"), *body, Line("}")]
-        ranges.append((len(lines) - len(body) - 1, len(lines)))
-    name = f"mpk_{kind.name}"
-    loader_threads = 128 if registers > _EVEN_REGISTERS else 32  # it takes four warps to trade
-    threads = layout.WORKERS + loader_threads
-    of_op = [names[number] for number in kind_of_op]
-    lines += map(Line, per_op(of_op, threads) if per_op else _entry_point(name, names, threads))
+        lines += [Line(""), Line(f"namespace {named[-1].namespace} {{"), *own, Line("}")]
+        ranges.append((len(lines) - len(own) - 1, len(lines)))
+    name = f"mpk_{bucket.name}"
+    lines += map(Line, frame.entry_points(name, [named[n] for n in kind_of_op], shares.threads))
     listing = Listing(
         "\n".join(map(_with_citation, lines)),
         tuple(ranges[number] for number in kind_of_op),
         {number: line.origin for number, line in enumerate(lines, 1) if line.origin},
     )
-    shared_bytes = slots * slot_bytes + scratch
-    return KernelSource(name, listing, kind_of_op, operands, task, slots, shared_bytes, threads)
+    return KernelSource(name, listing, kind_of_op, operands, task, shares)

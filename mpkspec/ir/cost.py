@@ -8,7 +8,8 @@ from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS, ceil_div
-from mpkspec.ir.values import Cache, Tensor
+from mpkspec.ir.state import State
+from mpkspec.ir.values import Tensor
 from mpkspec.schema.document import FP8_BLOCK
 
 
@@ -48,30 +49,37 @@ def distinct_experts(experts: int, chosen: int, rows: int) -> float:
     return sum(chosen * (1 - chosen / experts) ** earlier for earlier in range(rows))
 
 
-def _caches(graph: Graph) -> list[Cache]:
+def _caches(graph: Graph) -> list[State]:
     return [n.cache for n in expr.walk(*graph.definitions.values()) if isinstance(n, expr.Attend)]
 
 
 def floor_bytes(graph: Graph, context: float, rows: int = 1) -> float:
     """What a step must read, unpadded, in bfloat16 or FP8, with `context` tokens cached a row."""
-    cached = sum(2 * cache.size * cache.visible(context) for cache in _caches(graph))
-    return _weight_bytes(graph, rows) + BF16_BYTES * rows * cached
+    cached = sum(cache.token_bytes * cache.visible(context) for cache in _caches(graph))
+    return _weight_bytes(graph, rows) + rows * cached
 
 
 def cached_token_bytes(graph: Graph) -> dict[int | None, int]:
     """What one cached token adds to the floor, by the window that it must lie in to count."""
     by_window: Counter[int | None] = Counter()
     for cache in _caches(graph):
-        by_window[cache.window] += 2 * cache.size * BF16_BYTES
+        by_window[cache.window] += cache.token_bytes
     return dict(by_window)
+
+
+def row_flops(graph: Graph) -> tuple[int, int]:
+    """Of a row's matmuls, without the last, and of its attention for each token that it sees."""
+    nodes = expr.walk(*graph.definitions.values())
+    matmuls = [2 * node.tensor.elements for node in nodes if isinstance(node, expr.Dot)]
+    return sum(matmuls[:-1]), sum(4 * node.size for node in nodes if isinstance(node, expr.Attend))
 
 
 def streamed_bytes(core: Core, context: int) -> int:
     """What the loader sends for one unit of a core."""
-    stream = core.stream(1)
+    stream = core.stream
     if stream is None:
         return 0
     whole = int(stream.unit_bytes * stream.count * stream.copies)
-    if isinstance(stream.source, Cache):
+    if isinstance(stream.source, State):
         whole = int(whole * stream.source.visible(context)) // PAGE_TOKENS
     return whole // stream.splits

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mpkspec.ir.values import Cache, Selection, Tensor, Value
+from mpkspec.ir.records import PAIR_COLUMNS
+from mpkspec.ir.state import KvCache
+from mpkspec.ir.values import Selection, Tensor, Value
 from mpkspec.schema.evaluate import Symbolic
 
 _NODES: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()
@@ -88,6 +90,43 @@ class Column(Expr):
 
     value: Value
     index: int
+
+
+@dataclass(frozen=True, eq=False)
+class OutputRow(Expr):
+    """Which of the step's rows an output is."""
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Expr):
+    """The row of a value that `row` names, for a reader whose own rows are outputs or pairs."""
+
+    value: Value
+    row: Expr
+
+    def columns(self) -> int:
+        return self.value.size
+
+
+@dataclass(frozen=True, eq=False)
+class Combine(Expr):
+    """The sum of a value over the pairs of each row."""
+
+    value: Value
+    places: Column  # of the table of pairs
+
+    def columns(self) -> int:
+        return self.value.size
+
+
+@dataclass(frozen=True, eq=False)
+class SortPairs(Expr):
+    """The table of a route's (row, choice) pairs, sorted by expert. See ir/records.py."""
+
+    first_choice: Column  # of the route
+
+    def columns(self) -> int:
+        return PAIR_COLUMNS
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +214,7 @@ class Swap(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Dot(Expr):
-    """A matrix [columns, depth] times the row."""
+    """A matrix [columns, K] times the row."""
 
     tensor: Tensor
     arg: Expr
@@ -200,7 +239,7 @@ class Attend(Expr):
     query: Expr
     key: Expr
     value: Expr
-    cache: Cache
+    cache: KvCache
     scale: float
     score: Expr  # what the softmax takes, from a Score
     sinks: Tensor | None  # for each query head, one more score, whose value is zero
@@ -230,9 +269,10 @@ class Result(Expr):
     name: str
 
 
-Activation = Read | Pick | Column | Total | Joined  # loads what an earlier task wrote
-_Gather = Pick | Column | Joined
-_Load = Read | Pick | Vector | Lookup | Total | Joined
+# These load what an earlier task wrote.
+Activation = Read | Pick | Column | Total | Joined | Gather | Combine
+_Gather = Pick | Column | Joined | Gather | Combine
+_Load = Read | Pick | Vector | Lookup | Total | Joined | Gather | Combine
 _Heavy = Dot | Attend
 
 
@@ -306,12 +346,17 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
     return new.get(root, root)
 
 
+def with_source(node: Activation, value: Value) -> Expr:
+    """The same load, from another value."""
+    return type(node)(value, *node.fields[1:])
+
+
 def reads(*roots: Expr) -> list[Value]:
     return [node.value for node in walk(*roots) if isinstance(node, Read)]
 
 
 def gathers(*roots: Expr) -> list[Value]:
-    """The values that are read out of column order, and so must be whole in memory."""
+    """The values that are read out of order, and so must be whole in memory."""
     return list({n.value: 0 for n in walk(*roots) if isinstance(n, _Gather)})
 
 

@@ -1,4 +1,4 @@
-"""Prints expressions as CUDA, over the Span of cuda/span.cuh."""
+"""Prints expressions as CUDA, over the Span of cuda/kernel/columns.cuh."""
 
 import re
 from collections import Counter
@@ -11,7 +11,8 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.layout import Buffer, Pack
-from mpkspec.ir.values import Cache, Origin, Shard, Tensor, Value
+from mpkspec.ir.state import KvCache, State, StatePlace
+from mpkspec.ir.values import Origin, Shard, Tensor, Value
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Number:
     purpose: str
 
 
-Operand = Value | Pack | Cache | Number
+Operand = Value | Pack | State | Number
 
 _LONGEST_INLINE = 60  # characters; a longer part of an expression gets a line of its own
 
@@ -56,7 +57,7 @@ def _phases(nodes: list[expr.Expr]) -> dict[expr.Expr, _Phase]:
     phases: dict[expr.Expr, _Phase] = {}
     for node in nodes:
         earliest = own.get(type(node), _Phase.AT_ONCE)
-        phases[node] = max([earliest, *map(phases.__getitem__, node.args)])
+        phases[node] = max([earliest, *(phases.get(arg, earliest) for arg in node.args)])
     return phases
 
 
@@ -103,13 +104,14 @@ class TaskPrinter:
     rows: int
     buffers: Mapping[Value, Buffer]
     choice_starts: Mapping[Value, int]
-    has_operands: bool  # bfloat16 values lie as tensor cores take them
+    state_places: Mapping[State, StatePlace]
+    first_arrivals: Mapping[Value, int]  # of each attention, among the counters of split contexts
+    kv_tile_bytes: int
     polls: bool  # activations are loaded until they have been written
     register_tiles: int  # the most that may wait in registers
     registers: int  # that a thread has
     most_units: int  # of any of the op's tasks
     operands: dict[Operand, int] = field(default_factory=dict)
-    more_operands: list[Operand] = field(default_factory=list)  # that follow, and may repeat
 
     def slot(self, operand: Operand) -> int:
         return self.operands.setdefault(operand, len(self.operands))
@@ -118,8 +120,8 @@ class TaskPrinter:
         buffer = self.buffers[value]
         if value.ranks > 1:
             return f"worker.exchanged<{buffer.stride}>({self.slot(value)})"
-        if self.has_operands and buffer.dtype == "bf16":
-            return f"worker.operands<{value.size}>({self.slot(value)})"
+        if self.rows > 1 and buffer.dtype == "bf16":
+            return f"worker.operands<{value.size}, {buffer.rows}>({self.slot(value)})"
         return f"worker.activation<{buffer.dtype}, {buffer.stride}>({self.slot(value)})"
 
     def activations(self, *values: Value) -> str:
@@ -127,6 +129,15 @@ class TaskPrinter:
 
     def number(self, number: int, purpose: str) -> str:
         return f"worker.operand({self.slot(Number(number, purpose))})"
+
+    def cache(self, cache: KvCache) -> str:
+        group = self.number(self.state_places[cache].page_group, "page group")
+        return f"CachePlace{{worker.operand_bytes({self.slot(cache)}), {group}}}"
+
+    def live_rows(self, value: Value) -> str:
+        if value.rows.table:
+            return f"int({self.activation(value.rows.table)}[0][PAIR_COUNT])"
+        return "live_outputs()" if value.rows.kind == "outputs" else "live_rows()"
 
     def vector(self, tensor: Tensor) -> str:
         return f"worker.weight<float>({self.slot(Pack((tensor,)))})"
@@ -149,16 +160,17 @@ class TaskPrinter:
         `core` is the statement that gives the Result nodes their `result`, and `origin` is the
         step that the last line completes.
         """
-        nodes = expr.walk(*roots)
+        nodes = expr.walk(*roots, stop=lambda node: isinstance(node, expr.Combine))
         phases = _phases(nodes)
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
-        early = {arg for node in nodes for arg in node.args if phases[arg] < phases[node]}
+        used = ((arg, node) for node in nodes for arg in node.args if arg in phases)
+        early = {arg for arg, node in used if phases[arg] < phases[node]}
         lines: dict[_Phase, list[Line]] = {phase: [] for phase in _Phase}
         texts: dict[expr.Expr, str] = {}
         taken: Counter[str] = Counter()
         polled: dict[str, str] = {}
         for node in nodes:
-            text = texts[node] = self._text(node, [texts[arg] for arg in node.args])
+            text = texts[node] = self._text(node, [texts.get(arg, "") for arg in node.args])
             if isinstance(node, expr.Constant | expr.Position | expr.Score | expr.Result):
                 continue
             is_arithmetic = isinstance(node, expr.Unary | expr.Binary)
@@ -182,7 +194,14 @@ class TaskPrinter:
             case expr.Constant(number):
                 return float_literal(number) if number >= 0 else f"({float_literal(number)})"
             case expr.Position():
-                return "span.position()"
+                return "float(worker.row(span.row).position)"
+            case expr.OutputRow():
+                return "worker.tables().output[span.row].row"
+            case expr.Gather(value):
+                return f"span.gather({self.activation(value)}, {args[0]})"
+            case expr.Combine(value, places):
+                buffers = self.activations(value, places.value)
+                return f"span.template combine<{value.rows.top}>({buffers})"
             case expr.Read(value):
                 return f"span.read({self.activation(value)})"
             case expr.Pick(value, start, run, period):
@@ -203,12 +222,12 @@ class TaskPrinter:
                 return f"span.{load}({self.vector(tensor)}{skip})"
             case expr.Lookup(tensor, by_position):
                 pack = Pack((tensor,))
-                row = f"span.position_below({tensor.shape[0]})" if by_position else "span.token()"
+                row = f"worker.row(span.row).{'position' if by_position else 'token'}"
                 table = f"worker.weight<bf16>({self.slot(pack)})"
                 if isinstance(tensor, Shard):
                     row = f"{row} - worker.launch.rank * {tensor.shape[0]}, {tensor.shape[0]}"
-                    return f"span.lookup_if_held({table}, {pack.padded_depth}, {row})"
-                return f"span.lookup({table}, {pack.padded_depth}, {row})"
+                    return f"span.lookup_if_held({table}, {pack.padded_k}, {row})"
+                return f"span.lookup({table}, {pack.padded_k}, {row})"
             case expr.Unary("negative"):
                 return f"(-{args[0]})"
             case expr.Unary(function) | expr.Binary(function) if function.isidentifier():

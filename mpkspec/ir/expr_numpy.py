@@ -8,20 +8,22 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
-from mpkspec.ir.sampling import Sampling
-from mpkspec.ir.values import Array, Cache, Shard, Tensor, Value
+from mpkspec.ir.state import KvCache
+from mpkspec.ir.values import Array, RowSet, Shard, Tensor, Value
 
 
 class Memory(Protocol):
     """What one task can see. Columns outside the regions that it declared are refused."""
 
-    tokens: Array  # [rows]
-    positions: Array  # [rows]
-    sampling: Sampling
+    tables: Array  # a Step record
+    rows: Array  # the numbers of those that it covers
     rank: int
 
-    def part(self, rows: slice) -> "Memory":
-        """The same, for some of the rows."""
+    def live(self, rows: RowSet) -> "Memory":
+        """The same, for all the rows of that set which this step has."""
+
+    def part(self, rows: Array) -> "Memory":
+        """The same, for the rows with these numbers."""
 
     def weight(self, tensor: Tensor) -> Array:
         """A Stack has one more axis in front."""
@@ -34,17 +36,22 @@ class Memory(Protocol):
 
     def write(self, value: Value, first: int, data: Array) -> None: ...
 
-    def history(self, cache: Cache, first: int, last: int) -> Array:
-        """[2, heads, tokens, head_dim] of the first row's sequence, as far as it is written."""
+    def history(self, cache: KvCache, first: int, last: int, slot: int, tokens: range) -> Array:
+        """[2, heads, tokens, head_dim] of one sequence, through its page table."""
 
-    def append(self, cache: Cache, first: int, data: Array) -> None:
-        """Takes [2, heads, rows, head_dim]."""
+    def append(self, cache: KvCache, first: int, data: Array) -> None:
+        """Takes [rows, 2, heads, head_dim]."""
 
     def note_experts(self, route: Value, experts: Array) -> None:
         """Takes [rows, top], for the trace."""
 
-    def choose(self, tokens: list[int | None]) -> None:
-        """Reports each sequence's next token, or None where its logits hold a NaN."""
+    def return_logits(self, first: int, data: Array) -> None:
+        """Copies some columns of the outputs whose logits the host wants."""
+
+    def plan_next_step(self) -> None: ...
+
+    def advance(self, tokens: list[int | None]) -> None:
+        """Takes each output's token, or None where its logits hold a NaN."""
 
 
 @dataclass(slots=True)
@@ -81,7 +88,8 @@ def _swap(data: Array, node: expr.Swap) -> Array:
 
 def _lookup(window: Window, node: expr.Lookup) -> Array:
     memory = window.memory
-    rows = memory.positions if node.by_position else memory.tokens
+    rows = memory.tables["row"]["position" if node.by_position else "token"][memory.rows]
+    rows = rows.astype(np.int64)
     table = memory.weight(node.tensor)[:, window.first : window.last]
     if not isinstance(node.tensor, Shard):
         return np.asarray(table[rows])
@@ -99,6 +107,17 @@ def _joined(window: Window, value: Value) -> Array:
     return parts.reshape(len(parts), -1)[:, window.first : window.last]
 
 
+def _gather(window: Window, value: Value, rows: Array) -> Array:
+    return window.memory.part(rows[:, 0].astype(int)).read(value, window.first, window.last)
+
+
+def _combine(window: Window, node: expr.Combine) -> Array:
+    memory, top, places = window.memory, node.value.rows.top, node.places
+    pairs = memory.part((memory.rows[:, None] * top + np.arange(top)).ravel())
+    shares = _gather(window, node.value, pairs.read(places.value, places.index, places.index + 1))
+    return np.asarray(shares.reshape(len(memory.rows), top, -1).sum(axis=1))
+
+
 def _step(node: expr.Expr) -> Callable[..., Array]:
     """A function of the window and the node's arguments. Results broadcast to [rows, columns]."""
     match node:
@@ -106,7 +125,13 @@ def _step(node: expr.Expr) -> Callable[..., Array]:
             constant = np.array(number, np.float32)
             return lambda w: constant
         case expr.Position():
-            return lambda w: w.memory.positions[:, None].astype(np.float32)
+            return lambda w: w.memory.tables["row"]["position"][w.memory.rows, None].astype("f4")
+        case expr.OutputRow():
+            return lambda w: w.memory.tables["output"]["row"][w.memory.rows, None]
+        case expr.Gather(value):
+            return lambda w, rows: _gather(w, value, rows)
+        case expr.Combine():
+            return lambda w, _: _combine(w, node)
         case expr.Read(value):
             return lambda w: w.memory.read(value, w.first, w.last)
         case expr.Pick():
@@ -156,5 +181,5 @@ class Evaluator:
 
     def by_row(self, window: Window) -> list[Array]:
         """With a row for each token, even where an expression reads only weights."""
-        rows = len(window.memory.tokens)
+        rows = len(window.memory.rows)
         return [data if len(data) == rows else data.repeat(rows, 0) for data in self(window)]

@@ -48,7 +48,7 @@ def _text(root: expr.Expr, number: Mapping[Value, int]) -> str:
                 text = f"{value.name}%{number[value]}"
             case expr.Column(value, index):
                 text = f"{value.name}%{number[value]}[{index}]"
-            case expr.Total(value) | expr.Joined(value):
+            case expr.Total(value) | expr.Joined(value) | expr.Gather(value) | expr.Combine(value):
                 text = f"{type(node).__name__.lower()}({value.name}%{number[value]})"
             case expr.Constant() | expr.Vector(expert=None):
                 text = parts[0]

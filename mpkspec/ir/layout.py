@@ -1,4 +1,4 @@
-"""How big things are in device memory. cuda/packing.cuh says where each element lies."""
+"""How big things are in device memory. cuda/formats/ says where each element lies."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -6,23 +6,20 @@ from typing import Literal
 
 import numpy as np
 
-from mpkspec.ir.values import Cache, Selection, Shard, Tensor, View, selected
+from mpkspec.ir.formats import BF16, FP8, Format
+from mpkspec.ir.values import Selection, Shard, Tensor, View, selected
 from mpkspec.schema.document import FP8_BLOCK
 
-WARPS = 8  # that run tasks; one more loads
+WARPS = 8  # that run tasks; others feed them
 WORKERS = WARPS * 32
-MAX_ROWS = 8  # of a prefill step on the GPU: the N of one mma
-BATCH_ROWS = (8, 32)  # of the kinds of step that have a sequence in each
-WIDE_ROWS = 2048  # of a wide step, which takes in a prompt
-OPERAND_ROWS = 256  # of one wgmma
-QUERY_ROWS = WARPS * MAX_ROWS  # that attend together in a wide step
+MAX_SEQUENCES = 256  # in a step, and on a device
+MMA_COLUMNS = 8  # the N of one mma
+PIECE_ROWS = 128  # of a prompt, that attend together
+PREFILL_QUERIES = WARPS * 16  # in one job of attention
 BLOCK_ROWS = 16  # of a matrix: the M of one mma
-WARP_DEPTH = 64  # of each tile, that one warp multiplies
-TILE_DEPTH = WARPS * WARP_DEPTH
+STRIP_K = 64  # of a block, that a warp multiplies at once
 BF16_BYTES = 2
-TILE_BYTES = BLOCK_ROWS * TILE_DEPTH * BF16_BYTES
-FP8_SLICE_DEPTH = FP8_BLOCK
-FP8_SLICE_BYTES = BLOCK_ROWS * FP8_SLICE_DEPTH + 16  # the codes, with their scales in the middle
+TILE_BYTES = WARPS * BLOCK_ROWS * STRIP_K * BF16_BYTES
 FP8_SCALE_ROWS = 8  # of a block, that share a scale
 FP8_SCALE_LIMIT = 256  # a scale is packed times 2^120, which bfloat16 must still hold
 ALIGN_BYTES = 128  # of every buffer, and the unit of offsets in a task
@@ -58,7 +55,7 @@ class Pack:
     """Weights as the device holds them.
 
     A vector is float32. Matrices are bfloat16 or FP8, in blocks of BLOCK_ROWS rows that they share
-    equally: each is a pane of the pack. An FP8 block is a slice for each FP8_SLICE_DEPTH of depth.
+    equally: each is a pane of the pack. A block is a run of its format's slices.
     Padding is zero. Experts' copies lie end to end.
     """
 
@@ -75,7 +72,7 @@ class Pack:
             return "it is packed with a matrix that is not quantised"
         panes = [pane.copies[0] for pane in self.tensors]
         if any(isinstance(p, Shard) and p.axis and p.shape[1] % FP8_BLOCK for p in panes):
-            return f"a rank's share of its depth is no multiple of {FP8_BLOCK}"
+            return f"a rank's share of its K is no multiple of {FP8_BLOCK}"
         if not all(map(_keeps_scales_together, panes)):
             return f"a split puts two blocks of scales in one run of {FP8_SCALE_ROWS} rows"
         return None
@@ -94,27 +91,24 @@ class Pack:
         return ceil_div(self.tensors[0].shape[0], self.block_columns)
 
     @property
-    def padded_depth(self) -> int:
-        return round_up(self.tensors[0].shape[1], WARP_DEPTH)
+    def format(self) -> Format:
+        return FP8 if self.is_fp8 else BF16
 
     @property
-    def share_depth(self) -> int:
-        """That one warp takes of a tile of the usual size."""
-        return FP8_SLICE_DEPTH if self.is_fp8 else WARP_DEPTH
+    def padded_k(self) -> int:
+        return round_up(self.tensors[0].shape[1], STRIP_K)
 
-    def bytes_of(self, depth: int) -> int:
+    def bytes_of(self, k: int) -> int:
         """For so much of one block."""
-        if self.is_fp8:
-            return ceil_div(depth, FP8_SLICE_DEPTH) * FP8_SLICE_BYTES
-        return BLOCK_ROWS * depth * BF16_BYTES
+        return ceil_div(k, self.format.slice_k) * self.format.slice_bytes
 
     @property
     def tile_bytes(self) -> int:
-        return self.bytes_of(WARPS * self.share_depth)
+        return WARPS * self.format.slice_bytes
 
     @property
     def block_bytes(self) -> int:
-        return self.bytes_of(self.padded_depth)
+        return self.bytes_of(self.padded_k)
 
     @property
     def bytes(self) -> int:
@@ -127,29 +121,19 @@ class Pack:
         return round_up(self.tensors[0].elements * 4, ALIGN_BYTES)
 
 
-def padded_dims(cache: Cache) -> int:
-    """Of a head, in whole Ks of one mma."""
-    return round_up(cache.head_dim, 16)
-
-
-def slab_bytes(cache: Cache) -> int:
-    """The keys and values of one head for SLAB_TOKENS tokens."""
-    return 2 * SLAB_TOKENS * padded_dims(cache) * BF16_BYTES
-
-
-def head_page_bytes(cache: Cache) -> int:
-    return PAGE_TOKENS // SLAB_TOKENS * slab_bytes(cache)
-
-
 @dataclass(frozen=True)
 class Buffer:
-    """A value's place among the activations: [rows, ranks, stride] from `rows * offset_bytes`."""
+    """A value's place among the activations: [rows, ranks, stride].
+
+    With many rows, one in bfloat16 lies as tensor cores take it; see cuda/kernel/buffers.cuh.
+    """
 
     offset_bytes: int
+    rows: int
     stride: int
     dtype: Literal["float", "bf16"]
     ranks: int = 1
 
     @property
-    def row_bytes(self) -> int:
-        return self.ranks * self.stride * (4 if self.dtype == "float" else BF16_BYTES)
+    def bytes(self) -> int:
+        return self.rows * self.ranks * self.stride * (4 if self.dtype == "float" else BF16_BYTES)

@@ -4,21 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
-from typing import Literal
 
 import numpy as np
 
+from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.cores.base import Access, Core
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import Buffer, Pack
 from mpkspec.ir.records import STEP_EVENT
-from mpkspec.ir.values import Array, Cache, Value
-from mpkspec.schema.tuning import Tuning
-
-LONG = "long"  # the name of the kind of step that decodes over a long context
-WIDE = "wide"  # and of that which takes in a prompt, and gives no logits
-
-_MOST_IN_FLIGHT_FOR_ROWS = 3  # tiles; several rows hand off by counters, which more would delay
+from mpkspec.ir.state import State, StatePlace
+from mpkspec.ir.values import Array, Value
 
 
 def concatenated_ranges(low: Array, high: Array) -> Array:
@@ -31,7 +26,7 @@ def concatenated_ranges(low: Array, high: Array) -> Array:
 class FusedOp:
     core: Core
     members: tuple[Value, ...]  # the steps that it computes, in order; it writes the last
-    main: Value  # the one that it is named after: a product or attention, if it has one
+    main: Value  # the one that it is named after: a matmul or attention, if it has one
     name: str
     wave: int = 0  # the longest chain of ops before it
 
@@ -61,14 +56,15 @@ class OpGraph:
 
 @dataclass(frozen=True)
 class Plan:
-    """Ops with a place for everything. All kinds of step share the weights and the cache."""
+    """Ops with a place for everything. All buckets share the weights and the pages."""
 
     graph: OpGraph
     buffers: Mapping[Value, Buffer]
-    row_bytes: int  # of activations
+    activation_bytes: int
     weight_offsets: Mapping[Pack, int]
     weight_bytes: int
-    cache_offsets: Mapping[Cache, int]  # within a page
+    state_places: Mapping[State, StatePlace]
+    page_windows: tuple[int | None, ...]  # of each group of layers that shares a page table
     page_bytes: int
     choice_starts: Mapping[Value, int]  # of each route, among a row's chosen experts
     choices: int  # of experts, for a row in all layers
@@ -87,38 +83,26 @@ class Plan:
         """The numbers of the ops of each."""
         return [list(ops) for _, ops in groupby(range(len(self.ops)), lambda i: self.ops[i].wave)]
 
+    @property
+    def decode_parts(self) -> int:
+        """The most parts that a step's decoding rows have their contexts split into."""
+        return max((op.core.decode_parts for op in self.ops), default=0)
+
     def __str__(self) -> str:
         buffers = [
-            f"buffer {value.name} {buffer.dtype}[{buffer.stride}] at {buffer.offset_bytes}"
+            f"buffer {value.name} {buffer.dtype}[{buffer.rows}, {buffer.stride}] "
+            f"at {buffer.offset_bytes}"
             for value, buffer in self.buffers.items()
         ]
         weights = [
             f"weights {', '.join(tensor.name for tensor in pack.tensors)} at {offset}"
             for pack, offset in self.weight_offsets.items()
         ]
-        caches = [f"cache {cache.name} at {offset}" for cache, offset in self.cache_offsets.items()]
+        caches = [
+            f"cache {state.name} at {place.offset_bytes} in page group {place.page_group}"
+            for state, place in self.state_places.items()
+        ]
         return "\n".join([str(self.graph), *buffers, *weights, *caches])
-
-
-@dataclass(frozen=True)
-class StepKind:
-    name: str
-    rows: int
-    sms: int
-    long_from: int = 0  # the context from which a kind that splits its attention takes over
-    rows_are: Literal["next", "batch", "wide"] = "next"  # a few of a sequence; one of each; many
-    tuning: Tuning = field(default_factory=Tuning)
-
-    @property
-    def polls(self) -> bool:
-        """Whether tasks wait on their inputs themselves, in place of counters."""
-        return self.rows == 1 and self.tuning.handoff == "data"
-
-    def tiles_in_flight(self, wanted: int, ring_slots: int) -> int:
-        """A wide step has few hand-offs to delay, and takes its tiles three at a time."""
-        if self.rows_are == "wide":
-            return ring_slots
-        return min(wanted, ring_slots, wanted if self.rows == 1 else _MOST_IN_FLIGHT_FOR_ROWS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,7 +232,7 @@ class OpLabel:
 @dataclass(frozen=True)
 class Schedule:
     plan: Plan
-    kind: StepKind
+    bucket: Bucket
     tasks: Tasks
 
     @cached_property
@@ -268,12 +252,12 @@ class Schedule:
 @dataclass(frozen=True)
 class Program(Schedule):
     events: Events
-    choice_events: Mapping[Value, int]  # what a loader waits for, to know a route's experts
+    choice_events: Mapping[Value, int]  # what says that a route, or a table of pairs, is written
 
     @cached_property
     def counted(self) -> Events:
         """The events that have counters. Where tasks poll, the others only say who feeds whom."""
-        if not self.kind.polls:
+        if not self.bucket.polls:
             return self.events
         events, polls = self.events, np.array([op.core.polls for op in self.plan.ops])
         wait = np.where(polls[self.tasks.op], STEP_EVENT, events.wait)

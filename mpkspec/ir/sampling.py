@@ -1,4 +1,4 @@
-"""Drawing a token from logits. cuda/draw.cuh is the device's twin, with the same noise."""
+"""Gumbel-max sampling. cuda/sample/gumbel.cuh is the device's twin, with the same noise."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from mpkspec.ir.values import Array
 
 
 def scramble(x: Array) -> Array:
-    """A hash of uint32s. The twin of scramble() in cuda/ptx.cuh."""
+    """A hash of uint32s. The twin of scramble() in cuda/base/ptx.cuh."""
     x = (x ^ x >> 16) * np.uint32(0x9E3779B1)
     x = (x ^ x >> 15) * np.uint32(0x85EBCA77)
     return np.asarray(x ^ x >> 16)
@@ -35,7 +35,7 @@ class Sampling:
             falling = falling[np.cumsum(mass) - mass < self.top_p * mass.sum()]
         return np.flatnonzero(logits >= falling[-1])
 
-    def _delays(self, tokens: Array, position: int) -> Array:
+    def _noise(self, tokens: Array, position: int) -> Array:
         """Exponentially distributed, and fixed by the seed, the position and the token."""
         low, high = np.array([[self.seed & 0xFFFFFFFF], [self.seed >> 32]], np.uint32)
         inner = scramble(scramble(low + np.uint32(0x9E3779B9)) + np.uint32(position))
@@ -44,9 +44,9 @@ class Sampling:
         return np.asarray(-np.log1p(-(bits + 0.5) / 2**32))
 
     def draw(self, logits: Array, position: int) -> int:
-        """A race: each kept token's delay is divided by its probability, and the first one wins."""
+        """The kept token with the least noise over its probability wins."""
         if not self.temperature or not np.isfinite(logits.max()):
             return int(logits.argmax())
         tokens = self.kept(logits)
         scaled = (logits[tokens].astype(np.float64) - logits.max()) / self.temperature
-        return int(tokens[(scaled - np.log(self._delays(tokens, position))).argmax()])
+        return int(tokens[(scaled - np.log(self._noise(tokens, position))).argmax()])

@@ -32,7 +32,7 @@ def spread(program: Program) -> Program:
     by_task = np.argsort(signal_task, kind="stable")
     return replace(
         program,
-        kind=replace(program.kind, sms=ranks * program.kind.sms),
+        bucket=replace(program.bucket, sms=ranks * program.bucket.sms),
         tasks=Tasks(op, first, last, task_numbers[:, tasks.queue].ravel(), queue_start, ranks),
         events=Events(
             numbers[:, events.wait].ravel()[order],

@@ -26,6 +26,24 @@ class Origin:
         return f"{self.span.source.name}:{self.span.line}"
 
 
+@dataclass(frozen=True)
+class RowSet:
+    """What a value has a row for.
+
+    That is each of a step's rows, or each whose logits are wanted, or each pair of a row and an
+    expert that it chose, sorted by expert. Scratch space has a fixed count.
+    """
+
+    kind: Literal["step", "outputs", "pairs", "fixed"] = "step"
+    count: int = 0
+    top: int = 0  # pairs of each row
+    experts: int = 0
+    table: "Value | None" = None  # that lists the pairs; None for that table itself
+
+
+STEP_ROWS, OUTPUT_ROWS = RowSet(), RowSet("outputs")
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """What one step computes: `size` numbers for each row. A row is one position of a sequence."""
@@ -35,6 +53,7 @@ class Value:
     op: str
     origin: Origin
     ranks: int = 1  # above 1, each of them puts its own numbers into the memory of all
+    rows: RowSet = STEP_ROWS
 
 
 @dataclass(frozen=True)
@@ -185,20 +204,3 @@ class Stack(Tensor):
 def visible(context: float, window: int | None) -> float:
     """How many of `context` earlier tokens the next one sees."""
     return context if window is None else min(context, window - 1)
-
-
-@dataclass(frozen=True, eq=False)
-class Cache:
-    """The keys and values that one attention op keeps from step to step."""
-
-    name: str
-    heads: int
-    head_dim: int
-    window: int | None = None  # the tokens that one sees, itself among them
-
-    def visible(self, context: float) -> float:
-        return visible(context, self.window)
-
-    @property
-    def size(self) -> int:
-        return self.heads * self.head_dim

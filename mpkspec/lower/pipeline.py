@@ -1,24 +1,26 @@
 """The passes, in order."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
-from typing import Any
 
 from mpkspec.errors import InputError
 from mpkspec.ir.expr import sources, walk
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.layout import BATCH_ROWS, MAX_ROWS, WIDE_ROWS
-from mpkspec.ir.program import LONG, WIDE, Plan, Program, StepKind
+from mpkspec.ir.bucket import DECODE, LONG, MANY_ROWS, Bucket
+from mpkspec.ir.cores.match import match_many_rows, match_one_row
+from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Tensor, Value
 from mpkspec.lower.schedule.defaults import default_tuning
 from mpkspec.lower.elaborate.unroll import elaborate
 from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
 from mpkspec.lower.schedule.link import link
-from mpkspec.lower.schedule.many_rows import has_wide_steps, plan_batch, plan_wide
+from mpkspec.lower.schedule.many_rows import plan_many_rows
+from mpkspec.lower.graph.experts import roll_experts
+from mpkspec.lower.graph.many_rows import copy_operands, keep_to_outputs
 from mpkspec.lower.schedule.one_row import first_long_context, plan_one_row
 from mpkspec.lower.schedule.place import place
 from mpkspec.lower.graph.quantise import quantise, with_quantised
@@ -26,18 +28,15 @@ from mpkspec.lower.graph.shard import shard
 from mpkspec.lower.graph.splits import fold_splits
 from mpkspec.lower.schedule.tile import tile
 from mpkspec.lower.schedule.verify import verify
-from mpkspec.lower.schedule.waves import add_sampling, sort_into_waves
+from mpkspec.lower.schedule.waves import end_step, sort_into_waves
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 from mpkspec.schema.tuning import Tuning
 
-# From a Graph to a Plan. Each takes what the one before returns.
-Passes = tuple[Callable[[Any], Any], ...]
-_AFTER_FUSION: Passes = (add_sampling, sort_into_waves, place)
-_BEFORE_FUSION: Passes = (drop_unused, fold_splits, drop_unused, shard, drop_unused)
-_PASSES: Passes = (*_BEFORE_FUSION, fuse, *_AFTER_FUSION)
-_UNFUSED: Passes = (drop_unused, keep_apart, *_AFTER_FUSION)
+Pass = Callable[[Graph], Graph]
+_FOR_EVERY_BUCKET: tuple[Pass, ...] = (drop_unused, fold_splits, drop_unused, shard, drop_unused)
+_FOR_MANY_ROWS: tuple[Pass, ...] = (roll_experts, keep_to_outputs, copy_operands, drop_unused)
 
 
 @contextmanager
@@ -52,12 +51,15 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _plan(graph: Graph, passes: Passes) -> Plan:
-    stage: Any = graph
+def _after(graph: Graph, passes: Iterable[Pass]) -> Graph:
     for run_pass in passes:
-        stage = run_pass(stage)
-    assert isinstance(stage, Plan)
-    return stage
+        graph = run_pass(graph)
+    return graph
+
+
+def _plan(graph: Graph) -> Plan:
+    fused = fuse(_after(graph, _FOR_EVERY_BUCKET), match_one_row)
+    return place(sort_into_waves(end_step(fused, has_one_output=True)))
 
 
 @dataclass(frozen=True)
@@ -66,26 +68,32 @@ class Lowered:
 
     spec: Spec
     graph: Graph  # as written, with any steps that nothing reads
-    plan: Plan
+    plan: Plan  # fused for one row
+
+    @cached_property
+    @_collector_paused()
+    def many_rows(self) -> Plan:
+        """Fused for many rows. Its weights are all that any bucket reads."""
+        one_row = self.plan
+        graph = _after(one_row.graph.source, _FOR_MANY_ROWS)
+        fused = fuse(graph, partial(match_many_rows, one_row.weight_offsets))
+        own = place(sort_into_waves(end_step(fused, has_one_output=False)), one_row.weight_offsets)
+        shared = ("state_places", "page_windows", "page_bytes", "choice_starts")
+        return replace(own, **{name: getattr(one_row, name) for name in shared})
 
     @_collector_paused()
-    def program(self, kind: StepKind) -> Program:
-        plan = self.plan
-        if kind.rows == 1:
-            plan = plan_one_row(plan, kind)
-        elif kind.rows_are != "next":
-            plan = (plan_batch if kind.rows_are == "batch" else plan_wide)(plan, kind)
-        return verify(link(tile(plan, kind)))
+    def program(self, bucket: Bucket) -> Program:
+        if bucket.rows == 1:
+            plan = plan_one_row(self.plan, bucket)
+        else:
+            plan = plan_many_rows(self.many_rows, bucket)
+        return verify(link(tile(plan, bucket)))
 
-    def kinds(self, sms: int, prefill_rows: int = MAX_ROWS) -> tuple[StepKind, ...]:
-        """Every kind of step that this model can take."""
-        kinds = [StepKind("decode", 1, sms), StepKind("prefill", prefill_rows, sms)]
-        kinds += [StepKind(f"batch{rows}", rows, sms, rows_are="batch") for rows in BATCH_ROWS]
-        if has_wide_steps(self.plan):
-            kinds.append(StepKind(WIDE, WIDE_ROWS, sms, rows_are="wide"))
+    def buckets(self, sms: int) -> tuple[Bucket, ...]:
+        buckets = [Bucket(DECODE, 1, sms), *(Bucket(*own, sms) for own in MANY_ROWS.items())]
         if context := first_long_context(self.plan, sms, self.tuning):
-            kinds.append(StepKind(LONG, 1, sms, context))
-        return tuple(replace(kind, tuning=self.tuning) for kind in kinds)
+            buckets.append(Bucket(LONG, 1, sms, context))
+        return tuple(replace(bucket, tuning=self.tuning) for bucket in buckets)
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -96,7 +104,10 @@ class Lowered:
 
     def tuned(self, tuning: Tuning) -> "Lowered":
         """As if the spec had this `schedule:`."""
-        return Lowered(replace(self.spec, tuning=tuning), self.graph, self.plan)
+        tuned = replace(self, spec=replace(self.spec, tuning=tuning))
+        if "many_rows" in vars(self):
+            vars(tuned)["many_rows"] = self.many_rows
+        return tuned
 
     def for_context(self, context: int) -> "Lowered":
         """Where the context limit decides something, as it does for longrope."""
@@ -104,12 +115,19 @@ class Lowered:
             return self
         names = {name for name, tensor in self.graph.tensors.items() if tensor.is_quantised}
         graph = with_quantised(elaborate(self.spec, Report(), context), names)
-        return Lowered(self.spec, graph, _plan(graph, _PASSES))
+        return Lowered(self.spec, graph, _plan(graph))
 
     def unfused(self) -> "Lowered":
-        """With each step as an op of its own, on one rank, so that every value reaches memory."""
+        """With each step as an op of its own, on one rank, so that every value reaches memory.
+
+        Only NumPy can run it, and only for a request that asks for the logits of every row.
+        """
         graph = replace(self.graph, ranks=1)
-        return Lowered(replace(self.spec, ranks=1), graph, _plan(graph, _UNFUSED))
+        apart = keep_apart(drop_unused(graph), match_one_row)
+        plans = (place(sort_into_waves(end_step(apart, is_one))) for is_one in (True, False))
+        unfused = Lowered(replace(self.spec, ranks=1), graph, next(plans))
+        vars(unfused)["many_rows"] = next(plans)
+        return unfused
 
     @cached_property
     def used(self) -> Graph:
@@ -148,4 +166,4 @@ def lower(reference: Reference, overrides: Overrides = (), ranks: int | None = N
     spec = load_spec(reference, overrides, report)
     spec = replace(spec, ranks=int(ranks or spec.ranks))
     graph = quantise(elaborate(spec, report), spec.quantize)
-    return Lowered(spec, graph, _plan(graph, _PASSES))
+    return Lowered(spec, graph, _plan(graph))

@@ -1,4 +1,4 @@
-"""Attention with fused q, k and v expressions. The device side is cuda/attention.cuh."""
+"""Attention with fused q, k and v expressions. One row runs cuda/attention/one_row.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _NO_SINK = -1e38  # weighs nothing beside any score, yet keeps a part with no to
 
 @dataclass(frozen=True, eq=False)
 class Attention(Core):
-    name, unit, polls = "attention", "head", True
+    name, row_unit, polls = "attention", "head", True
     unit_delay_bytes = 96 << 10
 
     output: Value
@@ -47,7 +47,7 @@ class Attention(Core):
         return self.node.size // self.head_dim
 
     @property
-    def units(self) -> int:
+    def row_units(self) -> int:
         return self.heads // self.bundle * self.splits
 
     @property
@@ -58,12 +58,12 @@ class Attention(Core):
     @property
     def widest_bundle(self) -> int:
         """The most heads of a group that one mma can take together."""
-        return max(size for size in range(1, layout.MAX_ROWS + 1) if self.group % size == 0)
+        return max(size for size in range(1, layout.MMA_COLUMNS + 1) if self.group % size == 0)
 
     @property
     def _sharers(self) -> int:
         """Units to a KV head."""
-        return self.units // self.node.cache.heads
+        return self.row_units // self.node.cache.heads
 
     @property
     def written_columns(self) -> int:
@@ -96,93 +96,97 @@ class Attention(Core):
         if first % group or last % group:  # each KV head apart, with the query heads that it has
             bounds[1:1] = range(first - first % group + group, last, group)
         for start, end in pairwise(bounds):
-            sums, _ = self.attend(memory, start, end, slice(*self.seen(memory)), True, True)
-            result = sums.reshape(end - start, -1, self.head_dim).swapaxes(0, 1)
-            memory.write(self.output, start * self.head_dim, result.reshape(len(result), -1))
+            sums, _ = self.attend_one_row(memory, start, end, self.earlier_tokens(memory), True)
+            memory.write(self.output, start * self.head_dim, sums.reshape(1, -1))
 
-    def seen(self, memory: Memory) -> tuple[int, int]:
-        """The run of earlier tokens that the first row sees."""
-        position = int(memory.positions[0])
-        return position - int(self.node.cache.visible(position)), position
+    def earlier_tokens(self, memory: Memory) -> range:
+        """Those that the first row sees."""
+        position = int(memory.tables["row"]["position"][memory.rows[0]])
+        return range(position - int(self.node.cache.visible(position)), position)
 
-    def attend(
-        self, memory: Memory, first: int, last: int, tokens: slice, own: bool, with_sinks: bool
+    def keys_and_values(self, memory: Memory, kv_first: int, kv_last: int) -> Array:
+        """[rows, 2, KV heads, dim]"""
+        window = Window(memory, kv_first * self.head_dim, kv_last * self.head_dim)
+        fresh = np.stack(self._evaluators[1].by_row(window), axis=1)
+        return fresh.reshape(len(fresh), 2, -1, self.head_dim)
+
+    def attend_one_row(
+        self, memory: Memory, first: int, last: int, tokens: range, with_own: bool
     ) -> tuple[Array, Array]:
-        """Some heads against some cached tokens, and with `own` the rows', which it then appends.
-
-        Gives [KV heads, query heads of each x rows, dim], and the log of each query's total weight.
-        """
-        dim, rows, cache = self.head_dim, len(memory.tokens), self.node.cache
+        """Some heads against some cached tokens, and `with_own` the row's, which it appends."""
+        dim, cache, slot = self.head_dim, self.node.cache, int(memory.tables["row"]["slot"][0])
         kv_first, kv_last = first // self.group, layout.ceil_div(last, self.group)
-        kv_heads = kv_last - kv_first
-        query, key_and_value, score = self._evaluators
-        (queries,) = query.by_row(Window(memory, first * dim, last * dim))
-        queries = (queries * self.node.scale).reshape(rows, -1, dim).swapaxes(0, 1)
-        queries = queries.reshape(kv_heads, -1, dim)
-        past = memory.history(cache, kv_first * dim, kv_last * dim)[:, :, tokens]
-        fresh = past[:, :, :0]  # both are [2, KV heads, tokens, dim]
-        sinks: Array = np.array(_NO_SINK, np.float32)
-        if own:
-            fresh = np.array(key_and_value.by_row(Window(memory, kv_first * dim, kv_last * dim)))
-            fresh = fresh.reshape(2, rows, kv_heads, dim).swapaxes(1, 2)
+        cached = memory.history(cache, kv_first * dim, kv_last * dim, slot, tokens)
+        if with_own:
+            fresh = self.keys_and_values(memory, kv_first, kv_last)
+            cached = np.concatenate([cached, fresh[0, :, :, None]], axis=2)
             if first % self.group == 0:
                 memory.append(cache, kv_first * dim, fresh)
-        if self.node.sinks and with_sinks:
-            sinks = memory.weight(self.node.sinks)[first:last].repeat(rows).reshape(kv_heads, -1, 1)
-        scores = np.concatenate([queries @ keys.swapaxes(1, 2) for keys in (past[0], fresh[0])], 2)
-        (scores,) = score(Window(memory, 0, 0, {"score": scores}))
-        earlier = past.shape[2]
+        return self.attend(memory, first, last, cached, with_own)
+
+    def attend(
+        self, memory: Memory, first: int, last: int, cached: Array, with_sinks: bool
+    ) -> tuple[Array, Array]:
+        """`cached` is [2, KV heads, tokens, dim], and several rows are its last tokens.
+
+        Gives [heads, rows, dim], and the log of each query's total weight.
+        """
+        dim, rows, (keys, values) = self.head_dim, len(memory.rows), cached
+        query, _, score = self._evaluators
+        (queries,) = query.by_row(Window(memory, first * dim, last * dim))
+        queries = (queries * self.node.scale).reshape(rows, -1, dim).swapaxes(0, 1)
+        products = queries.reshape(len(keys), -1, dim) @ keys.swapaxes(1, 2)
+        (scores,) = score(Window(memory, 0, 0, {"score": products}))
+        scores = scores.reshape(last - first, rows, keys.shape[1])
         if rows > 1:
-            age = np.arange(rows)[:, None] - np.arange(-earlier, rows)
-            seen = (age >= 0) & (age < (cache.window or np.inf))
-            seen = np.tile(seen, (queries.shape[1] // rows, 1))
+            age = np.arange(rows)[:, None] - np.arange(rows - keys.shape[1], rows)
+            seen = (age >= 0) & (age < (self.node.cache.window or np.inf))
             scores = np.where(seen, scores, np.float32(-np.inf))
+        sinks: Array = np.array(_NO_SINK, np.float32)
+        if self.node.sinks and with_sinks:
+            sinks = memory.weight(self.node.sinks)[first:last, None, None]
         top = np.maximum(scores.max(axis=2, keepdims=True, initial=-np.inf), sinks)
         weights = np.exp(scores - top)
         total = weights.sum(axis=2, keepdims=True) + np.exp(sinks - top)
-        sums = weights[..., :earlier] @ past[1] + weights[..., earlier:] @ fresh[1]
+        sums = (weights.reshape(products.shape) @ values).reshape(queries.shape)
         return sums / total, top + np.log(total)
 
     @property
-    def _dims(self) -> int:
-        return layout.padded_dims(self.node.cache)
+    def _merge_dims(self) -> int:
+        fit = _MOST_MERGED_BYTES // (layout.WARPS * self.bundle * 4)
+        return min(self.node.cache.padded_dims, fit // 16 * 16)
 
     @property
-    def _tile_slabs(self) -> int:
-        """As many as fit a tile, and divide a page."""
-        fit = layout.TILE_BYTES // layout.slab_bytes(self.node.cache)
-        page = layout.PAGE_TOKENS // layout.SLAB_TOKENS
-        return max(count for count in range(1, fit + 1) if page % count == 0)
+    def merge_bytes(self) -> int:
+        """Of the header's WarpMerge."""
+        return layout.WARPS * self.bundle * (6 + self._merge_dims) * 4
 
-    def _merge_dims(self, rows: int) -> int:
-        fit = _MOST_MERGED_BYTES // (layout.WARPS * rows * self.bundle * 4)
-        return min(self._dims, fit // 16 * 16)
-
-    def stream(self, rows: int) -> Stream:
+    @property
+    def stream(self) -> Stream:
         cache = self.node.cache
-        tile_bytes = self._tile_slabs * layout.slab_bytes(cache)
-        page_bytes = layout.head_page_bytes(cache)
-        return Stream(cache, page_bytes, self._sharers, tile_bytes, splits=self.splits)
+        tile_bytes = cache.tile_slabs(layout.TILE_BYTES) * cache.slab_bytes
+        shape = cache.head_page_bytes, self._sharers
+        return Stream(cache, *shape, tile_bytes=tile_bytes, splits=self.splits)
+
+    @property
+    def _packets(self) -> dict[str, int]:
+        return packets_for(self.node.cache.padded_dims, self.head_dim, 32)
 
     def scratch_bytes(self, rows: int) -> int:
-        held, count = packets_for(self._dims, self.head_dim, 32), rows * self.bundle
-        floats = 32 * held["packet"] * held["packets"] + count * (6 + self._merge_dims(rows))
-        queries = count * (self._dims + 8) * layout.BF16_BYTES
-        return layout.slab_bytes(self.node.cache) + queries + layout.WARPS * floats * 4
+        cache, held = self.node.cache, self._packets
+        swap_bytes = layout.WORKERS * held["packet"] * held["packets"] * 4
+        query_bytes = self.bundle * (cache.padded_dims + 8) * layout.BF16_BYTES
+        return cache.slab_bytes + query_bytes + swap_bytes + self.merge_bytes
 
-    def shape(self, rows: int, lanes: int = 0) -> dict[str, int]:
+    def shape(self, printer: TaskPrinter) -> dict[str, int]:
         return {
-            "heads": self.heads,
-            "lanes": lanes,
             "head_dim": self.head_dim,
             "group": self.group,
             "bundle": self.bundle,
-            "splits": self.splits,
             "window": self.node.cache.window or 0,
             "has_sinks": int(bool(self.node.sinks)),
-            "tile_slabs": self._tile_slabs,
-            "merge_dims": self._merge_dims(rows),
-            **packets_for(self._dims, self.head_dim, 32),
+            "tile_slabs": self.node.cache.tile_slabs(printer.kv_tile_bytes),
+            "merge_dims": self._merge_dims,
         }
 
     def lambdas(self, printer: TaskPrinter, *names: str) -> list[Line]:
@@ -193,19 +197,20 @@ class Attention(Core):
             lines += printer.function(head, [roots[name]], lambda texts: f"return {texts[0]};")
         return lines
 
-    def call(self, printer: TaskPrinter, function: str, *names: str) -> list[Line]:
-        node, lambdas = self.node, self.lambdas(printer, *names)
-        settings = (
-            f"worker.operand_bytes({printer.slot(node.cache)})",
-            float_literal(node.scale),
-            printer.vector(node.sinks) if node.sinks else "nullptr",
-        )
+    def output_and_settings(self, printer: TaskPrinter) -> list[Line]:
+        node = self.node
+        sinks = printer.vector(node.sinks) if node.sinks else "nullptr"
         return [
-            *lambdas,
             Line(f"const auto output = {printer.activation(self.output)};"),
-            Line(f"const AttentionSettings settings{{{', '.join(settings)}}};"),
-            Line(f"{function}<Shape>(worker, settings, output, {', '.join(names)});"),
+            Line(f"const AttentionSettings settings{{{float_literal(node.scale)}, {sinks}}};"),
         ]
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        return DeviceBody(self.shape(printer.rows), self.call(printer, "attention", *_LAMBDAS))
+        lines = [
+            *self.lambdas(printer, *_LAMBDAS),
+            *self.output_and_settings(printer),
+            Line(f"const auto cache = {printer.cache(self.node.cache)};"),
+            Line(f"attention<Shape>(worker, cache, settings, output, {', '.join(_LAMBDAS)});"),
+        ]
+        shape = self.shape(printer) | {"splits": self.splits} | self._packets
+        return DeviceBody(shape, lines, ("attention/one_row.cuh",))

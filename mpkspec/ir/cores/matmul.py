@@ -1,8 +1,9 @@
-"""A matrix product between two fused expressions. The device side is cuda/product.cuh."""
+"""A matmul between two fused expressions, and how a step of one row runs it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from mpkspec.ir.expr import Binary, Dot, Expr, Mean, Named, Result, reads, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
 from mpkspec.ir.layout import BF16_BYTES, BLOCK_ROWS, WARPS, WORKERS, Pack, ceil_div, round_up
-from mpkspec.ir.values import Array, Tensor, Value
+from mpkspec.ir.values import Array, RowSet, Tensor, Value
 
 _MOST_PANES = 2
 _MOST_STAGED_BYTES = 32_768
-_MOST_BLOCKS_IN_A_GROUP = 8
+_BLOCKS_IN_A_GROUP = 8
 _INPUT_REGISTERS = 64  # that a thread may fill with loads before it uses any
 _OTHER_REGISTERS = 68  # that it needs beside those and any tiles of weights
 
@@ -28,7 +29,7 @@ def _is_mean(node: Expr) -> bool:
 def _split_scale(node: Expr) -> tuple[Expr | None, Expr | None]:
     """Splits off a factor that is made of means, and so is the same in every column.
 
-    It can wait until after the product, so a norm costs no pass of its own over the row.
+    It can wait until after the matmul, so a norm costs no pass of its own over the row.
     """
     outside = walk(node, stop=_is_mean)
     if not any(map(_is_mean, outside)):
@@ -53,32 +54,34 @@ def _nesting_of_means(*roots: Expr) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Core):
-    name, unit, polls = "product", "block", True
+class Matmul(Core):
+    """The device side is cuda/matmul/matvec.cuh."""
+
+    name, row_unit, polls = "matmul", "block", True
 
     output: Value
     root: Expr  # all that it computes, which the rest is taken from
     pack: Pack
     expert: expr.Column | None  # which copy of the pack
-    operand: Expr  # over the depth
-    terms: tuple[Expr, ...]  # over the depth; their means are the Results `mean[i]`
-    epilogue: Expr  # over the output's columns; each pane's product is a Result `dot[i]`
+    operand: Expr  # over K
+    terms: tuple[Expr, ...]  # over K; their means are the Results `mean[i]`
+    epilogue: Expr  # over the output's columns; each pane's result is a Result `dot[i]`
 
     @classmethod
-    def match(cls, output: Value, root: Expr) -> "Product":
+    def match(cls, output: Value, root: Expr) -> Self:
         outside = expr.down_to_heavy(root)
         dots = [node for node in outside if isinstance(node, Dot)]
         if expr.has_heavy(*(dot.arg for dot in dots)):
-            raise Mismatch("a product reads every column of its input, which many SMs produce")
+            raise Mismatch("a matmul reads every column of its input, which many SMs produce")
         if any(expr.group_of(node) for node in outside):
-            raise Mismatch("it works on groups of columns, which a product spreads over SMs")
+            raise Mismatch("it works on groups of columns, which a matmul spreads over SMs")
         if len(dots) > _MOST_PANES or any(dot.args != dots[0].args for dot in dots):
-            raise Mismatch(f"a task holds at most {_MOST_PANES} products, of the same input")
+            raise Mismatch(f"a task holds at most {_MOST_PANES} matmuls, of the same input")
         source = dots[0].arg
         operand, scale = _split_scale(source)
         grouped = (node for node in walk(source) if expr.group_of(node))
         if not operand or any(not isinstance(n, Mean) or n.group != source.size for n in grouped):
-            raise Mismatch("a product takes only elementwise work and norms of its whole input")
+            raise Mismatch("a matmul takes only elementwise work and norms of its whole input")
         means = [n for n in walk(scale, stop=_is_mean) if isinstance(n, Mean)] if scale else []
         terms = tuple(mean.arg for mean in means)
         results: dict[Expr, Expr] = {dot: Result(f"dot[{i}]") for i, dot in enumerate(dots)}
@@ -90,11 +93,15 @@ class Product(Core):
         return cls(output, root, pack, dots[0].expert, operand, terms, epilogue)
 
     @property
-    def units(self) -> int:
+    def row_units(self) -> int:
         return self.pack.blocks
 
     @property
-    def depth(self) -> int:
+    def rows(self) -> RowSet:
+        return self.output.rows
+
+    @property
+    def k(self) -> int:
         return self.pack.tensors[0].shape[1]
 
     @property
@@ -114,14 +121,14 @@ class Product(Core):
 
     @cached_property
     def _evaluators(self) -> tuple[Evaluator, Evaluator]:
-        means = (Mean(term, self.depth) for term in self.terms)
+        means = (Mean(term, self.k) for term in self.terms)
         return Evaluator(self.operand, *means), Evaluator(self.epilogue)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         before, after = self._evaluators
         start = first * self.pack.block_columns
         end = min(last * self.pack.block_columns, self.output.size)
-        operand, *means = before.by_row(Window(memory, 0, self.depth))
+        operand, *means = before.by_row(Window(memory, 0, self.k))
         results = {f"mean[{i}]": mean for i, mean in enumerate(means)}
         for i, tensor in enumerate(self.pack.tensors):
             results[f"dot[{i}]"] = self._multiply(memory, tensor, slice(start, end), operand)
@@ -139,45 +146,36 @@ class Product(Core):
         return product
 
     @property
-    def _staged_depth(self) -> int:
-        return round_up(self.depth, self.pack.share_depth)
-
-    def _panel(self, rows: int) -> int:
-        return min(self._staged_depth, _MOST_STAGED_BYTES // BF16_BYTES // rows)
-
-    def _group(self, rows: int) -> int:
-        return min(_MOST_BLOCKS_IN_A_GROUP, WORKERS // (rows * self.pack.block_columns))
-
-    def stream(self, rows: int) -> Stream:
-        pack, group = self.pack, self._group(rows)
-        panel_bytes = pack.bytes_of(self._panel(rows))
-        return Stream(
-            pack, pack.block_bytes, group, panel_bytes, self.expert, tile_bytes=pack.tile_bytes
-        )
+    def _staged_k(self) -> int:
+        return round_up(self.k, self.pack.format.slice_k)
 
     @property
-    def matrix_shape(self) -> dict[str, int]:
-        """What every kind of product needs to know."""
-        panes, is_fp8 = len(self.pack.tensors), int(self.pack.is_fp8)
-        return {"columns": self.output.size, "depth": self.depth, "panes": panes, "is_fp8": is_fp8}
+    def _panel(self) -> int:
+        return min(self._staged_k, _MOST_STAGED_BYTES // BF16_BYTES)
+
+    @property
+    def stream(self) -> Stream:
+        pack, group = self.pack, _BLOCKS_IN_A_GROUP
+        panel_bytes = pack.bytes_of(self._panel)
+        return Stream(pack, pack.block_bytes, group, panel_bytes, pack.tile_bytes, self.expert)
 
     def _reads_bf16(self, printer: TaskPrinter) -> bool:
         return self.takes_plain_input and printer.buffers[reads(self.operand)[0]].dtype == "bf16"
 
     def _held_tiles(self, printer: TaskPrinter, input_registers: int) -> int:
         """As many as a task has, and as there are registers for beside the expressions' loads."""
-        if printer.rows > 1 or self._panel(1) < self._staged_depth:
+        if self._panel < self._staged_k:
             return 0
-        block_tiles = ceil_div(self._staged_depth, WARPS * self.pack.share_depth)
-        tiles = min(printer.most_units, self._group(1)) * block_tiles
+        block_tiles = ceil_div(self._staged_k, WARPS * self.pack.format.slice_k)
+        tiles = min(printer.most_units, _BLOCKS_IN_A_GROUP) * block_tiles
         spare = printer.registers - _OTHER_REGISTERS - input_registers
         spare -= 4 * expr.count_loads(self.epilogue)
-        fit = spare // (20 if self.pack.is_fp8 else 16)
+        fit = spare // self.pack.format.slice_registers
         return max(0, min(tiles, fit, printer.register_tiles))
 
     def scratch_bytes(self, rows: int) -> int:
-        staged = rows * (self._panel(rows) + 8) * BF16_BYTES
-        partial = 2 * WARPS * rows * self._group(rows) * BLOCK_ROWS * 4
+        staged = self._panel * BF16_BYTES
+        partial = 2 * WARPS * _BLOCKS_IN_A_GROUP * BLOCK_ROWS * 4
         return staged + partial + (max(1, len(self.terms)) + 1) * WARPS * 4
 
     def print_epilogue(self, printer: TaskPrinter) -> list[Line]:
@@ -190,33 +188,35 @@ class Product(Core):
         )
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        rows, inputs = printer.rows, (self.operand, *self.terms)
+        inputs = (self.operand, *self.terms)
         loads = expr.count_loads(*inputs)
         packet = 8 if self.takes_plain_input else 4
-        needed = ceil_div(self._panel(rows), WORKERS // rows * packet)
+        needed = ceil_div(self._panel, WORKERS * packet)
         passes = ceil_div(needed, max(1, _INPUT_REGISTERS // (packet * loads)))
-        is_held_whole = passes == 1 and self._panel(rows) == self._staged_depth
+        is_held_whole = passes == 1 and self._panel == self._staged_k
         packets = ceil_div(needed, passes)
-        is_copied = passes == 1 and self.depth % packet == 0 and self._reads_bf16(printer)
-        shape = self.matrix_shape | {
+        is_copied = passes == 1 and self.k % packet == 0 and self._reads_bf16(printer)
+        shape = {
+            "columns": self.output.size,
+            "k": self.k,
+            "panes": len(self.pack.tensors),
             "held": self._held_tiles(printer, packets * (4 if is_copied else packet * loads)),
             "means": len(self.terms),
             "inner_means": sum(map(_is_mean, walk(*inputs))),
             "sweeps": 0 if is_held_whole else _nesting_of_means(*inputs),
-            "group": self._group(rows),
-            "panel": self._panel(rows),
+            "group": _BLOCKS_IN_A_GROUP,
+            "panel": self._panel,
             "packet": packet,
             "packets": packets,
         }
         before = printer.function(
             "auto input = [&](const auto& span)",
             inputs,
-            lambda texts: f"return product_input({', '.join(texts)});",
+            lambda texts: f"return matvec_input({', '.join(texts)});",
         )
         if is_copied:
             before = [Line(f"const auto input = {printer.activation(*reads(self.operand))};")]
         after = self.print_epilogue(printer)
-        call = "product<Shape>(worker, input, output);"
-        if self.expert:
-            call = f"expert_product<Shape>(worker, input, output, {printer.column(self.expert)});"
-        return DeviceBody(shape, [*before, *after, Line(call)])
+        format = self.pack.format
+        call = Line(f"matvec<Shape, {format.device_type}>(worker, input, output);")
+        return DeviceBody(shape, [*before, *after, call], (format.header, "matmul/matvec.cuh"))

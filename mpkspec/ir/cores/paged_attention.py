@@ -1,137 +1,140 @@
-"""The cores of a wide step, which fills the KV cache from up to WIDE_ROWS tokens of a prompt."""
+"""How a step of many rows attends: one op appends every row's key and value to the cache, and
+another reads them back with the earlier ones. The device side is cuda/attention/paged.cuh.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
-import numpy as np
-
-from mpkspec.ir import layout
 from mpkspec.ir.cores.attention import Attention
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Stream
-from mpkspec.ir.cores.lanes import Laned
-from mpkspec.ir.cores.matmul import Product
-from mpkspec.ir.expr import Expr, reads
+from mpkspec.ir.cores.base import Access, Core, DeviceBody, Stream, team_scratch_bytes, team_shape
+from mpkspec.ir.expr import Expr, Score, reads
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
+from mpkspec.ir.expr_numpy import Memory
+from mpkspec.ir.layout import ceil_div
 from mpkspec.ir.values import Tensor, Value
 
-_STAGED_ROWS = 64
-_SWAP_BYTES = layout.WARPS * 256 * 4  # a head's columns for each warp
-
-
-class WideProduct(Laned[Product]):
-    """Takes a plain input. The device side is cuda/wide_product.cuh."""
-
-    name = "product"
-
-    def stream(self, rows: int) -> Stream:
-        pack, (source,) = self.inner.pack, reads(self.inner.operand)
-        shared = {"splits": self.lanes, "count": pack.blocks, "tile_bytes": pack.tile_bytes}
-        row_bytes = pack.padded_depth * layout.BF16_BYTES
-        return Stream(pack, pack.block_bytes, layout.WARPS, row_bytes, None, input=source, **shared)
-
-    def scratch_bytes(self, rows: int) -> int:
-        return _STAGED_ROWS * (layout.WARPS * layout.BLOCK_ROWS + 4) * 4
-
-    def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        inner = self.inner
-        shape = inner.matrix_shape | {"lanes": self.lanes}
-        call = Line("wide_product<Shape>(worker, output);")
-        return DeviceBody(shape, [*inner.print_epilogue(printer), call])
+_HEADERS = ("attention/paged.cuh",)
 
 
 @dataclass(frozen=True, eq=False)
-class Append(Laned[Attention]):
-    """Puts every row's key and value in the cache. See cuda/wide_attention.cuh."""
+class Append(Core):
+    name, row_unit = "append", "row"
 
-    name = "append"
+    attention: Attention
 
-    appended: Value  # holds nothing, but orders the cache's readers after this
+    def most_workers(self, capacity: int) -> int:
+        return ceil_div(capacity * self.attention.node.cache.size, 512)
+
+    @property
+    def work(self) -> int:
+        return 512 * self.attention.node.cache.size
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return self.inner.node.key, self.inner.node.value
+        return self.attention.node.key, self.attention.node.value
+
+    def list_accesses(self) -> Iterator[Access]:
+        yield from (Access("read", value) for value in reads(*self.expressions))
+        yield Access("append", self.attention.node.cache)
+
+    def run(self, memory: Memory, first: int, last: int) -> None:
+        cache = self.attention.node.cache
+        memory.append(cache, 0, self.attention.keys_and_values(memory, 0, cache.heads))
+
+    def _team(self, rows: int) -> dict[str, int]:
+        cache = self.attention.node.cache
+        return team_shape(cache.padded_dims, cache.head_dim, rows, *self.expressions)
+
+    def scratch_bytes(self, rows: int) -> int:
+        return team_scratch_bytes(self._team(rows))
+
+    def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        cache, lines = self.attention.node.cache, self.attention.lambdas(printer, "key", "value")
+        shape = {
+            "head_dim": cache.head_dim,
+            "kv_heads": cache.heads,
+            "tile_slabs": cache.tile_slabs(printer.kv_tile_bytes),
+            "workers": self.workers,
+        }
+        call = Line(f"append<Shape>(worker, {printer.cache(cache)}, key, value);")
+        return DeviceBody(shape | self._team(printer.rows), [*lines, call], _HEADERS)
+
+
+@dataclass(frozen=True, eq=False)
+class PagedAttention(Core):
+    """Takes its jobs from the step's table of pieces."""
+
+    name, row_unit = "attention", "piece"
+
+    attention: Attention  # with as many heads in a bundle as one mma takes
+    parts: Value  # scratch, for the results of contexts that are split between SMs
+
+    def most_workers(self, capacity: int) -> int:
+        return (capacity + self.decode_parts) * self.attention.heads
+
+    @property
+    def work(self) -> int:
+        return 4096 * self.attention.output.size
+
+    @property
+    def decode_parts(self) -> int:
+        return self.parts.rows.count
 
     @property
     def vectors(self) -> tuple[Tensor, ...]:
-        return ()
-
-    def shared_accesses(self) -> Iterator[Access]:
-        yield from (Access("read", value) for value in reads(*self.expressions))
-        yield Access("append", self.inner.node.cache)
-        yield Access("write", self.appended)
-
-    @cached_property
-    def _evaluate(self) -> Evaluator:
-        return Evaluator(*self.expressions)
-
-    def run(self, memory: Memory, first: int, last: int) -> None:
-        cache = self.inner.node.cache
-        for row in self.single_rows(memory, first, last):
-            fresh = np.array(self._evaluate(Window(row, 0, cache.size)))
-            row.append(cache, 0, fresh.reshape(2, cache.heads, 1, cache.head_dim))
-
-    def scratch_bytes(self, rows: int) -> int:
-        return _SWAP_BYTES
-
-    def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        cache, lines = self.inner.node.cache, self.inner.lambdas(printer, "key", "value")
-        call = f"append<Shape>(worker, worker.operand_bytes({printer.slot(cache)}), key, value);"
-        shape = self.inner.shape(1, self.lanes) | {"heads": cache.heads}
-        return DeviceBody(shape, [*lines, Line(call)])
-
-
-@dataclass(frozen=True, eq=False)
-class WideAttention(Laned[Attention]):
-    """Reads even the step's own tokens from the cache."""
-
-    name = "attention"
-
-    appended: Value
-
-    @property
-    def expressions(self) -> tuple[Expr, ...]:
-        return (self.inner.node.query,)
-
-    def shared_accesses(self) -> Iterator[Access]:
-        yield from (Access("read", value) for value in (*reads(*self.expressions), self.appended))
-        yield Access("history", self.inner.node.cache)
-        yield Access("write", self.inner.output)
-
-    def run(self, memory: Memory, first: int, last: int) -> None:
-        inner = self.inner
-        for row in self.single_rows(memory, first, last):
-            oldest, position = inner.seen(row)
-            sums, _ = inner.attend(row, 0, inner.heads, slice(oldest, position + 1), False, True)
-            row.write(inner.output, 0, sums.reshape(1, -1))
-
-    def stream(self, rows: int) -> Stream:
-        heads = self.inner.node.cache.heads
-        return replace(self.inner.stream(1), splits=self.lanes, count=heads, input=self.appended)
-
-    def scratch_bytes(self, rows: int) -> int:
-        dims = layout.padded_dims(self.inner.node.cache)
-        return layout.QUERY_ROWS * (dims + 8) * layout.BF16_BYTES + _SWAP_BYTES
-
-    def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        lines = self.inner.call(printer, "wide_attention", "query", "rate")
-        return DeviceBody(self.inner.shape(1, self.lanes), lines)
-
-
-@dataclass(frozen=True, eq=False)
-class PassOver(Core):
-    """Moves the sequence on past the step's rows."""
-
-    name, unit = "advance", "step"
-
-    appended: tuple[Value, ...]  # that nothing else reads
+        return self.attention.vectors
 
     def list_accesses(self) -> Iterator[Access]:
-        return (Access("read", value) for value in self.appended)
+        yield Access("read", *reads(self.attention.node.query), as_bf16=True)
+        yield Access("read", self.attention.node.cache)
+        yield Access("write", self.parts)
+        yield Access("write", self.attention.output)
+
+    def run_task(self, memory: Memory, first: int, last: int) -> None:
+        """NumPy does not split a context, so the first part of one stands for all."""
+        head, rows = memory.tables["head"], memory.live(self.rows).rows
+        pieces = memory.tables["piece"][: head["prefill_pieces"] + head["decode_pieces"]]
+        for piece in pieces[pieces["part"] == 0][first :: self.workers]:
+            own = rows[piece["first_row"] :][: piece["rows"]]
+            self._attend(memory.part(own), int(piece["slot"]), int(piece["position"]))
+
+    def _attend(self, memory: Memory, slot: int, position: int) -> None:
+        attention, cache, rows = self.attention, self.attention.node.cache, len(memory.rows)
+        tokens = range(position - int(cache.visible(position)), position + rows)
+        cached = memory.history(cache, 0, cache.size, slot, tokens)
+        sums, _ = attention.attend(memory, 0, attention.heads, cached, with_sinks=True)
+        memory.write(attention.output, 0, sums.swapaxes(0, 1).reshape(rows, -1))
 
     def run(self, memory: Memory, first: int, last: int) -> None:
-        memory.choose([])
+        raise TypeError("attention goes piece by piece, and not row by row")
+
+    @property
+    def stream(self) -> Stream:
+        cache, group = self.attention.node.cache, self.attention.group
+        return Stream(
+            cache,
+            cache.head_page_bytes,
+            group,
+            splits=max(1, self.workers),
+            count=cache.heads,
+            input=cache,
+            bundles=group // self.attention.bundle,
+        )
+
+    def scratch_bytes(self, rows: int) -> int:
+        return self.attention.merge_bytes
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        return DeviceBody({}, [Line("pass_over(worker);")])
+        attention, node = self.attention, self.attention.node
+        shape = attention.shape(printer) | {
+            "heads": attention.heads,
+            "has_plain_scores": int(node.score is Score() and node.scale > 0),
+        }
+        buffers = printer.activations(*reads(node.query), self.parts)
+        arrivals = printer.number(printer.first_arrivals[self.parts], "first arrival")
+        lines = [
+            *attention.lambdas(printer, "rate"),
+            *attention.output_and_settings(printer),
+            Line(f"paged_attention<Shape>(worker, settings, {buffers}, {arrivals}, output, rate);"),
+        ]
+        return DeviceBody(shape, lines, _HEADERS)

@@ -1,4 +1,4 @@
-"""Chooses each row's experts. The device side is cuda/router.cuh."""
+"""Chooses each row's experts. The device side is cuda/experts/router.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from mpkspec.ir.values import Value
 
 @dataclass(frozen=True, eq=False)
 class Router(Core):
-    name, unit, polls = "router", "route", True
+    name, row_unit, polls = "router", "route", True
 
     output: Value
     node: Route
@@ -31,6 +31,13 @@ class Router(Core):
         if groups_in(root):
             raise Mismatch("a route takes only elementwise work")
         return cls(output, root)
+
+    def most_workers(self, capacity: int) -> int:
+        return ceil_div(capacity, 4)
+
+    @property
+    def work(self) -> int:
+        return 4096 * self.node.top
 
     @property
     def choices(self) -> int:
@@ -70,6 +77,7 @@ class Router(Core):
             "top": node.top,
             "softmax": int(node.softmax),
             "normalize": int(node.normalize),
+            "workers": max(1, self.workers),
             "packets": ceil_div(node.scores.size, 32),
         }
         lines = printer.function(
@@ -79,4 +87,4 @@ class Router(Core):
         )
         start = printer.number(printer.choice_starts[self.output], "first choice")
         call = f"router<Shape>(worker, input, {printer.activation(self.output)}, {start});"
-        return DeviceBody(shape, [*lines, Line(call)])
+        return DeviceBody(shape, [*lines, Line(call)], ("experts/router.cuh",))

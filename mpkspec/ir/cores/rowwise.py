@@ -1,15 +1,15 @@
-"""An expression as a task of its own. The device side is cuda/rowwise.cuh."""
+"""An expression as a task of its own. The device side is cuda/kernel/rowwise.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in, packets_for
-from mpkspec.ir.expr import Expr, Read, Total, walk
+from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in, packets_for, team_scratch_bytes, team_shape
+from mpkspec.ir.expr import Expr, Gather, Read, Swap, Total, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
-from mpkspec.ir.layout import WARPS, WORKERS, ceil_div
-from mpkspec.ir.values import Value
+from mpkspec.ir.layout import WORKERS, ceil_div
+from mpkspec.ir.values import RowSet, Value
 
 _SEGMENT = 4 * WORKERS  # columns in a unit, where no group decides
 _WIDEST_FOR_A_WARP = 256
@@ -17,7 +17,7 @@ _WIDEST_FOR_A_WARP = 256
 
 @dataclass(frozen=True, eq=False)
 class Rowwise(Core):
-    name, unit, polls = "rowwise", "segment", True
+    name, row_unit, polls = "rowwise", "segment", True
 
     output: Value
     root: Expr
@@ -32,8 +32,23 @@ class Rowwise(Core):
         return cls(output, root, min(groups, default=_SEGMENT))
 
     @property
-    def units(self) -> int:
+    def row_units(self) -> int:
         return ceil_div(self.output.size, self.segment)
+
+    @property
+    def rows(self) -> RowSet:
+        return self.output.rows
+
+    def most_workers(self, capacity: int) -> int:
+        return ceil_div(capacity * self.output.size, max(self.segment, 512))
+
+    @property
+    def work(self) -> int:
+        return 256 * self.output.size * max(1, self.rows.top)
+
+    @property
+    def copied(self) -> Value | None:
+        return self.root.value if isinstance(self.root, Read | Gather) else None
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -53,17 +68,24 @@ class Rowwise(Core):
         window = Window(memory, first * self.segment, min(last * self.segment, self.output.size))
         memory.write(self.output, window.first, self._evaluate(window)[0])
 
+    def _team(self, rows: int) -> dict[str, int]:
+        if rows > 1:
+            return team_shape(min(self.segment, self.output.size), self.segment, rows, self.root)
+        team = 32 if self.segment <= _WIDEST_FOR_A_WARP else WORKERS
+        swaps = any(isinstance(node, Swap) for node in walk(self.root))
+        return {"team": team, "swaps": int(swaps), **packets_for(self.segment, self.segment, team)}
+
     def scratch_bytes(self, rows: int) -> int:
-        return WARPS * _WIDEST_FOR_A_WARP * 4
+        return team_scratch_bytes(self._team(rows))
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        team = 32 if self.segment <= _WIDEST_FOR_A_WARP else WORKERS
-        shape = {"columns": self.output.size, "segment": self.segment, "team": team, "lanes": 0}
+        shape = {"columns": self.output.size, "segment": self.segment, "workers": self.workers}
         body = printer.function(
             "auto body = [&](const auto& span)",
             [self.root],
             lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
             origin=self.output.origin,
         )
-        shape |= packets_for(self.segment, self.segment, team)
-        return DeviceBody(shape, [*body, Line("rowwise<Shape>(worker, body);")])
+        rows = Line(f"auto rows = [&]() INLINED {{ return {printer.live_rows(self.output)}; }};")
+        lines = [*body, rows, Line("rowwise<Shape>(worker, rows, body);")]
+        return DeviceBody(shape | self._team(printer.rows), lines, ("kernel/rowwise.cuh",))

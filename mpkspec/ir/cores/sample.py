@@ -1,4 +1,4 @@
-"""Sampling in two stages, the second of which ends the step. See cuda/sample.cuh."""
+"""Sampling, in two stages. The device side is cuda/sample/sample.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,69 +8,102 @@ import numpy as np
 from mpkspec.ir.cores.base import Access, Core, DeviceBody
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
-from mpkspec.ir.layout import ceil_div
-from mpkspec.ir.values import Value
+from mpkspec.ir.layout import WARPS, ceil_div
+from mpkspec.ir.records import CANDIDATE_COLUMNS
+from mpkspec.ir.sampling import Sampling
+from mpkspec.ir.values import OUTPUT_ROWS, RowSet, Value
 
 SEGMENT = 1024  # logits that one warp searches
-_LISTED = 1024  # contenders that a draw can keep in shared memory
+_LISTED = 1024  # contenders that the sampler can keep in shared memory
+_HEADERS = ("sample/sample.cuh",)
 
 
 @dataclass(frozen=True, eq=False)
 class Shortlist(Core):
-    """Finds the best (logit, token) in each segment of the vocabulary."""
+    """Finds the best (logit, token) in each segment of the vocabulary, and returns logits."""
 
-    name, unit = "shortlist", "segment"
+    name, row_unit = "shortlist", "segment"
 
     logits: Value
     candidates: Value
 
     @property
-    def units(self) -> int:
+    def row_units(self) -> int:
         return ceil_div(self.logits.size, SEGMENT)
+
+    @property
+    def rows(self) -> RowSet:
+        return OUTPUT_ROWS
+
+    def most_workers(self, capacity: int) -> int:
+        return ceil_div(capacity * self.row_units, WARPS // 2)
 
     def list_accesses(self) -> Iterator[Access]:
         yield Access("read", self.logits, SEGMENT)
-        yield Access("write", self.candidates, 2)
+        yield Access("write", self.candidates, CANDIDATE_COLUMNS)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         logits = memory.read(self.logits, first * SEGMENT, min(last * SEGMENT, self.logits.size))
+        memory.return_logits(first * SEGMENT, logits)
         padding = (last - first) * SEGMENT - logits.shape[1]
         segments = np.pad(logits, ((0, 0), (0, padding)), constant_values=-np.inf)
         segments = segments.reshape(len(logits), -1, SEGMENT)
-        tokens = segments.argmax(axis=2) + np.arange(first, last) * SEGMENT
-        pairs = np.stack([segments.max(axis=2), tokens], axis=2, dtype=np.float32, casting="unsafe")
-        memory.write(self.candidates, 2 * first, pairs.reshape(len(logits), -1))
+        found = np.zeros((len(logits), last - first, CANDIDATE_COLUMNS), np.float32)
+        found[..., 0] = segments.max(axis=2)
+        found[..., 1] = segments.argmax(axis=2) + np.arange(first, last) * SEGMENT
+        memory.write(self.candidates, CANDIDATE_COLUMNS * first, found.reshape(len(logits), -1))
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         buffers = printer.activations(self.logits, self.candidates)
-        shape = {"columns": self.logits.size, "segment": SEGMENT}
-        return DeviceBody(shape, [Line(f"shortlist<Shape>(worker, {buffers});")])
+        shape = {"columns": self.logits.size, "segment": SEGMENT, "workers": self.workers}
+        return DeviceBody(shape, [Line(f"shortlist<Shape>(worker, {buffers});")], _HEADERS)
 
 
 @dataclass(frozen=True, eq=False)
-class Advance(Core):
-    """Takes the last row's best candidate, or draws from its logits, and moves the sequence on."""
+class Sample(Core):
+    """Writes each output's token, or -1 where its logits hold a NaN."""
 
-    name, unit = "advance", "step"
+    name, row_unit = "sample", "output"
 
     logits: Value
     candidates: Value
+    tokens: Value
+
+    @property
+    def rows(self) -> RowSet:
+        return OUTPUT_ROWS
+
+    def most_workers(self, capacity: int) -> int:
+        return capacity
+
+    @property
+    def inputs(self) -> tuple[Value, Value]:
+        return self.logits, self.candidates
 
     def list_accesses(self) -> Iterator[Access]:
-        yield Access("read", self.logits)
-        yield Access("read", self.candidates)
+        yield from (Access("read", value) for value in self.inputs)
+        yield Access("write", self.tokens)
+
+    def choose(self, memory: Memory) -> list[int | None]:
+        outputs = memory.tables["output"][memory.rows]
+        found = memory.read(self.candidates, 0, self.candidates.size)
+        chosen: list[int | None] = []
+        for row, output, own in zip(memory.rows, outputs, found, strict=True):
+            logits, tokens = own.reshape(-1, CANDIDATE_COLUMNS).T[:2]
+            seed, temperature, top_p, top_k, _ = output["sampling"].item()
+            if np.isnan(logits).any():
+                chosen.append(None)
+            elif not temperature:
+                chosen.append(int(tokens[logits.argmax()]))
+            else:
+                (logits,) = memory.part(row[None]).read(self.logits, 0, self.logits.size)
+                how = Sampling(temperature, top_k, top_p, seed)
+                chosen.append(how.draw(logits, int(output["position"])))
+        return chosen
 
     def run(self, memory: Memory, first: int, last: int) -> None:
-        memory.choose([self.next_token(memory)])
-
-    def next_token(self, memory: Memory) -> int | None:
-        logits, tokens = memory.read(self.candidates, 0, self.candidates.size)[-1].reshape(-1, 2).T
-        if np.isnan(logits).any():
-            return None
-        if not memory.sampling.temperature:
-            return int(tokens[logits.argmax()])
-        row = memory.read(self.logits, 0, self.logits.size)[-1]
-        return memory.sampling.draw(row, int(memory.positions[-1]) + 1)
+        tokens = [[-1 if token is None else token] for token in self.choose(memory)]
+        memory.write(self.tokens, 0, np.array(tokens, np.float32))
 
     def scratch_bytes(self, rows: int) -> int:
         return 8 * _LISTED + (7 << 10)  # and the bins
@@ -80,5 +113,5 @@ class Advance(Core):
         return {"columns": self.logits.size, "segment": SEGMENT, "listed": _LISTED}
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        buffers = printer.activations(self.logits, self.candidates)
-        return DeviceBody(self.shape, [Line(f"advance<Shape>(worker, {buffers});")])
+        call = Line(f"sample<Shape>(worker, {printer.activations(*self.inputs, self.tokens)});")
+        return DeviceBody(self.shape | {"workers": self.workers}, [call], _HEADERS)

@@ -1,102 +1,56 @@
-"""Experts in a batch, each read once however many rows chose it. See cuda/batch_experts.cuh."""
+"""Sorts a step's (row, choice) pairs by expert. The device side is cuda/experts/sort.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Stream
-from mpkspec.ir.cores.batch import BatchProduct
-from mpkspec.ir.cores.lanes import Laned
-from mpkspec.ir.expr import Expr
+import numpy as np
+
+from mpkspec.ir import records
+from mpkspec.ir.cores.base import Access, Core, DeviceBody
+from mpkspec.ir.expr import Expr, SortPairs
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
-from mpkspec.ir.layout import ceil_div
+from mpkspec.ir.layout import WARPS
 from mpkspec.ir.values import Value
 
-_JOB_BYTES = 256 << 10  # enough to outweigh the start of a job
-
 
 @dataclass(frozen=True, eq=False)
-class ListExperts(Core):
-    """Lists for the loaders those that some slots of a route hold. NumPy has no loaders."""
-
-    name, unit = "router", "route"
+class PairSort(Core):
+    name, row_unit = "sort", "step"
 
     output: Value
-    route: Value
-    slots: tuple[int, ...]
-
-    @property
-    def slot_bits(self) -> int:
-        """As a signed 32-bit number, like the rest of a Shape."""
-        return sum(-(1 << 31) if slot == 31 else 1 << slot for slot in self.slots)
-
-    def list_accesses(self) -> Iterator[Access]:
-        yield Access("read", self.route)
-        yield Access("write", self.output)
-
-    def run(self, memory: Memory, first: int, last: int) -> None:
-        memory.write(self.output, 0, memory.read(self.route, 0, self.route.size)[:, self.slots])
-
-    def scratch_bytes(self, rows: int) -> int:
-        return 32 * 4
-
-    def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        buffers = printer.activations(self.route, self.output)
-        call = Line(f"list_experts<Shape>(worker, {buffers});")
-        return DeviceBody({"slots": self.slot_bits}, [call])
-
-
-@dataclass(frozen=True, eq=False)
-class BatchExperts(Laned[BatchProduct]):
-    """The same product in each of the listed slots, of which `inner` is the first."""
-
-    name = "product"
-
-    products: tuple[BatchProduct, ...]
-    listing: ListExperts
-    expected_experts: float
+    node: SortPairs
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return tuple(root for product in self.products for root in product.expressions)
+        return self.node.args
 
-    def shared_accesses(self) -> Iterator[Access]:
-        yield Access("read", self.listing.output)
-        yield from dict.fromkeys(a for product in self.products for a in product.list_accesses())
+    def list_accesses(self) -> Iterator[Access]:
+        yield Access("write", self.output)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
-        for product in self.products:
-            Laned.run(replace(self, inner=product), memory, first, last)
-
-    def stream(self, rows: int) -> Stream:
-        one = self.inner.stream(rows)
-        return replace(
-            one,
-            expert=self.inner.expert,
-            splits=self.lanes,
-            count=self.inner.units,
-            input=self.listing.output,
-            job_blocks=one.group * ceil_div(_JOB_BYTES, one.group * one.unit_bytes),
-            copies=self.expected_experts,
-        )
+        """NumPy's matmuls go by each pair's own expert, so the groups are left out."""
+        top, route = self.output.rows.top, self.node.first_choice.value
+        experts, weights = (own.ravel() for own in np.hsplit(memory.read(route, 0, 2 * top), 2))
+        order, counts = np.argsort(experts, kind="stable"), np.bincount(experts.astype(int))
+        padded = counts + -counts % 8
+        gaps_before = np.cumsum(padded - counts) - (padded - counts)
+        places = np.empty(len(order), int)
+        places[order] = np.arange(len(order)) + np.repeat(gaps_before, counts)
+        rows = np.repeat(memory.rows, top)
+        table = np.zeros((padded.sum(), records.PAIR_COLUMNS), np.float32)
+        table[:, records.PAIR_EXPERT] = np.repeat(np.arange(len(counts)), padded)
+        table[places, records.PAIR_WEIGHT], table[places, records.PAIR_ROW] = weights, rows
+        table[places, records.PAIR_POSITION] = memory.tables["row"]["position"][rows]
+        table[: len(places), records.PAIR_PLACE] = places
+        table[0, records.PAIR_COUNT] = len(table)
+        memory.part(np.arange(len(table))).write(self.output, 0, table)
 
     def scratch_bytes(self, rows: int) -> int:
-        return self.inner.scratch_bytes(rows) + 4 * rows
+        return WARPS * (self.output.rows.experts + 1) * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        """Every slot's code is the first's, so the others give only their operands."""
-        printers = [printer, *(replace(printer, operands={}) for _ in self.products[1:])]
-        for product, own in zip(self.products, printers, strict=True):
-            body = product.cuda(own)
-            buffers = own.activations(self.listing.route, self.listing.output)
-        assert len({len(own.operands) for own in printers}) == 1
-        printer.more_operands = [operand for own in printers[1:] for operand in own.operands]
-        shape = body.shape | {
-            "job_blocks": self.stream(1).job_blocks,
-            "operands": len(printer.operands),
-            "slots": self.listing.slot_bits,
-            "blocks": self.inner.units,
-            "lanes": self.lanes,
-        }
-        call = Line(f"batch_experts<Shape>(worker, output, {buffers});")
-        return DeviceBody(shape, [*body.lines[:-1], call])
+        shape = {"experts": self.output.rows.experts, "top": self.output.rows.top}
+        buffers = printer.activations(self.node.first_choice.value, self.output)
+        call = Line(f"sort_pairs<Shape>(worker, {buffers});")
+        return DeviceBody(shape, [call], ("experts/sort.cuh",))

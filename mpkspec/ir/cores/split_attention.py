@@ -1,4 +1,4 @@
-"""Attention as parts of the context on many SMs and a merge. See cuda/merge.cuh."""
+"""Attention as parts of the context on many SMs and a merge. See cuda/attention/merge.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,32 +27,32 @@ class SplitAttention(Attention):
     For each head it writes the result over those tokens, and log2 of their weight.
     """
 
-    name, unit = "split_attention", "part"
+    name, row_unit = "split_attention", "part"
 
     @property
     def written_columns(self) -> int:
         return self.bundle * (self.head_dim + 1)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
-        oldest, position = self.seen(memory)
+        tokens = self.earlier_tokens(memory)
         for unit in range(first, last):
             head, part = unit // self.splits * self.bundle, unit % self.splits
-            start, end = (oldest + (position - oldest) * i // self.splits for i in (part, part + 1))
-            run = slice(start, end)
-            sums, logs = self.attend(memory, head, head + self.bundle, run, not part, not part)
+            start, end = (len(tokens) * i // self.splits for i in (part, part + 1))
+            own = tokens[start:end]
+            sums, logs = self.attend_one_row(memory, head, head + self.bundle, own, not part)
             parts = np.concatenate([sums, logs / np.float32(np.log(2))], axis=2)
             memory.write(self.output, unit * self.written_columns, parts.reshape(1, -1))
 
 
 @dataclass(frozen=True, eq=False)
 class Merge(Core):
-    name, unit, polls = "merge", "head", True
+    name, row_unit, polls = "merge", "head", True
 
     output: Value
     parts: SplitAttention
 
     @property
-    def units(self) -> int:
+    def row_units(self) -> int:
         return self.parts.heads
 
     def list_accesses(self) -> Iterator[Access]:
@@ -75,7 +75,7 @@ class Merge(Core):
         parts = self.parts
         shape = {"head_dim": parts.head_dim, "bundle": parts.bundle, "splits": parts.splits}
         buffers = printer.activations(parts.output, self.output)
-        return DeviceBody(shape, [Line(f"merge<Shape>(worker, {buffers});")])
+        return DeviceBody(shape, [Line(f"merge<Shape>(worker, {buffers});")], ("attention/merge.cuh",))
 
 
 class Division(NamedTuple):
@@ -84,7 +84,7 @@ class Division(NamedTuple):
 
 
 def _token_bytes(core: Attention) -> int:
-    return layout.slab_bytes(core.node.cache) // layout.SLAB_TOKENS
+    return core.node.cache.slab_bytes // layout.SLAB_TOKENS
 
 
 def short_division(core: Attention, sms: int, tuning: Tuning) -> Division:

@@ -7,7 +7,8 @@ from typing import Annotated, Any, ClassVar, Protocol
 from pydantic import BeforeValidator, ConfigDict, Field, PlainValidator
 
 from mpkspec.ir.expr import Expr
-from mpkspec.ir.values import Array, Cache, Role, Tensor
+from mpkspec.ir.state import KvCache
+from mpkspec.ir.values import Array, Role, Tensor
 from mpkspec.schema import limits
 from mpkspec.schema.evaluate import Symbolic
 from mpkspec.schema.validation import Section, describe, not_a_flag
@@ -64,7 +65,7 @@ class Builder(Protocol):
 
     def constant(self, name: str, data: Array, width: int) -> Expr: ...
 
-    def cache(self, heads: int, head_dim: int, window: int | None) -> Cache: ...
+    def cache(self, heads: int, head_dim: int, window: int | None) -> KvCache: ...
 
 
 class Op(Section, ABC):

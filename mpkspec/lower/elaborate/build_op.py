@@ -5,7 +5,8 @@ from typing import Any
 
 from mpkspec.ir.expr import Column, Dot, Expr, Read, Vector
 from mpkspec.ir.ops.base import Op, OpError
-from mpkspec.ir.values import Array, Cache, Origin, Role, Stack, Tensor
+from mpkspec.ir.state import KvCache
+from mpkspec.ir.values import Array, Origin, Role, Stack, Tensor
 from mpkspec.lower.elaborate.bindings import Bindings
 from mpkspec.lower.elaborate.frame import Frame, Params, insert_constants
 from mpkspec.lower.elaborate.op_steps import op_of
@@ -58,8 +59,8 @@ class StepBuilder:
     def constant(self, name: str, data: Array, width: int) -> Expr:
         return Vector(self.table.constant(name, data, self.origin), width, None)
 
-    def cache(self, heads: int, head_dim: int, window: int | None) -> Cache:
-        return Cache(self.frame.join("kv"), heads, head_dim, window)
+    def cache(self, heads: int, head_dim: int, window: int | None) -> KvCache:
+        return KvCache(self.frame.join("kv"), window, heads, head_dim)
 
 
 def _setting(

@@ -16,6 +16,7 @@ from mpkspec.lower.elaborate.build_op import StepBuilder, build_op
 from mpkspec.lower.elaborate.frame import Frame, Params
 from mpkspec.lower.elaborate.op_steps import check_steps
 from mpkspec.lower.elaborate.tensors import TensorTable
+from mpkspec.lower.graph.experts import SHARE
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, SpecError, already_reported, spec_error
 from mpkspec.schema.evaluate import is_number
@@ -133,7 +134,7 @@ class _Elaborator:
             self.bindings.assign(name, self.bindings.define(name, op, root, origin), params)
 
     def mix_experts(self, step: Experts, frame: Frame, origin: Origin) -> tuple[Expr, Params]:
-        """Unrolls the steps once for each slot of the route."""
+        """Unrolls the steps once for each of the route's choices."""
         frame.refuse_in_expert(step.node.value["op"])
         given, _ = self.bindings.evaluate(node := step.node.value["route"], frame)
         route = self.bindings.definitions[given.value] if isinstance(given, Read) else None
@@ -146,7 +147,7 @@ class _Elaborator:
             result, params = self.run_expert(step, inner, origin)
             share = result * Column(given.value, route.top + slot)
             name = f"{step.names[0]}_share"
-            shares.append(self.bindings.define(name, "expression", share, origin))
+            shares.append(self.bindings.define(name, SHARE, share, origin))
         return reduce(Expr.__add__, shares), params
 
     def run_expert(self, step: Experts, frame: Frame, origin: Origin) -> tuple[Expr, Params]:

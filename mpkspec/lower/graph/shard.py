@@ -1,6 +1,6 @@
 """Rewrites a graph as the one that each rank runs, on its own shards of the weights.
 
-A product into a divided value takes some rows of its matrix. A product out of one takes some
+A matmul into a divided value takes some rows of its matrix. A matmul out of one takes some
 columns, and gives the rank's term of a sum. Terms are carried on through whatever is linear in
 them, so a layer's experts need one all-reduce between them, and are then put to every rank.
 """
@@ -63,7 +63,7 @@ class _Sharder:
 
     def own_heads(self, node: Attend, pieces: int) -> Attend:
         query, key, value = (self.own_pieces[expr.reads(arg)[0]] for arg in node.args[:3])
-        cache = replace(node.cache, heads=key.size // node.cache.head_dim)
+        cache = node.cache.shard(key.size)
         sinks = node.sinks and self.shard(node.sinks, 0, pieces)
         return Attend(query, key, value, cache, node.scale, node.score, sinks)
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from mpkspec.ir.program import Events, Program, Schedule, concatenated_ranges
 from mpkspec.ir.records import STEP_EVENT
+from mpkspec.ir.state import State
 from mpkspec.ir.values import Array, Value
 
 Runs = tuple[Array, Array]  # for each task of an op, the run [low, high) of another op's tasks
@@ -55,8 +56,9 @@ class _Ended:
 class _Linker:
     def __init__(self, schedule: Schedule) -> None:
         self.plan, self.tasks = schedule.plan, schedule.tasks
-        self.polls = schedule.kind.polls
-        self.slots: dict[int, _Slot] = defaultdict(_Slot)
+        self.polls = schedule.bucket.polls
+        self.slots: dict[int | State, _Slot] = defaultdict(_Slot)  # by offset, for a value
+        self.summing: list[list[int]] = [[]]  # by wave, the ops that use partial sums
         self.here: list[_Ended] = []  # for each op, what has ended on its own rank
         self.everywhere: list[_Ended] = []  # and on all
         self.unawaited: set[int] = set()  # ops with a task that nothing waits for
@@ -75,11 +77,13 @@ class _Linker:
         found: dict[int, Runs] = {}
         remote = set()
         for access in self.plan.ops[op].core.accesses:
-            if not isinstance(access.target, Value):
-                continue  # a cache is read only in later steps, which STEP_EVENT orders
-            slot = self.slots[self.plan.buffers[access.target].offset_bytes]
+            if access.mode == "history":
+                continue  # STEP_EVENT orders it after the appends of earlier steps
+            target, writes = access.target, access.mode != "read"
+            is_value = isinstance(target, Value)
+            slot = self.slots[self.plan.buffers[target].offset_bytes if is_value else target]  # type: ignore[index]
             use = _Use(op, *self.tasks.regions(op, access))
-            for earlier in slot.writers + (slot.readers if access.mode == "write" else []):
+            for earlier in slot.writers + (slot.readers if writes else []):
                 low, high = earlier.overlapping(use)
                 if earlier.op in found:
                     low = np.minimum(low, found[earlier.op][0])
@@ -87,13 +91,24 @@ class _Linker:
                 # Never empty, as where a buffer's last tenant was narrower.
                 low = np.minimum(low, self.size(earlier.op) - 1)
                 found[earlier.op] = low, np.maximum(high, low + 1)
-                if access.target.ranks > 1:
+                if isinstance(target, Value) and target.ranks > 1:
                     remote.add(earlier.op)
-            if access.mode == "write":
+            if writes:
                 slot.writers, slot.readers = [use], []
             else:
                 slot.readers.append(use)
-        return found, remote
+        return found | self.earlier_partial_sums(op), remote
+
+    def earlier_partial_sums(self, op: int) -> dict[int, Runs]:
+        """Each wave's matmuls use the same slots for them, so all of the last must have ended."""
+        ops = self.plan.ops
+        if not ops[op].core.uses_partial_sums:
+            return {}
+        if not self.summing[-1] or ops[self.summing[-1][0]].wave != ops[op].wave:
+            self.summing.append([])
+        self.summing[-1].append(op)
+        zeros = np.zeros(self.size(op), np.int64)
+        return {earlier: (zeros, zeros + self.size(earlier)) for earlier in self.summing[-2]}
 
     def prune(self, op: int, needs: dict[int, Runs], remote: set[int]) -> dict[int, Runs]:
         """Drops the ops that are known to have ended once the later ones' runs have."""
@@ -126,10 +141,13 @@ class _Linker:
             self.wait[self.tasks.of_op(op)] = [self.event(key, is_shared) for key in keys]
 
     def choice_events(self) -> dict[Value, int]:
-        """For each route, an event that it alone signals."""
+        """For each route or table of pairs that says which weights to load, an event of its own."""
+        streams = (fused.core.stream for fused in self.plan.ops)
+        choosers = {stream.expert.value for stream in streams if stream and stream.expert}
+        choosers.update(filter(None, (fused.core.rows.table for fused in self.plan.ops)))
         found = {}
         for op, fused in enumerate(self.plan.ops):
-            if fused.core.choices:
+            if fused.members[-1] in choosers:
                 key = ((self.tasks.of_op(op).start, self.tasks.of_op(op).stop),)
                 found[fused.members[-1]] = self.event(key)
         return found
@@ -166,4 +184,4 @@ class _Linker:
 def link(schedule: Schedule) -> Program:
     linker = _Linker(schedule)
     choice_events = linker.choice_events()
-    return Program(schedule.plan, schedule.kind, schedule.tasks, linker.link(), choice_events)
+    return Program(schedule.plan, schedule.bucket, schedule.tasks, linker.link(), choice_events)

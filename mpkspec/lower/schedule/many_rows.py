@@ -1,135 +1,61 @@
-"""The plans of batches and wide steps. Their weights and cache lie as for any other step.
-
-With many rows, a norm is no longer cheap enough for every SM to repeat. So each product's input
-becomes an op of its own, which leaves it in bfloat16 as tensor cores take it.
-"""
+"""The plans of steps of many rows, whose ops run as pools of workers."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import groupby
 
 from mpkspec.ir import expr
-from mpkspec.ir.cores import batch, wide
+from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.cores.attention import Attention
-from mpkspec.ir.cores.base import Core
-from mpkspec.ir.cores.lanes import Laned, LanedRowwise
-from mpkspec.ir.cores.matmul import Product
-from mpkspec.ir.cores.rowwise import Rowwise
-from mpkspec.ir.cores.sample import Advance
-from mpkspec.ir.layout import BLOCK_ROWS
-from mpkspec.ir.program import FusedOp, Plan, StepKind
-from mpkspec.ir.values import Value
-from mpkspec.lower.batch_experts import joined
-from mpkspec.lower.expert_sums import without_the_sum
+from mpkspec.ir.cores.gemm import Gemm
+from mpkspec.ir.cores.paged_attention import Append, PagedAttention
+from mpkspec.ir.cost import distinct_experts
+from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.program import FusedOp, Plan
+from mpkspec.ir.values import RowSet, Value
 from mpkspec.lower.schedule.place import with_ops
 from mpkspec.lower.schedule.waves import sort_into_waves
 
 
-def _with_plain_inputs(plan: Plan) -> Iterator[FusedOp]:
-    inputs: dict[expr.Expr, Value] = {}
+def _decode_parts(ops: Iterable[FusedOp], sms: int) -> int:
+    """Enough for two jobs on each SM, however few sequences decode."""
+    cores = (op.core for op in ops if isinstance(op.core, Attention))
+    jobs_of_a_part = max((core.heads // core.widest_bundle for core in cores), default=1)
+    return min(MAX_SEQUENCES, max(1, 2 * sms // jobs_of_a_part))
+
+
+def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
+    part_rows = RowSet("fixed", _decode_parts(plan.ops, bucket.sms))
     for op in plan.ops:
-        if not isinstance(core := op.core, Product):
+        if isinstance(core := op.core, Attention):
+            whole, node = core.output, core.node
+            appended = replace(whole, name="appended", size=node.cache.size)
+            members = (*expr.named_in(node.key, node.value), appended)
+            yield FusedOp(Append(core), members, appended, "append")
+            size = core.heads * (core.head_dim + 1)
+            parts = Value(f"{whole.name}_parts", size, whole.op, whole.origin, rows=part_rows)
+            paged = PagedAttention(replace(core, bundle=core.widest_bundle), parts)
+            yield replace(op, core=paged, members=tuple(m for m in op.members if m not in members))
+        elif isinstance(core, Gemm) and core.expert and (rows := core.rows).table:
+            copies = distinct_experts(rows.experts, rows.top, bucket.rows)
+            yield replace(op, core=replace(core, copies=copies))
+        else:
             yield op
-            continue
-        dots = [node for node in expr.walk(core.root) if isinstance(node, expr.Dot)]
-        source = dots[0].arg
-        if isinstance(source, expr.Read) and plan.buffers[source.value].dtype == "bf16":
-            yield op
-            continue
-        if source not in inputs:
-            named = expr.named_in(source)
-            like = named[-1] if named else op.main
-            name = like.name if named else f"{like.name}_in"
-            inputs[source] = value = Value(name, source.size, like.op, like.origin)
-            yield FusedOp(Rowwise.match(value, source), (*named[:-1], value), value, name)
-        plain = expr.Read(inputs[source])
-        root = expr.substitute(core.root, {d: expr.Dot(d.tensor, plain, d.expert) for d in dots})
-        members = (*expr.named_in(root), core.output)
-        yield replace(op, core=Product.match(core.output, root), members=members)
 
 
-def _batch_ops(plan: Plan, kind: StepKind) -> Iterator[FusedOp]:
-    lanes = min(kind.rows, kind.sms)
-    for op in without_the_sum(_with_plain_inputs(plan)):
-        match core := op.core:
-            case Product():
-                same = (getattr(core, field.name) for field in fields(core))
-                yield replace(op, core=batch.BatchProduct(*same))
-            case Rowwise():
-                most = min(kind.rows * core.units, kind.sms) if expr.received(core.root) else lanes
-                yield replace(op, core=LanedRowwise(core, most))
-            case Attention():
-                bundled = replace(core, bundle=core.widest_bundle)
-                most = min(kind.sms, kind.rows * bundled.units)
-                yield replace(op, core=batch.BatchAttention(bundled, most))
-            case Advance():
-                yield replace(op, core=batch.Choose(core, lanes, op.main))
-                yield replace(op, core=batch.AdvanceBatch(op.main), name="advance")
-            case _:
-                yield op
+def _with_workers(wave: list[FusedOp], bucket: Bucket) -> Iterator[FusedOp]:
+    """A wave's ops share the SMs by their work, and each has at least one."""
+    most = {op: op.core.most_workers(bucket.capacity(op.core.rows)) for op in wave}
+    workers = dict.fromkeys(wave, 1)
+    for _ in range(bucket.sms - len(wave)):
+        if wanting := [op for op in wave if workers[op] < most[op]]:
+            workers[max(wanting, key=lambda op: op.core.work / workers[op])] += 1
+    for op in wave:
+        yield replace(op, core=replace(op.core, workers=workers[op])) if most[op] else op
 
 
-def _wide_ops(plan: Plan) -> Iterator[FusedOp]:
-    """With one lane each, and without sampling."""
-    for op in _with_plain_inputs(plan):
-        match core := op.core:
-            case Product():
-                yield replace(op, core=wide.WideProduct(core, 1))
-            case Rowwise():
-                yield replace(op, core=LanedRowwise(core, 1))
-            case Attention():
-                node, appended = core.node, replace(core.output, name="appended", size=1)
-                members = (*expr.named_in(node.key, node.value), appended)
-                yield FusedOp(wide.Append(core, 1, appended), members, appended, "append")
-                members = (*expr.named_in(node.query), core.output)
-                yield replace(op, core=wide.WideAttention(core, 1, appended), members=members)
-
-
-def _reads(ops: Iterable[FusedOp]) -> set[object]:
-    return {a.target for op in ops for a in op.core.accesses if a.mode == "read"}
-
-
-def _leading_to_a_cache(ops: list[FusedOp]) -> list[FusedOp]:
-    kept: list[FusedOp] = []
-    needed: set[object] = set()
-    for op in reversed(ops):
-        if isinstance(op.core, wide.Append) or op.members[-1] in needed:
-            kept.append(op)
-            needed |= _reads([op])
-    return kept[::-1]
-
-
-def _work(core: Core) -> int:
-    """Roughly, in multiplications a row."""
-    assert isinstance(core, Laned)
-    if isinstance(core.inner, Product):
-        return core.inner.pack.blocks * BLOCK_ROWS * core.inner.pack.padded_depth
-    width = max(access.target.size for access in core.accesses)
-    return width * (4096 if isinstance(core, wide.WideAttention) else 256)
-
-
-def _sharing_the_sms(ops: Iterable[FusedOp], sms: int) -> Iterator[FusedOp]:
-    for _, members in groupby(ops, lambda op: op.wave):
-        work = {op: _work(op.core) for op in members}
-        for op, own in work.items():
-            assert isinstance(op.core, Laned)
-            yield replace(op, core=replace(op.core, lanes=max(1, sms * own // sum(work.values()))))
-
-
-def has_wide_steps(plan: Plan) -> bool:
-    """Experts go through prefill steps, and a model without a cache has nothing to fill."""
-    return bool(plan.cache_offsets) and not plan.choices
-
-
-def plan_batch(plan: Plan, kind: StepKind) -> Plan:
-    graph = sort_into_waves(replace(plan.graph, ops=tuple(_batch_ops(plan, kind))))
-    return with_ops(plan, sort_into_waves(replace(graph, ops=tuple(joined(graph.ops, kind)))))
-
-
-def plan_wide(plan: Plan, kind: StepKind) -> Plan:
-    ops = _leading_to_a_cache(list(_wide_ops(plan)))
-    graph = sort_into_waves(replace(plan.graph, ops=tuple(ops)))
-    read, last = _reads(ops), graph.ops[-1]
-    unread = tuple(op.main for op in ops if op.members[-1] not in read)
-    closing = FusedOp(wide.PassOver(unread), (last.main,), last.main, "advance", last.wave + 1)
-    return with_ops(plan, replace(graph, ops=(*_sharing_the_sms(graph.ops, kind.sms), closing)))
+def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:
+    graph = sort_into_waves(replace(plan.graph, ops=tuple(_for_bucket(plan, bucket))))
+    waves = (list(wave) for _, wave in groupby(graph.ops, lambda op: op.wave))
+    ops = tuple(op for wave in waves for op in _with_workers(wave, bucket))
+    return with_ops(plan, replace(graph, ops=ops), bucket)

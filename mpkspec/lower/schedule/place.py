@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, Buffer, head_page_bytes, round_up
+from mpkspec.ir.bucket import DECODE, Bucket
+from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, Buffer, Pack, round_up
 from mpkspec.ir.program import OpGraph, Plan
-from mpkspec.ir.values import Cache, Value
+from mpkspec.ir.state import State
+from mpkspec.ir.values import Value
+from mpkspec.lower.schedule.page_groups import place_states
+from mpkspec.schema.tuning import Tuning
 
 # Reusing a few buffers keeps them in L2. After this many waves the old readers have, as a rule,
 # ended before anything that the new writer waits for anyway, so the reuse costs no event.
@@ -24,10 +28,19 @@ def _end_to_end(items: Iterable[Item], size: Callable[[Item], int]) -> tuple[dic
     return offsets, total
 
 
-def _place_activations(graph: OpGraph, reuse: bool) -> tuple[dict[Value, Buffer], int]:
+def _read_exactly(graph: OpGraph) -> set[Value | State]:
+    """The others are only ever rounded, so they are kept in bfloat16."""
+    exact: set[Value | State] = set()
+    for op in reversed(graph.ops):
+        rounded = None if op.members[-1] in exact else op.core.copied
+        reads = (a for a in op.core.accesses if a.mode == "read" and not a.as_bf16)
+        exact.update(access.target for access in reads if access.target is not rounded)
+    return exact
+
+
+def _place_activations(graph: OpGraph, bucket: Bucket) -> tuple[dict[Value, Buffer], int]:
     reads = [(op, a) for op in graph.ops for a in op.core.accesses if a.mode == "read"]
-    last_wave = {access.target: op.wave for op, access in reads}
-    exact = {access.target for _, access in reads if not access.as_bf16}
+    last_wave, exact = {access.target: op.wave for op, access in reads}, _read_exactly(graph)
     buffers: dict[Value, Buffer] = {}
     # For each shape of buffer, a heap of (the wave from which it is free, its offset).
     pools: dict[Buffer, list[tuple[int, int]]] = defaultdict(list)
@@ -36,32 +49,35 @@ def _place_activations(graph: OpGraph, reuse: bool) -> tuple[dict[Value, Buffer]
         for value in (a.target for a in op.core.accesses if a.mode == "write"):
             assert isinstance(value, Value)
             stride = round_up(value.size, ALIGN_BYTES // BF16_BYTES)
-            buffer = Buffer(total, stride, "float" if value in exact else "bf16", value.ranks)
+            is_rounded, rows = value in last_wave and value not in exact, bucket.capacity(value.rows)
+            buffer = Buffer(total, rows, stride, "bf16" if is_rounded else "float", value.ranks)
             pool = pools[replace(buffer, offset_bytes=0)]
-            if reuse and pool and pool[0][0] <= op.wave:
+            if not bucket.polls and pool and pool[0][0] <= op.wave:
                 buffer = replace(buffer, offset_bytes=heapq.heappop(pool)[1])
             else:
-                total += buffer.row_bytes
+                total += buffer.bytes
             buffers[value] = buffer
-            heapq.heappush(pool, (last_wave[value] + _WAVES_BEFORE_REUSE, buffer.offset_bytes))
+            free_from = last_wave.get(value, op.wave) + _WAVES_BEFORE_REUSE
+            heapq.heappush(pool, (free_from, buffer.offset_bytes))
     return buffers, total
 
 
-def place(graph: OpGraph) -> Plan:
+def place(graph: OpGraph, earlier_packs: Iterable[Pack] = ()) -> Plan:
+    """The weights begin with `earlier_packs`. A bucket's activations come from `with_ops`."""
     cores = [op.core for op in graph.ops]
-    packs = (pack for core in cores for pack in core.packs)
-    caches = (a.target for core in cores for a in core.accesses if isinstance(a.target, Cache))
+    packs = (*earlier_packs, *(pack for core in cores for pack in core.packs))
+    states = (a.target for core in cores for a in core.accesses if isinstance(a.target, State))
     routes = {op.members[-1]: op.core.choices for op in graph.ops if op.core.choices}
     return Plan(
         graph,
-        *_place_activations(graph, reuse=True),
+        *_place_activations(graph, Bucket(DECODE, 1, 1, tuning=Tuning(handoff="counters"))),
         *_end_to_end(packs, lambda pack: pack.bytes),
-        *_end_to_end(caches, lambda cache: cache.heads * head_page_bytes(cache)),
+        *place_states(states),
         *_end_to_end(routes, routes.__getitem__),
     )
 
 
-def with_ops(plan: Plan, graph: OpGraph, reuse: bool = True) -> Plan:
-    """For another kind of step, which has activations of its own and shares the rest."""
-    buffers, row_bytes = _place_activations(graph, reuse)
-    return replace(plan, graph=graph, buffers=buffers, row_bytes=row_bytes)
+def with_ops(plan: Plan, graph: OpGraph, bucket: Bucket) -> Plan:
+    """For a bucket, which has activations of its own and shares the rest."""
+    buffers, activation_bytes = _place_activations(graph, bucket)
+    return replace(plan, graph=graph, buffers=buffers, activation_bytes=activation_bytes)

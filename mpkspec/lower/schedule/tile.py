@@ -5,10 +5,11 @@ import heapq
 import numpy as np
 
 from mpkspec.errors import InputError
+from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.cores.split_attention import TYPICAL_CONTEXT
 from mpkspec.ir.cost import streamed_bytes
 from mpkspec.ir.layout import TILE_BYTES, ceil_div
-from mpkspec.ir.program import Plan, Schedule, StepKind, Tasks
+from mpkspec.ir.program import Plan, Schedule, Tasks
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
 
@@ -50,12 +51,12 @@ def _deal(task_bytes: Array, load: Array) -> Array:
     return sm
 
 
-def tile(plan: Plan, kind: StepKind) -> Schedule:
-    load = np.zeros(kind.sms, np.int64)
+def tile(plan: Plan, bucket: Bucket) -> Schedule:
+    load = np.zeros(bucket.sms, np.int64)
     shares: dict[tuple[tuple[int, int], ...], list[int]] = {}  # layers repeat
     dealt: dict[tuple[tuple[int, int], ...], Array] = {}
     ops, firsts, lasts, sms = [], [], [], []
-    total, context = 0, 4 * kind.long_from or TYPICAL_CONTEXT
+    total, context = 0, 4 * bucket.long_from or TYPICAL_CONTEXT
     for wave in plan.waves:
         cores = [plan.ops[op].core for op in wave]
         work = [(c.units, max(streamed_bytes(c, context), _LEAST_UNIT_BYTES)) for c in cores]
@@ -63,7 +64,7 @@ def tile(plan: Plan, kind: StepKind) -> Schedule:
             costs = [
                 (n, size + c.unit_delay_bytes) for c, (n, size) in zip(cores, work, strict=True)
             ]
-            shares[key] = _share_sms(costs, kind.sms)
+            shares[key] = _share_sms(costs, bucket.sms)
         task_bytes = []
         for op, (units, unit_bytes), count in zip(wave, work, shares[key], strict=True):
             bounds = np.arange(count + 1) * units // count
@@ -80,8 +81,8 @@ def tile(plan: Plan, kind: StepKind) -> Schedule:
             raise InputError(f"a step has more than {limits.TASKS:,} tasks; use fewer layers")
     sm = np.concatenate(sms)
     queue = np.argsort(sm, kind="stable")
-    queue_start = np.searchsorted(sm[queue], np.arange(kind.sms + 1))
+    queue_start = np.searchsorted(sm[queue], np.arange(bucket.sms + 1))
     tasks = Tasks(
         np.concatenate(ops), np.concatenate(firsts), np.concatenate(lasts), queue, queue_start
     )
-    return Schedule(plan, kind, tasks)
+    return Schedule(plan, bucket, tasks)

@@ -18,7 +18,8 @@ from mpkspec.errors import RunError
 from mpkspec.ir.cores.base import Access
 from mpkspec.ir.program import Events, FusedOp, Program
 from mpkspec.ir.records import STEP_EVENT
-from mpkspec.ir.values import Array, Cache, Value
+from mpkspec.ir.state import State
+from mpkspec.ir.values import Array, Value
 
 
 class VerifyError(RunError):
@@ -38,6 +39,9 @@ def _check_tables(program: Program) -> None:
         first, last = tasks.first[tasks.of_op(op)], tasks.last[tasks.of_op(op)]
         if not np.array_equal([0, *last], [*first, fused.core.units]) or (first >= last).any():
             raise VerifyError(f"the tasks of `{fused.name}` do not cover each unit exactly once")
+        # Workers may wait for each other, so no two may be in one queue.
+        if fused.core.workers and len(set(tasks.sm[tasks.of_op(op)])) != fused.core.workers:
+            raise VerifyError(f"the workers of `{fused.name}` do not each have an SM")
 
 
 def _clocks(program: Program, events: Events) -> Array:
@@ -83,15 +87,16 @@ class _Use:
 class _Sweep:
     def __init__(self, program: Program) -> None:
         self.program, self.clocks = program, _clocks(program, program.events)
-        self.ordered = _clocks(program, program.counted) if program.kind.polls else self.clocks
+        self.ordered = _clocks(program, program.counted) if program.bucket.polls else self.clocks
         self.sm, self.turn = program.tasks.sm, program.tasks.turn
-        self.tenants: dict[Value, list[_Use]] = {}  # in memory: the write, then the reads so far
+        self.tenants: dict[Value | State, list[_Use]] = {}  # in memory: the write, then the reads so far
         self.tenant_at: dict[int, Value] = {}  # by offset
+        self.summing: list[tuple[FusedOp, slice]] = []  # the latest ops that use partial sums
 
     def require_order(self, earlier: _Use, later: _Use) -> None:
         clocks = self.clocks if later.is_polled else self.ordered
         is_exchanged = isinstance(target := later.access.target, Value) and target.ranks > 1
-        sms = self.sm[earlier.tasks] + self.program.kind.sms * is_exchanged
+        sms = self.sm[earlier.tasks] + self.program.bucket.sms * is_exchanged
         unordered = clocks[later.tasks][:, sms] <= self.turn[earlier.tasks]
         if earlier.tasks == later.tasks:
             unordered[:] = True
@@ -110,14 +115,14 @@ class _Sweep:
 
     def require_cover(self, use: _Use) -> None:
         if use.access.joint:
-            return  # its lanes cover the units, and share the jobs out as they run
+            return  # its workers cover the units, and share the jobs out as they run
         start, end = use.start[use.start < use.end], use.end[use.start < use.end]
         if not np.array_equal([0, *end], [*start, use.access.target.size]):
             raise VerifyError(
                 f"`{use.access.target.name}` is not written exactly once in each column"
             )
 
-    def read(self, value: Value, use: _Use) -> None:
+    def read(self, value: Value | State, use: _Use) -> None:
         if value not in self.tenants:
             task = self.program.describe(use.tasks.start)
             raise VerifyError(f"{task} reads `{value.name}`, which is not in memory by then")
@@ -128,13 +133,30 @@ class _Sweep:
         self.require_cover(use)
         buffer = self.program.plan.buffers[value]
         if (old := self.tenant_at.get(buffer.offset_bytes)) is not None:
-            if self.program.kind.polls:
+            if self.program.bucket.polls:
                 raise VerifyError(f"race: a poll for `{value.name}` may find `{old.name}`")
             for earlier in self.tenants.pop(old):
                 self.require_order(earlier, use)
         self.tenants[value], self.tenant_at[buffer.offset_bytes] = [use], value
 
-    def require_awaited(self, fused: FusedOp, value: Value) -> None:
+    def append(self, state: State, use: _Use) -> None:
+        """Reads of this step's tokens are then held to it, as those of a value are to its write."""
+        self.require_cover(use)
+        if state in self.tenants:
+            raise VerifyError(f"two ops append to `{state.name}`")
+        self.tenants[state] = [use]
+
+    def check_partial_sums(self, fused: FusedOp, tasks: slice) -> None:
+        """The ops of one wave have slots of their own, and those of the next use them again."""
+        earlier = [(op, own) for op, own in self.summing if op.wave != fused.wave]
+        earlier = [(op, own) for op, own in earlier if op.wave == earlier[-1][0].wave]
+        for op, own in earlier:
+            if (self.ordered[tasks][:, self.sm[own]] <= self.turn[own]).any():
+                raise VerifyError(f"race: `{fused.name}` may overwrite the sums of `{op.name}`")
+        beside = [(op, own) for op, own in self.summing if op.wave == fused.wave]
+        self.summing = [*earlier, *beside, (fused, tasks)]
+
+    def require_awaited(self, fused: FusedOp, value: Value | State) -> None:
         """The event alone must order the write first, as a loader is ahead of its SM's queue."""
         events, (write, *_, read) = self.program.events, self.tenants[value]
         for event in np.unique(events.wait[read.tasks]):
@@ -150,13 +172,13 @@ class _Sweep:
         The task's own read of it shows that the buffer lasts until then, and that the route
         does not wait for tiles which the loader has yet to send.
         """
-        stream = fused.core.stream(self.program.kind.rows)
-        if stream and stream.input:  # the loader waits for the task's own event
-            self.require_awaited(fused, stream.input)
-        if not stream or not stream.expert or stream.input:
+        if not (stream := fused.core.stream):
             return
-        route = stream.expert.value
-        if Access("read", route) not in fused.core.accesses:
+        if stream.input:  # the loader waits for the task's own event
+            self.require_awaited(fused, stream.input)
+        if not (route := fused.core.rows.table or (stream.expert and stream.expert.value)):
+            return
+        if not any(a.mode == "read" and a.target is route for a in fused.core.accesses):
             raise VerifyError(f"only the loader of `{fused.name}` reads `{route.name}`")
         writers = self.tenants[route][0].tasks
         producers = self.program.events.producers(self.program.choice_events[route])
@@ -175,23 +197,25 @@ class _Sweep:
 
     def run(self) -> None:
         tasks = self.program.tasks
-        caches: dict[str, set[Cache]] = {"history": set(), "append": set()}
+        histories: set[State] = set()
         for op, fused in enumerate(self.program.plan.ops):
-            polls = self.program.kind.polls and fused.core.polls
+            polls = self.program.bucket.polls and fused.core.polls
             for access in fused.core.accesses:
                 is_polled = polls and access.mode == "read"
                 use = _Use(access, tasks.of_op(op), *tasks.regions(op, access), is_polled)
-                if isinstance(access.target, Value):
-                    (self.read if access.mode == "read" else self.write)(access.target, use)
-                    continue
-                if access.mode == "append":
-                    self.require_cover(use)
-                    if access.target in caches["append"]:
-                        raise VerifyError(f"two ops append to `{access.target.name}`")
-                caches[access.mode].add(access.target)
+                if access.mode == "read":
+                    self.read(access.target, use)
+                elif isinstance(access.target, Value):
+                    self.write(access.target, use)
+                elif access.mode == "append":
+                    self.append(access.target, use)
+                else:
+                    histories.add(access.target)
             self.check_loader(fused)
-        for cache in caches["history"] - caches["append"]:
-            raise VerifyError(f"the loader reads `{cache.name}`, which no step appends to")
+            if fused.core.uses_partial_sums:
+                self.check_partial_sums(fused, tasks.of_op(op))
+        for state in histories - self.tenants.keys():
+            raise VerifyError(f"the loader reads `{state.name}`, which no step appends to")
         self.check_step_edge()
 
 
@@ -201,10 +225,11 @@ def _check_buffers(program: Program) -> None:
     for buffer in sorted(set(program.plan.buffers.values()), key=lambda b: b.offset_bytes):
         if buffer.offset_bytes < end:
             raise VerifyError(f"two different buffers overlap at byte {buffer.offset_bytes}")
-        end = buffer.offset_bytes + buffer.row_bytes
+        end = buffer.offset_bytes + buffer.bytes
     buffers = program.plan.buffers.items()
     narrow = any(own.stride < value.size or own.ranks != value.ranks for value, own in buffers)
-    if narrow or end > program.plan.row_bytes:
+    narrow |= any(own.rows < program.bucket.capacity(value.rows) for value, own in buffers)
+    if narrow or end > program.plan.activation_bytes:
         raise VerifyError("a value does not fit its buffer")
 
 

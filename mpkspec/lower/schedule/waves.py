@@ -2,28 +2,48 @@
 
 from dataclasses import replace
 
-from mpkspec.ir.cores.sample import SEGMENT, Advance, Shortlist
+from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.cores.sample import SEGMENT, Sample, Shortlist
+from mpkspec.ir.cores.step import Advance, PlanStep
 from mpkspec.ir.layout import ceil_div
 from mpkspec.ir.program import FusedOp, OpGraph
-from mpkspec.ir.values import Cache, Value
+from mpkspec.ir.records import CANDIDATE_COLUMNS
+from mpkspec.ir.state import State
+from mpkspec.ir.values import OUTPUT_ROWS, RowSet, Value
 
 
-def add_sampling(graph: OpGraph) -> OpGraph:
-    logits = graph.source.logits
-    candidates = Value("candidates", 2 * ceil_div(logits.size, SEGMENT), "argmax", logits.origin)
-    token = Value("token", 1, "argmax", logits.origin)
-    shortlist = FusedOp(Shortlist(logits, candidates), (candidates,), candidates, "shortlist")
-    advance = FusedOp(Advance(logits, candidates), (token,), token, "sample")
-    return replace(graph, ops=(*graph.ops, shortlist, advance))
+def end_step(graph: OpGraph, has_one_output: bool) -> OpGraph:
+    logits, origin = graph.source.logits, graph.source.logits.origin
+    columns = CANDIDATE_COLUMNS * ceil_div(logits.size, SEGMENT)
+    candidates = Value("candidates", columns, "argmax", origin, rows=OUTPUT_ROWS)
+    token = Value("token", 1, "argmax", origin, rows=OUTPUT_ROWS)
+    planned = Value("next_step", 1, "plan", origin, rows=RowSet("fixed", 1))
+    sample = Sample(logits, candidates, token)
+    advance = Advance(planned, sample, samples_itself=has_one_output)
+    ops = (
+        FusedOp(PlanStep(planned), (planned,), planned, "plan"),
+        FusedOp(Shortlist(logits, candidates), (candidates,), candidates, "shortlist"),
+        *[FusedOp(sample, (token,), token, "sample")] * (not has_one_output),
+        FusedOp(advance, (token,), token, "sample" if has_one_output else "advance"),
+    )
+    return replace(graph, ops=(*graph.ops, *ops))
 
 
 def sort_into_waves(graph: OpGraph) -> OpGraph:
-    """The ops of a wave do not depend on each other, so they share the SMs between them."""
-    ready: dict[Value | Cache, int] = {}
-    ops = []
+    """The ops of a wave do not depend on each other, so they share the SMs between them.
+
+    The next step is planned beside the last matmul: late, so that the host has had time to write
+    its command, and yet with nothing waiting for it.
+    """
+    ready: dict[Value | State, int] = {}
+    ops, last_matmul = [], 0
     for op in graph.ops:
         accesses = op.core.accesses
         wave = max((ready[a.target] for a in accesses if a.mode == "read"), default=0)
-        ready.update({a.target: wave + 1 for a in accesses if a.mode == "write"})
+        if isinstance(op.core, Matmul):
+            last_matmul = max(last_matmul, wave)
+        elif isinstance(op.core, PlanStep):
+            wave = last_matmul
+        ready.update({a.target: wave + 1 for a in accesses if a.mode in ("write", "append")})
         ops.append(replace(op, wave=wave))
     return replace(graph, ops=tuple(sorted(ops, key=lambda op: op.wave)))

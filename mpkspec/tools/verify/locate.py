@@ -68,7 +68,7 @@ class _Search:
     def is_only_reworked(self, value: Value, theirs: Readings) -> bool:
         """Whether the value is `theirs`, or comes from that alone by expressions."""
         while not self.equals(value, theirs):
-            if value.op != "expression" or len(inputs := self.matching.inputs(value)) != 1:
+            if value.op not in ("expression", "share") or len(inputs := self.matching.inputs(value)) != 1:
                 return False
             value = inputs[0]
         return True
@@ -100,7 +100,7 @@ class _Search:
                 if right := self.value_equal_to(theirs):
                     note = f"transformers gives this step {_named(right)}, not {_named(source)}"
                     return self.blame(value, note, agreed=right)
-                if source.op == "expression":
+                if source.op in ("expression", "share"):
                     note = f"transformers does more to this value before {_named(value)} reads it"
                     return self.blame(source, note)
                 note = f"transformers does more to {_named(source)} first: a step may be missing"

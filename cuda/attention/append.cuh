@@ -1,0 +1,38 @@
+// Puts the key and the value of each of a step's rows in the cache, for attention to read back with the earlier ones.
+#pragma once
+#include "attention/cache.cuh"
+#include "kernel/rowwise.cuh"
+
+// A team takes one head of one row. Shape gives head_dim, kv_heads and tile_slabs, and the rest as for rowwise().
+template <class Shape, class Key, class Value>
+INLINE void append(Worker& worker, CachePlace cache, Key key, Value value) {
+  constexpr int DIMS = round_up(Shape::head_dim, 16), TILE_TOKENS = Shape::tile_slabs * SLAB_TOKENS;
+  using HeadSpan = Span<Shape::team, Shape::packet, Shape::packets>;
+  static_assert(HeadSpan::COLUMNS >= DIMS);
+  auto run = [&](u32 item, bool counts, float* scratch) INLINED {
+    const int number = item / Shape::kv_heads, head = item % Shape::kv_heads;
+    const Row row = worker.row(number);
+    const HeadSpan span{number, head * Shape::head_dim, Shape::head_dim, scratch};
+    bf16* page = cache.page_of<DIMS>(worker.launch, row, head);
+    const auto values = value(span);
+    const auto keys = key(span);
+    const u32 token = row.position % PAGE_TOKENS;
+#pragma unroll
+    for (int i = 0; i < HeadSpan::N; i += Shape::packet)
+      if (const int dim = span.offset(i); counts && dim < DIMS) {
+        store_packet(page + key_index<DIMS>(token, dim), span.bf16_packet(keys, i));
+        store_packet(page + value_index<DIMS>(token, dim), span.bf16_packet(values, i));
+      }
+    // Prefill multiplies whole tiles of values, and a weight of zero would not silence a NaN past the last token.
+    if (counts && row.ends_prefill)
+#pragma unroll 1
+      for (u32 later = token + 1; later % TILE_TOKENS; later++)
+#pragma unroll 1
+        for (u32 dim = span.member * 8; dim < DIMS; dim += Shape::team * 8)
+          *reinterpret_cast<uint4*>(page + value_index<DIMS>(later, dim)) = {};
+  };
+  worker.wait();
+  const int first = worker.task().first * larger(1, 32 / Shape::team);
+  each_item<HeadSpan, Shape::team, Shape::swaps>(worker, first, live_rows() * Shape::kv_heads, Shape::workers, run);
+  worker.publish();
+}

@@ -1,0 +1,6 @@
+// For the small kernels that run outside the token loop.
+#pragma once
+#include "base/ptx.cuh"
+
+INLINE u64 grid_thread() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
+INLINE u64 grid_threads() { return u64(gridDim.x) * blockDim.x; }

@@ -1,0 +1,124 @@
+// One thread on each SM, which turns the SM's matmul and attention tasks into jobs, from the step's tables.
+//
+// Such an op runs as a fixed pool of workers, one task each. Every dispatcher works out the same list of jobs, and takes
+// its own worker's share, so they need no word with each other and a step repeats bit for bit.
+#pragma once
+#include "attention/cache.cuh"
+#include "kernel/control.cuh"
+#include "matmul/tiling.cuh"
+
+struct Dispatcher {
+  const Launch& launch;
+  u32 step = 0;
+  bool stopped = false;
+  JobRing::Cursor head;
+
+  template <class Done>
+  INLINE void wait_until(Done done) {
+    while (!stopped && !done()) stopped = workers_have_left();
+  }
+
+  template <class Describe>
+  INLINE void give(Job::Kind kind, const Fetch& fetch, Describe describe) {
+    wait_until([&]() INLINED { return control.jobs.empty[head.slot].try_wait(head.parity ^ 1); });
+    if (stopped) return;
+    Job& job = control.job[head.slot];
+    job.kind = kind, job.step = step, job.event = fetch.event, job.event_count = fetch.event_count;
+    describe(job);
+    control.jobs.full[head.slot].arrive();
+    head.advance();
+  }
+
+  // Rows come in groups that share a matrix: equal runs of the live rows, or those that chose one expert.
+  INLINE void give_matmul_jobs(const Fetch& fetch) {
+    const bool of_pairs = CHOICES && fetch.row_set == ROWS_OF_PAIRS;
+    const float* pairs = reinterpret_cast<const float*>(launch.activations + u64(fetch.pairs) * ALIGN_BYTES);
+    const u32 rows = fetch.row_set == ROWS_OF_OUTPUTS ? live_outputs() : live_rows();
+    const u32 column_tiles = ceil_div(fetch.blocks, WARPS), slices = ceil_div(fetch.strips, fetch.slice_strips);
+    if (of_pairs) {
+      const u32* counter = launch.events + fetch.pairs_event * EVENT_WORDS;
+      wait_until([&]() INLINED { return has_reached(acquire_global(counter), step + 1); });
+    }
+    if (stopped || !rows) return;
+    const Tiling tiling = of_pairs ? Tiling(pairs[PAIR_GROUPS], pairs[PAIR_COUNT] / pairs[PAIR_GROUPS], column_tiles, fetch.strips, fetch.workers)
+                                   : Tiling::best(rows, column_tiles, fetch.strips, fetch.workers);
+    const u32 last_parts = min(tiling.parts, slices), whole = tiling.whole_tiles;
+    const u32 jobs = whole + (tiling.groups * column_tiles - whole) * last_parts;
+#pragma unroll 1
+    for (u32 number = fetch.worker; number < jobs && !stopped; number += fetch.workers) {
+      const u32 parts = number < whole ? 1 : last_parts, part = number < whole ? 0 : fetch.worker % parts;
+      const u32 tile = number < whole ? number : whole + fetch.worker / parts;
+      // Jobs that run at the same time share weights, or for experts their rows, in L2.
+      const u32 group = of_pairs ? tile / column_tiles : tile % tiling.groups;
+      const u32 first_block = (of_pairs ? tile % column_tiles : tile / tiling.groups) * WARPS;
+      u32 expert = 0, first_row = group * tiling.group_rows, own_rows = min(tiling.group_rows, rows - first_row);
+      if (of_pairs) {
+        const float* entry = pairs + group * PAIR_STRIDE;
+        expert = entry[GROUP_EXPERT], first_row = entry[GROUP_FIRST], own_rows = entry[GROUP_ROWS];
+      }
+      give(Job::MATMUL, fetch, [&](Job& job) INLINED {
+        MatmulJob& own = job.matmul;
+        const u32 first_slice = slices * part / parts, first_strip = first_slice * fetch.slice_strips;
+        own.slices = slices * (part + 1) / parts - first_slice;
+        own.strips = min(own.slices * fetch.slice_strips, fetch.strips - first_strip);
+        own.blocks = min(WARPS, fetch.blocks - first_block), own.block_bytes = fetch.block_bytes, own.slice_bytes = fetch.slice_bytes;
+        own.weights = launch.weights + (fetch.offset + u64(expert) * fetch.expert_stride) * ALIGN_BYTES +
+                      u64(first_block) * fetch.block_bytes + first_slice * fetch.slice_bytes;
+        constexpr u32 ROW_BYTES = STRIP_K * sizeof(bf16);
+        own.input_stride_bytes = fetch.input_rows * ROW_BYTES;
+        own.input = launch.activations + u64(fetch.input) * ALIGN_BYTES + (u64(first_strip) * fetch.input_rows + first_row) * ROW_BYTES;
+        own.first_block = first_block, own.first_row = first_row, own.rows = own_rows;
+        own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + fetch.worker - part;
+        own.shares_weights = !of_pairs && tiling.groups > 1;
+      });
+    }
+  }
+
+  INLINE void give_attention_job(Job::Kind kind, const Fetch& fetch, const Piece& piece, u32 kv_head, u32 batch) {
+    // A prefill job's queries are a run of the piece's (row, head of the group) pairs.
+    const u32 first_row = kind == Job::PREFILL ? batch * PREFILL_QUERIES / fetch.group : 0;
+    const u32 last_row = kind == Job::PREFILL ? min(piece.rows, ceil_div((batch + 1) * PREFILL_QUERIES, fetch.group)) : 1;
+    if (first_row >= last_row) return;
+    Slabs slabs(piece.position + first_row, piece.position + last_row, fetch.window, fetch.tile_slabs, piece.part, piece.parts);
+    if (kind == Job::PREFILL) slabs.last = round_up(slabs.last, fetch.tile_slabs);
+    give(kind, fetch, [&](Job& job) INLINED {
+      const u32 head_offset_bytes = fetch.offset * ALIGN_BYTES + kv_head * PAGE_SLABS * fetch.slab_bytes;
+      job.attention = {page_table_of(launch, piece.slot, fetch.page_group), head_offset_bytes, slabs.first, slabs.last,
+                       fetch.tile_slabs, fetch.slab_bytes, piece.first_new / SLAB_TOKENS, kv_head, batch, piece};
+    });
+  }
+
+  // The pieces are sorted, longest first, and their jobs are dealt to the workers back and forth, which evens them out.
+  // Half the workers begin with the decoding jobs, so that these use the memory while prefill uses the tensor cores.
+  INLINE void give_attention_jobs(const Fetch& fetch) {
+    const Step& tables = launch.steps[step % 2];
+    const u32 prefill_pieces = control.step.prefill_pieces, prefill_jobs = prefill_pieces * fetch.kv_heads * fetch.group;
+    const u32 jobs = prefill_jobs + control.step.decode_pieces * fetch.kv_heads * fetch.bundles;
+    const u32 rounds = ceil_div(jobs, fetch.workers);
+#pragma unroll 1
+    for (u32 turn = 0; turn < rounds && !stopped; turn++) {
+      const u32 round = prefill_pieces && fetch.worker % 2 ? rounds - 1 - turn : turn;
+      const u32 number = round * fetch.workers + (round % 2 ? fetch.workers - 1 - fetch.worker : fetch.worker);
+      if (number >= jobs) continue;
+      const bool decodes = number >= prefill_jobs;
+      const u32 own = decodes ? number - prefill_jobs : number, batches = decodes ? fetch.bundles : fetch.group;
+      const Piece piece = tables.piece[(decodes ? prefill_pieces : 0) + own / (fetch.kv_heads * batches)];
+      give_attention_job(decodes ? Job::DECODE : Job::PREFILL, fetch, piece, own / batches % fetch.kv_heads, own % batches);
+    }
+  }
+
+  INLINE void run(u32 queue_first, u32 queue_last) {
+    for (;; step++) {
+      wait_until([&]() INLINED { return has_reached(acquire_shared(&control.steps_opened), step + 1); });
+      if (stopped || !control.step.rows) return;
+#pragma unroll 1
+      for (u32 index = queue_first; index < queue_last && !stopped; index++) {
+        const Fetch& fetch = launch.fetches[index];
+        if (!fetch.source) continue;
+        fetch.source == FETCH_HISTORY ? give_attention_jobs(fetch) : give_matmul_jobs(fetch);
+        give(Job::END, fetch, [](Job&) {});
+      }
+      release_shared(&control.steps_noted, step + 1);
+    }
+  }
+};

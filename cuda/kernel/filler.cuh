@@ -1,0 +1,56 @@
+// The loader's side of a ring of tiles. A loader is one thread or one warp, as the transport needs, and every lane holds
+// the same state.
+#pragma once
+#include "kernel/control.cuh"
+
+template <class TileRing>
+struct Filler {
+  const Launch& launch;
+  TileRing& ring;
+  const u32 most_in_flight;
+  u32 in_flight = 0;
+  bool stopped = false;
+  typename TileRing::Cursor head, oldest;  // the next tile to send, and the oldest that may not have landed
+
+  INLINE bool told_to_stop() { return stopped = stopped || Transport::any(workers_have_left()); }
+
+  template <class Done>
+  INLINE void wait_until(Done done) {
+    while (!Transport::all(done()) && !told_to_stop()) {}
+  }
+
+  // While it waits, it calls prefetch() at about the SM's share of the bandwidth. Any faster would delay hand-offs.
+  template <class Done, class Prefetch>
+  INLINE void wait_until(Done done, Prefetch prefetch) {
+    for (u32 due = clock() + launch.prefetch_gap_cycles / 2; !Transport::all(done()) && !told_to_stop();)
+      if (Transport::all(has_reached(clock(), due)) && prefetch()) due = clock() + launch.prefetch_gap_cycles;
+  }
+
+  INLINE void retire_oldest() {
+    // Should the tile never land, the workers miss it too, and report it. However short the user's
+    // deadline, a copy that is merely slow must not be left behind. Lanes may leave this wait one by one: the slot
+    // is not filled again before they next vote.
+    constexpr u64 LEAST_NS = 10'000'000'000;
+    poll(max(launch.deadline_ns, LEAST_NS), [&] { return ring.full[oldest.slot].try_wait(oldest.parity); });
+    oldest.advance();
+    in_flight--;
+  }
+
+  // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart, as one tile.
+  template <class... Prefetch>
+  INLINE void send(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy, Prefetch... prefetch) {
+    if (in_flight == most_in_flight) retire_oldest();
+    Mbarrier& empty = ring.empty[head.slot];
+    wait_until([&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
+    if (stopped) return;
+    Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
+    Transport::copy(tiles_and_scratch + head.offset_bytes(), source, bytes, pieces, stride_bytes, ring.full[head.slot], policy);
+    head.advance();
+    in_flight++;
+  }
+
+  // A block may not end with copies into its shared memory pending.
+  INLINE void finish() {
+    while (in_flight) retire_oldest();
+  }
+};

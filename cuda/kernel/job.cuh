@@ -1,0 +1,36 @@
+// In a step of many rows, what a matmul or an attention does depends on the step's tables. Each SM's dispatcher turns
+// its tasks into jobs, which the SM's loaders and workers all follow in the same order.
+#pragma once
+#include "base/ptx.cuh"
+
+// Up to WARPS blocks of a matrix, times up to TILE_ROWS rows, over all of K or one of `parts` parts of it.
+struct MatmulJob {
+  const char *weights, *input;  // where the job's first strip of each begins
+  u32 blocks, block_bytes, slice_bytes, slices;
+  u32 strips, input_stride_bytes;
+  u32 first_block, first_row, rows;
+  u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
+  bool shares_weights;             // with the jobs of other rows
+};
+
+// Some queries of one KV head, against the slabs [first_slab, last_slab) of one sequence.
+struct AttentionJob {
+  const u32* page_table;
+  u32 head_offset_bytes;  // within a page
+  u32 first_slab, last_slab, tile_slabs, slab_bytes;
+  u32 first_new_slab;  // from which this step appends to the cache
+  u32 kv_head;
+  u32 batch;  // which of the head's queries: a bundle of heads when decoding, or else a run of PREFILL_QUERIES
+  Piece piece;
+};
+
+struct Job {
+  enum Kind : u32 { END, MATMUL, PREFILL, DECODE };
+
+  Kind kind;                     // END closes each task
+  u32 step, event, event_count;  // the job's input is written once that event has had so many signals
+  union {
+    MatmulJob matmul;
+    AttentionJob attention;
+  };
+};

@@ -1,0 +1,39 @@
+// How a matmul of many rows is cut into jobs. A tile is WARPS blocks of the matrix times one group of rows.
+//
+// The workers take whole tiles in rounds. If the last round would leave at least half of them idle, its tiles are split
+// along K, and the workers of a tile add up their sums. So every SM streams weights, however few the tiles.
+#pragma once
+#include "base/ptx.cuh"
+
+struct Tiling {
+  static constexpr u32 MOST_PARTS = 16, LEAST_PART_STRIPS = 2;
+
+  u32 groups, group_rows;
+  u32 whole_tiles, parts;  // each of the other tiles has so many
+  u32 cycles;              // roughly, for choosing between tilings
+
+  INLINE Tiling(u32 groups, u32 group_rows, u32 column_tiles, u32 strips, u32 workers) : groups(groups), group_rows(group_rows) {
+    const u32 tiles = groups * column_tiles, rounds = tiles / workers, left = tiles % workers;
+    const u32 tile_cycles = strips * max(4 * group_rows + 100, 400u), finish_cycles = 1000 + 16 * group_rows;
+    const u32 sum_cycles = 3000 + 12 * group_rows;
+    whole_tiles = tiles - left;
+    parts = left ? max(1u, min(min(workers / left, strips / LEAST_PART_STRIPS), MOST_PARTS)) : 1;
+    if (tile_cycles / parts + sum_cycles >= tile_cycles) parts = 1;
+    cycles = rounds * (tile_cycles + finish_cycles);
+    if (left) cycles += (tile_cycles + finish_cycles) / parts + (parts > 1 ? sum_cycles : 0);
+  }
+
+  // Of the few that cut `rows` into equal groups.
+  INLINE static Tiling best(u32 rows, u32 column_tiles, u32 strips, u32 workers) {
+    auto with = [&](u32 groups) INLINED {
+      const u32 group_rows = round_up(ceil_div(rows, groups), 16);
+      return Tiling(ceil_div(rows, group_rows), group_rows, column_tiles, strips, workers);
+    };
+    const u32 fewest = ceil_div(rows, TILE_ROWS);
+    Tiling chosen = with(fewest);
+#pragma unroll 1
+    for (u32 groups = fewest + 1; rows > 128 && groups <= fewest + 2; groups++)
+      if (const Tiling other = with(groups); other.cycles < chosen.cycles) chosen = other;
+    return chosen;
+  }
+};

@@ -1,0 +1,88 @@
+"""Divides an SM's shared memory and registers between a kernel's rings, scratch and warps."""
+
+from dataclasses import dataclass
+
+from mpkspec.ir.bucket import Bucket
+from mpkspec.ir.gpu import Gpu
+from mpkspec.ir.layout import BF16_BYTES, STRIP_K, TILE_BYTES, WORKERS, round_up
+
+EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
+LEAST_RING_SLOTS = 2  # with one, no tile could land while another is in use
+_CONTROL_BYTES = 480  # of barriers and flags, beside the tasks and jobs
+_JOB_SLOTS, _JOB_BYTES = 10, 88 + 16
+
+
+def worker_registers(bucket: Bucket, gpu: Gpu) -> int:
+    """Many rows need more than an even share, and so do tiles that wait in registers."""
+    if not gpu.features.setmaxnreg:
+        return EVEN_REGISTERS
+    return 224 if bucket.rows > 1 else 208 if bucket.tuning.register_tiles else EVEN_REGISTERS
+
+
+def tile_rows(bucket: Bucket, gpu: Gpu) -> int:
+    """The most in one job of a matmul. mma takes half of wgmma's, for its sums to fit."""
+    return min(bucket.rows, 256 if gpu.features.wgmma else 128)
+
+
+def input_slot_bytes(bucket: Bucket, gpu: Gpu) -> int:
+    """One holds a strip of a job's rows, or a tile of KV."""
+    return max(TILE_BYTES, tile_rows(bucket, gpu) * STRIP_K * BF16_BYTES)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Each is a constant of the emitted source, under its name in capitals."""
+
+    worker_registers: int
+    tile_rows: int
+    ring_slots: int
+    slot_bytes: int
+    input_slots: int
+    input_slot_bytes: int
+    job_slots: int
+    scratch_bytes: int
+    control_bytes: int
+    tile_align_bytes: int
+
+    @property
+    def shared_bytes(self) -> int:
+        """Dynamic: the rings and the scratch."""
+        inputs = self.input_slots * self.input_slot_bytes
+        return inputs + self.ring_slots * self.slot_bytes + self.scratch_bytes
+
+    @property
+    def least_ring_bytes(self) -> int:
+        return self.input_slots * self.input_slot_bytes + LEAST_RING_SLOTS * self.slot_bytes
+
+    @property
+    def threads(self) -> int:
+        """It takes four warps to trade registers. Otherwise only those that feed are launched."""
+        trades = self.worker_registers > EVEN_REGISTERS
+        return WORKERS + 32 * (4 if trades else 3 if self.job_slots else 1)
+
+
+def divide_sm(
+    bucket: Bucket, gpu: Gpu, task_bytes: int, slot_bytes: int, scratch_bytes: int
+) -> Resources:
+    has_jobs, input_bytes = bucket.rows > 1, input_slot_bytes(bucket, gpu)
+    align_bytes = 1024 if has_jobs else 128  # as the swizzle of a matmul's input needs
+    job_slots, scratch_bytes = _JOB_SLOTS * has_jobs, round_up(scratch_bytes, 16)
+    control_bytes = _CONTROL_BYTES + 3 * task_bytes + max(1, job_slots) * _JOB_BYTES
+    control_bytes = round_up(control_bytes, align_bytes)
+    room = gpu.shared_bytes - control_bytes - scratch_bytes
+    input_slots = 0
+    if has_jobs:
+        fit = (room - 3 * slot_bytes) // input_bytes
+        input_slots = max(LEAST_RING_SLOTS, min(fit, 5 if input_bytes == TILE_BYTES else 4))
+    return Resources(
+        worker_registers=worker_registers(bucket, gpu),
+        tile_rows=tile_rows(bucket, gpu),
+        ring_slots=min(bucket.tuning.ring_tiles, (room - input_slots * input_bytes) // slot_bytes),
+        slot_bytes=slot_bytes,
+        input_slots=input_slots,
+        input_slot_bytes=input_bytes,
+        job_slots=job_slots,
+        scratch_bytes=scratch_bytes,
+        control_bytes=control_bytes,
+        tile_align_bytes=align_bytes,
+    )

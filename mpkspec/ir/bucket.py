@@ -1,0 +1,49 @@
+"""Buckets of rows. A kernel is compiled for each, and what its rows mean is data."""
+
+from dataclasses import dataclass, field
+
+from mpkspec.ir.layout import MAX_SEQUENCES, round_up
+from mpkspec.ir.values import RowSet
+from mpkspec.schema.tuning import Tuning
+
+DECODE = "decode"  # one row
+LONG = "long"  # one row, with attention divided for a long context
+MANY_ROWS = {"rows16": 16, "rows128": 128, "rows2048": 2048}
+MOST_ROWS = max(MANY_ROWS.values())
+
+# The names of release 0.1's kinds of step, and the bucket that each selects.
+ALIASES = {"batch8": "rows16", "batch32": "rows128", "prefill": "rows128", "wide": "rows2048"}
+
+
+def bucket_named(name: str) -> str:
+    return ALIASES.get(name, name)
+
+
+@dataclass(frozen=True)
+class Bucket:
+    name: str
+    rows: int  # the most in a step
+    sms: int
+    long_from: int = 0  # the context from which a bucket that splits its attention takes over
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @property
+    def chunks(self) -> int:
+        """The most sequences in a step, and the most outputs."""
+        return min(self.rows, MAX_SEQUENCES)
+
+    @property
+    def polls(self) -> bool:
+        """Whether tasks wait on their inputs themselves, in place of counters."""
+        return self.rows == 1 and self.tuning.handoff == "data"
+
+    def capacity(self, rows: RowSet) -> int:
+        """The most rows that a value can have."""
+        if rows.kind == "pairs":  # each expert's begin at a multiple of 8
+            pairs = self.rows * rows.top
+            return round_up(pairs + 7 * min(pairs, rows.experts), 8)
+        return {"step": self.rows, "outputs": self.chunks, "fixed": rows.count}[rows.kind]
+
+    def tiles_in_flight(self, wanted: int, ring_slots: int) -> int:
+        """With many rows a tile takes longer to use, and hand-offs count for less."""
+        return min(ring_slots, wanted if self.rows == 1 else max(wanted, 4))

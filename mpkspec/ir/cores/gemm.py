@@ -1,0 +1,61 @@
+"""How a step of many rows runs a matmul. The device side is cuda/matmul/gemm.cuh."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from mpkspec.ir.cores.base import DeviceBody, Mismatch, Stream
+from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.expr import Expr, reads
+from mpkspec.ir.expr_cuda import Line, TaskPrinter
+from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, WARPS, ceil_div
+from mpkspec.ir.values import Value
+
+_STAGED_ROWS = 64
+_LEAST_PART_K = 2 * STRIP_K  # as in cuda/matmul/tiling.cuh
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm(Matmul):
+    copies: float = 1  # the distinct experts that a full step is expected to choose
+
+    @classmethod
+    def match(cls, output: Value, root: Expr) -> Self:
+        if not (core := super().match(output, root)).takes_plain_input:
+            raise Mismatch("with many rows, every SM would have to repeat it for each")
+        return core
+
+    def most_workers(self, capacity: int) -> int:
+        tiles = ceil_div(self.pack.blocks, WARPS) * ceil_div(capacity, 8 if self.expert else 128)
+        return tiles * ceil_div(self.k, _LEAST_PART_K)
+
+    @property
+    def work(self) -> int:
+        return self.pack.blocks * BLOCK_ROWS * self.pack.padded_k * max(1, self.rows.top)
+
+    @property
+    def uses_partial_sums(self) -> bool:
+        return self.workers > 1
+
+    @property
+    def stream(self) -> Stream:
+        pack, (source,) = self.pack, reads(self.operand)
+        return Stream(
+            pack,
+            pack.block_bytes,
+            WARPS,
+            tile_bytes=pack.tile_bytes,
+            expert=self.expert,
+            splits=max(1, self.workers),
+            count=pack.blocks,
+            copies=self.copies,
+            input=source,
+        )
+
+    def scratch_bytes(self, rows: int) -> int:
+        return min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) * 4
+
+    def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        shape, format = {"columns": self.output.size, "panes": len(self.pack.tensors)}, self.pack.format
+        lines = [*self.print_epilogue(printer), Line("use(Shape{}, output);")]
+        headers = format.header, "matmul/gemm.cuh"
+        return DeviceBody(shape, lines, headers, driver=f"gemm<{format.device_type}>")

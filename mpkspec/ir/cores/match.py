@@ -1,0 +1,47 @@
+"""Finds the core that computes an expression in one op. Each raises Mismatch, with the reason."""
+
+from collections.abc import Container
+
+from mpkspec.ir.cores.attention import Attention
+from mpkspec.ir.cores.base import Core, Mismatch
+from mpkspec.ir.cores.gemm import Gemm
+from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.cores.router import Router
+from mpkspec.ir.cores.rowwise import Rowwise
+from mpkspec.ir.cores.sort_pairs import PairSort
+from mpkspec.ir.expr import Attend, Expr, Read, Route, SortPairs, is_heavy, received, walk
+from mpkspec.ir.layout import Pack
+from mpkspec.ir.values import Value
+
+
+def _match(output: Value, root: Expr, matmul: type[Matmul]) -> Core:
+    nodes = walk(root)
+    heavy = [node for node in nodes if is_heavy(node)]
+    routes = any(isinstance(node, Route) for node in nodes)
+    if (heavy or routes) and received(root):
+        raise Mismatch("what the ranks exchange is gathered once, by tasks of its own")
+    if routes:
+        return Router.match(output, root)
+    if not heavy:
+        return Rowwise.match(output, root)
+    if any(isinstance(node, Attend) for node in heavy):
+        if len(heavy) > 1:
+            raise Mismatch("attention goes head by head, and a matmul divides its work otherwise")
+        return Attention.match(output, root)
+    return matmul.match(output, root)
+
+
+def match_one_row(output: Value, root: Expr) -> Core:
+    return _match(output, root, Matmul)
+
+
+def match_many_rows(packs: Container[Pack], output: Value, root: Expr) -> Core:
+    """`packs` are those of one row, since every bucket reads the same weights."""
+    if isinstance(root, SortPairs):
+        return PairSort(output, root)
+    core = _match(output, root, Gemm)
+    if isinstance(core, Attention) and not isinstance(core.node.query, Read):
+        raise Mismatch("tensor cores take the queries of many rows straight from memory")
+    if isinstance(core, Gemm) and len(core.pack.tensors) > 1 and core.pack not in packs:
+        raise Mismatch("their matrices are not packed together")
+    return core
