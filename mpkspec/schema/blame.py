@@ -2,20 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from mpkspec.schema.diagnostics import Diagnostic
 from mpkspec.schema.source import Source, Span
 from mpkspec.schema.validation import describe
-
-if TYPE_CHECKING:
-    from mpkspec.schema.params import Param
+from mpkspec.schema.yaml_tree import Node
 
 _CAUSED_BY_VALUES = {"value", "arithmetic", "index", "type", "shape", "limit"}
 
 
+class Setting(Protocol):
+    """A param's value, and where it is written."""
+
+    @property
+    def value(self) -> Any: ...
+
+    @property
+    def node(self) -> Node: ...
+
+
 def blame(
-    diagnostic: Diagnostic, params: Mapping[str, "Param"], chain: Sequence[Source]
+    diagnostic: Diagnostic, params: Mapping[str, Setting], chain: Sequence[Source]
 ) -> Diagnostic:
     """`params` are those that the faulty part was computed from, the likeliest cause first."""
 
