@@ -130,16 +130,6 @@ def test_another_model_type_runs_only_if_its_tensors_fit(folder, caplog):
         logits_of(folder)
 
 
-def test_a_tie_that_ignores_a_different_tensor_is_pointed_out(folder, caplog):
-    (folder / "tied.yaml").write_text("extends: model.yaml\nparams: {tie_word_embeddings: true}")
-    logits_of(folder, "tied.yaml")
-    assert "ties `lm_head.weight`" in caplog.text
-    caplog.clear()
-    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]}))
-    logits_of(folder, "tied.yaml")
-    assert "ties `lm_head.weight`" not in caplog.text
-
-
 def test_text_is_checked_before_the_weights_are_opened(folder, cli):
     (folder / "model.safetensors").unlink()
     status, _, errors = cli(
@@ -171,10 +161,10 @@ def test_a_file_that_is_cut_while_it_loads(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("\x1b[2J\x9b\u202e", "`␛[2J??`"), ("a." * 501, "1,000 characters")]
+    ("name", "words"), [("\x1b[2J\x9b\u202e", "`model.␛[2J??`"), ("a." * 501, "1,000 characters")]
 )
 def test_a_tensor_s_name_stays_text(folder, cli, name, words):
-    edit_tensors(folder, lambda tensors: tensors.update({name: torch.zeros(1)}))
+    edit_tensors(folder, lambda tensors: tensors.update({f"model.{name}": torch.zeros(1)}))
     status, _, errors = cli("run", folder, "--prompt-ids", 1, "--device", "cpu")
     assert status == 2 and words in errors
 

@@ -89,6 +89,7 @@ def test_a_hub_that_falls_silent_after_the_config(hub, monkeypatch):
     repository, over = hub({}, served={"config.json": {}}), threading.Event()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.05)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: over.wait(5))
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *_, **__: None)
     with pytest.raises(RunError, match=r"cannot download model\.safetensors.*no answer"):
         repository.shards()
     over.set()
@@ -142,7 +143,8 @@ def test_a_hub_id_runs_with_no_spec(served, cli):
 def test_a_pinned_revision(served, cli, tmp_path, spec_file):
     path = tmp_path / "pinned.yaml"
     assert cli("import", "owner/model", "--revision", "v2", "-o", path)[0] == 0
-    assert served.asked == [("config.json", "v2")]
+    assert served.asked[0] == ("config.json", "v2")
+    assert all(name.endswith("config.json") for name, _ in served.asked)
     assert "checkpoint: owner/model\nrevision: v2\n" in path.read_text()
     mpkspec.load(path, device="cpu").close()
     assert {revision for _, revision in served.asked} == {"v2", COMMIT}

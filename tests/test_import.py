@@ -369,7 +369,7 @@ def test_rare_spellings_of_a_rope(imported):
     assert load_family(imported(SMALL | yarn)[2]).values["rope_parameters"]["truncate"] is False
 
 
-@pytest.mark.parametrize("name", ["small.json", "config.json"])
+@pytest.mark.parametrize("name", ["small.json", "config.json", "config.JSON", "Small.Json"])
 def test_a_json_file_is_a_config_or_a_spec_by_what_it_holds(cli, spec_file, name):
     spec = {"extends": "llama", "model_type": "llama", "params": {"num_hidden_layers": 1}}
     for data in (SMALL, spec):

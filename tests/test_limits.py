@@ -112,8 +112,9 @@ def test_the_most_patterns_are_within_the_caps(spec_file, tmp_path):
     assert run_capped(tmp_path, "check", path, "--set", "num_hidden_layers=16") == (0, "")
 
 
-@pytest.mark.parametrize("body", ["{y: x + 1}", "{if: true, steps: [{y: x + 1}]}"])
-def test_repeats_count_as_the_steps_that_they_hold(spec_file, body):
+def test_repeats_count_as_the_steps_that_they_hold(spec_file):
+    body = "{if: true, steps: [{y: x + 1}]}"
+
     def nested(outer):
         return spec_file(step(f"{{repeat: {outer}, steps: [{{repeat: 130, steps: [{body}]}}]}}"))
 

@@ -8,15 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.checkpoint.quantize_section import quantize_section
-from mpkspec.checkpoint.repository import CONFIG, HUB_ID, Folder, Hub
+from mpkspec.checkpoint.repository import (
+    CONFIG,
+    HUB_ID,
+    Folder,
+    Hub,
+    Repository,
+    refuse_weights_file,
+)
+from mpkspec.checkpoint.side_files import refuse_quantised
 from mpkspec.errors import InputError
 from mpkspec.files import expand_home, holds, read_json_object
 from mpkspec.schema.families import family_for, load_family
 from mpkspec.schema.source import Source
-from mpkspec.schema.spec import Reference
+from mpkspec.schema.spec import Reference, shipped_specs
 from mpkspec.schema.spec_text import spec_text
 
-_FILE_SUFFIXES = (".yaml", ".yml", ".json")
+_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".safetensors")
 
 log = logging.getLogger("mpkspec")
 
@@ -29,6 +37,7 @@ class FoundConfig:
     checkpoint: Path | str | None
     revision: str | None = None
     file: Path | None = None
+    repository: Repository | None = None  # that the config belongs to
 
 
 def _has_weights(folder: Path) -> bool:
@@ -40,22 +49,25 @@ def find_config(reference: str | Path, revision: str | None = None) -> FoundConf
     path = expand_home(reference)
     if holds(path.is_dir) and str(reference):
         if not holds((path / CONFIG).is_file):
-            raise InputError(f"the folder {path} has no {CONFIG}")
+            raise Folder(path).lacks(CONFIG)
         path /= CONFIG
-    if holds(path.is_file) or path.suffix == ".json":
+    if holds(path.is_file) or path.suffix.lower() == ".json":
+        refuse_weights_file(path)
         if revision is not None:
             raise InputError(f"a revision belongs to a Hub id, and {reference} is on this machine")
-        config, own = read_json_object(path), path.name == CONFIG
+        config, own = read_json_object(path), path.name.lower() == CONFIG
         name = path.parent.resolve().name if own else path.stem
         folder = path.parent if own and _has_weights(path.parent) else None
-        return FoundConfig(name, str(path), config, folder, file=path)
+        return FoundConfig(
+            name, str(path), config, folder, None, path, Folder(path.parent) if own else None
+        )
     if not HUB_ID.fullmatch(str(reference)):
         raise InputError(f"`{reference}` is not a folder, a file or a Hub id")
     hub = Hub(str(reference), revision, "give a folder that holds the checkpoint")
     if not (file := hub.find(CONFIG)):
-        raise InputError(f"{hub.name} has no {CONFIG}")
+        raise hub.lacks(CONFIG)
     name, origin = hub.name.rpartition("/")[2], f"{CONFIG} of {hub.name}"
-    return FoundConfig(name, origin, read_json_object(file), hub.name, revision, file)
+    return FoundConfig(name, origin, read_json_object(file), hub.name, revision, file, hub)
 
 
 def _seen_from(output: Path | None, path: Path) -> str:
@@ -74,6 +86,8 @@ def as_spec(
     ignore: Sequence[str] = (),
 ) -> Source:
     """Paths in the text start from `output`, or else from the current folder."""
+    if found.repository:
+        refuse_quantised(found.repository, found.config)
     parent = family_for(found.config) if family is None else load_family(family)
     is_own = family is not None and holds((own := expand_home(family)).is_file)
     checkpoint = found.checkpoint
@@ -88,7 +102,7 @@ def as_spec(
     written = spec_text(parent, found.config, found.origin, header, ignore, found.file)
     for notice in written.notices:
         log.warning("%s", notice)
-    return Source(f"{found.name}.imported", written.text, output, written.citations)
+    return Source(f"{found.name}.imported", written.text, output, written.citations, found.file)
 
 
 def _names_a_hub_model(reference: str | Path) -> bool:
@@ -96,20 +110,21 @@ def _names_a_hub_model(reference: str | Path) -> bool:
     if not (isinstance(reference, str) and "/" in reference and HUB_ID.fullmatch(reference)):
         return False
     files = (Path(reference + suffix) for suffix in ("", ".yaml"))
-    return not reference.endswith(_FILE_SUFFIXES) and not any(holds(f.exists) for f in files)
+    return not (reference.lower().endswith(_FILE_SUFFIXES) or any(holds(f.exists) for f in files))
 
 
 def _is_config_file(path: Path) -> bool:
     """JSON with a `model_type`, or named as a config is, and without the sections of a spec."""
-    if path.suffix != ".json" or not holds(path.is_file):
-        return path.name == CONFIG
+    is_named_so = path.name.lower() == CONFIG
+    if path.suffix.lower() != ".json" or not holds(path.is_file):
+        return is_named_so
     try:
         data = read_json_object(path)
     except InputError:
-        return path.name == CONFIG
+        return is_named_so
     if data.keys() & {"extends", "params", "blocks"} or isinstance(data.get("model"), list):
         return False
-    return path.name == CONFIG or "model_type" in data
+    return is_named_so or "model_type" in data
 
 
 def resolve_spec(reference: str | Path) -> Reference:
@@ -118,6 +133,10 @@ def resolve_spec(reference: str | Path) -> Reference:
     if str(reference) and holds(path.is_dir) and Folder(path).find(CONFIG):
         # Its lack of weights is an error when they are needed, and not a reason for random ones.
         return as_spec(replace(find_config(path), checkpoint=path))
+    if holds(path.is_file):
+        refuse_weights_file(path)
+    elif holds(path.is_dir) and str(reference) not in ("", *shipped_specs()):
+        raise Folder(path).lacks(CONFIG)
     if _is_config_file(path):
         return as_spec(find_config(path))
     return as_spec(find_config(reference)) if _names_a_hub_model(reference) else reference

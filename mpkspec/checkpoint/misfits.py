@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from mpkspec.checkpoint.fp8 import SCALES_SUFFIX, Scaled
+from mpkspec.checkpoint.leftovers import is_buffer, other_heads
 from mpkspec.checkpoint.names import is_ignored
 from mpkspec.checkpoint.nearest import NearestNames, pattern_of
 from mpkspec.checkpoint.tensor_files import FLOATS, FP8, Entry
@@ -46,21 +48,30 @@ def _unfit(tensor: Tensor, entry: Entry) -> str:
     return message
 
 
+def unused_names(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:
+    unread = (name for name in entries if name not in graph.tensors and name not in graph.ties)
+    return [name for name in unread if not is_ignored(name, rules) and not is_buffer(name)]
+
+
 def misfits(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:
     """Lines for the user. A mistake that every layer or expert repeats is given once."""
-    unused = {
-        name: entry
-        for name, entry in entries.items()
-        if name not in graph.tensors and name not in graph.ties and not is_ignored(name, rules)
+    unused = dict.fromkeys(unused_names(entries, graph, rules))
+    needed = dict(graph.tensors) | {
+        tied: replace(graph.tensors[target], name=tied)  # it is used if its values differ
+        for tied, target in graph.ties.items()
+        if tied in entries and target in graph.tensors
     }
     alike: dict[tuple[str, bool], list[str]] = defaultdict(list)
-    for name, tensor in graph.tensors.items():
+    for name, tensor in needed.items():
         entry = entries.get(name)
         if entry is None or not _fits(tensor, entry):
             alike[pattern_of(name), entry is None].append(name)
+    # While a tensor is missing, any unused one may be that tensor under another name.
+    harmless = set() if alike else set(other_heads(unused, graph))
     spare: dict[str, list[str]] = defaultdict(list)
     for name in unused:
-        spare[pattern_of(name)].append(name)
+        if name not in harmless:
+            spare[pattern_of(name)].append(name)
     if not (kinds := [*alike.values(), *spare.values()]):
         return []
     nearest = NearestNames(entries, unused)
@@ -69,7 +80,7 @@ def misfits(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> l
         if name in unused:
             line = f"no step uses `{name}`; if so, list it under `weights: ignore`"
         elif name in entries:
-            line = _unfit(graph.tensors[name], entries[name])
+            line = _unfit(needed[name], entries[name])
         else:
             line = _missing(graph.tensors[name], nearest, unused)
         lines.append(f"{line} (and {len(others):,} more like it)" if others else line)

@@ -12,6 +12,7 @@ from mpkspec.checkpoint.generation_defaults import GenerationDefaults, read_gene
 from mpkspec.checkpoint.preview import refuse_before_download
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import CONFIG, Repository, open_repository, refuse_lfs_pointer
+from mpkspec.checkpoint.side_files import refuse_quantised, warn_of_adapter
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.text import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 from mpkspec.checkpoint.weights import Weights
@@ -108,6 +109,8 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
         return _random(reference, graph, "")
     repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
     config = repository.json(CONFIG)
+    refuse_quantised(repository, config)
+    warn_of_adapter(repository)
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
     codec = _codec(repository, spec.tokenizer)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mpkspec.checkpoint.layouts import offer
+from mpkspec.checkpoint.leftovers import with_either_prefix
 from mpkspec.checkpoint.misfits import misfits
 from mpkspec.checkpoint.repository import Repository
 from mpkspec.checkpoint.tensor_files import Entry
@@ -24,6 +25,7 @@ class _Remote(Entry):
 def refuse_before_download(repository: Repository, graph: Graph, rules: WeightRules) -> None:
     if not (headers := repository.remote_tensors()):
         return
+    rules = with_either_prefix(rules, graph)
     entries = offer((_Remote(*header) for header in headers), rules, repository.name)
     stand_ins = {target: entries[tied] for tied, target in graph.ties.items() if tied in entries}
     if problems := misfits(stand_ins | entries, graph, rules):

@@ -12,15 +12,19 @@ from http import HTTPStatus
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
+from mpkspec.checkpoint.hub_errors import reason, response_of, server_message
+from mpkspec.checkpoint.other_formats import other_format
 from mpkspec.errors import InputError, RunError
 from mpkspec.files import expand_home, holds, read_json_object
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 CONFIG = "config.json"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _OTHER_WEIGHTS = "try `--weights DIR` or `--weights random`"
 _LFS_POINTER = b"version https://git-lfs"
 _PATIENCE_S = 50  # for an answer, beyond the timeout of the library's first request
+_REFUSAL_S = 2  # for asking again after that, since a refusal comes at once
 
 Header = tuple[str, tuple[int, ...], str]  # a tensor's name, shape and type
 Answer = TypeVar("Answer")
@@ -31,6 +35,10 @@ log = logging.getLogger("mpkspec")
 class _UnreachableError(RunError):
     """A file is not in the cache, and the Hub cannot be asked whether there is one."""
 
+    def __init__(self, message: str, reason: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
+
 
 def _stays_inside(name: str) -> bool:
     """For a name that becomes part of a path or a URL, and that the Hub's library may print."""
@@ -38,7 +46,7 @@ def _stays_inside(name: str) -> bool:
     return name.isprintable() and not path.anchor and ".." not in path.parts
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise InputError(f"{index} has no `weight_map`")
@@ -59,6 +67,20 @@ class Repository(ABC):
         """For a file that a checkpoint can do without."""
         return self.find(filename)
 
+    def find_if_reachable(self, filename: str) -> Path | None:
+        """For a file that is so rare that it is taken to be absent if the Hub cannot be asked."""
+        return self.find(filename)
+
+    @abstractmethod
+    def filenames(self) -> list[str]:
+        """As far as they can be had, for explaining a refusal."""
+
+    def lacks(self, what: str, otherwise: str = "") -> InputError:
+        """Names the format of any weights that are there in its place."""
+        if found := other_format(self.filenames()):
+            return InputError(f"{self.name} cannot be loaded: {found}; it has no {what}")
+        return InputError(f"{self.name} has no {what}{otherwise}")
+
     def json(self, filename: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.find_optional(filename)
@@ -75,25 +97,23 @@ class Repository(ABC):
         except _UnreachableError:
             index = None
             with suppress(_UnreachableError):
-                index = self.find(_INDEX)
+                index = self.find(INDEX)
             if index is None:
                 raise
         else:
-            index = self.find(_INDEX)
+            index = self.find(INDEX)
         return self._listed_shards(index) if index else self.unlisted_shards()
 
     def _listed_shards(self, index: Path) -> list[Path]:
         shards = []
-        for name in _shard_names(index):
+        for name in shard_names(index):
             if not (path := self.find(name)):
                 raise InputError(f"{index} lists the shard {name}, which {self.name} does not hold")
             shards.append(path)
         return shards
 
     def unlisted_shards(self) -> list[Path]:
-        raise InputError(
-            f"{self.name} has no {_WEIGHTS} and no {_INDEX}; mpkspec reads only safetensors files"
-        )
+        raise self.lacks(f"{_WEIGHTS} and no {INDEX}", "; mpkspec reads only safetensors files")
 
 
 class Folder(Repository):
@@ -107,8 +127,12 @@ class Folder(Repository):
             raise InputError(f"{path} is a link to a file that has gone")
         return path if holds(path.is_file) else None
 
+    def filenames(self) -> list[str]:
+        return [path.name for path in self.path.glob("[!.]*")]
+
     def unlisted_shards(self) -> list[Path]:
-        return sorted(self.path.glob("[!.]*.safetensors")) or super().unlisted_shards()
+        shards = self.path.glob("[!.]*.safetensors")
+        return sorted(p for p in shards if p.name != ADAPTER_WEIGHTS) or super().unlisted_shards()
 
 
 def _within(seconds: float, request: Callable[[], Answer]) -> Answer:
@@ -141,7 +165,7 @@ class Hub(Repository):
         self._revision, self._advice = revision, advice
         self._commit: str | None = None
         self._answered = False  # the Hub has, as against the cache
-        self._patience_s = _PATIENCE_S
+        self._patience_s, self._reachable = _PATIENCE_S, True
 
     @property
     def _pinned(self) -> str | None:
@@ -166,16 +190,30 @@ class Hub(Repository):
         """Offline, an earlier download is taken to be whole, though nothing can show that it is."""
         try:
             return self.find(filename)
-        except _UnreachableError:
+        except _UnreachableError as error:
             if self._answered or not self._commit:
                 raise
-        log.warning(
-            "%s of %s is not in the cache, and the Hub cannot be asked whether there is one: "
-            "going on without it, so stop tokens or text may be wrong",
-            filename,
-            self.name,
-        )
+            log.warning(
+                "%s of %s is not in the cache, and the Hub cannot be asked whether there is one "
+                "(%s): going on without it, so stop tokens or text may be wrong",
+                *(filename, self.name, error.reason),
+            )
         return None
+
+    def find_if_reachable(self, filename: str) -> Path | None:
+        try:
+            return self.find(filename) if self._reachable or self._is_cached(filename) else None
+        except _UnreachableError:
+            self._reachable = False  # each try may take the library half a minute
+            return None
+
+    def filenames(self) -> list[str]:
+        from huggingface_hub import constants, list_repo_files
+
+        listing = partial(list_repo_files, self.name, revision=self._pinned)
+        with suppress(Exception):
+            return _within(constants.HF_HUB_ETAG_TIMEOUT, listing)
+        return []
 
     def _is_cached(self, filename: str) -> bool:
         from huggingface_hub import try_to_load_from_cache
@@ -188,8 +226,8 @@ class Hub(Repository):
         read = partial(parse_safetensors_file_metadata, self.name, revision=self._pinned)
         # Whatever goes wrong here, the download either meets it too and says so, or does not.
         with suppress(Exception):
-            index = None if self._is_cached(_WEIGHTS) else self.find(_INDEX)
-            shards = _shard_names(index) if index else [_WEIGHTS]
+            index = None if self._is_cached(_WEIGHTS) else self.find(INDEX)
+            shards = shard_names(index) if index else [_WEIGHTS]
             if not all(map(self._is_cached, shards)):
                 tensors = (item for shard in shards for item in read(shard).tensors.items())
                 return [(name, tuple(info.shape), info.dtype) for name, info in tensors]
@@ -208,11 +246,13 @@ class Hub(Repository):
             return Path(download())
         except TimeoutError as error:
             self._patience_s = min(self._patience_s, 0)  # for the files after an optional one
-            raise _UnreachableError(self._failure(filename, error)) from None
-        except errors.GatedRepoError:
+            cause = self._refusal(filename) or error
+            raise _UnreachableError(self._failure(filename, cause), reason(cause)) from None
+        except errors.GatedRepoError as error:
+            said = f" ({message})" if (message := server_message(error)) else ""
             raise InputError(
-                f"{self.name} is gated: accept its licence at https://huggingface.co/{self.name} "
-                f"and run `hf auth login`, or {self._advice}"
+                f"{self.name} is gated{said}: accept its licence at "
+                f"https://huggingface.co/{self.name} and run `hf auth login`, or {self._advice}"
             ) from None
         except errors.RevisionNotFoundError:
             raise InputError(f"{self.name} has no branch, tag or commit `{self._pinned}`") from None
@@ -222,19 +262,29 @@ class Hub(Repository):
                 f"check the name, run `hf auth login`, or {self._advice}"
             ) from None
         except errors.LocalEntryNotFoundError as error:
-            response = getattr(error.__cause__, "response", None)
-            if self._commit and getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
+            status = getattr(response_of(error), "status_code", None)
+            if self._commit and status == HTTPStatus.NOT_FOUND:
                 return None  # a mirror's 404 lacks the header by which the library knows one
-            raise _UnreachableError(self._failure(filename, error.__cause__ or error)) from None
+            raise _UnreachableError(self._failure(filename, error), reason(error)) from None
         except errors.EntryNotFoundError:
             return None
         except Exception as error:  # the HTTP client, the disk and Xet each have their own types
             raise RunError(self._failure(filename, error)) from None
 
+    def _refusal(self, filename: str) -> Exception | None:
+        """The library waits out a rate limit, which looks like silence. This asks only once."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.name, filename, revision=self._pinned)
+        try:
+            get_hf_file_metadata(url, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _REFUSAL_S))
+        except Exception as error:
+            return None if response_of(error) is None else error
+        return None
+
     def _failure(self, filename: str, cause: BaseException) -> str:
-        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
         at = f" at `{self._revision}`" if self._revision else ""
-        return f"cannot download {filename} of {self.name}{at} ({reason}); {self._advice}"
+        return f"cannot download {filename} of {self.name}{at} ({reason(cause)}); {self._advice}"
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -246,6 +296,16 @@ def refuse_lfs_pointer(path: Path) -> None:
             )
 
 
+def refuse_weights_file(path: Path) -> None:
+    """For a file that is given in place of a checkpoint's folder or config."""
+    if path.suffix.lower() in (".json", ".yaml", ".yml"):
+        return
+    if found := other_format([path.name]):
+        raise InputError(found)
+    if path.suffix.lower() == ".safetensors":
+        raise InputError(f"{path} is a file; name the folder that holds the checkpoint")
+
+
 def open_repository(reference: str | Path, revision: str | None = None) -> Repository:
     """`revision` is that of a Hub id."""
     path = expand_home(reference)
@@ -254,6 +314,7 @@ def open_repository(reference: str | Path, revision: str | None = None) -> Repos
         if str(reference) and path.is_dir():
             return Folder(path)
         if path.is_file():
+            refuse_weights_file(path)
             raise InputError(f"{path} is a file; name the folder that holds the checkpoint")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None

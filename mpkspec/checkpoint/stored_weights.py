@@ -1,51 +1,59 @@
 """Weights in safetensors files, matched against what a spec asks for."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from mpkspec.checkpoint.fp8 import Coded, Scaled
 from mpkspec.checkpoint.layouts import offered_entries
-from mpkspec.checkpoint.misfits import misfits
-from mpkspec.checkpoint.tensor_files import FLOATS, Entry
-from mpkspec.checkpoint.weights import Weights
+from mpkspec.checkpoint.leftovers import with_either_prefix
+from mpkspec.checkpoint.misfits import misfits, unused_names
+from mpkspec.checkpoint.tensor_files import Entry
+from mpkspec.checkpoint.weights import Weights, chunks
 from mpkspec.errors import InputError
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array, Tensor
 from mpkspec.schema.document import WeightRules
 
-_TIED_ROWS_COMPARED = 16
-
 log = logging.getLogger("mpkspec")
 
 
-def _start_alike(one: Entry, other: Entry) -> bool:
-    if one.shape != other.shape or one.dtype not in FLOATS:
-        return False
-    rows = min(_TIED_ROWS_COMPARED, one.shape[0])
-    starts = (entry.rows(0, rows).astype(np.float32) for entry in (one, other))
-    return np.array_equal(next(starts), next(starts), equal_nan=True)
+def _are_equal(one: Entry, other: Entry, tensor: Tensor) -> bool:
+    def chunk_is_equal(first: int, last: int) -> bool:
+        ours, theirs = (entry.rows(first, last).astype(np.float32) for entry in (one, other))
+        return np.array_equal(ours, theirs) or np.array_equal(ours, theirs, equal_nan=True)
+
+    return one is other or all(chunk_is_equal(*rows) for rows in chunks(tensor))
 
 
 class StoredWeights(Weights):
     def __init__(self, paths: Sequence[Path], graph: Graph, rules: WeightRules) -> None:
-        self.paths, self.entries = paths, offered_entries(paths, rules)
+        self.paths, self.entries = paths, offered_entries(paths, with_either_prefix(rules, graph))
         for tied, target in graph.ties.items():  # a tied pair may be saved under either name
             if tied in self.entries:
                 self.entries.setdefault(target, self.entries[tied])
         if problems := misfits(self.entries, graph, rules):
             raise InputError("\n  ".join([f"{paths[0].parent} does not fit the spec:", *problems]))
-        for tied, target in graph.ties.items():
-            ignored = self.entries.get(tied) if target in graph.tensors else None
-            if ignored and not _start_alike(ignored, self.entries[target]):
-                log.warning(
-                    "the spec ties `%s` to `%s`, so the stored one, which differs, is ignored",
-                    tied,
-                    target,
-                )
+        self.untied = tuple(self._differing_from_their_ties(graph))
+        if skipped := unused_names(self.entries, graph, rules):
+            log.warning(
+                "skipping `%s`%s, which the logits do not depend on",
+                *(skipped[0], f" and {len(skipped) - 1:,} more" * (len(skipped) > 1)),
+            )
         self._warn_of_further_quantising(graph)
+
+    def _differing_from_their_ties(self, graph: Graph) -> Iterator[str]:
+        for tied, target in graph.ties.items():
+            stored, tensor = self.entries.get(tied), graph.tensors.get(target)
+            if stored and tensor and not _are_equal(stored, self.entries[target], tensor):
+                log.warning(
+                    "the spec ties `%s` to `%s`, but the checkpoint has other values for it; "
+                    "using those, as transformers does",
+                    *(tied, target),
+                )
+                yield tied
 
     @property
     def has_fp8(self) -> bool:

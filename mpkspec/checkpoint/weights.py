@@ -14,6 +14,8 @@ CHUNK_ELEMENTS = 1 << 24  # read at once, which bounds the host memory that load
 
 
 class Weights(ABC):
+    untied: tuple[str, ...] = ()  # tensors that the spec ties, but that have values of their own
+
     @abstractmethod
     def rows(self, tensor: Tensor, first: int, last: int) -> Array:
         """The entries [first, last) along a stored tensor's first axis, in its own float type."""

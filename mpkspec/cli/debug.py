@@ -10,7 +10,6 @@ import typer
 from mpkspec.cli import common
 from mpkspec.cli.common import show, show_json, tell
 from mpkspec.errors import InputError
-from mpkspec.files import check_writable
 from mpkspec.schema import limits
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE
 
@@ -88,8 +87,11 @@ def _counterpart(timeline: "Timeline", other: "Trace") -> "Timeline":
 
 
 def report(
-    trace: Annotated[
-        Path, typer.Argument(metavar="TRACE", help="From `run --trace` or `simulate`.")
+    subject: Annotated[
+        str,
+        typer.Argument(
+            metavar="TRACE|SPEC", help="From `run --trace` or `simulate`. A spec is simulated."
+        ),
     ],
     against: AgainstOption = None,
     kind: KindOption = None,
@@ -108,20 +110,21 @@ def report(
         ),
     ] = None,
     as_json: common.JsonOption = False,
+    overrides: common.SetOption = None,
+    tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Says where a token's time went, and who is to blame."""
     from mpkspec.tools import report as tool
     from mpkspec.tools.subjects import open_subject
-    from mpkspec.trace.file import load_trace
     from mpkspec.trace.perfetto import write_perfetto
     from mpkspec.trace.totals import Totals
 
-    if perfetto:
-        check_writable(perfetto, trace, against)
-    timeline = tool.choose_timeline(load_trace(trace), kind)
+    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=perfetto)
+    timeline = tool.choose_timeline(trace, kind)
     steps, other = tool.choose_steps(timeline, step), None
     if against is not None:
-        other = Totals(_counterpart(timeline, open_subject(against, like=timeline)))
+        other_trace = open_subject(against, like=timeline, output=perfetto)
+        other = Totals(_counterpart(timeline, other_trace))
     made = tool.make_report(Totals(timeline, steps), what_if or (), other)
     if as_json:
         show_json(tool.report_json(made))
@@ -154,7 +157,8 @@ def graph(
     from mpkspec.trace.totals import Totals
 
     check_picture_path(output)
-    timeline = choose_timeline(open_subject(subject, overrides or (), ranks=tensor_parallel), kind)
+    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=output)
+    timeline = choose_timeline(trace, kind)
     steps, timed = choose_steps(timeline, step), names_a_trace(subject)
     if level == Level.op:
         picture = op_graph(timeline, layer, Totals(timeline, steps) if timed else None)
@@ -177,14 +181,15 @@ def simulate(
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Predicts a decode step's timeline, with no GPU or weights."""
+    from mpkspec.checkpoint.overwrite import check_output
     from mpkspec.tools.what_if import simulate_spec
     from mpkspec.trace.file import save_trace
-    from mpkspec.trace.profile import load_profile
+    from mpkspec.trace.profile import load_profile, shipped_profiles
     from mpkspec.trace.sentences import headline
     from mpkspec.trace.totals import Totals
 
     lowered = common.lowered(spec, overrides, tensor_parallel)
-    check_writable(output, spec, gpu, *lowered.spec.files)
+    check_output(output, gpu, *shipped_profiles().values(), spec=lowered.spec)
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
     trace = simulate_spec(lowered, load_profile(gpu), context, changes)
     save_trace(trace, output)

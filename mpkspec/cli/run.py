@@ -14,7 +14,6 @@ from mpkspec.cli import common, generating
 from mpkspec.cli.common import DeviceChoice, show, show_json, tell
 from mpkspec.cli.debug import open_viewer, require_terminal
 from mpkspec.errors import InputError, RunError
-from mpkspec.files import check_writable
 from mpkspec.schema import limits
 from mpkspec.tools.prompts import parse_token_ids, read_prompts
 
@@ -124,6 +123,7 @@ def run(
     overrides: common.SetOption = None,
 ) -> None:
     """Generates text, greedily unless asked to sample."""
+    from mpkspec.checkpoint.overwrite import check_output
     from mpkspec.runtime.model import load_lowered
     from mpkspec.runtime.options import Options
     from mpkspec.runtime.requests import check_batch
@@ -133,7 +133,7 @@ def run(
     given = _gather_prompts(prompt, prompt_ids, prompts)
     lowered = common.lowered(spec, overrides, tensor_parallel)
     if trace:
-        check_writable(trace, spec, prompts, *lowered.spec.files)
+        check_output(trace, prompts, spec=lowered.spec, weights=weights)
     with (
         _viewed(trace) if view else nullcontext(trace) as trace_path,
         load_lowered(

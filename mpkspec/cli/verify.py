@@ -8,7 +8,6 @@ import typer
 from mpkspec.cli import common, generating
 from mpkspec.cli.common import show, show_json
 from mpkspec.errors import InputError
-from mpkspec.files import check_writable
 from mpkspec.schema import limits
 from mpkspec.tools.prompts import parse_token_ids
 
@@ -65,6 +64,7 @@ def verify(
     overrides: common.SetOption = None,
 ) -> None:
     """Compares with transformers; names the first line that differs."""
+    from mpkspec.checkpoint.overwrite import check_output
     from mpkspec.tools.verify import dump as dumping
     from mpkspec.tools.verify.trial import Trial
 
@@ -76,9 +76,9 @@ def verify(
         raise InputError("--dump NAME and -o FILE go together")
     if layer is not None and not dump:
         raise InputError("--layer goes with --dump; to compare fewer layers, give --layers")
-    if output:
-        check_writable(output, spec)
     whole = common.lowered(spec, overrides, tensor_parallel)
+    if output:
+        check_output(output, spec=whole.spec, weights=weights)
     trial = Trial.prepare(whole, given[0] if given else None, max_context, layers)
     if not (dump and output):
         _compare(trial, weights, as_json)

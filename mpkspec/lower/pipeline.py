@@ -1,7 +1,7 @@
 """The passes, in order."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -100,11 +100,16 @@ class Lowered:
 
     def for_context(self, context: int) -> "Lowered":
         """Where the context limit decides something, as it does for longrope."""
-        if not self.graph.context_notes:
-            return self
+        return self._again(self.spec, context) if self.graph.context_notes else self
+
+    def untied(self, tensors: Collection[str], context: int) -> "Lowered":
+        """With these tied tensors as weights of their own."""
+        return self._again(self.spec.untied(tensors), context) if tensors else self
+
+    def _again(self, spec: Spec, context: int) -> "Lowered":
         names = {name for name, tensor in self.graph.tensors.items() if tensor.is_quantised}
-        graph = with_quantised(elaborate(self.spec, Report(), context), names)
-        return Lowered(self.spec, graph, _plan(graph, _PASSES))
+        graph = with_quantised(elaborate(spec, Report(), context), names)
+        return Lowered(spec, graph, _plan(graph, _PASSES))
 
     def unfused(self) -> "Lowered":
         """With each step as an op of its own, on one rank, so that every value reaches memory."""

@@ -11,9 +11,9 @@ from typing import Self, Unpack, overload
 
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
+from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.checkpoint.text import Message
 from mpkspec.errors import InputError
-from mpkspec.files import check_writable
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.runtime.completion import Completion, Stream, read_all
@@ -131,7 +131,7 @@ class Model:
         prompts = [prompt] if single else prompt
         requests = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
         if trace is not None:
-            check_writable(Path(trace), *self._lowered.spec.files)
+            check_output(Path(trace), spec=self._lowered.spec, weights=self._checkpoint.name)
         with self._turns.take() as executor:
             recorder = None if trace is None else executor.recorder()
             try:
@@ -279,6 +279,10 @@ def load_lowered(
             options.distribution(checkpoint)
         if opening is not None:
             requests.check_opening(opening)
+        if untied := checkpoint.weights.untied:  # which only the weights themselves can show
+            executor.close()
+            lowered = lowered.untied(untied, max_context)
+            executor = open_executor(lowered, executor.device, sms, deadline_s, share_gpu)
         executor.load(checkpoint.weights)
     except BaseException:
         executor.close()

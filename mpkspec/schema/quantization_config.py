@@ -13,7 +13,7 @@ KEY = "quantization_config"
 _UNCONVERTED = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _GROUP = re.compile(r"(?<!\\)\((?:\?:)?(?!\?)([^()]*)\)(?![*+?{])")  # plain, and not repeated
 _MOST_SPELT_OUT = 1_000_000  # characters
-_READABLE = (
+READABLE = (
     "mpkspec reads bfloat16, float16, float32 and MXFP4 weights, and FP8 ones in e4m3 with a "
     f"scale for each {FP8_BLOCK} x {FP8_BLOCK} block"
 )
@@ -49,7 +49,7 @@ def refuse_unreadable(settings: Any) -> None:
         if not (flavours := list(_other_flavours(settings))):
             return
         kind += f", with {' and '.join(flavours)}"
-    raise InputError(f"the checkpoint is quantised ({kind}); {_READABLE}")
+    raise InputError(f"the checkpoint is quantised ({kind}); {READABLE}")
 
 
 def _spelt_out(names: list[str]) -> Iterator[str]:

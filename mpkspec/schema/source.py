@@ -22,6 +22,7 @@ class Source:
     text: str
     path: Path | None = None
     citations: tuple[Citation, ...] = ()  # each before those that lie within it
+    imported_from: Path | None = None  # the config that the text was made from
 
 
 @dataclass(frozen=True)

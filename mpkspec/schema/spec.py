@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,16 @@ class Spec:
 
     @property
     def files(self) -> list[Path]:
-        return [source.path for source in self.sources if source.path]
+        """All that it was read from."""
+        return [path for s in self.sources for path in (s.path, s.imported_from) if path]
+
+    def untied(self, tensors: Collection[str]) -> "Spec":
+        """Without the ties that put other tensors in the place of these."""
+        ties = (
+            replace(tie, value={k: v for k, v in tie.value.items() if f"{k}.weight" not in tensors})
+            for tie in self.ties
+        )
+        return replace(self, ties=tuple(ties))
 
     @property
     def values(self) -> dict[str, Any]:

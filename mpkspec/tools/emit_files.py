@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.emit.nvrtc import headers
 from mpkspec.errors import InputError, printable, suggest
-from mpkspec.files import check_writable, write_files
+from mpkspec.files import write_files
 from mpkspec.ir.gpu import Gpu
 from mpkspec.lower.pipeline import Lowered
 
@@ -33,6 +34,6 @@ def emit_files(lowered: Lowered, folder: Path, gpu: Gpu, names: Sequence[str]) -
             files[f"{name}.ops.txt"] = f"{kernel.program.plan}\n"
         files[f"{name}.tasks.txt"] = f"{kernel.program}\n"
     for name in files:
-        check_writable(folder / name)
+        check_output(folder / name, spec=lowered.spec)
     write_files({folder / n: printable(c) if isinstance(c, str) else c for n, c in files.items()})
     return kernels

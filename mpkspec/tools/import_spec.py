@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpkspec.checkpoint.as_spec import as_spec, find_config
+from mpkspec.checkpoint.overwrite import check_output
+from mpkspec.checkpoint.side_files import warn_of_adapter
 from mpkspec.errors import InputError
 from mpkspec.files import check_writable, read_text, write_file
 from mpkspec.lower.pipeline import lower
@@ -51,8 +53,11 @@ def import_spec(
     found = find_config(reference, revision)
     source = as_spec(found, output, family, ignore)
     lowered = lower(source)
+    if found.repository:
+        warn_of_adapter(found.repository)
     if output:
-        check_writable(output, found.file, *(parent.path for parent in lowered.spec.sources[1:]))
+        parents = (parent.path for parent in lowered.spec.sources[1:])
+        check_output(output, found.file, *parents, weights=found.checkpoint or found.file)
         _save(output, source.text, force)
     parent = Path(lowered.spec.sources[1].name).stem
     return Imported(source.text, parent, lowered.graph.parameters, found.checkpoint is not None)

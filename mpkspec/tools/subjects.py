@@ -1,17 +1,21 @@
-"""Opens what `view` and `graph` are given: a trace, or else a spec, which is then simulated."""
+"""Opens what the debugger is given: a trace, or else a spec, which is then simulated."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.errors import InputError
+from mpkspec.files import holds
 from mpkspec.trace.file import load_trace, looks_like_trace
 from mpkspec.trace.format import Timeline, Trace
 
 DEMO = Path(__file__).parent.parent / "trace" / "demo.mpktrace"
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def names_a_trace(reference: str) -> bool:
-    return reference.endswith((".mpktrace", ".trace")) or looks_like_trace(Path(reference))
+    is_named_so = reference.lower().endswith((".mpktrace", ".trace"))
+    return is_named_so or looks_like_trace(Path(reference))
 
 
 def open_subject(
@@ -19,9 +23,15 @@ def open_subject(
     overrides: Sequence[str] = (),
     like: Timeline | None = None,
     ranks: int | None = None,
+    output: Path | None = None,
 ) -> Trace:
-    """A spec that is to be compared with `like` gets its GPU, SMs, ranks and context."""
+    """A spec that is to be compared with `like` gets its GPU, SMs, ranks and context.
+
+    `output` is a file that the command will write, and is refused if it is one of the subject's.
+    """
     if names_a_trace(reference):
+        if output:
+            check_output(output, reference)
         if overrides:
             raise InputError("`--set` changes a spec, and this is a trace")
         if ranks is not None:
@@ -30,11 +40,19 @@ def open_subject(
     from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower  # a trace opens faster without the compiler
     from mpkspec.tools.what_if import simulate_spec
-    from mpkspec.trace.profile import DEFAULT, load_profile, profile_for
+    from mpkspec.trace.profile import DEFAULT, load_profile, profile_for, shipped_profiles
 
     if like and ranks is None:
         ranks = like.manifest.ranks
-    lowered = lower(resolve_spec(reference), overrides, ranks)
+    try:
+        lowered = lower(resolve_spec(reference), overrides, ranks)
+    except InputError as error:
+        path = Path(reference)
+        if path.suffix.lower() in _SPEC_SUFFIXES or not holds(path.is_file):
+            raise
+        raise InputError(f"{path} is not an mpkspec trace, nor a valid spec:\n{error}") from None
+    if output:
+        check_output(output, *shipped_profiles().values(), spec=lowered.spec)
     if like is None:
         return simulate_spec(lowered, load_profile(DEFAULT))
     manifest, context = like.manifest, round(like.steps.position.mean())

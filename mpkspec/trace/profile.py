@@ -60,17 +60,16 @@ class Profile(_Data):
         return Gpu(self.device, H100.arch, self.sms, self.shared_bytes)
 
 
-def _shipped() -> dict[str, Path]:
+def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(FOLDER.glob("*.json"))}
 
 
 def load_profile(reference: str) -> Profile:
     """A shipped profile by name, or a JSON file."""
-    path = _shipped().get(reference.lower())
-    if path is None and not reference.endswith(".json"):
-        raise InputError(
-            f"there is no GPU profile `{reference}`; {suggest(reference, _shipped(), 'profiles')}"
-        )
+    path = shipped_profiles().get(reference.lower())
+    if path is None and not reference.lower().endswith(".json"):
+        help = suggest(reference, shipped_profiles(), "profiles")
+        raise InputError(f"there is no GPU profile `{reference}`; {help}")
     try:
         return Profile.model_validate(read_json_object(path or Path(reference)))
     except ValidationError as error:
@@ -84,5 +83,5 @@ def profile_for(manifest: Manifest) -> Profile:
     """The one that a trace was simulated with, or that of its device, or else the default."""
     with suppress(ValidationError):
         return Profile.model_validate(manifest.profile)
-    profiles = {name: load_profile(name) for name in _shipped()}
+    profiles = {name: load_profile(name) for name in shipped_profiles()}
     return next((p for p in profiles.values() if p.device == manifest.device), profiles[DEFAULT])

@@ -87,6 +87,13 @@ def test_a_spec_is_compared_at_the_trace_s_sms_and_context(cli, tmp_path):
     assert facts["step_us"] == facts["against"]["step_us"]
 
 
+def test_a_report_of_a_spec_is_that_of_its_simulation(cli, tiny_spec, tmp_path):
+    changes = "--set", "num_hidden_layers=1"
+    cli("simulate", tiny_spec, *changes, "-o", tmp_path / "t")
+    direct = cli("report", tiny_spec, *changes, "--json")
+    assert direct[0] == 0 and direct == cli("report", tmp_path / "t", "--json")
+
+
 def test_an_output_never_replaces_an_input(cli, tiny_spec, spec_file):
     before, child = tiny_spec.read_bytes(), spec_file(f"extends: {tiny_spec.name}")
     for command in (

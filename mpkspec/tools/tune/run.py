@@ -128,4 +128,6 @@ def tune_spec(
         ready = _start(pool, Space(sized, card.gpu, max(1, sms // on_a_card), case))
         with load_lowered(lowered, weights, "cuda", case.length, sms, share_gpu=share_gpu) as model:
             pool.shutdown()  # no thread may compete with the timing
+            if executor_of(model).lowered.graph.ties != sized.graph.ties:  # so other kernels
+                return tune_model(model, case.prompt_tokens, case.new_tokens)
             return _measure(model, ready.result())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.checkpoint.as_spec import as_spec, find_config
+from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.errors import InputError
 from mpkspec.files import (
     check_writable,
@@ -190,6 +191,6 @@ def _destination(reference: str, spec: Spec, output: Path | None) -> Destination
 def choose_destination(reference: str, spec: Spec, output: Path | None) -> Destination:
     """The user's own file, unless `output` names another. It is shown to be writable."""
     if output:
-        check_writable(output)
+        check_output(output, *(source.imported_from for source in spec.sources))
     (destination := _destination(reference, spec, output)).rehearse()
     return destination

@@ -129,10 +129,11 @@ def _fits_in_float64(reference: _Reference) -> bool:
 
 
 def compare(trial: Trial, weights: str | None) -> Verdict:
-    graph = trial.lowered.graph
-    trial.require_memory(graph.parameters)
+    trial.require_memory(trial.lowered.graph.parameters)
     with _reference(trial, weights) as reference, ExitStack() as stack:
         stored, tokens = reference.checkpoint.weights, reference.tokens
+        trial = trial.holding(stored)
+        graph = trial.lowered.graph
         _warn_of_untried_windows(trial, len(tokens))
         fused, fused_choices = trial.fused(stored, tokens)
         values = trial.values(stored, tokens)

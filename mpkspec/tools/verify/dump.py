@@ -80,8 +80,10 @@ def dump(
     checkpoint = open_checkpoint(weights, trial.whole.spec, trial.whole.graph)
     tokens = trial.tokens(checkpoint)
     trial.require_memory(graph.parameters, len(tokens))
+    trial = trial.holding(checkpoint.weights)  # whose values are these, in the same order
+    same = dict(zip(values, trial.lowered.graph.definitions, strict=True))
     computed = trial.values(checkpoint.weights, tokens)
-    arrays: dict[str, Any] = {key: computed[value] for value, key in keys.items()}
+    arrays: dict[str, Any] = {key: computed[same[value]] for value, key in keys.items()}
     with replacing(path) as temporary, temporary.open("wb") as file:
         if suffix == ".npy":
             np.save(file, *arrays.values())

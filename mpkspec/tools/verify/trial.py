@@ -1,7 +1,7 @@
 """The spec's side of a comparison: which layers, tokens and context, and the values they give."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.weights import Weights
@@ -54,6 +54,10 @@ class Trial:
             count = check_count("--prompt-tokens", prompt or min(_DEFAULT_TOKENS, context), context)
             prompt = random_prompt(lowered, count)
         return Trial(whole, lowered, layers, context, prompt)
+
+    def holding(self, weights: Weights) -> "Trial":
+        """Without the ties that the weights contradict."""
+        return replace(self, lowered=self.lowered.untied(weights.untied, self.context))
 
     def tokens(self, checkpoint: Checkpoint) -> Array:
         requests = Requests(self.lowered.graph.vocabulary, self.context, checkpoint)

@@ -1,0 +1,52 @@
+"""Files beside a config.json that change what the weights mean: adapters and quantisers' notes."""
+
+import logging
+from typing import Any
+
+from mpkspec.checkpoint.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Repository
+from mpkspec.errors import InputError
+from mpkspec.files import read_json_object
+from mpkspec.schema import quantization_config
+from mpkspec.schema.hf_config import text_config
+from mpkspec.schema.validation import describe
+
+# Where quantisers that leave config.json as it was put their settings, and whose each file is.
+_QUANTISERS = {
+    "hf_quant_config.json": "ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+}
+
+log = logging.getLogger("mpkspec")
+
+
+def _format(quantiser: str, settings: dict[str, Any]) -> str | None:
+    """None for a ModelOpt checkpoint that quantises only its KV cache."""
+    if isinstance(inner := settings.get("quantization"), dict):
+        algorithm = inner.get("quant_algo")
+        return f"{quantiser}'s {describe(algorithm)}" if algorithm else None
+    method = settings.get("quant_method") or settings.get("quant_algo")
+    return describe(method) if method else quantiser
+
+
+def refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
+    """A config that names its own quantisation is judged by that."""
+    if text_config(config).get(quantization_config.KEY):
+        return
+    for filename, quantiser in _QUANTISERS.items():
+        path = repository.find_if_reachable(filename)
+        if path and (kind := _format(quantiser, read_json_object(path))):
+            raise InputError(
+                f"{repository.name} is quantised ({kind} in {filename}); "
+                f"{quantization_config.READABLE}"
+            )
+
+
+def warn_of_adapter(repository: Repository) -> None:
+    has_weights = isinstance(repository, Folder) and repository.find(ADAPTER_WEIGHTS)
+    if has_weights or repository.find_if_reachable(ADAPTER_CONFIG):
+        log.warning(
+            "%s holds a LoRA or other PEFT adapter, which is not applied; "
+            "to run it, merge it into the weights with PEFT's `merge_and_unload`",
+            repository.name,
+        )
