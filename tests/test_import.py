@@ -136,7 +136,6 @@ def test_phi3_s_oldest_name_for_longrope(imported):
         ({"model_type": "llava", "text_config": SMALL}, "nearest family is llama"),
         ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
-        ({"rope_scaling": {"rope_type": "linear", "factor": 2, "beta": 1}}, "`beta`"),
         ({"rope_scaling": "linear", "rope_theta": 5}, 'rope_scaling = "linear"'),
         ({"rope_scaling": "yarn"}, 'rope_scaling = "yarn"'),
         ({"model_type": "gemma2", "hidden_activation": None}, "`hidden_activation` is null"),
@@ -331,8 +330,10 @@ def test_an_inherited_param_that_no_step_reads(imported, spec_file, cli):
 @pytest.mark.parametrize(
     "key", ["output_multiplier", "_remove_final_layer_norm", "rope_version", "distance_penalty"]
 )
-def test_a_key_that_only_looks_like_bookkeeping(imported, key):
-    status, errors, _ = imported(SMALL | {key: 2, "output_attentions": True})
+def test_a_key_that_only_looks_like_bookkeeping(imported, spec_file, key):
+    family = spec_file("extends: llama\nmodel_type: mine", "mine.yaml")
+    config = SMALL | {"model_type": "mine", key: 2, "output_attentions": True}
+    status, errors, _ = imported(config, "--family", family)
     assert status == 2 and f"has {key} = 2 on line 1, which" in errors
 
 

@@ -115,7 +115,6 @@ def test_a_mistake_in_a_spec_has_its_line(cli, write, old, new, words):
         ("0.00002", "0.00002,", "bad JSON: JSON has no comma before a closing bracket"),
         ("1000,", "1000, // words", "config.json:6:23: bad JSON: JSON has no comments"),
         ("llama", "lla\tma", "config.json:2:21: bad JSON: write a tab inside quotes as \\t"),
-        ("vocab_size", "vocab_sizes", "did you mean `vocab_size`?"),
         (CONFIG, "\n", "the file is empty"),
     ],
 )
@@ -133,15 +132,16 @@ def test_a_mistake_in_a_config_has_its_cause(cli, write, old, new, words):
 )
 def test_a_misspelt_key_in_a_config_has_its_line(cli, write, around, line):
     text = around % CONFIG.replace("vocab_size", "vocab_sise")
-    status, _, errors = cli("import", write("config.json", SAVES["utf-16"](text)))
-    assert status == 2 and f"vocab_sise = 1000 on line {line}," in errors
+    notice = cli("import", write("config.json", SAVES["utf-16"](text)))[2].splitlines()[0]
+    assert f"skipping the config's vocab_sise = 1000 on line {line}," in notice
+    assert notice.endswith("did you mean `vocab_size`?")
 
 
 @pytest.mark.parametrize("command", ["import", "check"])
 @pytest.mark.parametrize(
     ("entry", "place"),
     [
-        ('"rope_scaling": {"rope_type": "linear",\n"factr": 2}', "rope_scaling.factr on line 8"),
+        ('"rope_scaling": {"rope_type": "linear",\n"factr": 2}', "rope_scaling on line 7"),
         (
             '"rope_parameters": {"factor": "x",\n"type": "linear"}',
             "rope_parameters.factor on line 7",

@@ -42,6 +42,13 @@ REQUIRED: dict[str, Any] = {
     "per_layer_config": {},
 }
 
+# What transformers' loader, masks, caches or rope read, though no config class declares it.
+# So these are not skipped as other keys that a family does not know are.
+READ_FOR_ANY_FAMILY = (
+    *("attention_chunk_size", "kv_sharing_modes", "head_dim", "transformers_weights"),
+    *("decoder", "generator"),  # which it takes for nested configs
+)
+
 # The ends of the class names under `architectures`.
 GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMaskedLM")

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,14 @@ from mpkspec.errors import InputError
 from mpkspec.files import shipped
 from mpkspec.schema import config_keys
 from mpkspec.schema.diagnostics import Report
-from mpkspec.schema.hf_config import architectures, is_known, refuse_oversized, text_config
+from mpkspec.schema.hf_config import (
+    Reading,
+    architectures,
+    foreign_type,
+    is_known,
+    refuse_oversized,
+    text_config,
+)
 from mpkspec.schema.spec import Spec, load_spec
 from mpkspec.schema.validation import describe
 
@@ -35,6 +43,33 @@ def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
     known = sum(is_known(family, key) for key, value in settings.items() if value)
     unasked = sum(param not in settings for param in family.params)
     return known - unasked / 10 + 3 * difflib.SequenceMatcher(None, name, family.name).ratio() ** 2
+
+
+def _is_another_network(config: Mapping[str, Any], model_type: str) -> bool:
+    """As a drafter for speculation is, which borrows the model_type of the model that it serves."""
+    base_model = f"{model_type.replace('_', '')}model"
+    return bool(names := architectures(config)) and not any(
+        name.endswith(config_keys.GENERATING_HEADS) or name.lower() == base_model for name in names
+    )
+
+
+def unread_by_transformers(family: Spec, config: Mapping[str, Any], reading: Reading) -> list[str]:
+    """Of the keys that `family` does not account for, those that are certain to have no effect.
+
+    A shipped family accounts for all that transformers reads for its model_type. Of any other
+    model_type nothing is known.
+    """
+    path = family_files().get(family.model_type or "")
+    if path is None or not reading.unknown or foreign_type(family, config):
+        return []
+    if _is_another_network(config, path.stem):
+        return []
+    shipped_family, values = load_family(path), reading.values
+    read = {*config_keys.READ_FOR_ANY_FAMILY, *family.params}
+    with suppress(KeyError, TypeError, ArithmeticError):
+        if reading.unknown["head_dim"] == values["hidden_size"] / values["num_attention_heads"]:
+            read -= {"head_dim"} - family.params.keys()  # it only repeats what the sizes imply
+    return [key for key in reading.unknown if key not in read and not is_known(shipped_family, key)]
 
 
 def family_for(config: Mapping[str, Any]) -> Spec:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from mpkspec.errors import InputError, format_bytes
-from mpkspec.schema import config_keys, limits, quantization_config
+from mpkspec.schema import config_keys, config_ropes, limits, quantization_config
 from mpkspec.schema.budget import count_entries
 from mpkspec.schema.diagnostics import Report, SpecError
 from mpkspec.schema.evaluate import Scope
@@ -244,6 +244,8 @@ def _refuse_unsupported(
 
 
 def _refuse_other_kinds(settings: Settings) -> None:
+    if not settings.get(quantization_config.KEY):
+        quantization_config.refuse_other_sections(settings)
     quantization_config.refuse_unreadable(settings.pop(quantization_config.KEY, None))
     names = architectures(settings)
     if names and all(name.endswith(config_keys.OTHER_HEADS) for name in names):
@@ -267,6 +269,7 @@ def read_config(spec: Spec, config: Mapping[str, Any], defaults: Mapping[str, No
     notices: list[str] = []
     settings = _in_spec_terms(spec, _own_settings(spec, config, notices), notices)
     _refuse_other_kinds(settings)
+    config_ropes.move_original_length(spec.values, settings)
     given = _given_params(spec, defaults, settings)
     for name in set(_without_effect(spec, given, values_with(spec, defaults, given))):
         del given[name], settings[name]
@@ -277,6 +280,9 @@ def read_config(spec: Spec, config: Mapping[str, Any], defaults: Mapping[str, No
         if key not in ours:
             owner.pop(key, None)
     unknown = {k: v for k, v in settings.items() if v is not None and not is_known(spec, k)}
+    for name, value in given.items():
+        unread = config_ropes.take_unread_parts(spec.params[name].value, value, name)
+        unknown |= {key: part for key, part in unread if not is_ignored(spec, key)}
     for name in sorted(spec.idle_params(defaults) & given.keys()):
         is_pinned = not isinstance(spec.config.require.get(name, []), list)
         del given[name]

@@ -10,6 +10,7 @@ from mpkspec.schema.validation import describe
 
 KEY = "quantization_config"
 
+_OTHER_SECTIONS = {"quantization": "by MLX", "compression_config": "by compressed-tensors"}
 _UNCONVERTED = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _GROUP = re.compile(r"(?<!\\)\((?:\?:)?(?!\?)([^()]*)\)(?![*+?{])")  # plain, and not repeated
 _MOST_SPELT_OUT = 1_000_000  # characters
@@ -38,6 +39,13 @@ def _other_flavours(settings: Mapping[str, Any]) -> Iterator[str]:
         names = settings.get(key) or []
         if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
             yield f"a {key} that is not a list of names"
+
+
+def refuse_other_sections(config: Mapping[str, Any]) -> None:
+    """Some quantisers write their settings under a key of their own."""
+    for key, quantiser in _OTHER_SECTIONS.items():
+        if isinstance(config.get(key), dict) and config[key]:
+            raise InputError(f"the checkpoint is quantised ({quantiser}, in {key}); {READABLE}")
 
 
 def refuse_unreadable(settings: Any) -> None:

@@ -1,4 +1,4 @@
-"""What comparing configs must know of `rope_parameters`. The rope op computes with them."""
+"""What reading configs must know of `rope_parameters`. The rope op computes with them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,12 +17,28 @@ ALL = (
     *(*DEFAULTS, ORIGINAL, "rope_theta", "factor", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
 )
+COMMON = ("rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL)
+# For each type: the keys that it needs, and the others that it reads.
+BY_TYPE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "default": ((), ()),
+    "linear": (("factor",), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
+    "yarn": (
+        (),
+        (
+            *("factor", "attention_factor", "beta_fast", "beta_slow"),
+            *("mscale", "mscale_all_dim", "truncate"),
+        ),
+    ),
+    "longrope": (("short_factor", "long_factor"), ("factor", "attention_factor")),
+}
+EXTENDING = ("llama3", "yarn", "longrope")  # the types that read the original length
 
 
 def from_context(rope: Mapping[str, Any], context: Any) -> dict[str, Any]:
     """The keys that matter, that `rope` leaves out, and that the trained context then decides."""
     kind, original = rope.get("rope_type"), rope.get(ORIGINAL) or context
-    found = {ORIGINAL: context} if kind in ("llama3", "yarn", "longrope") else {}
+    found = {ORIGINAL: context} if kind in EXTENDING else {}
     if kind == "yarn" or (kind == "longrope" and rope.get("attention_factor") is None):
         try:
             found["factor"] = context / original

@@ -1,10 +1,11 @@
 """Writes the spec that a config.json stands for."""
 
 import difflib
+import glob
 import json
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,7 +16,7 @@ from mpkspec.files import KeyPath, key_lines
 from mpkspec.schema import config_keys, rope_keys
 from mpkspec.schema.config_lines import citations
 from mpkspec.schema.document import FORMAT_VERSION
-from mpkspec.schema.families import GUIDE
+from mpkspec.schema.families import GUIDE, unread_by_transformers
 from mpkspec.schema.hf_config import (
     Reading,
     Settings,
@@ -23,6 +24,7 @@ from mpkspec.schema.hf_config import (
     is_ignored,
     owner_of,
     read_config,
+    text_config,
     values_with,
 )
 from mpkspec.schema.source import Citation
@@ -97,17 +99,26 @@ def _own_params(family: Spec, reading: Reading) -> Settings:
     return own
 
 
+def _listed(settings: Settings, lines: Mapping[KeyPath, int]) -> str:
+    places = {key: f" on line {lines[key,]}" for key in settings if (key,) in lines}
+    return ", ".join(f"{key} = {describe(v)}{places.get(key, '')}" for key, v in settings.items())
+
+
+def _hint(keys: Iterable[str], known: Iterable[str]) -> str:
+    """For a key that is nearly one of the `known` ones at the top of a config."""
+    plain = [name for name in known if "." not in name]
+    near = (name for key in keys for name in difflib.get_close_matches(key, plain, 1, 0.9))
+    return next((f"; did you mean `{name}`?" for name in near), "")
+
+
 def _refuse_unknown(
     family: Spec, unknown: Settings, origin: str, lines: Mapping[KeyPath, int]
 ) -> None:
     """A key that is false switches off something that the family does not do anyway."""
     if keys := [key for key, value in unknown.items() if value is not False]:
-        places = {key: f" on line {lines[key,]}" for key in keys if (key,) in lines}
-        shown = ", ".join(f"{key} = {describe(unknown[key])}{places.get(key, '')}" for key in keys)
+        shown = _listed({key: unknown[key] for key in keys}, lines)
         verb = "read in any step" if family.params.keys() & keys else "know"
-        known = {*family.params, *family.config.aliases} - unknown.keys()
-        near = difflib.get_close_matches(keys[0], known, n=1, cutoff=0.9)
-        hint = f"; did you mean `{near[0]}`?" if near else ""
+        hint = _hint(keys[:1], {*family.params, *family.config.aliases} - unknown.keys())
         raise InputError(
             f"{origin} has {shown}, which the family {family.name} does not {verb}{hint}\n"
             "  For a key that has no effect, use `mpkspec import --ignore KEY`\n"
@@ -163,12 +174,21 @@ def spec_text(
     family = _ignoring(family, ignore)
     reading = read_config(family, config, {name: p.node for name, p in family.params.items()})
     in_config = key_lines(file, config_keys.NESTED) if file and file.is_file() else {}
-    _refuse_unknown(family, reading.unknown, origin, in_config)
+    skipped = unread_by_transformers(family, config, reading)
+    unknown = {key: value for key, value in reading.unknown.items() if key not in skipped}
+    _refuse_unknown(family, unknown, origin, in_config)
     notices = list(reading.notices)
     if foreign := foreign_type(family, config):
         notices.append(f"{foreign}reading it as {family.name} all the same")
-    if reading.unknown:
-        notices.append(f"taking {', '.join(reading.unknown)} to be off: unknown, but false")
+    if skipped:
+        shown = _listed({key: reading.unknown[key] for key in skipped}, in_config)
+        hint = _hint(skipped, {*family.params, *family.config.aliases} - text_config(config).keys())
+        notices.append(
+            f"skipping the config's {shown}, which transformers does not read for "
+            f"{family.model_type}{hint}"
+        )
+    if unknown:
+        notices.append(f"taking {', '.join(unknown)} to be off: unknown, but false")
     lines = comment_lines(f"Imported from {origin}.")
     lines += comment_lines("`mpkspec check --resolved` shows the params that the family adds.")
     lines += [line for notice in notices for line in comment_lines(f"Note: {notice}.")]
@@ -180,7 +200,7 @@ def spec_text(
     if params := _own_params(family, reading):
         lines.append("params:  # where they differ from the family's")
         lines += [line for name, value in params.items() for line in entry_lines(name, value, "  ")]
-    if ignored := [*ignore, *reading.unknown]:
+    if ignored := [*ignore, *map(glob.escape, reading.unknown)]:
         lines += ["config:  # keys that are taken to have no effect"]
         lines += entry_lines("ignore", ignored, "  ")
     text = "\n".join(lines) + "\n"

@@ -20,6 +20,7 @@ config:
     n_layer: num_hidden_layers
     n_head: num_attention_heads
     n_positions: max_position_embeddings
+  require: {sliding_window: null, layer_types: full_attention}  # transformers' cache reads these
   ignore: [n_ctx, n_special, predict_special_tokens, reorder_and_upcast_attn, summary_*]
 functions:
   act(t): activation(activation_function, t)

@@ -24,6 +24,8 @@ config:
     hidden_act: {gelu_fast: gelu_new}
   require:
     rope_parameters.rope_type: [default, linear, llama3, yarn, longrope]
+    sliding_window: null  # transformers' cache reads these two
+    layer_types: full_attention
   ignore: [rope_theta, partial_rotary_factor]  # copies, which transformers does not read
 functions:
   act(t): activation(hidden_act, t)

@@ -28,7 +28,7 @@ config:
     rope_parameters.partial_rotary_factor: 1
     rope_interleaved: false
     sliding_window: null
-    use_sliding_window: false
+    use_sliding_window: [false, true]  # either, as long as there is no window
     layer_types: full_attention
   ignore: [pretraining_tp, is_llama_config]
 functions:

@@ -12,7 +12,7 @@ options:
   emit: -o --output --kind --gpu --sms --tensor-parallel --set
   simulate: -o --output --gpu --context --sms --what-if --tensor-parallel --set
   view: --demo --against --tensor-parallel --set
-  report: --against --kind --step --by --what-if --perfetto --json
+  report: --against --kind --step --by --what-if --perfetto --json --tensor-parallel --set
   graph: -o --output --level --layer --kind --step --tensor-parallel --set
   verify: >
     --weights --prompt --prompt-ids --prompt-tokens --max-context --layers --dump --layer -o

@@ -8,26 +8,10 @@ from pydantic import Field, model_validator
 
 from mpkspec.ir.ops.base import Builder, OpError
 from mpkspec.ir.values import Array
-from mpkspec.schema.rope_keys import DEFAULTS, ORIGINAL
+from mpkspec.schema.rope_keys import BY_TYPE, COMMON, DEFAULTS, ORIGINAL
 from mpkspec.schema.validation import Section
 
 Positive = Annotated[float, Field(ge=1e-9, le=1e30)]
-
-_COMMON = ("rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL)
-# For each type: the keys that it needs, and the others that it reads.
-_KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "default": ((), ()),
-    "linear": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor"), ()),
-    "yarn": (
-        (),
-        (
-            *("factor", "attention_factor", "beta_fast", "beta_slow"),
-            *("mscale", "mscale_all_dim", "truncate"),
-        ),
-    ),
-    "longrope": (("short_factor", "long_factor"), ("factor", "attention_factor")),
-}
 
 
 class Frequencies(Section):
@@ -79,10 +63,10 @@ class Frequencies(Section):
 
     @model_validator(mode="after")
     def _check_scaling(self) -> Self:
-        kind, (needed, optional) = self.rope_type, _KEYS[self.rope_type]
+        kind, (needed, optional) = self.rope_type, BY_TYPE[self.rope_type]
         if missing := [key for key in needed if key not in self.model_fields_set]:
             raise ValueError(f"{kind} scaling also needs {', '.join(missing)}")
-        if unread := sorted(self.model_fields_set.difference(_COMMON, needed, optional)):
+        if unread := sorted(self.model_fields_set.difference(COMMON, needed, optional)):
             raise ValueError(
                 f"`rope_type: {kind}` does not read {', '.join(unread)}; "
                 "set the type that does, or make each null"
