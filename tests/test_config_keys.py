@@ -67,7 +67,7 @@ def test_a_family_accounts_for_every_key_that_transformers_reads(
     assert sorted(key for key in keys if not is_known(family, key)) == []
 
 
-@pytest.mark.parametrize("kind", ["linear", *rope_keys.EXTENDING])
+@pytest.mark.parametrize("kind", ["linear", "llama3", "yarn", "longrope"])
 def test_a_rope_reads_the_keys_that_transformers_does(kind):
     source = inspect.getsource(transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS[kind])
     theirs = set(re.findall(r'rope_parameters\w*(?:\.get\(|\[)\s*"(\w+)"', source))

@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and what becomes of errors."""
+"""The list of commands, and what becomes of errors."""
 
 import io
 import logging
