@@ -10,10 +10,11 @@ from mpkspec.schema.validation import describe
 
 KEY = "quantization_config"
 
+_OTHER_SECTIONS = {"quantization": "by MLX", "compression_config": "by compressed-tensors"}
 _UNCONVERTED = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _GROUP = re.compile(r"(?<!\\)\((?:\?:)?(?!\?)([^()]*)\)(?![*+?{])")  # plain, and not repeated
 _MOST_SPELT_OUT = 1_000_000  # characters
-_READABLE = (
+READABLE = (
     "mpkspec reads bfloat16, float16, float32 and MXFP4 weights, and FP8 ones in e4m3 with a "
     f"scale for each {FP8_BLOCK} x {FP8_BLOCK} block"
 )
@@ -40,6 +41,13 @@ def _other_flavours(settings: Mapping[str, Any]) -> Iterator[str]:
             yield f"a {key} that is not a list of names"
 
 
+def refuse_other_sections(config: Mapping[str, Any]) -> None:
+    """Some quantisers write their settings under a key of their own."""
+    for key, quantiser in _OTHER_SECTIONS.items():
+        if isinstance(config.get(key), dict) and config[key]:
+            raise InputError(f"the checkpoint is quantised ({quantiser}, in {key}); {READABLE}")
+
+
 def refuse_unreadable(settings: Any) -> None:
     method = settings.get("quant_method") if isinstance(settings, dict) else settings
     if not settings or method == "mxfp4":
@@ -49,7 +57,7 @@ def refuse_unreadable(settings: Any) -> None:
         if not (flavours := list(_other_flavours(settings))):
             return
         kind += f", with {' and '.join(flavours)}"
-    raise InputError(f"the checkpoint is quantised ({kind}); {_READABLE}")
+    raise InputError(f"the checkpoint is quantised ({kind}); {READABLE}")
 
 
 def _spelt_out(names: list[str]) -> Iterator[str]:
