@@ -4,13 +4,13 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+from mpkspec.runtime.gpu_batch import GpuBatch
 
 from benchmarks import kernels
 from benchmarks.rig import against_floor
 from benchmarks.subject import EXPERTS, QWEN
 from benchmarks.table import Table
 from mpkspec.ir.records import CLAIMS_ATTENTION, CLAIMS_EXPERTS
-from mpkspec.runtime.gpu_batch import GpuBatch
 from mpkspec.tools import bench
 
 MOST_TIMES_FLOOR = {8: 1.15, 32: 1.3}  # by rows

@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cache
 
 from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
+from mpkspec.device.cuda.backend import WIDE_FROM
 from mpkspec.emit.baseline import as_launches, emit_per_op
 from mpkspec.emit.source import emit_source
 from mpkspec.ir.program import LONG, WIDE
-from mpkspec.device.cuda.backend import WIDE_FROM
 
 
 @cache

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
-from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
 from mpkspec.runtime import devices
+
+from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
 from mpkspec.api.model import load_lowered
 from mpkspec.tools import bench
 

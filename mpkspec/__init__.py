@@ -11,10 +11,10 @@ from mpkspec.errors import InputError, MpkspecError, RunError
 from mpkspec.version import __version__
 
 if TYPE_CHECKING:
-    from mpkspec.api.stream import Stream
     from mpkspec.api.conversation import Conversation
     from mpkspec.api.model import Model, load
     from mpkspec.api.prompts import ContextFullError
+    from mpkspec.api.stream import Stream
     from mpkspec.api.transcript import Generation
     from mpkspec.schema.diagnostics import SpecError
 

@@ -6,9 +6,9 @@ import subprocess
 
 import numpy as np
 
+from mpkspec.device.cuda.support import Support
 from mpkspec.emit.source import support_source
 from mpkspec.files import shipped
-from mpkspec.device.cuda.support import Support
 
 _PTX = """\
 #pragma once

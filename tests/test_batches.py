@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from mpkspec.runtime.cpu_batch import CpuBatch
 from safetensors.numpy import save_file
 
 import mpkspec
 from mpkspec import InputError, RunError
+from mpkspec.engine.request import Request
+from mpkspec.engine.scheduler import run_batch
 from mpkspec.errors import format_bytes
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.lower.pipeline import lower
-from mpkspec.engine.scheduler import run_batch
-from mpkspec.runtime.cpu_batch import CpuBatch
-from mpkspec.engine.request import Request
 from mpkspec.tools import bench
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.step import Step

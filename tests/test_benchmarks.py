@@ -14,11 +14,11 @@ from benchmarks.parts import PARTS, TABLES, choose
 from benchmarks.results import Results, entry
 from benchmarks.subject import LLAMA, QWEN, Subject
 from benchmarks.table import Table
+from mpkspec.api.model import load_lowered
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import lower
-from mpkspec.api.model import load_lowered
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.profile import load_profile
 from tests.compatibility.test_traces import TWO_RANKS

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mpkspec.errors import RunError
 from mpkspec.device.cuda.driver import NoGpuError
+from mpkspec.errors import RunError
 from mpkspec.tools.doctor import extras, kernels, run
 from mpkspec.tools.doctor.run import run_apart, run_here
 from tests.fake_card import FakeCard

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from mpkspec import InputError
+from mpkspec.device.cuda.driver import Device, NoGpuError
 from mpkspec.emit.kernel import build_kernels
 from mpkspec.emit.nvrtc import compile_cubin
 from mpkspec.emit.source import emit_source, support_source
 from mpkspec.ir.gpu import ARCHITECTURES, CARDS, H100
 from mpkspec.lower.pipeline import lower
-from mpkspec.device.cuda.driver import Device, NoGpuError
 from mpkspec.schema.spec import shipped_specs
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no NVRTC")
@@ -105,7 +105,9 @@ def test_a_device_takes_the_profile_of_its_capability(open_card):
 def test_a_card_that_shares_the_host_s_memory_may_take_the_page_cache(
     open_card, monkeypatch, integrated, free_gib
 ):
-    monkeypatch.setattr("mpkspec.device.cuda.driver.free_host_bytes", lambda: 100 << 30, raising=False)
+    monkeypatch.setattr(
+        "mpkspec.device.cuda.driver.free_host_bytes", lambda: 100 << 30, raising=False
+    )
     assert open_card(12, 0, integrated).free_bytes() == free_gib << 30
 
 

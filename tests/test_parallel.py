@@ -8,13 +8,13 @@ import pytest
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.tensor_files import FileEntry
+from mpkspec.device.numpy.backend import CpuExecutor
 from mpkspec.ir import expr
 from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.ir.sampling import Sampling
 from mpkspec.lower.pipeline import lower
 from mpkspec.lower.schedule.verify import VerifyError, verify
-from mpkspec.device.numpy.backend import CpuExecutor
 from tests import plain, reference
 from tests.families import DIVISIBLE
 from tests.random_specs import SEEDS, VOCABULARY, write_random_spec

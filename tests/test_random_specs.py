@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.device.numpy.backend import CpuExecutor
 from mpkspec.ir import expr
 from mpkspec.ir.ops import OPS
 from mpkspec.lower.pipeline import lower
-from mpkspec.device.numpy.backend import CpuExecutor
 from tests import plain, reference
 from tests.random_specs import SEEDS, VOCABULARY, write_random_spec
 from tests.shapes import some_tokens

@@ -9,13 +9,13 @@ from cuda.bindings import driver
 
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.device.cuda.driver import Device
+from mpkspec.device.cuda.ranks import Ranks
+from mpkspec.device.cuda.trace_buffer import TraceBuffer
 from mpkspec.ir.gpu import CARDS
 from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import LAUNCH
 from mpkspec.lower.pipeline import lower
-from mpkspec.device.cuda.driver import Device
-from mpkspec.device.cuda.trace_buffer import TraceBuffer
-from mpkspec.device.cuda.ranks import Ranks
 from mpkspec.trace.format import READY
 from tests.fake_card import FakeCard
 from tests.test_parallel import DENSE, spec_of

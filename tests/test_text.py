@@ -7,11 +7,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from mpkspec import InputError
+from mpkspec.api.prompts import Requests
 from mpkspec.checkpoint.chat import ChatTemplate
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.repository import Folder
 from mpkspec.checkpoint.text import CheckpointTokenizer, TextStream
-from mpkspec.api.prompts import Requests
 
 BOS, EOS = 256, 257
 

@@ -2,17 +2,17 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from mpkspec.checkpoint.text import Message
-from mpkspec.errors import InputError
-from mpkspec.api.stream import Completion, Stream, read_all
-from mpkspec.device.backend import Executor
 from mpkspec.api.options import Options
 from mpkspec.api.prompts import Requests, check_new_tokens, check_text
+from mpkspec.api.stream import Completion, Stream, read_all
 from mpkspec.api.transcript import Generation
-from mpkspec.engine.engine import Turns
+from mpkspec.checkpoint.text import Message
+from mpkspec.engine.engine import Engine
+from mpkspec.errors import InputError
 
 
 def opening(system: str | None) -> list[Message]:
@@ -44,7 +44,7 @@ class Conversation:
     def __init__(
         self,
         owner: object,
-        turns: Turns,
+        engine: Engine,
         requests: Requests,
         system: str | None,
         new_tokens: int | None,
@@ -52,11 +52,12 @@ class Conversation:
     ) -> None:
         check_new_tokens(new_tokens)
         self._owner = owner  # a model closes when nothing refers to it
-        self._turns, self._requests, self._new_tokens = turns, requests, new_tokens
+        self._engine, self._requests, self._new_tokens = engine, requests, new_tokens
         self._messages = opening(system)
         requests.check_opening(self._messages)
         self._sampling, self._stop = options.sampling(requests.checkpoint), options.stop
         self._latest: Completion | None = None
+        self._lock = threading.RLock()
 
     @property
     def messages(self) -> list[Message]:
@@ -70,31 +71,31 @@ class Conversation:
     def messages(self, messages: Iterable[Message]) -> None:
         self._messages[:] = messages
 
-    def _start(self, executor: Executor, text: str) -> Stream:
+    def _start(self, text: str) -> Stream:
+        if self._latest:  # whose answer the history must hold first
+            self._latest.finish()
         question = {"role": "user", "content": check_text("a message", text)}
         _check_history(history := self._messages)
         request = self._requests.answer([*history, question], self._new_tokens)
-        cached = executor.reusable(request.prompt)
-        request = replace(request, sampling=self._sampling, cached=cached)
+        earlier = self._latest.sequence if self._latest else None
+        request = replace(request, sampling=self._sampling, keeps_pages=True, continues=earlier)
 
         def remember(answer: str) -> None:
             history.extend([question, {"role": "assistant", "content": answer}])
 
         codec = self._requests.checkpoint.codec
-        self._latest = Completion(executor, request, codec, self._stop, on_answer=remember)
-        stream = Stream(self._latest, self._owner)
-        self._turns.start(self._latest)
-        return stream
+        self._latest = Completion(self._engine, request, codec, self._stop, on_answer=remember)
+        return Stream(self._latest, self._owner)
 
     def send(self, text: str, *, on_text: Callable[[str], object] | None = None) -> Generation:
         """Answers a message. If the context has no room, raises `ContextFullError`."""
-        with self._turns.take() as executor:
-            return read_all(self._start(executor, text), on_text)
+        with self._lock:
+            return read_all(self._start(text), on_text)
 
     def stream(self, text: str) -> Stream:
         """As `send`, in pieces. If it is cancelled, the history keeps the partial answer."""
-        with self._turns.take() as executor:
-            return self._start(executor, text)
+        with self._lock:
+            return self._start(text)
 
     def _drop(self, exchanges: int) -> None:
         """The oldest. One runs from the end of the system message, or from a user's message."""

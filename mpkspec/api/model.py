@@ -3,59 +3,60 @@
 import itertools
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Self, Unpack, overload
 
-from mpkspec.checkpoint.as_spec import resolve_spec
-from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
-from mpkspec.checkpoint.overwrite import check_output
-from mpkspec.checkpoint.text import Message
-from mpkspec.errors import InputError
-from mpkspec.ir.values import Array
-from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.api.stream import Completion, Stream, read_all
 from mpkspec.api.conversation import Conversation
-from mpkspec.device.open import open_executor
-from mpkspec.device.backend import Executor
 from mpkspec.api.options import Keywords, Options
 from mpkspec.api.prompt_list import PromptList
-from mpkspec.engine.request import Request
 from mpkspec.api.prompts import (
     Bounds,
     Prompt,
     Requests,
     check_batch,
-    check_count,
     is_one_prompt,
 )
+from mpkspec.api.stream import Completion, Stream, read_all
 from mpkspec.api.transcript import Generation
-from mpkspec.engine.engine import Turns
+from mpkspec.arguments import check_count
+from mpkspec.checkpoint.as_spec import resolve_spec
+from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
+from mpkspec.checkpoint.overwrite import check_output
+from mpkspec.checkpoint.text import Message
+from mpkspec.device.backend import Backend
+from mpkspec.device.open import open_backend
+from mpkspec.engine.engine import Engine
+from mpkspec.engine.request import Request
+from mpkspec.errors import InputError
+from mpkspec.ir.bucket import ALIASES, bucket_named
+from mpkspec.ir.values import Array
+from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
 from mpkspec.trace.file import save_trace
-from mpkspec.trace.record import Recorder
 
 log = logging.getLogger("mpkspec")
 
 
 class Model:
-    """A compiled spec with its weights on a device. It serves one call at a time."""
+    """A compiled spec with its weights on a device. Calls from several threads share steps."""
 
     def __init__(
-        self, lowered: Lowered, executor: Executor, checkpoint: Checkpoint, max_context: int
+        self, lowered: Lowered, backend: Backend, checkpoint: Checkpoint, max_context: int
     ) -> None:
-        self._lowered, self._executor, self._checkpoint = lowered, executor, checkpoint
+        self._lowered, self._checkpoint = lowered, checkpoint
         self._requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
-        self._turns = Turns(executor)
-        weakref.finalize(self, self._turns.close).atexit = False
+        self._engine = Engine(backend)
+        weakref.finalize(self, self._engine.close).atexit = False
 
     @property
     def device(self) -> str:
         """`cuda` or `cpu`."""
-        return self._executor.device
+        return self._engine.backend.device
 
     @property
     def max_context(self) -> int:
@@ -69,7 +70,7 @@ class Model:
 
     def close(self) -> None:
         """Frees the weights and the KV cache, and cancels a stream that is still open."""
-        self._turns.close()
+        self._engine.close()
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # text is also a sequence of texts
@@ -120,7 +121,7 @@ class Model:
         checkpoint's chat template. `on_text` gets the text as it comes, and `on_done` each finished
         Generation. `trace` is a file to save each task's timestamps in.
 
-        Up to `batch` prompts of a list, by default 32, run side by side, and are reported in the
+        Up to `batch` prompts of a list, by default 32 and at most 256, run side by side, and are reported in the
         list's order. If one fails alone, the others finish before its error is raised.
 
         Generation is greedy unless `temperature`, `top_k` or `top_p` is given, or
@@ -132,20 +133,27 @@ class Model:
         requests = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
         if trace is not None:
             check_output(Path(trace), spec=self._lowered.spec, weights=self._checkpoint.name)
-        with self._turns.take() as executor:
-            recorder = None if trace is None else executor.recorder()
-            try:
-                if len(requests) > 1:
-                    codec, stops = self._checkpoint.codec, checked.stop
-                    several = PromptList(executor, requests, codec, stops, on_text, on_done)
-                    return several.run(min(rows, len(requests)), recorder)
-                result = read_all(self._start(requests[0], checked, recorder), on_text)
-                if on_done:
-                    on_done(result)
-                return result if single else [result]
-            finally:  # a run that failed is the one most worth a look
-                if recorder and recorder.has_steps and trace is not None:
-                    save_trace(recorder.finish(), Path(trace))
+        with self._tracing(trace):
+            if len(requests) > 1:
+                codec, stops = self._checkpoint.codec, checked.stop
+                return PromptList(self._engine, requests, codec, stops, on_text, on_done).run(rows)
+            result = read_all(self._start(requests[0], checked), on_text)
+            if on_done:
+                on_done(result)
+            return result if single else [result]
+
+    @contextmanager
+    def _tracing(self, path: str | PathLike[str] | None) -> Iterator[None]:
+        if path is None:
+            yield
+            return
+        recorder = None
+        try:
+            with self._engine.tracing() as recorder:
+                yield
+        finally:  # a run that failed is the one most worth a look
+            if recorder and recorder.has_steps:
+                save_trace(recorder.finish(), Path(path))
 
     def stream(
         self,
@@ -161,8 +169,7 @@ class Model:
             raise InputError("`stream` takes one prompt; `generate` takes a list")
         checked = Options(**options)
         (request,) = self._prepare([prompt], max_new_tokens, chat, ignore_eos, checked)
-        with self._turns.take():
-            return self._start(request, checked)
+        return self._start(request, checked)
 
     def chat(
         self,
@@ -175,7 +182,7 @@ class Model:
         `max_new_tokens` bounds each answer, by default to 2,048. `options` are as in `generate`.
         """
         checked = Options(**options)
-        return Conversation(self, self._turns, self._requests, system, max_new_tokens, checked)
+        return Conversation(self, self._engine, self._requests, system, max_new_tokens, checked)
 
     def _prepare(
         self, prompts: object, new_tokens: int | None, chat: bool, ignore_eos: bool, how: Options
@@ -186,20 +193,17 @@ class Model:
         seeds = ((sampling.seed + number) % 2**64 for number in itertools.count())
         return [replace(r, sampling=replace(sampling, seed=next(seeds))) for r in requests]
 
-    def _start(self, request: Request, how: Options, recorder: Recorder | None = None) -> Stream:
-        completion = Completion(self._executor, request, self._checkpoint.codec, how.stop, recorder)
-        stream = Stream(completion, self)
-        self._turns.start(completion)
-        return stream
+    def _start(self, request: Request, how: Options) -> Stream:
+        return Stream(Completion(self._engine, request, self._checkpoint.codec, how.stop), self)
 
     def logits(self, tokens: Prompt, *, kind: str = "prefill") -> Array:
-        """Teacher-forced float32 logits [tokens, vocabulary], from one kind of step."""
-        kinds = [name for name, each in self._executor.kinds.items() if each.rows_are != "wide"]
-        if kind not in kinds:
+        """Teacher-forced float32 logits [tokens, vocabulary], from the bucket that `kind` names."""
+        buckets = self._engine.backend.buckets
+        if not isinstance(kind, str) or bucket_named(kind) not in buckets:
+            kinds = [*buckets, *(alias for alias, name in ALIASES.items() if name in buckets)]
             raise InputError(f"`kind` must be one of {', '.join(kinds)}, not {kind!r}")
         ids = self._requests.token_ids(tokens, chat=False)
-        with self._turns.take():
-            return self._executor.logits(ids, kind)
+        return self._engine.teacher_force(ids, bucket_named(kind))[0]
 
 
 def load(
@@ -213,6 +217,7 @@ def load(
     deadline_s: float = limits.DEADLINE_S,
     tensor_parallel: int | None = None,
     share_gpu: bool = False,
+    cache_gb: float | None = None,
 ) -> Model:
     """Compiles a spec and loads its weights.
 
@@ -224,10 +229,21 @@ def load(
 
     `tensor_parallel` is the number of GPUs to divide the model over, in place of the spec's
     `parallel`. With `share_gpu`, those ranks all run on the first GPU.
+
+    `cache_gb` limits the GiB of KV pages on each GPU. By default they may take the free memory.
     """
     reference = resolve_spec(Path(spec) if isinstance(spec, PathLike) else spec)
     lowered = lower(reference, overrides, tensor_parallel)
-    return load_lowered(lowered, weights, device, max_context, sms, deadline_s, share_gpu=share_gpu)
+    return load_lowered(
+        lowered,
+        weights,
+        device,
+        max_context,
+        sms,
+        deadline_s,
+        share_gpu=share_gpu,
+        cache_gb=cache_gb,
+    )
 
 
 def settle_context(lowered: Lowered, context: int | None) -> tuple[Lowered, int]:
@@ -260,6 +276,7 @@ def load_lowered(
     deadline_s: float = limits.DEADLINE_S,
     *,
     share_gpu: bool = False,
+    cache_gb: float | None = None,
     prompts: Sequence[Prompt] = (),
     new_tokens: int | None = None,
     chat: bool = False,
@@ -269,7 +286,7 @@ def load_lowered(
     """From `prompts` on, keywords describe a call to come, to refuse before the slow work."""
     lowered, max_context = settle_context(lowered, max_context)
     Bounds(lowered.graph.vocabulary, max_context).check(prompts, new_tokens, chat)
-    executor = open_executor(lowered, device, sms, deadline_s, share_gpu)
+    backend = open_backend(lowered, device, sms, deadline_s, share_gpu, cache_gb)
     try:
         source = Path(weights) if isinstance(weights, PathLike) else weights
         checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
@@ -280,11 +297,11 @@ def load_lowered(
         if opening is not None:
             requests.check_opening(opening)
         if untied := checkpoint.weights.untied:  # which only the weights themselves can show
-            executor.close()
+            backend.close()
             lowered = lowered.untied(untied, max_context)
-            executor = open_executor(lowered, executor.device, sms, deadline_s, share_gpu)
-        executor.load(checkpoint.weights)
+            backend = open_backend(lowered, backend.device, sms, deadline_s, share_gpu, cache_gb)
+        backend.load(checkpoint.weights)
     except BaseException:
-        executor.close()
+        backend.close()
         raise
-    return Model(lowered, executor, checkpoint, max_context)
+    return Model(lowered, backend, checkpoint, max_context)

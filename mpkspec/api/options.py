@@ -8,10 +8,11 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from mpkspec.api.prompts import check_text
+from mpkspec.arguments import is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.errors import InputError
 from mpkspec.ir.sampling import Sampling
-from mpkspec.api.prompts import check_text, is_whole, shown
 from mpkspec.schema import limits
 
 _COLDEST, _HOTTEST = 1e-6, 1e6

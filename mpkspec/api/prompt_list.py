@@ -1,18 +1,13 @@
 """Runs a list of prompts, and reports their text and results in the list's order."""
 
-import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from mpkspec.checkpoint.text import Codec
-from mpkspec.errors import InputError, MpkspecError, RunError
-from mpkspec.engine.scheduler import run_batch
-from mpkspec.api.stream import Completion, Stream, read_all
-from mpkspec.device.backend import Executor
-from mpkspec.engine.request import NanError, Request
 from mpkspec.api.transcript import Generation, Transcript
-from mpkspec.trace.record import Recorder
+from mpkspec.checkpoint.text import Codec
+from mpkspec.engine.engine import Engine
+from mpkspec.engine.request import NanError, Request, Sequence
+from mpkspec.errors import InputError, MpkspecError, RunError
 
 _FAILURES_NAMED = 10
 
@@ -30,79 +25,74 @@ class PromptList:
 
     def __init__(
         self,
-        executor: Executor,
-        requests: Sequence[Request],
+        engine: Engine,
+        requests: list[Request],
         codec: Codec,
-        stops: Sequence[str],
+        stops: Collection[str],
         on_text: Callable[[str], object] | None,
         on_done: Callable[[Generation], object] | None,
     ) -> None:
-        self._executor, self._requests, self._codec, self._stops = executor, requests, codec, stops
+        self._engine, self._requests, self._codec, self._stops = engine, requests, codec, stops
         self._on_text, self._on_done = on_text, on_done
+        self._sequences: list[Sequence] = []  # so far
+        self._live: dict[int, Transcript] = {}  # by place in the list
+        self._held: dict[int, tuple[Transcript, Generation]] = {}
         self._errors: dict[int, MpkspecError] = {}
         self._reported: list[Generation] = []
+        self._pieces_shown = 0  # of the first that is not reported
 
-    def run(self, rows: int, recorder: Recorder | None) -> list[Generation]:
+    def run(self, batch: int) -> list[Generation]:
         """A request that fails alone is raised only after the others have been reported."""
-        if rows == 1:
-            for number in range(len(self._requests)):
-                self._report(self._alone(number, recorder))
-        else:
-            self._side_by_side(rows, recorder)
+        try:
+            while len(self._reported) < len(self._requests):
+                self._submit(batch - len(self._live))
+                self._engine.run_until(self._has_news)
+                self._read(side_by_side=batch > 1)
+                self._report()
+        finally:
+            for sequence in self._sequences:
+                sequence.cancel()
         if self._errors:
             raise _failure(self._errors)
         return self._reported
 
-    def _transcript(self, number: int) -> Transcript:
-        return Transcript(self._requests[number], self._codec, self._stops, self._executor.device)
+    def _submit(self, count: int) -> None:
+        if requests := self._requests[len(self._sequences) : len(self._sequences) + count]:
+            for sequence in self._engine.submit(requests):
+                own = Transcript(sequence, self._codec, self._stops, self._engine.backend.device)
+                self._live[len(self._sequences)] = own
+                self._sequences.append(sequence)
 
-    def _failed(self, number: int, partial: Generation, error: MpkspecError) -> Generation:
-        self._errors[number] = error
-        return replace(partial, finish_reason="error", error=str(error))
+    def _has_news(self) -> bool:
+        return any(own.is_behind or self._sequences[n].has_ended for n, own in self._live.items())
 
-    def _report(self, result: Generation) -> None:
-        self._reported.append(result)
-        if self._on_done:
-            self._on_done(result)
+    def _read(self, side_by_side: bool) -> None:
+        began_s = self._sequences[0].began_s if side_by_side else None
+        for number, own in list(self._live.items()):
+            sequence = self._sequences[number]
+            has_ended = sequence.has_ended  # first, as another thread may be adding its last token
+            while own.is_behind and not own.met_stop_string:
+                own.take_token()
+            if not (has_ended or own.met_stop_string):
+                continue
+            sequence.cancel()
+            if own.met_stop_string or not (error := sequence.error):
+                result = own.generation(own.finish(), began_s)
+            elif isinstance(error, InputError | NanError):
+                self._errors[number] = error
+                result = replace(own.generation("error", began_s), error=str(error))
+            else:
+                raise error
+            self._held[number] = self._live.pop(number), result
 
-    def _alone(self, number: int, recorder: Recorder | None) -> Generation:
-        request = self._requests[number]
-        try:
-            completion = Completion(self._executor, request, self._codec, self._stops, recorder)
-        except InputError as error:
-            return self._failed(number, self._transcript(number).generation("error", 0), error)
-        stream = Stream(completion, self)
-        try:
-            return read_all(stream, self._on_text)
-        except (InputError, NanError) as error:
-            if error is not completion.error:  # it is the callback's
-                raise
-            return self._failed(number, stream.generation, error)
-
-    def _side_by_side(self, rows: int, recorder: Recorder | None) -> None:
-        transcripts: dict[int, Transcript] = {}  # from the first event until reported
-        held: dict[int, Generation] = {}
-        dropped: set[int] = set()
-        batch = self._executor.open_batch(self._requests, rows, recorder)
-        began, pieces_shown = time.perf_counter(), 0  # only now, as opening may compile
-        with closing(run_batch(batch, self._requests, dropped)) as events:
-            for number, event in events:
-                own = transcripts[number] = transcripts.get(number) or self._transcript(number)
-                if event is None:
-                    held[number] = own.generation(own.finish(), began)
-                elif isinstance(event, MpkspecError):
-                    held[number] = self._failed(number, own.generation("error", began), event)
-                else:
-                    own.push(event)
-                    if own.met_stop_string:
-                        dropped.add(number)
-                while earliest := transcripts.get(turn := len(self._reported)):
-                    if self._on_text:
-                        for piece in earliest.pieces[pieces_shown:]:
-                            self._on_text(piece)
-                    if turn not in held:
-                        pieces_shown = len(earliest.pieces)
-                        break
-                    del transcripts[turn]
-                    pieces_shown = 0
-                    self._report(held.pop(turn))
+    def _report(self) -> None:
+        while (turn := len(self._reported)) < len(self._sequences):
+            own, result = self._held.pop(turn, None) or (self._live[turn], None)
+            for piece in own.pieces[self._pieces_shown :] if self._on_text else ():
+                self._on_text(piece)  # type: ignore[misc]
+            self._pieces_shown = 0 if result else len(own.pieces)
+            if not result:
+                return
+            self._reported.append(result)
+            if self._on_done:
+                self._on_done(result)

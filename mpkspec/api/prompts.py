@@ -1,24 +1,24 @@
 """Checks prompts and counts, so that nothing wrong is ever launched."""
 
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 
+from mpkspec.arguments import check_count, is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.text import Message
-from mpkspec.errors import InputError
-from mpkspec.ir.layout import BATCH_ROWS
-from mpkspec.ir.values import Array
 from mpkspec.engine.request import Request
+from mpkspec.errors import InputError
+from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.values import Array
 from mpkspec.schema import limits
 
 Prompt = str | Sequence[int]
 T = TypeVar("T")
 
+DEFAULT_BATCH = 32
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_ANSWER_TOKENS = 2_048
 _SAMPLED_CHARACTERS = 16  # for each token of the context; prose has about four
@@ -28,32 +28,14 @@ class ContextFullError(InputError):
     """A conversation leaves no room in the context for an answer."""
 
 
-def shown(value: Any) -> str:
-    """A wrong value, short enough for a message."""
-    try:
-        return reprlib.repr(value)
-    except ValueError:  # Python prints no integer of thousands of digits
-        return "a huge number"
-
-
-def is_whole(number: Any) -> bool:
-    return isinstance(number, Integral) and not isinstance(number, bool)
-
-
-def check_count(what: str, count: Any, most: int) -> int:
-    if not is_whole(count) or not 1 <= count <= most:
-        raise InputError(f"{what} must be a whole number from 1 to {most:,}, not {shown(count)}")
-    return int(count)
-
-
 def check_new_tokens(count: Any) -> None:
     if count is not None:
         check_count("the number of new tokens", count, limits.SIZE)
 
 
 def check_batch(rows: Any) -> int:
-    """The most sequences to run side by side. By default, all that a step can hold."""
-    return max(BATCH_ROWS) if rows is None else check_count("the batch", rows, max(BATCH_ROWS))
+    """The most sequences to run side by side."""
+    return DEFAULT_BATCH if rows is None else check_count("the batch", rows, MAX_SEQUENCES)
 
 
 def check_text(what: str, text: Any) -> str:

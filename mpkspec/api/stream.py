@@ -1,80 +1,86 @@
-"""One request that has the executor to itself, and the iterator through which it is read."""
+"""One request's text, and the iterator through which it is read."""
 
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Self
 
-from mpkspec.checkpoint.text import Codec
-from mpkspec.errors import RunError
-from mpkspec.device.backend import Executor
-from mpkspec.engine.request import Request
 from mpkspec.api.transcript import FinishReason, Generation, Transcript
-from mpkspec.trace.record import Recorder
+from mpkspec.checkpoint.text import Codec
+from mpkspec.engine.engine import Engine
+from mpkspec.engine.request import Request
+from mpkspec.errors import RunError
 
 
 class Completion:
-    """Any thread may advance or cancel it. Its lock is held for one token, and over no callback."""
+    """Any thread may advance or cancel it. Its lock is never held over a step."""
 
     def __init__(
         self,
-        executor: Executor,
+        engine: Engine,
         request: Request,
         codec: Codec,
-        stops: Sequence[str],
-        recorder: Recorder | None = None,
+        stops: Collection[str],
         on_answer: Callable[[str], object] | None = None,
     ) -> None:
         """`on_answer` gets the text at the end, unless the request failed or gave no token."""
-        self._on_answer = on_answer
-        request = executor.prepare_for(request)
-        self._tokens = executor.generate(request, recorder)
-        self._transcript, self._began = Transcript(request, codec, stops, executor.device), 0.0
-        self._lock, self._advancing, self._cancelled = threading.RLock(), False, False
+        self._engine, self._on_answer, (self.sequence,) = (
+            engine,
+            on_answer,
+            engine.submit([request]),
+        )
+        if self.sequence.error:
+            raise self.sequence.error
+        self._transcript = Transcript(self.sequence, codec, stops, engine.backend.device)
+        self._lock, self._is_reading = threading.RLock(), False
         self.pieces = self._transcript.pieces
         self.error: Exception | None = None  # for the reader, whichever call met it
         self.generation: Generation | None = None  # once it has ended, in any way
 
     def advance(self) -> None:
         """Takes one token, unless the request has ended."""
+        sequence, transcript = self.sequence, self._transcript
+        self._engine.run_until(
+            lambda: transcript.is_behind or sequence.has_ended or sequence.is_cancelled
+        )
         with self._lock:
-            if self.generation:
-                return
             reason: FinishReason | None = "cancelled"
             try:
-                self._advancing = True
-                if not self._cancelled:
+                self._is_reading = True
+                if not (self.generation or sequence.is_cancelled):
                     reason = self._take()
             except Exception as error:
                 self.error = error
             finally:
-                self._advancing = False
-                if reason or self._cancelled:
+                self._is_reading = False
+                if reason or sequence.is_cancelled:
                     self._end(reason or "cancelled")
 
-    def cancel(self, error: Exception | None = None) -> None:
-        self._cancelled = True
+    def finish(self) -> None:
+        """Runs it to its end. The text waits for its reader."""
+        while not self.generation:
+            self.advance()
+
+    def cancel(self) -> None:
+        self.sequence.cancel()
         with self._lock:
-            if not self.generation:
-                self.error = error
-                # The garbage collector or a signal handler may get here from inside `advance`.
-                if not self._advancing:
-                    self._end("cancelled")
+            # The garbage collector or a signal handler may get here from inside `advance`.
+            if not self._is_reading:
+                self._end("cancelled")
 
     def _take(self) -> FinishReason | None:
-        self._began = self._began or time.perf_counter()
-        if (token := next(self._tokens, None)) is None:
-            return self._transcript.finish()
-        self._transcript.push(token)
-        return "stop" if self._transcript.met_stop_string else None
+        has_ended = self.sequence.has_ended  # first, as another thread may be adding its last token
+        if self._transcript.is_behind:
+            self._transcript.take_token()
+            return "stop" if self._transcript.met_stop_string else None
+        if self.sequence.error:
+            raise self.sequence.error
+        return self._transcript.finish() if has_ended else None
 
     def _end(self, reason: FinishReason) -> None:
-        try:
-            self._advancing = True
-            self._tokens.close()
-        finally:
-            self.generation = self._transcript.generation(reason, self._began)
+        self.sequence.cancel()
+        if not self.generation:
+            self.generation = self._transcript.generation(reason)
             if self._on_answer and self.generation.token_ids and not self.error:
                 self._on_answer(self.generation.text)
 

@@ -1,12 +1,11 @@
-"""Turns one request's tokens into text, and at their end into a Generation."""
+"""Turns one sequence's tokens into text, and at their end into a Generation."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from mpkspec.checkpoint.text import Codec, TextStream
-from mpkspec.engine.request import Request
+from mpkspec.engine.request import Sequence
 from mpkspec.text.stop_strings import StopFilter
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -34,12 +33,17 @@ class Generation:
 
 
 class Transcript:
-    def __init__(self, request: Request, codec: Codec, stops: Sequence[str], device: str) -> None:
-        self._request, self._device = request, device
+    def __init__(
+        self, sequence: Sequence, codec: Codec, stops: Collection[str], device: str
+    ) -> None:
+        self._sequence, self._request, self._device = (
+            sequence,
+            (request := sequence.request),
+            device,
+        )
         self._text, self._special = TextStream(codec, request.prompt.tolist()), codec.special_tokens
-        self._filter = StopFilter(stops, self._special.values())
+        self._filter = StopFilter(list(stops), self._special.values())
         self._ids: list[int] = []
-        self._first = self._last = 0.0
         self.pieces: list[str] = []
 
     @property
@@ -50,10 +54,13 @@ class Transcript:
         if safe := self._filter.push(piece, last, special):
             self.pieces.append(safe)
 
-    def push(self, token: int) -> None:
-        self._last = time.perf_counter()
-        self._first = self._first or self._last
-        self._ids.append(token)
+    @property
+    def is_behind(self) -> bool:
+        return len(self._request.prompt) + len(self._ids) < len(self._sequence.tokens)
+
+    def take_token(self) -> None:
+        """The sequence's next. It must be behind."""
+        self._ids.append(token := self._sequence.tokens[len(self._request.prompt) + len(self._ids)])
         if token in self._special:
             self._say(self._special[token], special=True)
         elif token not in self._request.stop_tokens:
@@ -65,17 +72,18 @@ class Transcript:
         stopped = self.met_stop_string or self._ids[-1] in self._request.stop_tokens
         return "stop" if stopped else "length"
 
-    def generation(self, reason: FinishReason, began: float) -> Generation:
-        """`began` is a reading of `time.perf_counter`."""
-        request, steps = self._request, len(self._ids) - 1
+    def generation(self, reason: FinishReason, began_s: float | None = None) -> Generation:
+        """Times count from `began_s`, by default from when the sequence began."""
+        request, sequence, steps = self._request, self._sequence, len(self._ids) - 1
+        first_s, last_s = (sequence.times_s[at] if self._ids else 0.0 for at in (0, steps))
         return Generation(
             text="".join(self.pieces),
             token_ids=self._ids,
             finish_reason=reason,
             device=self._device,
             prompt_tokens=len(request.prompt),
-            first_token_ms=(self._first - began) * 1e3 if self._ids else 0.0,
-            ms_per_token=(self._last - self._first) * 1e3 / steps if steps > 0 else None,
-            reused_tokens=request.cached,
+            first_token_ms=(first_s - (began_s or sequence.began_s)) * 1e3 if self._ids else 0.0,
+            ms_per_token=(last_s - first_s) * 1e3 / steps if steps > 0 else None,
+            reused_tokens=sequence.reused_tokens,
             seed=request.sampling.seed if request.sampling.temperature else None,
         )

@@ -123,10 +123,10 @@ def run(
     overrides: common.SetOption = None,
 ) -> None:
     """Generates text, greedily unless asked to sample."""
-    from mpkspec.checkpoint.overwrite import check_output
     from mpkspec.api.model import load_lowered
     from mpkspec.api.options import Options
     from mpkspec.api.prompts import check_batch
+    from mpkspec.checkpoint.overwrite import check_output
 
     keywords = generating.keywords(temperature, top_k, top_p, seed, checkpoint_defaults, stop)
     options, batch = Options(**keywords), check_batch(batch)

@@ -1,98 +1,109 @@
-"""What the GPU and the NumPy executors have in common."""
+"""What the engine needs of a device. CUDA and NumPy read the same commands and tables behind it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpkspec.emit.source import KernelSource
+from mpkspec.device.commands import Command, Order, Rings, StepResult
 from mpkspec.errors import InputError, format_bytes
-from mpkspec.ir.program import LONG, Program, StepKind
-from mpkspec.ir.spread import spread
+from mpkspec.ir.bucket import DECODE, LONG, Bucket
+from mpkspec.ir.program import Program
+from mpkspec.ir.step_tables import TOKEN_DROPPED
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.engine.scheduler import Batch, pages_for, teacher_force_rows
-from mpkspec.engine.request import Request
 from mpkspec.schema import limits
-from mpkspec.trace.record import RecordedKernel, Recorder
+from mpkspec.trace.record import Recorder
 
 if TYPE_CHECKING:  # the debugger reads no weights, and importing ml_dtypes takes half a second
     from mpkspec.checkpoint.weights import Weights
 
 
-class Executor(ABC):
+def chunks_of(orders: Iterable[Order], step: int) -> Array:
+    """For the trace: the request, position, rows and outputs of each, in a step of its command."""
+    return np.array([(o.request, o.position + step, o.rows, o.outputs) for o in orders], np.int64)
+
+
+class Backend(ABC):
+    """One thread calls it at a time. The device never waits for the host: without work, it stops."""
+
     device: str  # "cuda" or "cpu"
     device_name: str
+    rates: tuple[float, float]  # roughly, for a rank: the bytes and the FLOPs of a second
+    page_bytes: int  # on a rank
 
-    def __init__(self, lowered: Lowered, kinds: Iterable[StepKind]) -> None:
-        self.lowered, self.kinds = lowered, {kind.name: kind for kind in kinds}
+    def __init__(
+        self,
+        lowered: Lowered,
+        sms: int,
+        cache_bytes: int | None,
+        allocate: Callable[[int, Any], Array],
+    ) -> None:
+        """`cache_bytes` limits the pages of a rank. `allocate` gives memory for the rings."""
+        self.lowered, self.cache_bytes = lowered, cache_bytes
+        self.buckets = {bucket.name: bucket for bucket in lowered.buckets(sms)}
+        self.rings = Rings(len(lowered.plan.page_windows), allocate)
+        self.recorder: Recorder | None = None
         self._programs: dict[str, Program] = {}
-        self.in_cache: Array = np.zeros(0, np.int64)  # the tokens whose KV the last call left
 
-    def program(self, kind: str) -> Program:
-        if kind not in self._programs:
-            self._programs[kind] = self.lowered.program(self.kinds[kind])
-        return self._programs[kind]
+    def program(self, bucket: str) -> Program:
+        if bucket not in self._programs:
+            self._programs[bucket] = self.lowered.program(self.buckets[bucket])
+        return self._programs[bucket]
 
-    def reusable(self, prompt: Array) -> int:
-        """How much of the prompt is in the cache. The last token always runs, for its logits."""
-        most = min(len(self.in_cache), len(prompt) - 1)
-        return int(np.argmin([*(self.in_cache[:most] == prompt[:most]), False]))
+    @property
+    def most_rows(self) -> int:
+        return max(bucket.rows for bucket in self.buckets.values())
+
+    @property
+    def long_from(self) -> int:
+        """The position from which a single row runs in the `long` bucket."""
+        return self.buckets[LONG].long_from if LONG in self.buckets else limits.SIZE
+
+    def bucket_for(self, rows: int, position: int = 0) -> Bucket:
+        """The smallest that holds so many rows, or else the largest."""
+        if rows <= 1:
+            return self.buckets[LONG if position >= self.long_from else DECODE]
+        rows = min(rows, self.most_rows)
+        return min((b for b in self.buckets.values() if b.rows >= rows), key=lambda b: b.rows)
+
+    def activate(self) -> None:  # noqa: B027
+        """Called by each thread that takes the backend over."""
 
     @abstractmethod
     def load(self, weights: "Weights") -> None: ...
 
-    def prepare_for(self, request: Request) -> Request:
-        """Compiles what it needs, so that no timing includes that. Gives the request to run."""
-        return request
-
     @abstractmethod
-    def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
-        """Yields each token as it is chosen. Closing the generator cancels the rest."""
+    def prepare(self, *buckets: str, logits: bool = False) -> None:
+        """Readies these side by side, and with `logits` the room to return them.
 
-    @abstractmethod
-    def open_batch(
-        self, requests: Sequence[Request], rows: int, recorder: Recorder | None
-    ) -> Batch: ...
-
-    @abstractmethod
-    def force_sequence(self, tokens: Array, kind: str, after: int) -> tuple[Array, Array]: ...
-
-    def teacher_force(self, tokens: Array, kind: str, after: int = 0) -> tuple[Array, Array]:
-        """Logits [tokens, vocabulary] and experts [tokens, choices], from one kind of step.
-
-        The first `after` tokens go through wide steps instead, and have neither.
+        A command may name any other, which is then readied first.
         """
-        if self.kinds[kind].rows_are != "batch":
-            return self.force_sequence(tokens, kind, after)
-        rows, requests = self.kinds[kind].rows, [Request(tokens[:0], len(tokens))]
-        if (batch := self.open_batch(requests * rows, rows, None)).pages < rows * pages_for(
-            *requests
-        ):
-            batch.close()
-            raise InputError(f"{rows} rows of {len(tokens):,} tokens do not fit in memory")
-        return teacher_force_rows(batch, tokens)
-
-    def logits(self, tokens: Array, kind: str) -> Array:
-        return self.teacher_force(tokens, kind)[0]
-
-    @abstractmethod
-    def recorder(self) -> Recorder: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
-    @property
-    def long_from(self) -> int:
-        """The position from which `long` steps take over from decode steps."""
-        return self.kinds[LONG].long_from if LONG in self.kinds else limits.SIZE
+    # ---- Pages
 
-    def kind_at(self, position: int, pending: int) -> str:
-        return "prefill" if pending > 1 else LONG if position >= self.long_from else "decode"
+    @abstractmethod
+    def _pages_that_fit(self) -> int:
+        """Those that the pool has, and those that free memory would hold."""
 
-    def batch_kind(self, rows: int) -> str:
-        return next(k.name for k in self.kinds.values() if k.rows_are == "batch" and k.rows >= rows)
+    def most_pages(self) -> int:
+        if self.cache_bytes is None or not self.page_bytes:
+            return self._pages_that_fit()
+        return min(self._pages_that_fit(), self.cache_bytes // self.page_bytes)
+
+    @abstractmethod
+    def reserve(self, pages: int, tokens: int) -> int:
+        """Grows the pool to at least `pages`, and each page table to `tokens`. Gives its pages."""
+
+    def describe_room(self, free: str) -> str:
+        each = " for each rank" * (self.device == "cuda" and self.lowered.plan.ranks > 1)
+        if self.most_pages() < self._pages_that_fit():
+            return f"`--cache-gb` allows {free}{each}"
+        return f"{self.device_name} has {free} free{each}"
 
     def require_memory(self, what: str, needed: int, free: int | None) -> None:
         if free is not None and needed > free:
@@ -102,6 +113,51 @@ class Executor(ABC):
                 f"but {self.device_name} has {format_bytes(free)} free{each}"
             )
 
+    # ---- Steps
 
-def describe_kernel(program: Program, source: KernelSource) -> RecordedKernel:
-    return RecordedKernel(spread(program), source.listing, source.ring_slots)
+    @abstractmethod
+    def submit(self, command: Command) -> None:
+        """Returns at once."""
+
+    @abstractmethod
+    def _make_progress(self) -> None:
+        """Runs a step, or waits a moment for one. Raises the error of a step that has failed."""
+
+    @abstractmethod
+    def _returned(self, result: StepResult, rows: int, outputs: int) -> tuple[Array, Array]:
+        """The step's logits [outputs, vocabulary], and its experts [rows, choices]."""
+
+    @abstractmethod
+    def _count_step(self, bucket: str) -> None:
+        """The results of that bucket's next step have been read."""
+
+    def next_result(self) -> StepResult | None:
+        """Of the oldest unfinished command, if its next step has ended. It may wait a moment."""
+        if not (result := self.rings.read()):
+            self._make_progress()
+            return None
+        ran = [o for o, t in zip(result.orders, result.tokens, strict=True) if t != TOKEN_DROPPED]
+        if any(order.returns_logits for order in ran):
+            ends = np.cumsum([order.rows for order in ran])
+            result.logits, experts = self._returned(result, ends[-1], sum(o.outputs for o in ran))
+            result.experts = dict(
+                zip((o.slot for o in ran), np.split(experts, ends[:-1]), strict=True)
+            )
+        if ran:
+            if self.recorder:
+                self.recorder.count_step(result.bucket, chunks_of(ran, result.step))
+            self._count_step(result.bucket)
+        return result
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Abandons the unfinished commands. The sequences on the device then count for nothing."""
+
+    # ---- Traces. No command may be unfinished.
+
+    @abstractmethod
+    def start_trace(self) -> Recorder: ...
+
+    @abstractmethod
+    def stop_trace(self) -> None:
+        """Leaves all the steps since the start in the recorder."""

@@ -3,15 +3,16 @@
 import logging
 import re
 from contextlib import ExitStack
+from numbers import Real
 
+from mpkspec.arguments import check_count, shown
+from mpkspec.device.backend import Backend
+from mpkspec.device.cuda.backend import CudaBackend
+from mpkspec.device.cuda.driver import Device, NoGpuError
+from mpkspec.device.cuda.ranks import Ranks, connect, require_gpus
+from mpkspec.device.numpy.backend import NumpyBackend
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.device.numpy.backend import CpuExecutor
-from mpkspec.device.cuda.driver import Device, NoGpuError
-from mpkspec.device.backend import Executor
-from mpkspec.device.cuda.backend import GpuExecutor
-from mpkspec.device.cuda.ranks import Ranks, connect, require_gpus
-from mpkspec.api.prompts import check_count
 from mpkspec.schema import limits
 
 _LONGEST_DEADLINE_S = 1e6
@@ -38,16 +39,36 @@ def open_device(named: object) -> Device | None:
         return None
 
 
-def open_executor(
-    lowered: Lowered, choice: object, sms: int | None, deadline_s: float, share_gpu: bool = False
-) -> Executor:
+def _cache_bytes(cache_gb: object) -> int | None:
+    if cache_gb is None:
+        return None
+    if (
+        isinstance(cache_gb, bool)
+        or not isinstance(cache_gb, Real)
+        or not 0 < float(cache_gb) <= 1e6
+    ):
+        raise InputError(f"the cache's size must be a number of GiB above 0, not {shown(cache_gb)}")
+    return int(float(cache_gb) * 2**30)
+
+
+def open_backend(
+    lowered: Lowered,
+    choice: object,
+    sms: int | None = None,
+    deadline_s: float = limits.DEADLINE_S,
+    share_gpu: bool = False,
+    cache_gb: float | None = None,
+) -> Backend:
     """`sms` are those of one GPU, which the ranks that share it divide between them."""
     if not 0 < deadline_s <= _LONGEST_DEADLINE_S:
         raise InputError(
             f"the deadline must be above 0 and at most {_LONGEST_DEADLINE_S:,.0f} seconds"
         )
+    cache_bytes = _cache_bytes(cache_gb)
     if (device := open_device(choice)) is None:
-        return CpuExecutor(lowered, 1 if sms is None else check_count("the SMs", sms, limits.SMS))
+        return NumpyBackend(
+            lowered, 1 if sms is None else check_count("the SMs", sms, limits.SMS), cache_bytes
+        )
     with ExitStack() as undo:
         undo.callback(device.close)
         devices = [device] * lowered.plan.ranks
@@ -61,6 +82,6 @@ def open_executor(
         sms = cuda.gpu.sms if sms is None else check_count("the SMs", sms, cuda.gpu.sms)
         if sms < cuda.on_a_card:
             raise InputError(f"{cuda.on_a_card} ranks cannot share {sms} SMs")
-        executor = GpuExecutor(lowered, cuda, sms // cuda.on_a_card, float(deadline_s))
+        backend = CudaBackend(lowered, cuda, sms // cuda.on_a_card, float(deadline_s), cache_bytes)
         undo.pop_all()
-    return executor
+    return backend

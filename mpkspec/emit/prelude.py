@@ -15,7 +15,9 @@ _LAYOUT = (
 
 def _constants(c_type: str, numbers: dict[str, int]) -> list[str]:
     suffix = "u" * (c_type == "u32")
-    return [f"[[maybe_unused]] constexpr {c_type} {name} = {n}{suffix};" for name, n in numbers.items()]
+    return [
+        f"[[maybe_unused]] constexpr {c_type} {name} = {n}{suffix};" for name, n in numbers.items()
+    ]
 
 
 def layout_constants() -> list[str]:

@@ -83,7 +83,9 @@ def _one_row_fields(program: Program, stream: Stream) -> dict[str, int]:
     if stream.expert:
         route = stream.expert.value
         fields["choice"] = _offset(program, route) * _WORDS + stream.expert.index
-        fields["event"] = records.STEP_EVENT if program.bucket.polls else program.choice_events[route]
+        fields["event"] = (
+            records.STEP_EVENT if program.bucket.polls else program.choice_events[route]
+        )
     return fields
 
 

@@ -1,152 +1,232 @@
-"""Runs many requests side by side. A sequence that ends gives its row and pages to the next."""
+"""Decides what each step holds. It is plain single-threaded Python, and never reads a clock to decide.
 
-from abc import ABC, abstractmethod
+There is no phase of prefill or of decoding: a step gives each sequence a number of rows. Commands
+are written ahead of the device, each as an earlier one finishes, from the results up to then.
+"""
+
+import time
 from collections import deque
-from collections.abc import Container, Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-import numpy as np
+from mpkspec.device.backend import Backend
+from mpkspec.device.commands import Admission, Command, Order, StepResult
+from mpkspec.engine.admission import Residents
+from mpkspec.engine.costs import StepCosts
+from mpkspec.engine.pages import PagePool
+from mpkspec.engine.request import NanError, Request, Sequence
+from mpkspec.errors import InputError, format_bytes
+from mpkspec.ir.bucket import DECODE, LONG
+from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.step_tables import COMMANDS_AHEAD, TOKEN_DROPPED, TOKEN_NAN, TOKEN_NONE
 
-from mpkspec.errors import InputError, MpkspecError, format_bytes
-from mpkspec.ir.layout import PAGE_TOKENS, ceil_div
-from mpkspec.ir.values import Array
-from mpkspec.engine.request import NanError, Request
-
-# A request's number, and its next token, or None after its last, or why it failed.
-Event = tuple[int, int | MpkspecError | None]
-
-
-@dataclass(eq=False)
-class Running:
-    number: int
-    request: Request
-    pages: list[int]
-    tokens: list[int] = field(default_factory=list)  # the new ones
-
-    @property
-    def position(self) -> int:
-        """Of the last token, which is the next to take a step."""
-        return len(self.request.prompt) + len(self.tokens) - 1
-
-    @property
-    def has_ended(self) -> bool:
-        request = self.request
-        return len(self.tokens) == request.new_tokens or self.tokens[-1] in request.stop_tokens
+Shares = dict[Sequence, int]  # the rows that each has in a step
 
 
-def pages_for(request: Request) -> int:
-    return ceil_div(request.max_length, PAGE_TOKENS)
+def _returns_logits(sequence: Sequence) -> bool:
+    return bool(sequence.request.logits) and sequence.planned == sequence.next_logits
 
 
-class Batch(ABC):
-    """An executor's pool of pages, and its steps. Requests sample alike, but for their seeds."""
+class Scheduler:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, plan = backend, backend.lowered.plan
+        self.costs = StepCosts.of(plan.graph.source, *backend.rates)
+        self.pool = PagePool(plan.page_windows, backend.most_rows)
+        self.residents = Residents(self.pool, self._note)
+        self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
 
-    def __init__(self, requests: Sequence[Request], rows: int, page_bytes: int, free: int) -> None:
-        """`free` is the bytes that the pool may take."""
-        self.rows, self.page_bytes, self.free_bytes = rows, page_bytes, max(0, free)
-        room = self.free_bytes // max(1, page_bytes)
-        sizes = sorted(size for size in map(pages_for, requests) if size <= room)
-        self.pages, self.most_pages = min(sum(sizes[-rows:]), room), max(sizes, default=0)
-        self.free_pages = list(range(self.pages))
+    def _note(self, sequence: Sequence, event: str) -> None:
+        if self.backend.recorder:
+            self.backend.recorder.note(sequence.number, event)
 
-    def admit(self, number: int, request: Request) -> Running:
-        return Running(number, request, [self.free_pages.pop() for _ in range(pages_for(request))])
+    def end(self, sequence: Sequence, event: str, error: Exception | None = None) -> None:
+        if not sequence.has_ended:
+            sequence.error, sequence.has_ended = error, True
+            self._note(sequence, event)
 
-    def release(self, running: Running) -> None:
-        self.free_pages += running.pages
+    # ---- Arrivals
 
-    @abstractmethod
-    def prefill(self, running: Running) -> int:
-        """Takes in the prompt, and gives the first token."""
-
-    @abstractmethod
-    def decode(self, rows: Sequence[Running]) -> Generator[list[int | None], None, None]:
-        """Each row's next token, or None for NaN, step by step, at most until one of them ends."""
-
-    @abstractmethod
-    def look(self, rows: Sequence[Running]) -> tuple[Array, Array]:
-        """Takes one step, and gives each row's logits and chosen experts."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-class _Scheduler:
-    def __init__(self, batch: Batch, requests: Sequence[Request], dropped: Container[int]) -> None:
-        self.batch, self.dropped = batch, dropped
-        self.waiting, self.rows = deque(enumerate(requests)), list[Running]()
-
-    def leave(self, running: Running) -> None:
-        self.rows.remove(running)
-        self.batch.release(running)
-
-    def take(self, running: Running, token: int | None) -> Generator[Event, None, None]:
-        if running.number in self.dropped:
-            self.leave(running)
-        elif token is None:
-            self.leave(running)
-            yield running.number, NanError(running.position + 1)
+    def _buckets_for(self, requests: list[Request]) -> list[str]:
+        """Those that these are sure to need, or with company may need."""
+        backend, residents = self.backend, self.residents
+        names = [request.logits.bucket for request in requests if request.logits]
+        rows = [r.logits.first if r.logits else len(r.prompt) for r in requests]
+        if len(requests) > 1 or residents.running or residents.waiting or requests[0].continues:
+            most = backend.bucket_for(sum(rows) + len(residents.running)).rows
+            names += [b.name for b in backend.buckets.values() if 1 < b.rows <= most]
         else:
-            running.tokens.append(token)
-            yield running.number, token
-            if running.number in self.dropped or running.has_ended:
-                self.leave(running)
-                yield running.number, None
+            pieces = min(rows[0], backend.most_rows), rows[0] % backend.most_rows
+            names += [backend.bucket_for(piece).name for piece in pieces if piece]
+        for request in (r for r in requests if not r.logits):
+            ends = len(request.prompt) - 1, request.cached_tokens - 1
+            names += [backend.bucket_for(1, position).name for position in ends]
+        return names
 
-    def fill(self) -> Generator[Event, None, None]:
-        """In order, so that a large request is not passed over for ever."""
-        batch = self.batch
-        while self.waiting and len(self.rows) < batch.rows:
-            number, request = self.waiting[0]
-            if len(batch.free_pages) < (pages := pages_for(request)) <= batch.pages:
-                return
-            self.waiting.popleft()
-            if pages > batch.pages:
-                needed, free = map(format_bytes, (pages * batch.page_bytes, batch.free_bytes))
-                what = f"a KV cache of {request.max_length:,} tokens"
-                yield number, InputError(f"{what} would take {needed}, but {free} is free")
+    def add(self, sequences: list[Sequence]) -> None:
+        """Compiles and allocates what they need. One that could never fit fails alone."""
+        backend, requests = self.backend, [sequence.request for sequence in sequences]
+        backend.prepare(*self._buckets_for(requests), logits=any(r.logits for r in requests))
+        most_pages = backend.most_pages()
+        for sequence in sequences:
+            self._note(sequence, "queued")
+            if (pages := self.pool.most_needed(sequence.request.cached_tokens)) <= most_pages:
+                self.residents.waiting.append(sequence)
                 continue
-            self.rows.append(running := batch.admit(number, request))
-            try:
-                token: int | None = batch.prefill(running)
-            except NanError:
-                token = None
-            yield from self.take(running, token)
+            needed, free = (format_bytes(n * backend.page_bytes) for n in (pages, most_pages))
+            what = f"a KV cache of {sequence.request.max_length:,} tokens would take {needed}"
+            self.end(sequence, "failed", InputError(f"{what}, but {backend.describe_room(free)}"))
+        longest = max((s.request.max_length for s in self.residents.waiting), default=0)
+        self.pool.grow_to(backend.reserve(min(self.residents.wanted_pages(), most_pages), longest))
 
-    def run(self) -> Generator[Event, None, None]:
-        while self.waiting or self.rows:
-            yield from self.fill()
-            # The longest first, so that the last jobs of attention to be taken are short.
-            if not (rows := sorted(self.rows, key=lambda running: -running.position)):
+    # ---- Commands
+
+    def _prompt_rows(self, sequence: Sequence, most_rows: int, most_outputs: int) -> int:
+        rows, logits = min(sequence.rows_left, most_rows), sequence.request.logits
+        if not logits:
+            return rows if most_outputs else min(rows, sequence.rows_left - 1)
+        if _returns_logits(sequence):
+            return min(rows, logits.rows, most_outputs)
+        return min(rows, sequence.next_logits - sequence.planned)
+
+    def _share_rows(self) -> Shares:
+        """A row for each sequence that decodes, and then prompts in the order of their arrival."""
+        running = self.residents.running
+        shares = {s: 1 for s in running if s.rows_left == 1 and not s.request.logits}
+        prompts = [s for s in running if s not in shares and s.rows_left]
+        most_rows = self.backend.most_rows
+        if shares and prompts:
+            context = sum(sequence.planned for sequence in shares)
+            capped = self.costs.mixed_step_rows(len(shares), context, prompts[0].planned)
+            most_rows = min(most_rows, capped)
+        rows, outputs = len(shares), len(shares)
+        for sequence in prompts:
+            if (own := self._prompt_rows(sequence, most_rows - rows, MAX_SEQUENCES - outputs)) > 0:
+                shares[sequence], rows = own, rows + own
+                outputs += self._outputs(sequence, own)
+        return shares
+
+    @staticmethod
+    def _outputs(sequence: Sequence, rows: int) -> int:
+        if sequence.request.logits:
+            return rows * _returns_logits(sequence)
+        return int(rows == sequence.rows_left)
+
+    def _bucket(self, shares: Shares) -> str:
+        backend, first = self.backend, next(iter(shares))
+        bucket = backend.bucket_for(sum(shares.values()), first.planned)
+        for sequence in shares:
+            if (logits := sequence.request.logits) and _returns_logits(sequence):
+                asked = backend.buckets[logits.bucket]
+                bucket = asked if asked.rows >= bucket.rows else bucket
+        return bucket.name
+
+    def _steps(self, shares: Shares, bucket: str) -> int:
+        """Several, where the next steps would be just like this one."""
+        first, running = next(iter(shares)), self.residents.running
+        if any(s.request.logits for s in running):
+            # The device keeps few steps' logits, and only with one row are they few enough.
+            repeats = bucket in (DECODE, LONG) and len(running) == 1 and _returns_logits(first)
+            if not (repeats and first.request.logits and first.request.logits.rows == 1):
+                return 1
+        elif any(s.rows_left > 1 for s in running):
+            return 1
+        steps = self.costs.command_steps(sum(sequence.planned for sequence in shares))
+        if bucket == DECODE and first.planned < self.backend.long_from:
+            steps = min(steps, self.backend.long_from - first.planned)
+        return min(steps, *(s.request.cached_tokens - s.planned for s in shares))
+
+    def _has_pages(self, shares: Shares, steps: int) -> bool:
+        lacking = sum(self.pool.lacking(s, s.planned + rows * steps) for s, rows in shares.items())
+        while lacking > self.pool.free and self.residents.evict_one_kept():
+            pass
+        return lacking <= self.pool.free
+
+    def _order(self, sequence: Sequence, rows: int, command: Command) -> None:
+        request, slot, start = sequence.request, sequence.slot, sequence.planned
+        assert slot is not None
+        if not sequence.is_on_device:
+            command.admissions.append(Admission(slot, start, request.sampling, request.stop_tokens))
+        end = start + rows * command.steps
+        if self.pool.lacking(sequence, end):
+            command.grants += ((slot, *entry) for entry in self.pool.grant(sequence, end))
+        outputs, given = self._outputs(sequence, rows), sequence.tokens[start:end]
+        returns_logits = bool(request.logits and outputs)
+        command.orders.append(
+            Order(slot, rows, given, outputs, returns_logits, sequence.number, start)
+        )
+        sequence.awaited += 0 if request.logits else outputs * command.steps
+        sequence.is_on_device, sequence.planned = True, end
+        sequence.commands += 1
+
+    def _next_command(self) -> tuple[Command, Shares] | None:
+        residents = self.residents
+        residents.retire_ended()
+        if self.unfinished and all(sequence.has_ended for sequence in residents.running):
+            return None  # so that what an earlier call left has no bearing on the next
+        residents.admit()
+        while shares := self._share_rows():
+            for sequence in shares:
+                self.pool.slide(sequence, sequence.planned)
+            bucket = self._bucket(shares)
+            for steps in dict.fromkeys((self._steps(shares, bucket), 1)):
+                if self._has_pages(shares, steps):
+                    return Command(bucket, steps), shares
+            if self.unfinished:  # which may end some sequence, and must end before one is preempted
+                return None
+            residents.preempt_youngest()
+        return None
+
+    def _drop_cancelled(self) -> None:
+        residents = self.residents
+        for sequence in [s for s in (*residents.running, *residents.waiting) if s.is_cancelled]:
+            self.end(sequence, "cancelled")
+        if any(sequence.has_ended for sequence in residents.waiting):
+            residents.waiting = deque(s for s in residents.waiting if not s.has_ended)
+
+    def send_commands(self) -> None:
+        if len(self.unfinished) < COMMANDS_AHEAD:
+            self._drop_cancelled()
+        while len(self.unfinished) < COMMANDS_AHEAD and (planned := self._next_command()):
+            command, shares = planned
+            for sequence, rows in shares.items():
+                self._order(sequence, rows, command)
+            self.unfinished.append(list(shares))
+            self.backend.submit(command)
+
+    # ---- Results
+
+    def take(self, result: StepResult) -> None:
+        sequences, now_s, first_output = self.unfinished[0], time.perf_counter(), 0
+        for sequence, order, token in zip(sequences, result.orders, result.tokens, strict=True):
+            sequence.commands -= result.is_last
+            if token == TOKEN_DROPPED:
                 continue
-            with closing(self.batch.decode(rows)) as steps:
-                for tokens in steps:
-                    for running, token in zip(rows, tokens, strict=True):
-                        yield from self.take(running, token)
-                    if len(self.rows) < len(rows):
-                        break
+            if order.returns_logits:
+                sequence.logits.append(result.logits[first_output:][: order.outputs])
+                sequence.experts.append(result.experts[order.slot])
+            first_output += order.outputs
+            if sequence.has_ended:
+                continue
+            sequence.cached += order.rows
+            if token == TOKEN_NAN:
+                self.end(sequence, "failed", NanError(len(sequence.tokens)))
+            elif token != TOKEN_NONE:
+                sequence.awaited -= 1
+                sequence.times_s.append(now_s)
+                sequence.tokens.append(token)
+                if len(sequence.times_s) == 1:
+                    self._note(sequence, "first_token")
+            if sequence.is_complete:
+                self.end(sequence, "finished")
+        if result.is_last:
+            self.unfinished.popleft()
 
-
-def run_batch(
-    batch: Batch, requests: Sequence[Request], dropped: Container[int] = ()
-) -> Generator[Event, None, None]:
-    """The caller may end a request early by adding its number to `dropped`."""
-    with closing(batch):
-        yield from _Scheduler(batch, requests, dropped).run()
-
-
-def teacher_force_rows(batch: Batch, tokens: Array) -> tuple[Array, Array]:
-    """Every row takes the same tokens, each a step behind the last. Rows answer in turn."""
-    with closing(batch):
-        rows = [batch.admit(row, Request(tokens[:0], len(tokens))) for row in range(batch.rows)]
-        found: dict[int, tuple[Array, Array]] = {}
-        for step in range(len(tokens) + batch.rows - 1):
-            live = [row for row in rows if 0 <= step - row.number < len(tokens)]
-            for row in live:
-                row.tokens.append(int(tokens[step - row.number]))
-            for row, logits, experts in zip(live, *batch.look(live), strict=True):
-                if row.position % batch.rows == row.number:
-                    found[row.position] = logits.copy(), experts.copy()
-    logits, experts = zip(*(found[position] for position in range(len(tokens))), strict=True)
-    return np.array(logits), np.array(experts)
+    def start_over(self, failed: Iterable[Sequence] = (), error: Exception | None = None) -> None:
+        """After a step has failed or been interrupted. The others are computed again."""
+        for sequence in self.residents.running:
+            if sequence.is_complete:
+                self.end(sequence, "finished")
+        for sequence in failed:
+            self.end(sequence, "failed", error)
+        self.unfinished.clear()
+        self.residents.start_over()
+        self.backend.reset()

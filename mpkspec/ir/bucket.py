@@ -10,8 +10,9 @@ DECODE = "decode"  # one row
 LONG = "long"  # one row, with attention divided for a long context
 MANY_ROWS = {"rows16": 16, "rows128": 128, "rows2048": 2048}
 MOST_ROWS = max(MANY_ROWS.values())
+BUCKET_NAMES = (DECODE, LONG, *MANY_ROWS)  # a command has the number of one
 
-# The names of release 0.1's kinds of step, and the bucket that each selects.
+# The names of the first release's kinds of step, and the bucket that each selects.
 ALIASES = {"batch8": "rows16", "batch32": "rows128", "prefill": "rows128", "wide": "rows2048"}
 
 

@@ -62,7 +62,11 @@ ORDER = Record(
 GRANT = Record(
     "Grant",
     "An entry of a page table.",
-    (Field("u32", "table", "slot * PAGE_GROUPS + group"), Field("u32", "index"), Field("u32", "page")),
+    (
+        Field("u32", "table", "slot * PAGE_GROUPS + group"),
+        Field("u32", "index"),
+        Field("u32", "page"),
+    ),
 )
 COMMAND_HEAD = Record(
     "CommandHead",

@@ -8,24 +8,24 @@ from functools import cached_property, partial
 from numbers import Integral
 
 from mpkspec.errors import InputError
-from mpkspec.ir.expr import sources, walk
-from mpkspec.ir.graph import Graph
 from mpkspec.ir.bucket import DECODE, LONG, MANY_ROWS, Bucket
 from mpkspec.ir.cores.match import match_many_rows, match_one_row
+from mpkspec.ir.expr import sources, walk
+from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Tensor, Value
-from mpkspec.lower.schedule.defaults import default_tuning
 from mpkspec.lower.elaborate.unroll import elaborate
-from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
-from mpkspec.lower.schedule.link import link
-from mpkspec.lower.schedule.many_rows import plan_many_rows
 from mpkspec.lower.graph.experts import roll_experts
+from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
 from mpkspec.lower.graph.many_rows import copy_operands, keep_to_outputs
-from mpkspec.lower.schedule.one_row import first_long_context, plan_one_row
-from mpkspec.lower.schedule.place import place
 from mpkspec.lower.graph.quantise import quantise, with_quantised
 from mpkspec.lower.graph.shard import shard
 from mpkspec.lower.graph.splits import fold_splits
+from mpkspec.lower.schedule.defaults import default_tuning
+from mpkspec.lower.schedule.link import link
+from mpkspec.lower.schedule.many_rows import plan_many_rows
+from mpkspec.lower.schedule.one_row import first_long_context, plan_one_row
+from mpkspec.lower.schedule.place import place
 from mpkspec.lower.schedule.tile import tile
 from mpkspec.lower.schedule.verify import verify
 from mpkspec.lower.schedule.waves import end_step, sort_into_waves

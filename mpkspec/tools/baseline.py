@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import dataclass
 
+from mpkspec.api.model import Model
+from mpkspec.device.cuda.baseline import GraphLauncher, one_kernel_per_op
 from mpkspec.emit.baseline import require_dependent_launch
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.api.model import Model
-from mpkspec.device.cuda.baseline import GraphLauncher, one_kernel_per_op
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.bench import Bandwidth, executor_of, step_ms, summarise, time_runs
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mpkspec.api.model import Model
+from mpkspec.api.transcript import Generation
+from mpkspec.device.cuda.backend import GpuExecutor
+from mpkspec.device.cuda.support import Support
+from mpkspec.device.open import open_device
 from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.device.open import open_device
-from mpkspec.device.cuda.backend import GpuExecutor
-from mpkspec.api.model import Model
-from mpkspec.device.cuda.support import Support
-from mpkspec.api.transcript import Generation
 
 RUNS = 5
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from mpkspec.device.describe import describe_kernel
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.device.backend import describe_kernel
 from mpkspec.schema.source import Source
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, parse_question
 from mpkspec.trace.format import ENDED, Kind, Timeline, Trace
@@ -21,7 +21,7 @@ def _schedule(
     lowered: Lowered, profile: Profile, sms: int, context: int, shared_gpu: bool
 ) -> Timeline:
     """With no steps yet."""
-    kinds = [kind for kind in lowered.kinds(sms) if kind.rows == 1 and kind.long_from <= context]
+    kinds = [kind for kind in lowered.buckets(sms) if kind.rows == 1 and kind.long_from <= context]
     program = lowered.program(kinds[-1])
     kernel = describe_kernel(program, emit_source(program, profile.gpu))
     clock = Clock("simulated", profile.device, 0, profile.bytes_a_second, shared_gpu)

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from mpkspec.ir.bucket import LONG
 from mpkspec.ir.cores.base import Mode
-from mpkspec.ir.program import LONG, Events, OpLabel, Tasks
+from mpkspec.ir.program import Events, OpLabel, Tasks
 from mpkspec.ir.values import Array, visible
 from mpkspec.schema import limits
 

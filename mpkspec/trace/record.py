@@ -11,7 +11,8 @@ from mpkspec.ir.cost import cached_token_bytes, floor_bytes, streamed_bytes
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.listing import Listing
 from mpkspec.ir.program import FusedOp, Plan, Program
-from mpkspec.ir.values import Array, Cache, Value
+from mpkspec.ir.state import State
+from mpkspec.ir.values import Array, Value
 from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
 from mpkspec.trace import format as parts
@@ -48,6 +49,7 @@ class Recorder:
         self._spec, self._programs = spec, list[Program]()
         self._steps: dict[str, deque[tuple[int, int, Array, Array]]] = {}
         self._kinds: list[parts.Kind] = []
+        self._chunks: dict[str, list[Array]] = {}
         self.hang: parts.Hang | None = None
         self._plan = plan = kernels[0].program.plan
         for kernel in kernels:
@@ -72,12 +74,12 @@ class Recorder:
             kinds=tuple(self._kinds),
         )
 
-    def includes(self, program: Program) -> bool:
-        return program.kind.name in self._steps
+    def includes(self, bucket: str) -> bool:
+        return bucket in self._steps
 
     def include(self, kernel: RecordedKernel) -> None:
         """A kind of step whose steps will be added."""
-        self._steps[kernel.program.kind.name] = deque(maxlen=steps_kept(kernel.program))
+        self._steps[kernel.program.bucket.name] = deque(maxlen=steps_kept(kernel.program))
         self._programs.append(kernel.program)
         self._kinds.append(self._kind(kernel))
 
@@ -86,7 +88,7 @@ class Recorder:
             access.target: number
             for number, op in enumerate(plan.ops)
             for access in op.core.accesses
-            if access.mode == "write"
+            if access.mode in ("write", "append")
         }
         return tuple(self._op(op, writers, sequences) for op in plan.ops)
 
@@ -94,7 +96,7 @@ class Recorder:
         source = self._spec.sources.index(span.source)
         return parts.Place(source=source, line=span.line, column=span.column)
 
-    def _op(self, op: FusedOp, writers: dict[Value | Cache, int], sequences: int) -> parts.Op:
+    def _op(self, op: FusedOp, writers: dict[Value | State, int], sequences: int) -> parts.Op:
         members = (
             parts.Member(
                 name=value.name,
@@ -119,7 +121,7 @@ class Recorder:
         )
         tensors = (tensor for pack in op.core.packs for tensor in pack.tensors)
         cached: dict[str, Any] = {"unit_bytes_per_token": 0}
-        if (stream := op.core.stream(1)) and isinstance(stream.source, Cache):
+        if (stream := op.core.stream) and isinstance(stream.source, State):
             cached["unit_bytes_per_token"] = stream.unit_bytes * stream.count // PAGE_TOKENS
             window = stream.source.window and (stream.source.window - 1) * sequences + 1
             cached |= {"window": window, "splits": stream.splits}
@@ -140,11 +142,9 @@ class Recorder:
         )
 
     def _choices(self, op: FusedOp) -> tuple[int, int] | None:
-        starts, stream = self._plan.choice_starts, op.core.stream(1)
-        if stream and stream.expert:
+        starts, stream = self._plan.choice_starts, op.core.stream
+        if stream and stream.expert and not stream.input:
             route, first = stream.expert.value, starts[stream.expert.value]
-            if stream.input:  # in a batch, one op runs the experts of every slot
-                return first, first + route.size // 2
             return first + stream.expert.index, first + stream.expert.index + 1
         if op.core.choices:
             return starts[op.members[-1]], starts[op.members[-1]] + op.core.choices
@@ -152,28 +152,39 @@ class Recorder:
 
     def _kind(self, kernel: RecordedKernel) -> parts.Kind:
         program, listing = kernel.program, kernel.listing
-        sequences = program.kind.rows if program.kind.rows_are == "batch" else 1
+        sequences = 1
         return parts.Kind(
-            name=program.kind.name,
-            rows=program.kind.rows,
-            sms=program.kind.sms,
+            name=program.bucket.name,
+            rows=program.bucket.rows,
+            sms=program.bucket.sms,
             ring_slots=kernel.ring_slots,
-            tiles_in_flight=program.kind.tiles_in_flight(
-                program.kind.tuning.tiles_in_flight, kernel.ring_slots
+            tiles_in_flight=program.bucket.tiles_in_flight(
+                program.bucket.tuning.tiles_in_flight, kernel.ring_slots
             ),
-            prefetch_tiles=program.kind.tuning.prefetch_tiles,
-            register_tiles=program.kind.tuning.register_tiles * (program.kind.rows == 1),
+            prefetch_tiles=program.bucket.tuning.prefetch_tiles,
+            register_tiles=program.bucket.tuning.register_tiles * (program.bucket.rows == 1),
             cuda=listing.text,
             op_lines=listing.op_lines,
             line_map={line: self._place(origin.span) for line, origin in listing.origins.items()},
             ops=None if program.plan is self._plan else self._ops(program.plan, sequences),
-            rows_are=program.kind.rows_are,
-            polls=program.kind.polls,
+            rows_are="next" if program.bucket.rows == 1 else "batch",
+            polls=program.bucket.polls,
         )
 
-    def add(self, kind: str, steps: Steps) -> None:
-        experts = steps.experts if steps.experts.size else np.zeros((len(steps), 0, 0), np.int64)
-        self._steps[kind].extend(zip(steps.position, steps.rows, steps.times, experts, strict=True))
+    def note(self, request: int, event: str) -> None:
+        """Something that happened to a request, after the steps counted so far."""
+
+    def count_step(self, bucket: str, chunks: Array) -> None:
+        """Called for every step in turn, with [chunks, (request, position, rows, outputs)]."""
+        self._chunks.setdefault(bucket, []).append(chunks)
+
+    def add(self, bucket: str, times: Array, experts: Array) -> None:
+        """For the latest steps of the bucket that were counted, as many as `times` has."""
+        counted = self._chunks.pop(bucket, [])
+        for chunks, own, chosen in zip(
+            counted[len(counted) - len(times) :], times, experts, strict=True
+        ):
+            self._steps[bucket].append((chunks[:, 1].sum(), chunks[:, 2].sum(), own, chosen))
 
     @property
     def has_steps(self) -> bool:

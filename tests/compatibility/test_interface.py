@@ -11,8 +11,8 @@ import typer.main
 import yaml
 
 import mpkspec
-from mpkspec.cli.app import app
 from mpkspec.api.options import Options
+from mpkspec.cli.app import app
 from mpkspec.tools import bench
 from mpkspec.tools.baseline import Baseline
 from mpkspec.tools.doctor import run as doctor

@@ -10,9 +10,9 @@ import torch
 import mpkspec
 from mpkspec.checkpoint.names import renamed
 from mpkspec.checkpoint.weights import Weights
-from mpkspec.lower.pipeline import lower
 from mpkspec.device.open import open_executor
 from mpkspec.engine.request import Request
+from mpkspec.lower.pipeline import lower
 from tests import plain, reference
 
 GATE = 1.5

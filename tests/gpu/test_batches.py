@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from mpkspec.runtime.gpu_batch import GpuBatch
 
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.engine.request import Request
+from mpkspec.engine.scheduler import run_batch
 from mpkspec.ir.records import CLAIMS_ATTENTION, CLAIMS_EXPERTS
 from mpkspec.ir.sampling import Sampling
-from mpkspec.engine.scheduler import run_batch
-from mpkspec.runtime.gpu_batch import GpuBatch
-from mpkspec.engine.request import Request
 from mpkspec.trace.file import load_trace
 from tests import plain, reference
 from tests.families import FAMILIES, TOKENS

@@ -7,8 +7,8 @@ import pytest
 
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
-from mpkspec.lower.pipeline import lower
 from mpkspec.device.open import open_executor
+from mpkspec.lower.pipeline import lower
 from mpkspec.trace.file import load_trace
 from tests import plain
 from tests.families import FAMILIES, TOKENS

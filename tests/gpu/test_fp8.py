@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import mpkspec
+from mpkspec.device.cuda.support import Support
+from mpkspec.device.open import open_executor
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import lower
-from mpkspec.device.open import open_executor
-from mpkspec.device.cuda.support import Support
 from tests import fp8, reference
 from tests.families import FAMILIES, TOKENS
 from tests.gpu import gate

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+from mpkspec.runtime.gpu_batch import GpuBatch
 
 import mpkspec
+from mpkspec.device.cuda.driver import Device
+from mpkspec.device.cuda.faults import DeadlineError
 from mpkspec.emit.tables import task_table
 from mpkspec.ir.gpu import CARDS
 from mpkspec.ir.records import CLAIMS_ATTENTION
-from mpkspec.device.cuda.driver import Device
-from mpkspec.device.cuda.faults import DeadlineError
-from mpkspec.runtime.gpu_batch import GpuBatch
 from tests.gpu import gate, test_runtime
 from tests.shapes import REAL, some_tokens, write_spec
 

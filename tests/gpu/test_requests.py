@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import mpkspec
-from mpkspec.ir.sampling import Sampling
 from mpkspec.engine.request import Request
+from mpkspec.ir.sampling import Sampling
 from mpkspec.trace.file import load_trace
 from tests.families import FAMILIES
 from tests.gpu import gate

@@ -1,251 +1,286 @@
-"""Runs megakernels. The host launches one for each kind of step in turn, and only listens."""
+"""Runs megakernels. A kernel takes commands as long as they are for its bucket, and then returns."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from mpkspec.checkpoint.weights import Weights
+from mpkspec.device.backend import Backend, chunks_of
+from mpkspec.device.commands import Command, StepResult
+from mpkspec.device.cuda.faults import DeadlineError
+from mpkspec.device.cuda.kernel import LoadedKernel, memory_bytes
+from mpkspec.device.cuda.launcher import Launcher
+from mpkspec.device.cuda.page_pool import DevicePages
+from mpkspec.device.cuda.ranks import Ranks
+from mpkspec.device.cuda.support import Support
+from mpkspec.device.cuda.trace_buffer import TraceBuffer
+from mpkspec.device.describe import describe_kernel
 from mpkspec.emit.kernel import Kernel, build_kernels
-from mpkspec.ir import records
-from mpkspec.ir.layout import MAX_ROWS, ceil_div
-from mpkspec.ir.program import LONG, WIDE
+from mpkspec.errors import RunError
+from mpkspec.ir import step_tables
+from mpkspec.ir.bucket import DECODE, MOST_ROWS
+from mpkspec.ir.cost import floor_bytes
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
+from mpkspec.ir.step_tables import COMMANDS_AHEAD
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.engine.scheduler import Batch
-from mpkspec.device.backend import Executor, describe_kernel
-from mpkspec.device.cuda.faults import DeadlineError
-from mpkspec.runtime.gpu_batch import GpuBatch
-from mpkspec.device.cuda.kernel import Launcher, LoadedKernel, Run, tracing
-from mpkspec.device.cuda.trace_buffer import TraceBuffer
-from mpkspec.device.cuda.page_pool import KvPages
-from mpkspec.device.cuda.ranks import Ranks
-from mpkspec.engine.request import NanError, Request
-from mpkspec.device.cuda.support import Support
 from mpkspec.schema.tuning import Tuning
 from mpkspec.trace.record import Clock, Recorder
 
-_SPARE_BYTES = 200_000_000  # for staging weights, tables, logits and traces
-_LOGITS_BYTES = 64_000_000  # copied back at once
-WIDE_FROM = 64  # tokens; a shorter prompt would gain too little to be worth another compile
+_SPARE_BYTES = 300_000_000  # for staging weights, tables and traces
+_POLL_S = 20e-6
+_SM_BYTES_A_SECOND, _SM_FLOPS = 24e9, 4.5e12  # of an H100
+_WATCHDOG_S, _SLOWEST_SM_BYTES_A_SECOND = 0.4, 10e9
+_ENDLESS_STEPS = 1 << 30
 
 
-class GpuExecutor(Executor):
+class CudaBackend(Backend):
     device = "cuda"
 
-    def __init__(self, lowered: Lowered, cuda: Ranks, sms: int, deadline_s: float) -> None:
+    def __init__(
+        self,
+        lowered: Lowered,
+        cuda: Ranks,
+        sms: int,
+        deadline_s: float,
+        cache_bytes: int | None = None,
+    ) -> None:
         """Compiles, and refuses a model that cannot fit, before any weights are needed."""
-        super().__init__(lowered, lowered.kinds(sms))
-        self.cuda, self.device_name, plan = cuda, cuda.gpu.name, lowered.plan
         cuda.activate()
-        needed = plan.weight_bytes + MAX_ROWS * plan.row_bytes + plan.page_bytes + _SPARE_BYTES
+        super().__init__(lowered, sms, cache_bytes, cuda.allocate_on_host)
+        self.cuda, self.device_name, plan = cuda, cuda.gpu.name, lowered.many_rows
+        self.rates, self.page_bytes = (sms * _SM_BYTES_A_SECOND, sms * _SM_FLOPS), plan.page_bytes
+        needed = plan.weight_bytes + len(plan.page_windows) * plan.page_bytes + _SPARE_BYTES
         self.require_memory("the model", needed, cuda.free_bytes())
-        self.launcher = Launcher(cuda, plan, sms, deadline_s, lowered.tuning)
+        self.launcher = Launcher(cuda, sms, deadline_s, lowered.tuning)
+        self.pages = DevicePages(cuda, plan.page_bytes, len(plan.page_windows))
         self.kernels: dict[str, LoadedKernel] = {}
-        self.activation_bytes = 0
-        self.prepare("decode", "prefill")
-        self._supports = [Support(device) for _, device in cuda.each()]
-        self.pages = KvPages(cuda, plan.page_bytes)
-        self._sequence = cuda.allocate(records.SEQUENCE.dtype.itemsize)
+        self.arguments: dict[str, Any] = {
+            "sequences": cuda.upload(np.zeros(MAX_SEQUENCES, step_tables.SEQUENCE.dtype)),
+            "cursor": cuda.allocate(step_tables.CURSOR.dtype.itemsize),
+            "commands": self.rings.commands.ctypes.data,
+            "commands_written": self.rings.written.ctypes.data,
+            "results": self.rings.results.ctypes.data,
+        }
+        self._error: RunError | None = None  # of a launch, until the steps before it have been read
         self._clock: Clock | None = None
+        self.reset()
+        self.prepare(
+            *(b.name for b in self.buckets.values() if b.rows < MOST_ROWS and not b.long_from)
+        )
+        self._supports = [Support(device) for _, device in cuda.each()]
 
-    def _activation_bytes(self, kind: str) -> int:
-        return (self.kinds[kind].rows + self.kinds[kind].polls) * self.program(kind).plan.row_bytes
-
-    def _grow_activations(self, kinds: Iterable[str]) -> None:
-        if (needed := max(map(self._activation_bytes, kinds), default=0)) > self.activation_bytes:
-            self.require_memory("the activations", needed, self.cuda.free_bytes())
-            old = self.launcher.arguments.get("activations")
-            self.launcher.arguments["activations"] = self.cuda.allocate(needed)
-            self.activation_bytes = needed
-            if old:
-                self.cuda.free(old)
-
-    def prepare(self, *kinds: str) -> None:
-        """A kind of step is compiled, and given its activations, when first needed."""
+    def activate(self) -> None:
         self.cuda.activate()
-        new = [kind for kind in dict.fromkeys(kinds) if kind not in self.kernels]
-        self._grow_activations(new)
-        for kernel in build_kernels(map(self.program, new), self.cuda.gpu):
-            self.kernels[kernel.program.kind.name] = LoadedKernel(self.cuda, kernel)
-
-    def reschedule(self, tuning: Tuning, built: Iterable[Kernel] = ()) -> None:
-        """Steps of one row follow `tuning` from now on, with the same weights and KV cache.
-
-        `built` are kernels of such steps. Any other is compiled when it is next needed.
-        """
-        self.cuda.activate()
-        given = {kernel.program.kind.name: kernel for kernel in built}
-        for name in [name for name, kind in self.kinds.items() if kind.rows == 1]:
-            self._programs.pop(name, None)
-            if name in self.kernels and self.kernels[name].kernel is not given.get(name):
-                self.kernels.pop(name).unload(self.cuda)
-        self.lowered = self.lowered.tuned(tuning)
-        self.launcher.tuning = self.lowered.tuning
-        kinds = self.lowered.kinds(self.kinds["decode"].sms)
-        self.kinds = {k.name: k if k.rows == 1 else self.kinds[k.name] for k in kinds}
-        self._programs |= {name: kernel.program for name, kernel in given.items()}
-        self._grow_activations(given)
-        for name in given.keys() - self.kernels.keys():
-            self.kernels[name] = LoadedKernel(self.cuda, given[name])
 
     def load(self, weights: Weights) -> None:
         self.cuda.activate()
-        plan = self.lowered.plan
+        plan = self.lowered.many_rows
         own = [self._supports[r].load_weights(plan, weights, r) for r, _ in self.cuda.each()]
-        self.launcher.arguments["weights"] = self.cuda.adopt(own, plan.weight_bytes)
+        self.arguments["weights"] = self.cuda.adopt(own, plan.weight_bytes)
 
-    def kinds_for(self, request: Request) -> list[str]:
-        """Those that it may need. The last new token takes no step."""
-        kinds = [*["decode"] * (len(request.prompt) - 1 < self.long_from), "prefill"]
-        kinds += [LONG] * (request.max_length - 2 >= self.long_from or "decode" not in kinds)
-        if WIDE not in self.kinds or len(request.prompt) - request.cached <= WIDE_FROM:
-            return kinds
-        self.cuda.activate()
-        room = self.cuda.free_bytes() - self.pages.bytes_to_grow(request.max_length, request.cached)
-        fits = WIDE in self.kernels or self._activation_bytes(WIDE) + _SPARE_BYTES < room
-        return kinds + [WIDE] * fits
+    def close(self) -> None:
+        with suppress(RunError):
+            self.cuda.synchronize()
+        self.cuda.close()
 
-    def prepare_for(self, request: Request) -> Request:
-        self.cuda.activate()
-        if self.pages.bytes_to_grow(request.max_length, request.cached) > self.cuda.free_bytes():
-            request = replace(request, cached=0)  # there is no room to copy what was to be kept
-        self._require_pages(request)
-        self.prepare(*self.kinds_for(request))
-        return request
+    # ---- Between launches
 
-    def _resume(self, run: Run, tokens: Array) -> None:
-        """With `tokens` as the next, from the run's position."""
-        sequence, run.pending = np.zeros((), records.SEQUENCE.dtype), len(tokens)
-        sequence["position"], sequence["pending"] = run.position, run.pending
-        sequence["token"][: len(tokens)] = tokens[:MAX_ROWS]
-        self.cuda.write(self._sequence, sequence)
-
-    def _require_pages(self, request: Request) -> None:
-        if more_bytes := self.pages.bytes_to_grow(request.max_length, request.cached):
-            what = f"a KV cache of {request.max_length:,} tokens"
-            held = self.pages.count * self.pages.page_bytes
-            self.require_memory(what, held + more_bytes, held + self.cuda.free_bytes())
-
-    def _reserve(self, request: Request) -> int:
-        """The address of a page table."""
-        self._require_pages(request)
-        self.in_cache = request.prompt[:0]
-        self.pages.reserve(request.max_length, request.cached)
-        return self.pages.table
-
-    @contextmanager
-    def _start(self, request: Request, table: int | None = None) -> Iterator[tuple[Run, Array]]:
-        cuda, prompt = self.cuda, request.prompt.astype(np.uint32)
-        pages = table or self._reserve(request)
-        with ExitStack() as stack:
-            inputs = cuda.upload(np.array([*prompt, *request.stop_tokens], np.uint32))
-            stack.callback(cuda.free, inputs)
-            new_tokens = cuda.allocate_on_host(request.new_tokens, np.uint32)
-            stack.callback(cuda.free, new_tokens.ctypes.data)
-            new_tokens[:] = records.TOKEN_UNWRITTEN
-            arguments = asdict(request.sampling) | {
-                "sequence": self._sequence,
-                "kv": self.pages.address,
-                "page_table": pages,
-                "prompt": inputs,
-                "prompt_length": len(prompt),
-                "stop_tokens": inputs + prompt.nbytes,
-                "stop_count": len(request.stop_tokens),
-                "new_tokens": new_tokens.ctypes.data,
-                "max_length": request.max_length,
-            }
-            self._resume(run := Run(arguments, request.cached, 0), prompt[request.cached :])
-            try:
-                yield run, new_tokens
-            except (DeadlineError, NanError):
-                run.position = 0
-                raise
-            finally:
-                self.in_cache = np.concatenate([prompt, new_tokens])[: 0 if table else run.position]
-
-    def _take_in(self, run: Run, prompt: Array, end: int, trace: TraceBuffer | None) -> None:
-        """Runs wide steps up to the position `end`."""
-        kernel = self.kernels[WIDE]
-        self._resume(run, prompt[run.position : end])
-        while run.pending:
-            with self.launcher.running(kernel, run, ceil_div(run.pending, kernel.rows), trace):
-                self.launcher.wait()
-        self._resume(run, prompt[end:])
-
-    def generate(
-        self, request: Request, recorder: Recorder | None, table: int | None = None
-    ) -> Generator[int, None, None]:
-        """`table` is the address of the request's pages, where a batch has given it some."""
-        self.prepare(*(kinds := self.kinds_for(request)))
-        prompt, kernels = request.prompt, [self.kernels[kind] for kind in kinds]
-        steps = {
-            k: request.new_tokens if k.rows == 1 else ceil_div(len(prompt), k.rows) for k in kernels
-        }
-        with (
-            self._start(request, table) as (run, new_tokens),
-            tracing(recorder, self.cuda, run, steps) as traces,
-        ):
-            if WIDE in kinds:  # the last token takes a decode step, for its logits
-                self._take_in(run, prompt, len(prompt) - 1, traces.get(self.kernels[WIDE]))
-            while run.pending:
-                kernel = self.kernels[kind := self.kind_at(run.position, run.pending)]
-                limit = ceil_div(run.pending, kernel.rows) if kind == "prefill" else steps[kernel]
-                limit = min(limit, self.long_from - run.position) if kind == "decode" else limit
-                heard = max(0, run.position + 1 - len(prompt))
-                with self.launcher.running(kernel, run, limit, traces.get(kernel)):
-                    for at, (token,) in enumerate(self.launcher.listen(new_tokens[heard:, None])):
-                        if token == records.TOKEN_NAN:
-                            raise NanError(len(prompt) + heard + at)
-                        yield token
-
-    def open_batch(
-        self, requests: Sequence[Request], rows: int, recorder: Recorder | None
-    ) -> Batch:
-        return GpuBatch(self, requests, rows, recorder)
-
-    def look(self, kernel: LoadedKernel, run: Run, steps: int) -> tuple[Array, Array]:
-        """Launches, and gives the logits and the chosen experts of every row of `steps` steps."""
-        logits = np.empty((steps * kernel.rows, self.lowered.graph.logits.size), np.float32)
-        experts = np.empty((len(logits), self.lowered.plan.choices), np.uint32)
-        at = self.cuda.allocate(logits.nbytes + experts.nbytes)
-        more = {"logits": at, "choices": at + logits.nbytes, "choice_steps": steps}
-        own = replace(run, arguments=run.arguments | more)
+    def _pause(self) -> None:
+        """Waits for the running kernel. The next launch takes up any commands that it leaves."""
         try:
-            with self.launcher.running(kernel, own, steps):
-                self.launcher.wait()
-            self.cuda.read(at, logits)
-            if experts.size:
-                self.cuda.read(at + logits.nbytes, experts)
-        finally:
-            self.cuda.free(at)
-        run.position, run.pending = own.position, own.pending
-        return logits, experts.astype(np.int64)
+            self.launcher.finish()
+        except RunError as error:
+            self._error = error
 
-    def force_sequence(self, tokens: Array, kind: str, after: int) -> tuple[Array, Array]:
-        self.prepare(kind, *[WIDE] * bool(after))
-        kernel, parts = self.kernels[kind], []
-        row_bytes = 4 * (self.lowered.graph.logits.size + self.lowered.plan.choices)
-        most_steps = max(1, _LOGITS_BYTES // (kernel.rows * row_bytes))
-        with self._start(Request(tokens, 1)) as (run, _):
-            if after:
-                self._take_in(run, tokens, after, None)
-            while run.pending:
-                before, steps = run.position, min(most_steps, ceil_div(run.pending, kernel.rows))
-                parts.append([x[: run.position - before] for x in self.look(kernel, run, steps)])
-        logits, experts = map(np.concatenate, zip(*parts, strict=True))
-        return logits, experts
+    def _has_room_for(self, bucket: str) -> bool:
+        return sum(memory_bytes(self.program(bucket))) + _SPARE_BYTES // 2 < self.cuda.free_bytes()
 
-    def recorder(self) -> Recorder:
-        self.prepare("decode", "prefill")
+    def prepare(self, *buckets: str, logits: bool = False) -> None:
+        new = [name for name in dict.fromkeys(buckets) if name not in self.kernels]
+        for name in [
+            n for n in new if self.buckets[n].rows == MOST_ROWS and not self._has_room_for(n)
+        ]:
+            del self.buckets[name]  # prompts then go in smaller pieces
+            new.remove(name)
+        self.install(build_kernels(map(self.program, new), self.cuda.gpu) if new else ())
+        if logits and "logits" not in self.arguments:
+            size_bytes = COMMANDS_AHEAD * MAX_SEQUENCES * 4 * self.lowered.graph.logits.size
+            self._pause()
+            self.require_memory("the logits", size_bytes, self.cuda.free_bytes())
+            self.arguments["logits"] = self.cuda.allocate(size_bytes)
+
+    def install(self, kernels: Iterable[Kernel]) -> None:
+        """Each takes the place of its bucket's kernel."""
+        for kernel in kernels:
+            self._pause()
+            name, needed = kernel.program.bucket.name, sum(memory_bytes(kernel.program))
+            if name in self.kernels:
+                self.kernels.pop(name).unload()
+            self.require_memory("the activations", needed, self.cuda.free_bytes())
+            self.kernels[name], self._programs[name] = (
+                LoadedKernel(self.cuda, kernel),
+                kernel.program,
+            )
+
+    def reschedule(self, tuning: Tuning, built: Iterable[Kernel] = ()) -> None:
+        """Steps of one row follow `tuning` from now on, with the same weights and pages.
+
+        `built` are kernels of such steps. Any other is compiled when it is next needed. No
+        command may be unfinished.
+        """
+        self._pause()
+        given = {kernel.program.bucket.name: kernel for kernel in built}
+        for name in [name for name, bucket in self.buckets.items() if bucket.rows == 1]:
+            if name not in self.kernels or self.kernels[name].kernel is not given.get(name):
+                self._programs.pop(name, None)
+                if name in self.kernels:
+                    self.kernels.pop(name).unload()
+        self.lowered = self.lowered.tuned(tuning)
+        self.launcher.tuning = self.lowered.tuning
+        one_row = {b.name: b for b in self.lowered.buckets(self.buckets[DECODE].sms) if b.rows == 1}
+        self.buckets = one_row | {name: b for name, b in self.buckets.items() if b.rows > 1}
+        self.install(kernel for name, kernel in given.items() if name not in self.kernels)
+
+    def _pages_that_fit(self) -> int:
+        if not self.page_bytes:
+            return sys.maxsize
+        free_bytes = max(0, self.cuda.free_bytes() - _SPARE_BYTES) * self.pages.can_grow
+        return len(self.pages) + free_bytes // self.page_bytes
+
+    def reserve(self, pages: int, tokens: int) -> int:
+        if not self.pages.holds(tokens):
+            self._pause()
+            self.pages.widen_tables(tokens)
+        if pages > len(self.pages):
+            self._pause()
+            self.pages.grow(pages, self.most_pages())
+        return len(self.pages)
+
+    # ---- Steps
+
+    def _steps_a_launch(self, command: Command) -> int:
+        """A card that drives a display stops a kernel that runs for long."""
+        if not self.cuda.has_watchdog:
+            return _ENDLESS_STEPS
+        if self.buckets[command.bucket].rows > 1:  # later commands may hold far more work
+            return command.steps
+        plan, context = self.lowered.plan, self.pages.table_pages * PAGE_TOKENS
+        rate = self.buckets[command.bucket].sms * _SLOWEST_SM_BYTES_A_SECOND
+        step_s = floor_bytes(plan.graph.source, context) / rate + 10e-6 * len(plan.ops)
+        return max(1, int(_WATCHDOG_S / step_s))
+
+    def launch_values(self, command: Command) -> dict[str, Any]:
+        return self.arguments | {
+            "page_tables": self.pages.tables_address,
+            "table_pages": self.pages.table_pages,
+            "extents": self.pages.extents,
+            "commands_at_launch": int(self.rings.written[0]),
+            "max_steps": self._steps_a_launch(command),
+        }
+
+    def _keep_running(self) -> None:
+        if self.launcher.is_busy():
+            return
+        self._pause()
+        if self._error or not (command := self.rings.first_to_run()):
+            return
+        kernel, values = self.kernels[command.bucket], self.launch_values(command)
+        if not kernel.trace and (self.recorder or "logits" in self.arguments):
+            kernel.trace = TraceBuffer(
+                self.cuda, kernel.program, bool(self.recorder), kernel.steps_run
+            )
+        self.launcher.launch(
+            kernel, values | (kernel.trace.arguments(kernel.steps_run) if kernel.trace else {})
+        )
+
+    def submit(self, command: Command) -> None:
+        if command.bucket not in self.kernels:
+            self.install(build_kernels([self.program(command.bucket)], self.cuda.gpu))
+        self.rings.write(command, self.pages.entries)
+        self._keep_running()
+
+    def _make_progress(self) -> None:
+        if self._error:
+            if isinstance(self._error, DeadlineError) and self.recorder:
+                self._record_hang(self.recorder, self._error)
+            raise self._error
+        self._keep_running()
+        time.sleep(_POLL_S)
+
+    def _returned(self, result: StepResult, rows: int, outputs: int) -> tuple[Array, Array]:
+        logits = np.empty((outputs, self.lowered.graph.logits.size), np.float32)
+        first = result.command % COMMANDS_AHEAD * MAX_SEQUENCES + result.step * outputs
+        self.cuda.read(self.arguments["logits"] + first * logits[0].nbytes, logits)
+        kernel = self.kernels[result.bucket]
+        assert kernel.trace
+        return logits, kernel.trace.experts(kernel.steps_read)[:rows]
+
+    def _count_step(self, bucket: str) -> None:
+        self.kernels[bucket].steps_read += 1
+
+    def reset(self) -> None:
+        self._pause()
+        self._error = None
+        self.rings.abandon()
+        if self.recorder:
+            self._collect(self.recorder)
+        for kernel in self.kernels.values():
+            kernel.steps_read = kernel.steps_run
+        cursor = np.array((self.rings.written[0], 0, 0), step_tables.CURSOR.dtype)
+        with suppress(
+            RunError
+        ):  # after a fault of the context every call fails, and so does the next step
+            self.cuda.write(self.arguments["cursor"], cursor)
+
+    # ---- Traces
+
+    def start_trace(self) -> Recorder:
+        self.prepare(DECODE)
+        self._pause()
         if self._clock is None:
             support = self._supports[0]
             measured = support.tick_ns(), support.bandwidth(self.cuda.free_bytes() // 2)
             self._clock = Clock("gpu", self.device_name, *measured, self.cuda.on_a_card > 1)
-        always = (self.kernels[name] for name in ("decode", "prefill"))
-        kernels = [describe_kernel(k.program, k.kernel.source) for k in always]
-        return Recorder(self.lowered.spec, kernels, self._clock)
+        for kernel in self.kernels.values():
+            kernel.drop_trace()
+        decode = self.kernels[DECODE].kernel
+        self.recorder = Recorder(
+            self.lowered.spec, [describe_kernel(decode.program, decode.source)], self._clock
+        )
+        return self.recorder
 
-    def close(self) -> None:
-        self.cuda.close()
+    def _add_steps(self, recorder: Recorder, bucket: str) -> TraceBuffer:
+        kernel = self.kernels[bucket]
+        assert kernel.trace
+        if not recorder.includes(bucket):
+            recorder.include(describe_kernel(kernel.program, kernel.kernel.source))
+        recorder.add(bucket, *kernel.trace.read(kernel.steps_read, kernel.steps_run))
+        return kernel.trace
+
+    def _collect(self, recorder: Recorder) -> None:
+        for bucket, kernel in self.kernels.items():
+            if kernel.trace:
+                self._add_steps(recorder, bucket)
+                kernel.drop_trace()
+
+    def _record_hang(self, recorder: Recorder, error: DeadlineError) -> None:
+        bucket, (_, command) = error.hang.kind, self.rings.unfinished[0]
+        hung = self._add_steps(recorder, bucket).read_hung_step(
+            error, self.kernels[bucket].steps_run
+        )
+        self.kernels[bucket].drop_trace()
+        recorder.count_step(bucket, chunks_of(command.orders, self.rings.next_step))
+        recorder.add(bucket, *hung)
+        recorder.hang = error.hang
+        self.stop_trace()  # the hang is then the last step of its bucket
+
+    def stop_trace(self) -> None:
+        self._pause()
+        if recorder := self.recorder:
+            self.recorder = None
+            self._collect(recorder)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from mpkspec.device.cuda.backend import GpuExecutor
+from mpkspec.device.cuda.driver import Device
+from mpkspec.device.cuda.kernel import Launcher, LoadedKernel, Run
 from mpkspec.emit.baseline import PerOpKernels, as_launches, build_per_op
 from mpkspec.emit.tables import fetch_table, task_table
 from mpkspec.errors import InputError, RunError
 from mpkspec.ir.program import LONG, StepKind
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.device.cuda.driver import Device
-from mpkspec.device.cuda.backend import GpuExecutor
-from mpkspec.device.cuda.kernel import Launcher, LoadedKernel, Run
 
 _GRAPH_STEPS = 4  # launches overlap from step to step within a graph, but not between graphs
 _STEPS_AHEAD = 8  # of the last token heard, so that the GPU never waits for the host

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.errors import RunError
 from mpkspec.ir.gpu import ARCHITECTURES, Gpu, gpu_of
 from mpkspec.ir.values import Array
-from mpkspec.device.host_memory import free_host_bytes
 
 _OLDEST_DRIVER = 13_000  # that loads what NVRTC 13.0 builds
 _CAUSES = {

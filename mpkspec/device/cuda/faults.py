@@ -40,7 +40,7 @@ def _left_unwritten(program: Program, memory: Array) -> Array:
         for access in fused.core.accesses:
             if access.mode == "write" and isinstance(access.target, Value):
                 buffer = program.plan.buffers[access.target]
-                rows = memory[:, buffer.offset_bytes :][:, : buffer.row_bytes]
+                rows = memory[:, buffer.offset_bytes :][:, : buffer.bytes]
                 rows = rows.reshape(len(rows), buffer.ranks, buffer.stride, -1)
                 missing = (rows == 0xFF).all(axis=3).any(axis=0 if buffer.ranks > 1 else 1)
                 so_far = np.pad(missing.cumsum(axis=1), ((0, 0), (1, 0)))  # by the writer's rank
@@ -74,12 +74,12 @@ class DeadlineError(RunError):
         self.step = step = int(failed["step"].min())
         failed = failed[failed["step"] == step]
         stuck = {int(tasks.queue[exit["index"]]): _AWAITED[int(exit["fault"])] for exit in failed}
-        counted, sms = program.counted, program.kind.sms
+        counted, sms = program.counted, program.bucket.sms
         sender = tasks.sm[counted.signal_task]
         due = step * np.bincount(sender, minlength=sms)
         due += np.bincount(sender[finished_tasks(tasks, stuck)[counted.signal_task]], minlength=sms)
         silent, wrote = due % _WRAP != exits["signals"], finished_tasks(tasks, stuck)
-        if program.kind.polls and {"data", "tile"} & set(stuck.values()):
+        if program.bucket.polls and {"data", "tile"} & set(stuck.values()):
             finished = finished_tasks(tasks, stuck := _first_stuck(program, stuck))
             wrote = finished & ~_left_unwritten(program, copies[:, step % 2])
             silent[tasks.sm[finished & ~wrote]] = True
@@ -94,7 +94,7 @@ class DeadlineError(RunError):
             seen = int(wrote[events.producers(event)].sum()) if not counted.count[event] else seen
             waits.append(Wait(task=task, awaited=awaited, event=event, seen=seen))
         self.hang = Hang(
-            kind=program.kind.name,
+            kind=program.bucket.name,
             deadline_ns=deadline_ns,
             waits=tuple(waits),
             silent_sms=tuple(np.flatnonzero(silent).tolist()),

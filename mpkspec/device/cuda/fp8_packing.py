@@ -8,9 +8,9 @@ import numpy as np
 from mpkspec.checkpoint.fp8 import as_on_device, check_scales
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import Weights, chunks
+from mpkspec.device.cuda.driver import Device
 from mpkspec.ir.layout import ALIGN_BYTES, Pack, ceil_div, round_up
 from mpkspec.ir.values import Tensor, View
-from mpkspec.device.cuda.driver import Device
 from mpkspec.schema.document import FP8_BLOCK
 
 _NO_ROW = 0xFFFFFFFF  # as in cuda/support.cuh

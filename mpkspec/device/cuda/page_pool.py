@@ -1,45 +1,58 @@
-"""The pool of KV pages of each rank. A page holds PAGE_TOKENS tokens of every layer."""
+"""The pages of each rank, and every sequence's page tables."""
 
 import numpy as np
 
-from mpkspec.ir.layout import PAGE_TOKENS, ceil_div
 from mpkspec.device.cuda.ranks import Ranks
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, ceil_div
+from mpkspec.ir.records import EXTENT_SHIFT, EXTENTS
+from mpkspec.ir.values import Array
+
+_LEAST_EXTENT_BYTES = 64 << 20
 
 
-class KvPages:
-    """Grows to the longest request so far, so a large context limit costs nothing until used."""
+class DevicePages:
+    """Grows by extents as requests need it, so a large context limit costs nothing until used.
 
-    def __init__(self, cuda: Ranks, page_bytes: int) -> None:
-        self.cuda, self.page_bytes = cuda, page_bytes
-        self.count = self.address = self.table = 0
+    No kernel may be running while it grows.
+    """
 
-    def bytes_to_grow(self, tokens: int, kept_tokens: int) -> int:
-        """Pages that are kept are copied, so for a moment both pools are there."""
-        count = ceil_div(tokens, PAGE_TOKENS)
-        return (
-            0 if count <= self.count else (count - self.count * (not kept_tokens)) * self.page_bytes
-        )
+    def __init__(self, cuda: Ranks, page_bytes: int, page_groups: int) -> None:
+        self._cuda, self._page_bytes, self._tables = cuda, page_bytes, MAX_SEQUENCES * page_groups
+        self.extents: list[int] = []  # their addresses
+        self._starts = [0]  # the number of each one's first page, and then the count of all
+        self.table_pages, self.tables_address = 0, 0
 
-    def release(self) -> None:
-        if self.count:
-            self.count = 0
-            self.cuda.free(self.address)
-            self.cuda.free(self.table)
+    def __len__(self) -> int:
+        return self._starts[-1]
 
-    def reserve(self, tokens: int, kept_tokens: int = 0) -> None:
-        """What the pages held beyond the first `kept_tokens` may be lost."""
-        if (count := ceil_div(tokens, PAGE_TOKENS)) <= self.count:
-            return
-        if not kept_tokens:
-            self.release()
-        # Last page first: with the pool's own order, a kernel that skipped the table would pass.
-        address = self.cuda.allocate(count * self.page_bytes)
-        if kept := ceil_div(kept_tokens, PAGE_TOKENS):
-            target, source = (
-                start + (pages - kept) * self.page_bytes
-                for start, pages in ((address, count), (self.address, self.count))
-            )
-            self.cuda.copy(target, source, kept * self.page_bytes)
-        self.release()
-        self.table = self.cuda.upload(np.arange(count, dtype=np.uint32)[::-1])
-        self.address, self.count = address, count
+    @property
+    def can_grow(self) -> bool:
+        return len(self.extents) < EXTENTS
+
+    def entries(self, pages: Array) -> Array:
+        """What a page table holds for each."""
+        starts = np.array(self._starts)
+        extent = np.searchsorted(starts, pages, side="right") - 1
+        return np.asarray(extent << EXTENT_SHIFT | pages - starts[extent])
+
+    def grow(self, pages: int, most_pages: int) -> None:
+        """By at least half, where there is room, so that a few extents reach any size."""
+        generous = max(len(self) * 3 // 2, _LEAST_EXTENT_BYTES // self._page_bytes)
+        is_last = len(self.extents) == EXTENTS - 1
+        pages = most_pages if is_last else max(pages, min(generous, most_pages))
+        self.extents.append(self._cuda.allocate((pages - len(self)) * self._page_bytes))
+        self._starts.append(pages)
+
+    def holds(self, tokens: int) -> bool:
+        return tokens <= self.table_pages * PAGE_TOKENS
+
+    def widen_tables(self, tokens: int) -> None:
+        cuda, pages = self._cuda, max(64, 2 * self.table_pages, ceil_div(tokens, PAGE_TOKENS))
+        tables = np.zeros((self._tables, pages), np.uint32)
+        if self._tables * self.table_pages:
+            old = np.empty((self._tables, self.table_pages), np.uint32)
+            tables[:, : self.table_pages] = cuda.read(self.tables_address, old)
+        address = cuda.upload(tables)
+        if self.tables_address:
+            cuda.free(self.tables_address)
+        self.table_pages, self.tables_address = pages, address

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from mpkspec.device.cuda.driver import Device
 from mpkspec.errors import RunError
 from mpkspec.ir.values import Array
-from mpkspec.device.cuda.driver import Device
 
 _OR_SHARE = "`--share-gpu` runs the ranks on one GPU, which tests the model but gains nothing"
 
@@ -168,18 +168,27 @@ class Ranks:
             function.handles.append(card.function(module, name, shared_bytes))
         return function
 
+    def beside(self, function: Function, name: str, threads: int) -> Function:
+        """Another kernel of the same modules."""
+        handles = [
+            card.function(function.modules[n], name) for n, card in self._in_turn(self.cards)
+        ]
+        return Function(function.modules, handles, threads, 0)
+
     def unload(self, function: Function) -> None:
         for number, card in self._in_turn(self.cards):
             card.free(int(function.modules[number]))
 
-    def launch(self, function: Function, sms: int, records: Array) -> None:
+    def launch(
+        self, function: Function, sms: int, records: Array, cooperative: bool = True
+    ) -> None:
         """Takes a Launch record for each rank. A card's kernel runs the first of those it gets."""
         if len(self.cards) > 1:  # a kernel writes to its peers at once, so theirs must be filled
             self.synchronize()
         shape = sms * self.on_a_card, function.threads
         for number, card in self._in_turn(self.cards):
-            own = [np.roll(records, -number)]
-            card.launch(function.handles[number], *shape, own, function.shared_bytes, True)
+            own = [np.roll(records, -number) if number else records]
+            card.launch(function.handles[number], *shape, own, function.shared_bytes, cooperative)
 
     def is_busy(self) -> bool:
         return sum(card.is_busy() for _, card in self._in_turn(self.cards)) > 0

@@ -1,4 +1,4 @@
-"""Launches the kernels of cuda/support.cuh: packing weights, and measuring the card."""
+"""Launches the kernels of cuda/formats/pack.cuh and cuda/tools/measure.cuh, which pack weights and measure the card."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ import numpy as np
 
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import CHUNK_ELEMENTS, Weights, chunks
+from mpkspec.device.cuda.driver import Device
+from mpkspec.device.cuda.fp8_packing import Fp8Packer
+from mpkspec.device.progress import loading
 from mpkspec.emit.nvrtc import compile_cubin
 from mpkspec.emit.source import support_source
 from mpkspec.ir.layout import BF16_BYTES
 from mpkspec.ir.program import Plan
 from mpkspec.ir.values import Tensor, View
-from mpkspec.device.cuda.driver import Device
-from mpkspec.device.cuda.fp8_packing import Fp8Packer
-from mpkspec.device.progress import loading
 
 _STAGING_BYTES = CHUNK_ELEMENTS * BF16_BYTES  # then a table of a view's rows
 _STREAM_READ_BYTES = 8 << 30

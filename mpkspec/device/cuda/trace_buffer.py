@@ -1,20 +1,20 @@
-"""The device buffer that a kernel writes its timestamps to: a ring over the latest steps."""
-
-from typing import Self
+"""The device buffer that a kernel writes its times and experts to: a ring over the latest steps."""
 
 import numpy as np
 
-from mpkspec.ir.program import Program
-from mpkspec.ir.records import STEP_TIMES, TASK_TIMES
-from mpkspec.ir.spread import spread
-from mpkspec.ir.values import Array
 from mpkspec.device.cuda.faults import DeadlineError
 from mpkspec.device.cuda.ranks import Ranks
+from mpkspec.ir.program import Program
+from mpkspec.ir.records import TASK_TIMES
+from mpkspec.ir.spread import spread
+from mpkspec.ir.step_tables import COMMAND_STEPS, COMMANDS_AHEAD
+from mpkspec.ir.values import Array
 from mpkspec.trace.clocks import aligned
-from mpkspec.trace.format import BEGAN, ENDED, READY, STAMPS, STARVED, Steps
+from mpkspec.trace.format import BEGAN, ENDED, READY, STAMPS, STARVED
 from mpkspec.trace.hang import finished_tasks
 from mpkspec.trace.record import steps_kept
 
+_MOST_CHOICE_BYTES, _MOST_STEPS = 100_000_000, 1 << 14
 _SHOWN_OF_A_HANG_NS = 20_000  # the whole deadline would dwarf what came before it
 
 
@@ -26,32 +26,37 @@ def _unwrap(words: Array, near_ns: Array) -> Array:
 
 
 class TraceBuffer:
-    def __init__(self, cuda: Ranks, program: Program, steps: int) -> None:
-        self.cuda, self.program, self.steps_run = cuda, spread(program), 0
-        self._slots = min(steps, steps_kept(self.program)) + 1  # one more, for a step that hangs
-        self._step_bytes = self._slots * STEP_TIMES.dtype.itemsize
+    """Steps are numbered as the kernel has run them, and it holds those from `first` on."""
+
+    def __init__(self, cuda: Ranks, program: Program, with_times: bool, first: int) -> None:
+        """Without times it keeps only the experts, of the steps whose logits the host may want."""
+        self.cuda, self.program, self._first = cuda, spread(program), first
+        self._experts_shape = program.bucket.rows, program.plan.choices
+        self._experts_bytes = 4 * program.bucket.rows * program.plan.choices
+        steps = COMMANDS_AHEAD * (COMMAND_STEPS if program.bucket.rows == 1 else 1)
+        if with_times:
+            fit = _MOST_CHOICE_BYTES // max(1, self._experts_bytes)
+            steps = max(steps, min(steps_kept(self.program), fit, _MOST_STEPS))
+        self._slots, self._with_times = steps + 1, with_times  # one more, for a step that hangs
+        self._step_bytes = 8 * (self._slots + self._slots % 2) * with_times
         self._slot_shape = len(program.tasks), len(TASK_TIMES.fields)
-        self._slot_bytes = len(program.tasks) * TASK_TIMES.dtype.itemsize
-        self._experts = np.zeros((self._slots, program.kind.rows, program.plan.choices), np.uint32)
-        records_bytes = self._step_bytes + self._slots * self._slot_bytes
-        self._address = cuda.allocate(records_bytes + self._experts.nbytes)
-        self._choices = self._address + records_bytes
-        cuda.fill(self._address, records_bytes + self._experts.nbytes, 0)
+        self._slot_bytes = len(program.tasks) * TASK_TIMES.dtype.itemsize * with_times
+        times_bytes = self._step_bytes + self._slots * self._slot_bytes
+        self._address = cuda.allocate(size_bytes := times_bytes + self._slots * self._experts_bytes)
+        self._choices = self._address + times_bytes
+        cuda.fill(self._address, size_bytes, 0)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def free(self) -> None:
         self.cuda.free(self._address)
 
-    def arguments(self) -> dict[str, int]:
+    def arguments(self, steps_run: int) -> dict[str, int]:
         return {
-            "step_records": self._address,
+            "step_ends_ns": self._address,
             "task_records": self._address + self._step_bytes,
-            "traced_steps": self._slots,
+            "traced_steps": self._slots * self._with_times,
             "choices": self._choices,
             "choice_steps": self._slots,
-            "steps_before": self.steps_run,
+            "steps_before": steps_run % self._slots,
         }
 
     def _words(self, slots: Array) -> Array:
@@ -62,19 +67,24 @@ class TraceBuffer:
             into[:] = np.concatenate(self.cuda.read_all(address, self._slot_shape, np.uint32))
         return words[:, tasks.index_in_queue]
 
-    def _chosen(self, slots: Array) -> Array:
-        if self._experts.size:
-            self.cuda.read(self._choices, self._experts)
-        return self._experts[slots].astype(np.int64)
+    def experts(self, step: int) -> Array:
+        """[the bucket's rows, choices]"""
+        experts = np.zeros(self._experts_shape, np.uint32)
+        if experts.size:
+            self.cuda.read(self._choices + step % self._slots * self._experts_bytes, experts)
+        return experts.astype(np.int64)
 
-    def read(self) -> Steps:
+    def read(self, end: int, steps_run: int) -> tuple[Array, Array]:
+        """The times and the experts of those steps before `end` that it still holds."""
         tasks, events = self.program.tasks, self.program.events
-        slots = np.arange(max(0, self.steps_run - self._slots + 1), self.steps_run) % self._slots
-        steps = self.cuda.read_all(self._address, [self._slots], STEP_TIMES.dtype)[:, slots]
-        times = _unwrap(self._words(slots), steps["ended_ns"][tasks.rank].T[..., None])
+        steps = np.arange(max(self._first, steps_run - self._slots + 1), end)
+        ends_ns = self.cuda.read_all(self._address, [self._slots], np.uint64)[
+            :, steps % self._slots
+        ]
+        times = _unwrap(self._words(steps % self._slots), ends_ns[tasks.rank].T[..., None])
         times = aligned(times, tasks, events) if len(self.cuda.cards) > 1 else times
-        position, rows = (steps[0][name].astype(np.int64) for name in ("position", "rows"))
-        return Steps(position, rows, times, self._chosen(slots))
+        experts = np.array([self.experts(step) for step in steps.tolist()], np.int64)
+        return times, experts.reshape(len(steps), *self._experts_shape)
 
     def _align_starts(self, words: Array, finished: Array) -> None:
         """A hung step may have no exchange to go by, but it opened on all ranks at once."""
@@ -84,10 +94,10 @@ class TraceBuffer:
         for own, ahead in zip(ranks, starts - starts[:1], strict=True):
             words[np.ix_(rank == own, STAMPS)] -= ahead
 
-    def read_hung_step(self, error: DeadlineError, position: int, rows: int) -> Steps:
+    def read_hung_step(self, error: DeadlineError, step: int) -> tuple[Array, Array]:
         """Tasks that never ended are given no length, at a time a little after all the others."""
         tasks = self.program.tasks
-        slots = np.array([self.steps_run % self._slots])
+        slots = np.array([step % self._slots])
         (words,), finished = self._words(slots), finished_tasks(tasks, error.hang.stuck)
         if len(self.cuda.cards) > 1:
             self._align_starts(words, finished)
@@ -98,4 +108,4 @@ class TraceBuffer:
         for wait in error.hang.waits:
             before = tasks.before[wait.task]
             times[wait.task, BEGAN] = times[before, ENDED] if tasks.turn[wait.task] else start_ns
-        return Steps(np.array([position]), np.array([rows]), times[None], self._chosen(slots))
+        return times[None], self.experts(step)[None]

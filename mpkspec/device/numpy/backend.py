@@ -1,32 +1,35 @@
 """Runs the task graph with NumPy in float32: the default without a GPU, and the tests' oracle."""
 
-import functools
+import sys
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from mpkspec.checkpoint.weights import Weights, chunks
+from mpkspec.device.backend import Backend
+from mpkspec.device.commands import Command, StepResult
+from mpkspec.device.describe import describe_kernel
+from mpkspec.device.host_memory import free_host_bytes
+from mpkspec.device.numpy.memory import DeviceState, Regions, StepMemory
+from mpkspec.device.numpy.pages import Pages
+from mpkspec.device.numpy.tables import Planner
+from mpkspec.device.progress import loading
 from mpkspec.emit.source import emit_source
+from mpkspec.ir.bucket import DECODE
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.gpu import H100
-from mpkspec.ir.program import WIDE, Program
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, ceil_div
+from mpkspec.ir.program import Program
 from mpkspec.ir.spread import spread
-from mpkspec.ir.values import Array, Shard, Stack, Tensor, Value
+from mpkspec.ir.step_tables import COMMANDS_AHEAD, NOTHING
+from mpkspec.ir.values import Array, Shard, Stack, Tensor
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.engine.scheduler import Batch
-from mpkspec.runtime.cpu_batch import CpuBatch
-from mpkspec.device.numpy.memory import Kv, Regions, StepMemory
-from mpkspec.device.backend import Executor, describe_kernel
-from mpkspec.device.host_memory import free_host_bytes
-from mpkspec.device.progress import loading
-from mpkspec.engine.request import NanError, Request
-from mpkspec.trace.format import Steps
 from mpkspec.trace.record import Clock, RecordedKernel, Recorder
 
-_PREFILL_ROWS = 64
+_MOST_ROWS = 512  # of a step; more would gain nothing on a CPU, and keep others waiting
 
 
 @dataclass(frozen=True)
@@ -63,149 +66,133 @@ def _read(weights: Weights, tensor: Tensor, rank: int) -> Array:
     return data if isinstance(tensor, Stack) else data[0]
 
 
-class CpuExecutor(Executor):
-    device, device_name = "cpu", "the CPU"
+@dataclass(frozen=True)
+class _Loaded:
+    program: Program  # spread over its ranks
+    tasks: list[_Task]
+    memory: StepMemory
 
-    def __init__(self, lowered: Lowered, sms: int) -> None:
+
+class NumpyBackend(Backend):
+    device, device_name, rates = "cpu", "the CPU", (20e9, 100e9)
+
+    def __init__(self, lowered: Lowered, sms: int, cache_bytes: int | None = None) -> None:
         """Tasks run one at a time, so the fastest graph is that for a single SM."""
-        tensors = {tensor for pack in lowered.plan.weight_offsets for tensor in pack.tensors}
-        self.ranks = lowered.plan.ranks
-        needed = 4 * sum(t.elements * len(t.copies) * _holders(t, self.ranks) for t in tensors)
-        super().__init__(lowered, lowered.kinds(sms, _PREFILL_ROWS))
+        super().__init__(lowered, sms, cache_bytes, np.zeros)
+        plan = lowered.plan
+        tensors = {tensor for pack in plan.weight_offsets for tensor in pack.tensors}
+        needed = 4 * sum(t.elements * len(t.copies) * _holders(t, plan.ranks) for t in tensors)
         self.require_memory("the weights in float32", needed, free_host_bytes())
-        self.weights: dict[Tensor, list[Array]] = {}  # by rank
+        self.page_bytes = 2 * plan.page_bytes  # in float32
+        self.state = DeviceState(Planner(self.rings, len(plan.page_windows)), Pages(plan))
         self.order: Callable[[Program], Iterable[int]] = lambda program: range(len(program.tasks))
-        self._steps_of: dict[str, tuple[Program, list[_Task]]] = {}
-        self._last: Kv | None = None
-        for kind in ("decode", "prefill"):  # so that no timing includes their lowering
-            self._all_tasks(kind)
-
-    def _all_tasks(self, kind: str) -> tuple[Program, list[_Task]]:
-        if kind not in self._steps_of:
-            self._steps_of[kind] = (program := spread(self.program(kind))), _list_tasks(program)
-        return self._steps_of[kind]
-
-    def load(self, weights: Weights) -> None:
-        for pack in loading(self.lowered.plan.weight_offsets):
-            for tensor in (t for t in pack.tensors if t not in self.weights):
-                own = [_read(weights, tensor, rank) for rank in range(_holders(tensor, self.ranks))]
-                self.weights[tensor] = own * (self.ranks // len(own))
+        self._loaded: dict[str, _Loaded] = {}
+        self._planned: tuple[str, Array] | None = None  # the next step's bucket and tables
+        self._stamps = np.zeros((0, 2), np.int64)  # when each task of the last step began and ended
 
     @property
-    def token_bytes(self) -> int:
-        return self.ranks * sum(2 * cache.size * 4 for cache in self.lowered.plan.cache_offsets)
+    def most_rows(self) -> int:
+        return min(super().most_rows, _MOST_ROWS)
 
-    def new_kv(self, length: int) -> Kv:
-        what = f"a KV cache of {length:,} tokens"
-        self.require_memory(what, self.token_bytes * length, free_host_bytes())
-        return {
-            cache: np.empty((self.ranks, 2, cache.heads, length, cache.head_dim), np.float32)
-            for cache in self.lowered.plan.cache_offsets
-        }
+    def load(self, weights: Weights) -> None:
+        ranks, held = self.lowered.plan.ranks, self.state.weights
+        for pack in loading(self.lowered.plan.weight_offsets):
+            for tensor in (t for t in pack.tensors if t not in held):
+                own = [_read(weights, tensor, rank) for rank in range(_holders(tensor, ranks))]
+                held[tensor] = own * (ranks // len(own))
 
-    def memory(self, kind: str) -> StepMemory:
-        return StepMemory(self._all_tasks(kind)[0], self.weights)
-
-    def step(self, kind: str, memory: StepMemory, recorder: Recorder | None) -> None:
-        program, tasks = self._all_tasks(kind)
-        stamps = np.zeros((len(tasks), 2), np.int64)
-        with np.errstate(all="ignore"):
-            for number in self.order(program):
-                task, began = tasks[number], time.perf_counter_ns()
-                memory.regions, memory.rank = task.regions, task.rank
-                task.core.run(memory, task.first, task.last)
-                if recorder:
-                    stamps[number] = began, time.perf_counter_ns()
-        if recorder:
-            if not recorder.includes(program):
-                recorder.include(_described(self.program(kind)))
-            recorder.add(kind, _as_steps(program, stamps, memory))
-
-    def _steps(
-        self, kind: str, memory: StepMemory, request: Request, kv: Kv, recorder: Recorder | None
-    ) -> Iterator[None]:
-        """Over the part of a prompt that is not yet cached, pausing after each."""
-        rows = self.kinds[kind].rows
-        for at in range(request.cached, len(request.prompt), rows):
-            tokens = request.prompt[at : at + rows]
-            count = len(tokens)
-            memory.begin(tokens, at + np.arange(count), [kv] * count, [request.sampling] * count)
-            self.step(kind, memory, recorder)
-            yield
-
-    def extend(
-        self, request: Request, kv: Kv, recorder: Recorder | None
-    ) -> Generator[int, None, None]:
-        memory_for = functools.cache(self.memory)
-        for position in range(len(request.prompt), request.max_length):
-            memory = memory_for(kind := self.kind_at(position - 1, position - request.cached))
-            deque(self._steps(kind, memory, request, kv, recorder), maxlen=0)
-            if (token := memory.chosen[0]) is None:
-                raise NanError(position)
-            if kv is self._last:
-                self.in_cache = request.prompt
-            yield token
-            if token in request.stop_tokens:
-                return
-            request = replace(request, prompt=np.append(request.prompt, token), cached=position)
-
-    def generate(self, request: Request, recorder: Recorder | None) -> Generator[int, None, None]:
-        earlier, self._last = self._last if request.cached else None, None
-        self.in_cache, kv = request.prompt[:0], self.new_kv(request.max_length)
-        for cache, data in (earlier or {}).items():
-            kv[cache][..., : request.cached, :] = data[..., : request.cached, :]
-        del earlier
-        self._last, self.in_cache = kv, request.prompt[: request.cached]
-        yield from self.extend(request, kv, recorder)
-
-    def open_batch(
-        self, requests: Sequence[Request], rows: int, recorder: Recorder | None
-    ) -> Batch:
-        return CpuBatch(self, requests, rows, recorder)
-
-    def _force(
-        self, tokens: Array, kind: str, kept: Iterable[Value], after: int = 0
-    ) -> tuple[dict[Value, Array], Array]:
-        kv, memory = self.new_kv(len(tokens)), self.memory(kind)
-        if after:
-            deque(self._steps(WIDE, self.memory(WIDE), Request(tokens[:after], 0), kv, None), 0)
-        memory.kept = {value: np.empty((len(tokens), value.size), np.float32) for value in kept}
-        steps = self._steps(kind, memory, Request(tokens, 0, cached=after), kv, None)
-        experts = [memory.experts[: len(memory.tokens)].copy() for _ in steps]
-        return memory.kept, np.concatenate(experts)
-
-    def force_sequence(self, tokens: Array, kind: str, after: int) -> tuple[Array, Array]:
-        logits = self.lowered.graph.logits
-        kept, experts = self._force(tokens, kind, [logits], after)
-        return kept[logits][after:], experts
-
-    def values(self, tokens: Array) -> dict[Value, Array]:
-        """[tokens, size] for each of the spec's values that reaches memory."""
-        buffers = self.lowered.plan.buffers
-        stored = [value for value in self.lowered.graph.definitions if value in buffers]
-        needed = 4 * len(tokens) * sum(value.size for value in stored)
-        self.require_memory(f"every value of {len(tokens):,} tokens", needed, free_host_bytes())
-        return self._force(np.asarray(tokens), "prefill", stored)[0]
-
-    def recorder(self) -> Recorder:
-        kernels = [_described(self.program(kind)) for kind in ("decode", "prefill")]
-        tick_ns = max(1, round(time.get_clock_info("perf_counter").resolution * 1e9))
-        return Recorder(self.lowered.spec, kernels, Clock("cpu", self.device_name, tick_ns))
+    def prepare(self, *buckets: str, logits: bool = False) -> None:
+        for name in (name for name in buckets if name not in self._loaded):
+            program = spread(self.program(name))
+            self._loaded[name] = _Loaded(
+                program, _list_tasks(program), StepMemory(program, self.state)
+            )
 
     def close(self) -> None:
-        self.weights.clear()
-        self._last = None
+        self.state.weights.clear()
+        self.state.pages = Pages(self.lowered.plan)
+        self._loaded.clear()
+
+    def _pages_that_fit(self) -> int:
+        """Growing copies the pool, so the new one must fit beside the old."""
+        free, all_ranks_bytes = free_host_bytes(), self.page_bytes * self.lowered.plan.ranks
+        if free is None or not all_ranks_bytes:
+            return sys.maxsize
+        return max(len(self.state.pages), free // all_ranks_bytes)
+
+    def reserve(self, pages: int, tokens: int) -> int:
+        planner = self.state.planner
+        if (more := ceil_div(tokens, PAGE_TOKENS) - planner.page_tables.shape[1]) > 0:
+            planner.page_tables = np.pad(
+                planner.page_tables, ((0, 0), (0, more)), constant_values=NOTHING
+            )
+        if pages > len(self.state.pages):
+            self.state.pages.grow_to(pages)
+        return len(self.state.pages)
+
+    def submit(self, command: Command) -> None:
+        self.prepare(command.bucket)
+        self.rings.write(command, lambda pages: pages)
+
+    def _run_tasks(self, loaded: _Loaded) -> None:
+        memory, self._stamps = loaded.memory, np.zeros((len(loaded.tasks), 2), np.int64)
+        with np.errstate(all="ignore"):
+            for number in self.order(loaded.program):
+                task, began = loaded.tasks[number], time.perf_counter_ns()
+                memory.regions, memory.rank = task.regions, task.rank
+                task.core.run_task(memory, task.first, task.last)
+                if self.recorder:
+                    self._stamps[number] = began, time.perf_counter_ns()
+
+    def _make_progress(self) -> None:
+        """As on a GPU, a step plans the next, and a launch plans its first."""
+        if not self._planned:
+            command = self.rings.first_to_run()
+            assert command
+            self._planned = command.bucket, self.state.planner.plan(self.program(command.bucket))
+        (bucket, tables), self._planned = self._planned, None
+        if tables["head"]["rows"]:
+            loaded = self._loaded[bucket]
+            loaded.memory.tables, loaded.memory.following = tables, []
+            self._run_tasks(loaded)
+            (following,) = loaded.memory.following
+            self._planned = (bucket, following) if following["head"]["rows"] else None
+
+    def _returned(self, result: StepResult, rows: int, outputs: int) -> tuple[Array, Array]:
+        first = result.command % COMMANDS_AHEAD * MAX_SEQUENCES + result.step * outputs
+        logits = np.zeros((outputs, self.lowered.graph.logits.size), np.float32)
+        for output in range(outputs):
+            logits[output] = self.state.logits.pop(first + output, 0)
+        return logits, self._loaded[result.bucket].memory.experts[:rows].copy()
+
+    def _count_step(self, bucket: str) -> None:
+        if self.recorder:
+            loaded = self._loaded[bucket]
+            if not self.recorder.includes(bucket):
+                self.recorder.include(self._described(bucket))
+            times = _as_times(loaded.program, self._stamps)
+            self.recorder.add(bucket, times[None], loaded.memory.experts[None].copy())
+
+    def reset(self) -> None:
+        self.rings.abandon()
+        planner, self._planned = self.state.planner, None
+        planner.command, planner.step = int(self.rings.written[0]), 0
+
+    def _described(self, bucket: str) -> RecordedKernel:
+        return describe_kernel(self.program(bucket), emit_source(self.program(bucket), H100))
+
+    def start_trace(self) -> Recorder:
+        tick_ns = max(1, round(time.get_clock_info("perf_counter").resolution * 1e9))
+        clock = Clock("cpu", self.device_name, tick_ns)
+        self.recorder = Recorder(self.lowered.spec, [self._described(DECODE)], clock)
+        return self.recorder
+
+    def stop_trace(self) -> None:
+        self.recorder = None
 
 
-def _described(program: Program) -> RecordedKernel:
-    return describe_kernel(program, emit_source(program, H100))
-
-
-def _as_steps(program: Program, stamps: Array, memory: StepMemory) -> Steps:
+def _as_times(program: Program, stamps: Array) -> Array:
     """A task waits from the end of the one before it on its SM, until its turn on the CPU comes."""
     tasks, (ready, ended) = program.tasks, stamps.T
     began = np.where(tasks.turn > 0, ended[tasks.before], ready.min())
-    times = np.stack([began, ready, np.zeros_like(ready), ended], axis=1)
-    cached = memory.positions.sum() if program.kind.rows_are == "batch" else memory.positions[0]
-    position, rows = np.array([cached]), np.array([len(memory.tokens)])
-    return Steps(position, rows, times[None], memory.experts[None].copy())
+    return np.stack([began, ready, np.zeros_like(ready), ended], axis=1)

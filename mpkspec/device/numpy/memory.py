@@ -1,88 +1,120 @@
-"""What a task sees on the NumPy executor. Values share buffers as on a GPU."""
+"""What a task sees on the NumPy backend. Values share buffers as on a GPU."""
 
 import copy
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from mpkspec.device.numpy.pages import Pages
+from mpkspec.device.numpy.tables import Planner
 from mpkspec.errors import RunError
 from mpkspec.ir.program import Program
-from mpkspec.ir.sampling import Sampling
-from mpkspec.ir.values import Array, Cache, Tensor, Value
+from mpkspec.ir.records import PAIR_COUNT
+from mpkspec.ir.state import KvCache, State
+from mpkspec.ir.step_tables import NOTHING
+from mpkspec.ir.values import Array, RowSet, Tensor, Value
 
-Regions = dict[tuple[str, Value | Cache], list[tuple[int, int]]]
-Kv = dict[Cache, Array]  # of one sequence: [ranks, 2, heads, tokens, head_dim], unpaged
+Regions = dict[tuple[str, Value | State], list[tuple[int, int]]]
+
+
+@dataclass
+class DeviceState:
+    """What all buckets share."""
+
+    planner: Planner
+    pages: Pages
+    weights: dict[Tensor, list[Array]] = field(default_factory=dict)  # by rank
+    logits: dict[int, Array] = field(default_factory=dict)  # that are returned, by their row
+    kept: dict[Value, Array] = field(default_factory=dict)  # by position, to outlast their step
 
 
 class StepMemory:
-    """For one kind of step. `begin` sets each step's rows, and `rank` says whose task runs."""
+    """For one bucket. Set `tables` for each step, and `rank` and `regions` for each task."""
 
-    def __init__(self, program: Program, weights: dict[Tensor, list[Array]]) -> None:
-        plan, rows = program.plan, program.kind.rows
+    def __init__(self, program: Program, state: DeviceState) -> None:
+        plan = program.plan
         shared = {
-            b: np.full((plan.ranks, rows, b.ranks, b.stride), np.nan, np.float32)
+            b: np.full((plan.ranks, b.rows, b.ranks, b.stride), np.nan, np.float32)
             for b in {*plan.buffers.values()}
         }
         self._buffers = {value: shared[buffer] for value, buffer in plan.buffers.items()}
-        self._choice_starts, self._weights, self.rank = plan.choice_starts, weights, 0
-        self.experts = np.zeros((rows, plan.choices), np.int64)
+        self._program, self._state, self.rank = program, state, 0
+        self.experts = np.zeros((program.bucket.rows, plan.choices), np.int64)
         self.regions: Regions = {}
-        self.kept: dict[Value, Array] = {}  # by position, for values that outlast their step
-        self.chosen: list[int | None] = []
+        self.tables: Array = np.empty(0)
+        self.following: list[Array] = []  # the next step's tables, once it has been planned
+        self.rows: Array = np.arange(0)
+        self._index: Array | slice = slice(0)
 
-    def begin(self, tokens: Array, positions: Array, kvs: list[Kv], how: list[Sampling]) -> None:
-        """Each has an entry for every row."""
-        self.tokens, self.positions, self._kvs = tokens, positions, kvs
-        self._samplings, self.sampling = how, how[-1]
-        self._rows = slice(len(tokens))
+    def live(self, rows: RowSet) -> "StepMemory":
+        if rows.table:
+            count = self._buffers[rows.table][self.rank, 0, 0, PAIR_COUNT]
+        else:
+            count = self.tables["head"]["outputs" if rows.kind == "outputs" else "rows"]
+        live = self.part(np.arange(int(count)))
+        live._index = slice(int(count))  # which gives views, where an array would copy
+        return live
 
-    def part(self, rows: slice) -> "StepMemory":
+    def part(self, rows: Array) -> "StepMemory":
         part = copy.copy(self)
-        part.begin(self.tokens[rows], self.positions[rows], self._kvs[rows], self._samplings[rows])
-        part._rows = slice(*rows.indices(len(self.tokens)))
+        part.rows = part._index = rows
         return part
 
-    def _admit(self, mode: str, target: Value | Cache, first: int, last: int) -> None:
+    def _admit(self, mode: str, target: Value | State, first: int, last: int) -> None:
         for start, end in self.regions.get((mode, target), ()):
             if start <= first and last <= end:
                 return
         raise RunError(f"a task did not declare its {mode} of `{target.name}`[{first}:{last}]")
 
     def weight(self, tensor: Tensor) -> Array:
-        return self._weights[tensor][self.rank]
-
-    def columns(self, value: Value, first: int, last: int) -> Array:
-        return self._buffers[value][self.rank, self._rows, 0, first:last]
+        return self._state.weights[tensor][self.rank]
 
     def received(self, value: Value, first: int, last: int) -> Array:
         self._admit("read", value, first, last)
-        return self._buffers[value][self.rank, self._rows, :, first:last]
+        return self._buffers[value][self.rank][self._index, :, first:last]
 
     def read(self, value: Value, first: int, last: int) -> Array:
         self._admit("read", value, first, last)
-        return self.columns(value, first, last)
+        return self._buffers[value][self.rank, :, 0][self._index, first:last]
 
     def write(self, value: Value, first: int, data: Array) -> None:
         self._admit("write", value, first, last := first + data.shape[1])
         if value.ranks > 1:
-            self._buffers[value][:, self._rows, self.rank, first:last] = data
+            self._buffers[value][:, :, self.rank][:, self._index, first:last] = data
         else:
-            self.columns(value, first, last)[:] = data
-        if value in self.kept:
-            self.kept[value][self.positions, first:last] = data
+            self._buffers[value][self.rank, :, 0][self._index, first:last] = data
+        if value in self._state.kept:
+            self._state.kept[value][self.tables["row"]["position"][self.rows], first:last] = data
 
-    def history(self, cache: Cache, first: int, last: int) -> Array:
-        self._admit("history", cache, first, last)
-        return self._kvs[0][cache][self.rank, :, first // cache.head_dim : last // cache.head_dim]
+    def history(self, cache: KvCache, first: int, last: int, slot: int, tokens: range) -> Array:
+        includes_own = tokens.stop > self.tables["row"]["position"][self.rows[0]]
+        self._admit("read" if includes_own else "history", cache, first, last)
+        heads, state = slice(first // cache.head_dim, last // cache.head_dim), self._state
+        return state.pages.read(cache, self.rank, heads, state.planner.page_tables, slot, tokens)
 
-    def append(self, cache: Cache, first: int, data: Array) -> None:
-        _, heads, rows, head_dim = data.shape
-        self._admit("append", cache, first, first + heads * head_dim)
-        head, position = first // head_dim, self.positions[0]
-        self._kvs[0][cache][self.rank, :, head : head + heads, position : position + rows] = data
+    def append(self, cache: KvCache, first: int, data: Array) -> None:
+        head, state, rows = first // cache.head_dim, self._state, self.tables["row"][self.rows]
+        self._admit("append", cache, first, first + data.shape[2] * cache.head_dim)
+        heads = slice(head, head + data.shape[2])
+        state.pages.write(cache, self.rank, heads, state.planner.page_tables, rows, data)
 
     def note_experts(self, route: Value, experts: Array) -> None:
-        start = self._choice_starts[route]
-        self.experts[self._rows, start : start + experts.shape[1]] = experts
+        start = self._program.plan.choice_starts[route]
+        self.experts[self._index, start : start + experts.shape[1]] = experts
 
-    def choose(self, tokens: list[int | None]) -> None:
-        self.chosen = tokens
+    def return_logits(self, first: int, data: Array) -> None:
+        wanted = self.tables["output"]["logits_row"][self.rows].tolist()
+        size, logits = self._program.plan.graph.source.logits.size, self._state.logits
+        for row, own in zip(wanted, data, strict=True):
+            if row != NOTHING and self.rank == 0:
+                logits.setdefault(row, np.empty(size, np.float32))[first : first + len(own)] = own
+
+    # Every rank of a GPU does these two alike. Here the first does them for all.
+
+    def plan_next_step(self) -> None:
+        if self.rank == 0:
+            self.following.append(self._state.planner.plan(self._program))
+
+    def advance(self, tokens: list[int | None]) -> None:
+        if self.rank == 0:
+            self._state.planner.advance(self.tables, self.following[0], tokens)

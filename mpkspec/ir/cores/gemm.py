@@ -55,7 +55,10 @@ class Gemm(Matmul):
         return min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        shape, format = {"columns": self.output.size, "panes": len(self.pack.tensors)}, self.pack.format
+        shape, format = (
+            {"columns": self.output.size, "panes": len(self.pack.tensors)},
+            self.pack.format,
+        )
         lines = [*self.print_epilogue(printer), Line("use(Shape{}, output);")]
         headers = format.header, "matmul/gemm.cuh"
         return DeviceBody(shape, lines, headers, driver=f"gemm<{format.device_type}>")

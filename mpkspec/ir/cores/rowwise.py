@@ -4,7 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in, packets_for, team_scratch_bytes, team_shape
+from mpkspec.ir.cores.base import (
+    Access,
+    Core,
+    DeviceBody,
+    Mismatch,
+    groups_in,
+    packets_for,
+    team_scratch_bytes,
+    team_shape,
+)
 from mpkspec.ir.expr import Expr, Gather, Read, Swap, Total, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window

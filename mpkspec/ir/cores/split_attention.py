@@ -75,7 +75,9 @@ class Merge(Core):
         parts = self.parts
         shape = {"head_dim": parts.head_dim, "bundle": parts.bundle, "splits": parts.splits}
         buffers = printer.activations(parts.output, self.output)
-        return DeviceBody(shape, [Line(f"merge<Shape>(worker, {buffers});")], ("attention/merge.cuh",))
+        return DeviceBody(
+            shape, [Line(f"merge<Shape>(worker, {buffers});")], ("attention/merge.cuh",)
+        )
 
 
 class Division(NamedTuple):

@@ -35,7 +35,9 @@ class PlanStep(Core):
         return 4 * (min(rows, MAX_SEQUENCES) + most_pieces(rows, MAX_SEQUENCES) + 16)
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        return DeviceBody({}, [Line(f"plan(worker, {printer.activation(self.planned)});")], _HEADERS)
+        return DeviceBody(
+            {}, [Line(f"plan(worker, {printer.activation(self.planned)});")], _HEADERS
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,7 +59,9 @@ class _Roller:
         table, loads = self.table_of(route), dict[Expr, Expr]()
         for node in expr.walk(root):
             if isinstance(node, Column) and node.value is route:
-                loads[node] = Column(table, records.PAIR_WEIGHT if node.index else records.PAIR_EXPERT)
+                loads[node] = Column(
+                    table, records.PAIR_WEIGHT if node.index else records.PAIR_EXPERT
+                )
             elif isinstance(node, expr.Position):
                 loads[node] = Column(table, records.PAIR_POSITION)
             elif isinstance(node, expr.Activation):

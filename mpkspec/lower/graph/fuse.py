@@ -51,7 +51,9 @@ class _Fuser:
         # The sums over a route's choices, and the share of each choice.
         self.sums = {value for value in self.roots if value.op == "experts"}
         added = (source for value in self.sums for source in expr.reads(self.roots[value]))
-        self.shares = {v for v in added if v.op == SHARE and not isinstance(self.roots[v], expr.Combine)}
+        self.shares = {
+            v for v in added if v.op == SHARE and not isinstance(self.roots[v], expr.Combine)
+        }
         self.refusals: dict[Value, list[Refusal]] = {}
         self.repeated: set[Value] = set()  # already computed inside one of their readers
         self.waves: dict[Value, int] = {}
@@ -139,7 +141,9 @@ def _matrix_names(graph: Graph) -> dict[Tensor, str]:
     return {t: ".".join(path[-1 - (uses[path[-1:]] > 1) :]) for t, path in paths.items()}
 
 
-def _fused_op(graph: Graph, output: Value, root: Expr, names: dict[Tensor, str], match: Match) -> FusedOp:
+def _fused_op(
+    graph: Graph, output: Value, root: Expr, names: dict[Tensor, str], match: Match
+) -> FusedOp:
     members = (*expr.named_in(root), output)
     heavy = {v: n for v in members for n in walk(graph.definitions[v]) if expr.is_heavy(n)}
     labels = [

@@ -65,7 +65,10 @@ def copy_operands(graph: Graph) -> Graph:
     for value, root in graph.definitions.items():
         changed: dict[Expr, Expr] = {}
         for node in expr.walk(root):
-            if isinstance(operand := _operand_of(node), Read) and (source := operand.value) in exact:
+            if (
+                isinstance(operand := _operand_of(node), Read)
+                and (source := operand.value) in exact
+            ):
                 if source not in copies:
                     copies[source] = replace(source, name=f"{source.name}_in")
                     definitions[copies[source]] = operand

@@ -49,7 +49,10 @@ def _place_activations(graph: OpGraph, bucket: Bucket) -> tuple[dict[Value, Buff
         for value in (a.target for a in op.core.accesses if a.mode == "write"):
             assert isinstance(value, Value)
             stride = round_up(value.size, ALIGN_BYTES // BF16_BYTES)
-            is_rounded, rows = value in last_wave and value not in exact, bucket.capacity(value.rows)
+            is_rounded, rows = (
+                value in last_wave and value not in exact,
+                bucket.capacity(value.rows),
+            )
             buffer = Buffer(total, rows, stride, "bf16" if is_rounded else "float", value.ranks)
             pool = pools[replace(buffer, offset_bytes=0)]
             if not bucket.polls and pool and pool[0][0] <= op.wave:

@@ -89,7 +89,9 @@ class _Sweep:
         self.program, self.clocks = program, _clocks(program, program.events)
         self.ordered = _clocks(program, program.counted) if program.bucket.polls else self.clocks
         self.sm, self.turn = program.tasks.sm, program.tasks.turn
-        self.tenants: dict[Value | State, list[_Use]] = {}  # in memory: the write, then the reads so far
+        self.tenants: dict[
+            Value | State, list[_Use]
+        ] = {}  # in memory: the write, then the reads so far
         self.tenant_at: dict[int, Value] = {}  # by offset
         self.summing: list[tuple[FusedOp, slice]] = []  # the latest ops that use partial sums
 

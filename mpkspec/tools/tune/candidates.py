@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from mpkspec.emit.source import KernelSource, emit_source
 from mpkspec.ir.gpu import Gpu
 from mpkspec.ir.program import LONG, Program
-from mpkspec.lower.schedule.defaults import default_tuning
 from mpkspec.lower.pipeline import Lowered
+from mpkspec.lower.schedule.defaults import default_tuning
 from mpkspec.schema import limits
 from mpkspec.schema.tuning import Tuning
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mpkspec.emit.kernel import Kernel, build_kernels
-from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.api.model import Model
+from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.engine.request import Request
+from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.bench import executor_of, random_prompt, step_ms
 from mpkspec.tools.tune.candidates import Space, Stretch

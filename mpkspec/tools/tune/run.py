@@ -7,16 +7,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple
 
+from mpkspec.api.model import Model, load_lowered
+from mpkspec.api.prompts import check_count
+from mpkspec.device.cuda.backend import WIDE_FROM
+from mpkspec.device.cuda.driver import Device, NoGpuError
+from mpkspec.device.open import open_device
 from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.emit.nvrtc import compile_cubins, compile_pool
 from mpkspec.errors import InputError
 from mpkspec.ir.program import WIDE
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.device.open import open_device
-from mpkspec.device.cuda.driver import Device, NoGpuError
-from mpkspec.device.cuda.backend import WIDE_FROM
-from mpkspec.api.model import Model, load_lowered
-from mpkspec.api.prompts import check_count
 from mpkspec.schema import limits
 from mpkspec.tools.bench import executor_of
 from mpkspec.tools.tune.candidates import Case, Space, Stretch

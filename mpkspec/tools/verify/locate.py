@@ -68,7 +68,10 @@ class _Search:
     def is_only_reworked(self, value: Value, theirs: Readings) -> bool:
         """Whether the value is `theirs`, or comes from that alone by expressions."""
         while not self.equals(value, theirs):
-            if value.op not in ("expression", "share") or len(inputs := self.matching.inputs(value)) != 1:
+            if (
+                value.op not in ("expression", "share")
+                or len(inputs := self.matching.inputs(value)) != 1
+            ):
                 return False
             value = inputs[0]
         return True

@@ -3,15 +3,15 @@
 import logging
 from dataclasses import dataclass, replace
 
+from mpkspec.api.model import settle_context
+from mpkspec.api.prompts import Requests, check_count
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.weights import Weights
+from mpkspec.device.host_memory import free_host_bytes
+from mpkspec.device.numpy.backend import CpuExecutor
 from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir.values import Array, Value
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.device.numpy.backend import CpuExecutor
-from mpkspec.device.host_memory import free_host_bytes
-from mpkspec.api.model import settle_context
-from mpkspec.api.prompts import Requests, check_count
 from mpkspec.schema.steps import Repeat, every_step
 from mpkspec.tools.bench import random_prompt
 

@@ -1,0 +1,125 @@
+"""Builds each step's tables from the commands, and ends the step. cuda/step/ is the twin."""
+
+import numpy as np
+
+from mpkspec.device.commands import Rings
+from mpkspec.ir import step_tables as records
+from mpkspec.ir.bucket import BUCKET_NAMES
+from mpkspec.ir.layout import MAX_SEQUENCES, PIECE_ROWS
+from mpkspec.ir.program import Program
+from mpkspec.ir.step_tables import COMMAND_SLOTS, COMMAND_STEPS, COMMANDS_AHEAD, NOTHING
+from mpkspec.ir.values import Array
+
+_WRAP = 1 << 32
+
+
+def _pieces(chunks: Array, decode_parts: int) -> tuple[list[tuple[int, ...]], int]:
+    """Sorted, and how many are prefill's."""
+    fields = chunks[["slot", "first_row", "rows", "position"]].tolist()
+    contexts = sum(position + 1 for _, _, rows, position in fields if rows == 1)
+    part_tokens = max(records.LEAST_PART_TOKENS, contexts // max(1, decode_parts) + 1)
+    prefill, decode, first_part = [], [], 0
+    for slot, first_row, rows, position in fields:
+        parts = max(1, (position + 1) // part_tokens) if rows == 1 else 1
+        for part in range(parts * (rows == 1)):
+            piece = first_row, 1, position, slot, position, part, parts, first_part
+            decode.append(((position + 1) // parts, piece))
+        for skipped in range(0, rows * (rows > 1), PIECE_ROWS):
+            own = min(rows - skipped, PIECE_ROWS)
+            piece = first_row + skipped, own, position + skipped, slot, position, 0, 1, first_part
+            prefill.append((position + skipped + own, piece))
+        first_part += parts * (parts > 1)
+    in_order = (sorted(kind, key=lambda entry: -entry[0]) for kind in (prefill, decode))
+    return [piece for kind in in_order for _, piece in kind], len(prefill)
+
+
+class Planner:
+    """The state that a device keeps from step to step, but for the pages themselves."""
+
+    def __init__(self, rings: Rings, page_groups: int) -> None:
+        self.rings = rings
+        self.sequences = np.zeros(MAX_SEQUENCES, records.SEQUENCE.dtype)
+        self.page_tables = np.full((MAX_SEQUENCES * page_groups, 0), NOTHING, np.uint32)
+        self.command, self.step, self.serial = int(rings.written[0]), 0, 0
+
+    def _apply(self, command: Array) -> None:
+        admissions = command["admission"][: command["head"]["admissions"]]
+        self.sequences[admissions["slot"]] = admissions
+        grants = command["grant"][: command["head"]["grants"]]
+        self.page_tables[grants["table"], grants["index"]] = grants["page"]
+
+    def _fill_rows(self, command: Array, tables: Array, chunk: Array) -> None:
+        slot, first_row, count, position, first_token, first_output, outputs, returns, _ = (
+            chunk.item()
+        )
+        sequence, rows = self.sequences[slot], tables["row"][first_row:][:count]
+        is_given = first_token != NOTHING
+        rows["token"] = command["token"][first_token:][:count] if is_given else sequence["token"]
+        rows["position"], rows["slot"] = position + np.arange(count), slot
+        rows["ends_prefill"][-1] = count > 1
+        own, numbers = tables["output"][first_output:][:outputs], np.arange(outputs)
+        own["sampling"], own["row"] = sequence["sampling"], first_row + count - outputs + numbers
+        own["position"] = position + count - outputs + numbers + 1
+        first = self.command % COMMANDS_AHEAD * MAX_SEQUENCES + self.step * int(
+            tables["head"]["outputs"]
+        )
+        own["logits_row"] = first + first_output + numbers if returns else NOTHING
+
+    def _plan_step(self, command: Array, tables: Array, decode_parts: int) -> None:
+        if self.step == 0:
+            self._apply(command)
+        self.serial = (self.serial + 1) % _WRAP
+        first_result = (self.command % COMMAND_SLOTS * COMMAND_STEPS + self.step) * MAX_SEQUENCES
+        rows = outputs = chunks = 0
+        orders = command["order"][: command["head"]["orders"]].tolist()
+        for result, (slot, count, first_token, own_outputs, returns) in enumerate(
+            orders, first_result
+        ):
+            if (sequence := self.sequences[slot])["has_ended"]:
+                self.rings.results.flat[result] = records.TOKEN_DROPPED
+                continue
+            is_given = first_token != NOTHING and (self.step == 0 or returns)
+            where = (
+                slot,
+                rows,
+                count,
+                sequence["position"],
+                first_token + self.step if is_given else NOTHING,
+            )
+            tables["chunk"][chunks] = *where, outputs, own_outputs, returns, result
+            sequence["position"] += count
+            sequence["planned_row"], sequence["planned_serial"] = rows, self.serial
+            rows, outputs, chunks = rows + count, outputs + own_outputs, chunks + 1
+        pieces, prefill = _pieces(tables["chunk"][:chunks], decode_parts)
+        tables["head"] = rows, outputs, chunks, self.serial, prefill, len(pieces) - prefill
+        if pieces:
+            tables["piece"][: len(pieces)] = pieces
+        for chunk in tables["chunk"][:chunks]:
+            self._fill_rows(command, tables, chunk)
+
+    def plan(self, program: Program) -> Array:
+        """It has no rows where there is no command, or the next is for another bucket."""
+        bucket, decode_parts = program.bucket, program.plan.decode_parts
+        tables = np.zeros((), records.step_record(bucket.rows, decode_parts).dtype)
+        while not tables["head"]["rows"] and self.command != self.rings.written[0]:
+            command = self.rings.commands[self.command % COMMAND_SLOTS]
+            if BUCKET_NAMES[command["head"]["bucket"]] != bucket.name:
+                break
+            self._plan_step(command, tables, decode_parts)
+            self.step = (self.step + 1) % int(command["head"]["steps"])
+            self.command = (self.command + (not self.step)) % _WRAP
+        return tables
+
+    def advance(self, tables: Array, following: Array, tokens: list[int | None]) -> None:
+        for chunk in tables["chunk"][: tables["head"]["chunks"]]:
+            sequence, result = self.sequences[chunk["slot"]], records.TOKEN_NONE
+            if chunk["outputs"] and not chunk["returns_logits"]:
+                token = tokens[chunk["first_output"]]
+                result, sequence["token"] = (
+                    records.TOKEN_NAN if token is None else token,
+                    token or 0,
+                )
+                sequence["has_ended"] |= token is None or token in sequence["stop_token"]
+                if sequence["planned_serial"] != tables["head"]["serial"]:
+                    following["row"]["token"][sequence["planned_row"]] = sequence["token"]
+            self.rings.results.flat[chunk["result"]] = result

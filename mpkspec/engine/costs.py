@@ -1,0 +1,45 @@
+"""A model of a step's time. The scheduler goes by it, never by a clock, so that a call repeats."""
+
+from dataclasses import dataclass
+
+from mpkspec.ir.cost import cached_token_bytes, floor_bytes, row_flops
+from mpkspec.ir.graph import Graph
+from mpkspec.ir.step_tables import COMMAND_STEPS
+
+_COMMAND_S = 6e-3  # long enough for the host to write the next, and short enough to let others in
+_LEAST_STEP_S = 100e-6
+_MIXED_STEP_S = 46e-3  # the longest that a prompt may keep the decoding sequences waiting
+_ROWS_GRAIN = 256  # that a matmul takes together
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    weights_s: float  # to read those that one row uses
+    cached_token_s: float  # to read one token's state
+    row_s: float  # of a row's matmuls
+    attended_token_s: float  # of a prompt row's attention to one token
+
+    @staticmethod
+    def of(graph: Graph, bytes_a_second: float, flops: float) -> "StepCosts":
+        matmul_flops, attention_flops = row_flops(graph)
+        return StepCosts(
+            floor_bytes(graph, 0) / bytes_a_second,
+            sum(cached_token_bytes(graph).values()) / bytes_a_second,
+            matmul_flops / flops,
+            attention_flops / flops,
+        )
+
+    def command_steps(self, context_tokens: int) -> int:
+        """How many decoding steps to order at once, for sequences with so many between them."""
+        step_s = max(_LEAST_STEP_S, self.weights_s + context_tokens * self.cached_token_s)
+        return max(1, min(COMMAND_STEPS, round(_COMMAND_S / step_s)))
+
+    def mixed_step_rows(self, decoding: int, context_tokens: int, position: int) -> int:
+        """The most rows in a step in which so many decode, and a prompt goes on from `position`.
+
+        However slow the decoding rows are, prompts get some rows too.
+        """
+        spare_s = _MIXED_STEP_S - context_tokens * self.cached_token_s
+        row_s = self.row_s + (position + 2 * _ROWS_GRAIN) * self.attended_token_s
+        rows = int(spare_s / max(row_s, 1e-9)) // _ROWS_GRAIN * _ROWS_GRAIN
+        return max(rows, (decoding // _ROWS_GRAIN + 1) * _ROWS_GRAIN, decoding + _ROWS_GRAIN // 2)
