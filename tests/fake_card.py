@@ -1,11 +1,18 @@
 """Stands in for the driver, so that the host's side of a GPU run is tested without a GPU."""
 
 import ctypes
+import itertools
+from types import SimpleNamespace
 
 import numpy as np
 
+from mpkspec.device.numpy.tables import Planner
 from mpkspec.emit.nvrtc import Cubin
+from mpkspec.ir import records, step_tables
+from mpkspec.ir.bucket import BUCKET_NAMES, MANY_ROWS, Bucket
 from mpkspec.ir.gpu import gpu_of
+from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.step_tables import COMMAND_SLOTS, COMMAND_STEPS, command_record
 
 
 def uncompiled(source, arch):
@@ -19,7 +26,7 @@ def _at(address, count, dtype):
 
 
 class FakeCard:
-    """Its megakernels move the sequence on, and always choose token 1."""
+    """Its megakernels follow the commands, compute nothing, and always choose token 1."""
 
     has_watchdog, most_prefetch_bytes = False, 16 << 14
 
@@ -67,18 +74,37 @@ class FakeCard:
         (module, name), launch = function, args[0][0]
         assert int(launch["tasks"]) in self.owned
         self.launches.append((name, self.owned[module].tobytes().decode(), launch))
-        state = _at(launch["sequence"], 2, np.uint32)
-        prompt, length = int(launch["prompt_length"]), int(launch["max_length"])
-        rows = {"mpk_prefill": 8, "mpk_wide": 2048}.get(name, 1)
-        position, pending = state.tolist()
-        for _ in range(int(launch["max_steps"])):
-            position, pending = position + min(rows, pending), max(0, pending - rows)
-            if not pending and name != "mpk_wide":
-                _at(launch["new_tokens"], length - prompt, np.uint32)[position - prompt] = 1
-                pending = int(position + 1 < length)
-            if not pending:
-                break
-        state[:] = position, pending
+        if launch["rank"] == 0:
+            _at(launch["exits"], 1, records.EXIT.dtype)["step"] = self._run_steps(launch)
+
+    def _planner(self, launch):
+        """Over the memory that the launch points to."""
+        ring = self.owned[int(launch["commands"])]
+        sizes = (command_record(groups).dtype.itemsize for groups in itertools.count(1))
+        groups = 1 + next(n for n, size in enumerate(sizes) if size * COMMAND_SLOTS == len(ring))
+        results = COMMAND_SLOTS * COMMAND_STEPS * MAX_SEQUENCES
+        rings = SimpleNamespace(
+            commands=ring.view(command_record(groups).dtype),
+            written=_at(launch["commands_written"], 1, np.uint32),
+            results=_at(launch["results"], results, np.uint32),
+        )
+        planner, width = Planner(rings, groups), int(launch["table_pages"])
+        planner.sequences = _at(launch["sequences"], MAX_SEQUENCES, step_tables.SEQUENCE.dtype)
+        tables = self.owned[int(launch["page_tables"])]
+        planner.page_tables = tables[: len(tables) // 4 * 4].view(np.uint32).reshape(-1, width)
+        return planner
+
+    def _run_steps(self, launch):
+        planner, name = self._planner(launch), BUCKET_NAMES[launch["bucket"]]
+        bucket = Bucket(name, MANY_ROWS.get(name, 1), self.gpu.sms)
+        program = SimpleNamespace(bucket=bucket, plan=SimpleNamespace(decode_parts=0))
+        cursor, steps = _at(launch["cursor"], 1, step_tables.CURSOR.dtype), 0
+        planner.command, planner.step, planner.serial = cursor[0].item()
+        while steps < launch["max_steps"] and (tables := planner.plan(program))["head"]["rows"]:
+            planner.advance(tables, tables, [1] * MAX_SEQUENCES)
+            steps += 1
+        cursor[0] = planner.command, planner.step, planner.serial
+        return steps
 
     def free_bytes(self):
         return 1 << 34
