@@ -33,6 +33,7 @@ class Scheduler:
         self.pool = PagePool(plan.page_windows, backend.most_rows)
         self.residents = Residents(self.pool, self._note)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
+        self.steps = 0  # whose results have been taken
 
     def _note(self, sequence: Sequence, event: str) -> None:
         if self.backend.recorder:
@@ -219,6 +220,7 @@ class Scheduler:
                 self.end(sequence, "finished")
         if result.is_last:
             self.unfinished.popleft()
+        self.steps += 1
 
     def start_over(self, failed: Iterable[Sequence] = (), error: Exception | None = None) -> None:
         """After a step has failed or been interrupted. The others are computed again."""
