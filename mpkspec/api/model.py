@@ -69,7 +69,7 @@ class Model:
         self.close()
 
     def close(self) -> None:
-        """Frees the weights and the KV cache, and cancels a stream that is still open."""
+        """Frees the weights and the KV cache, and fails any call or stream that has not ended."""
         self._engine.close()
 
     @overload
@@ -121,8 +121,9 @@ class Model:
         checkpoint's chat template. `on_text` gets the text as it comes, and `on_done` each finished
         Generation. `trace` is a file to save each task's timestamps in.
 
-        Up to `batch` prompts of a list, by default 32 and at most 256, run side by side, and are reported in the
-        list's order. If one fails alone, the others finish before its error is raised.
+        Up to `batch` prompts of a list, by default 32 and at most 256, run side by side, and are
+        reported in the list's order. If one fails alone, the others finish before its error is
+        raised.
 
         Generation is greedy unless `temperature`, `top_k` or `top_p` is given, or
         `checkpoint_defaults` is true and the checkpoint samples. `seed` repeats a sampled run.

@@ -9,7 +9,7 @@ from mpkspec.api.transcript import FinishReason, Generation, Transcript
 from mpkspec.checkpoint.text import Codec
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Request
-from mpkspec.errors import RunError
+from mpkspec.errors import InputError, RunError
 
 
 class Completion:
@@ -24,12 +24,9 @@ class Completion:
         on_answer: Callable[[str], object] | None = None,
     ) -> None:
         """`on_answer` gets the text at the end, unless the request failed or gave no token."""
-        self._engine, self._on_answer, (self.sequence,) = (
-            engine,
-            on_answer,
-            engine.submit([request]),
-        )
-        if self.sequence.error:
+        self._engine, self._on_answer = engine, on_answer
+        (self.sequence,) = engine.submit([request])
+        if isinstance(self.sequence.error, InputError):  # refused; any other is for the reader
             raise self.sequence.error
         self._transcript = Transcript(self.sequence, codec, stops, engine.backend.device)
         self._lock, self._is_reading = threading.RLock(), False
@@ -75,14 +72,17 @@ class Completion:
             return "stop" if self._transcript.met_stop_string else None
         if self.sequence.error:
             raise self.sequence.error
-        return self._transcript.finish() if has_ended else None
+        return self._transcript.finish() if has_ended and self.sequence.is_complete else None
 
     def _end(self, reason: FinishReason) -> None:
         self.sequence.cancel()
         if not self.generation:
-            self.generation = self._transcript.generation(reason)
-            if self._on_answer and self.generation.token_ids and not self.error:
-                self._on_answer(self.generation.text)
+            generation = self._transcript.generation(reason)
+            # A `cancel` from the garbage collector or a signal handler may have ended it by now.
+            if not self.generation:
+                self.generation = generation
+                if self._on_answer and generation.token_ids and not self.error:
+                    self._on_answer(generation.text)
 
 
 class Stream:

@@ -1,7 +1,7 @@
 """Turns one sequence's tokens into text, and at their end into a Generation."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mpkspec.checkpoint.text import Codec, TextStream
@@ -36,13 +36,11 @@ class Transcript:
     def __init__(
         self, sequence: Sequence, codec: Codec, stops: Collection[str], device: str
     ) -> None:
-        self._sequence, self._request, self._device = (
-            sequence,
-            (request := sequence.request),
-            device,
-        )
+        self._sequence, self._device = sequence, device
+        self._request = request = replace(sequence.request, continues=None)
         self._text, self._special = TextStream(codec, request.prompt.tolist()), codec.special_tokens
         self._filter = StopFilter(list(stops), self._special.values())
+        self._filters = bool(stops)  # most calls have none, and each token's time counts
         self._ids: list[int] = []
         self.pieces: list[str] = []
 
@@ -51,7 +49,7 @@ class Transcript:
         return self._filter.stopped
 
     def _say(self, piece: str, last: bool = False, special: bool = False) -> None:
-        if safe := self._filter.push(piece, last, special):
+        if safe := self._filter.push(piece, last, special) if self._filters or special else piece:
             self.pieces.append(safe)
 
     @property

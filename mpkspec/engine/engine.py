@@ -16,7 +16,7 @@ import numpy as np
 from mpkspec.device.backend import Backend
 from mpkspec.engine.request import Logits, Request, Sequence
 from mpkspec.engine.scheduler import Scheduler
-from mpkspec.errors import RunError
+from mpkspec.errors import MpkspecError, RunError
 from mpkspec.ir.values import Array
 from mpkspec.trace.record import Recorder
 
@@ -27,90 +27,136 @@ class Engine:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.scheduler = backend, Scheduler(backend)
         self._numbers, self._new = itertools.count(), list[Sequence]()
-        self._changed = threading.Condition()
+        # `with` takes the lock itself, since Ctrl-C can strike inside a Condition's `__enter__`.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._driver: int | None = None  # the thread
-        self._asking = 0  # threads that want the engine for something other than steps
-        self._trace_lock, self._is_closed = threading.RLock(), False
+        self._asking: set[int] = set()  # threads that want the engine for something but steps
+        self._is_torn = False  # while the scheduler changes, and so after an interruption
+        self._is_closed = self._is_freed = False
+        self._trace_lock, self._is_tracing = threading.RLock(), False
+
+    # ---- Turns
+
+    def _is_inside(self) -> bool:
+        """Only a signal handler or a finaliser can find its own thread in the engine."""
+        return self._driver == threading.get_ident() or threading.get_ident() in self._asking
+
+    def _refuse_reentry(self) -> None:
+        if self._is_inside():
+            raise RunError("a model cannot be used from a signal handler while it takes a step")
 
     def _let_go(self) -> None:
-        with self._changed:
+        """It may be repeated, so an interruption of one call is mended by the next."""
+        with self._lock:
+            self._changed.notify_all()
+            self._asking.discard(threading.get_ident())
             if self._driver == threading.get_ident():
                 self._driver = None
-                self._changed.notify_all()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """It comes before any more steps."""
+        self._refuse_reentry()
+        try:
+            with self._lock:
+                self._asking.add(thread := threading.get_ident())
+                self._changed.wait_for(lambda: self._driver is None)
+                self._driver = thread
+                self._asking.discard(thread)
+            yield
+            self._free_if_closed()
+            self._let_go()
+        except BaseException:
+            self._let_go()
+            raise
 
     @contextmanager
     def exclusive(self) -> Iterator[Backend]:
         """No other thread touches the scheduler or the backend within this."""
-        if self._driver == threading.get_ident():
-            raise RunError("a model cannot be used from a signal handler while it takes a step")
-        try:
-            with self._changed:
-                try:
-                    self._asking += 1
-                    self._changed.wait_for(lambda: self._driver is None)
-                    self._driver = threading.get_ident()
-                finally:
-                    self._asking -= 1
-                    self._changed.notify_all()
+        with self._turn():
             if self._is_closed:
                 raise RunError(_CLOSED)
-            self.backend.activate()
+            self._take_over()
             yield self.backend
-        finally:
-            self._let_go()
+
+    def _take_over(self) -> None:
+        self.backend.activate()
+        if self._is_torn:
+            self.scheduler.start_over()
+            self._is_torn = False
+
+    # ---- Requests and steps
 
     def submit(self, requests: Iterable[Request]) -> list[Sequence]:
         """They begin once some thread waits for anything. Any compiling is done here."""
+        if not (sequences := [Sequence(next(self._numbers), request) for request in requests]):
+            return []
         with self.exclusive():
-            sequences = [Sequence(next(self._numbers), request) for request in requests]
+            self.scheduler.prepare([sequence.request for sequence in sequences])
             try:
+                self._is_torn = True
+                self._new += sequences
                 self.scheduler.add(sequences)
-            except BaseException:
+                self._is_torn = False
+            except BaseException:  # they may have no pages to run in
                 for sequence in sequences:
                     sequence.cancel()
                 raise
-            self._new += sequences
-            return sequences
+        return sequences
 
-    @contextmanager
-    def _surviving_failure(self) -> Iterator[None]:
-        """A failed step fails the running requests, and Ctrl-C none. The next are served anyway."""
+    def _run(self, steps: Callable[[], None]) -> None:
+        """A step that fails ends the running requests.
+
+        Anything else that is raised, as by Ctrl-C, goes to the caller and ends no request.
+        """
+        self._is_torn = True
         try:
-            yield
-        except Exception as error:
-            residents = self.scheduler.residents
-            self.scheduler.start_over(residents.running or residents.waiting, error)
-        except BaseException:
-            self.scheduler.start_over()
-            raise
+            steps()
+        except (MpkspecError, MemoryError) as error:
+            self.scheduler.fail(error)
+        self._is_torn = False
 
     def _take_a_step(self) -> None:
         """Returns with one step's results, or sooner if there is no step or another thread asks."""
-        scheduler, backend = self.scheduler, self.backend
-        backend.activate()
-        while self._new:
-            self._new.pop().began_s = time.perf_counter()
-        with self._surviving_failure():
-            scheduler.send_commands()
-            while scheduler.unfinished and not self._asking:
-                if result := backend.next_result():
-                    return scheduler.take(result)
-        return None
+        scheduler = self.scheduler
+        if self._new:
+            now_s = time.perf_counter()
+            for sequence in self._new:
+                sequence.began_s = now_s
+            self._new.clear()
+        scheduler.send_commands()
+        while scheduler.unfinished and not (self._asking or self._is_closed):
+            if result := self.backend.next_result():
+                scheduler.take(result)
+                return
+
+    def _drive(self, is_done: Callable[[], object]) -> None:
+        steps = self.scheduler.steps
+        if not self._is_closed:
+            self._take_over()
+            self._run(self._take_a_step)
+        self._free_if_closed()
+        is_idle = self.scheduler.steps == steps and not self.scheduler.has_work
+        if is_idle and not is_done():
+            raise RunError(_CLOSED if self._is_closed else "there is no request left to wait for")
 
     def run_until(self, is_done: Callable[[], object]) -> None:
         """`is_done` must come true by the time that every sequence has ended."""
-        while not is_done():
-            try:
-                with self._changed:
+        self._refuse_reentry()
+        try:
+            while not is_done():
+                with self._lock:
                     if self._driver is not None or self._asking:
                         if not is_done():
                             self._changed.wait()
                         continue
                     self._driver = threading.get_ident()
-                if not (self._is_closed or is_done()):
-                    self._take_a_step()
-            finally:
+                self._drive(is_done)
                 self._let_go()
+        except BaseException:  # not `finally`, whose own call could be the one interrupted
+            self._let_go()
+            raise
 
     def finish(self, sequences: Iterable[Sequence]) -> None:
         """Runs them to their ends, and raises the first error."""
@@ -130,34 +176,50 @@ class Engine:
         self.finish(sequences := self.submit([Request(np.asarray(tokens), 0, logits=logits)]))
         return np.concatenate(sequences[0].logits), np.concatenate(sequences[0].experts)
 
+    def _take_unfinished(self) -> None:
+        while self.scheduler.unfinished:
+            if result := self.backend.next_result():
+                self.scheduler.take(result)
+
     def drain(self) -> None:
         """Within `exclusive`: takes the results of every unfinished command, and sends no more."""
-        with self._surviving_failure():
-            while self.scheduler.unfinished:
-                if result := self.backend.next_result():
-                    self.scheduler.take(result)
+        self._run(self._take_unfinished)
 
     @contextmanager
     def tracing(self) -> Iterator[Recorder]:
-        """Records every step from now on, whoever's requests it holds. One call traces at a time."""
+        """Records every step from now on, whoever's it is. One call traces at a time."""
         with self._trace_lock:
             with self.exclusive() as backend:
+                if self._is_tracing:
+                    raise RunError("a trace cannot begin in a callback of a call that is traced")
                 self.drain()
                 recorder = backend.start_trace()
             try:
+                self._is_tracing = True
                 yield recorder
             finally:
-                if not self._is_closed:
-                    with self.exclusive() as backend:
+                self._is_tracing = False
+                with self._turn():
+                    if not self._is_closed:
+                        self._take_over()
                         self.drain()
                         backend.stop_trace()
 
+    # ---- The end
+
+    def _free_if_closed(self) -> None:
+        if self._is_closed and not self._is_freed:
+            self.scheduler.abandon(RunError(_CLOSED))
+            self._is_freed = True
+            self.backend.activate()
+            self.backend.close()
+
     def close(self) -> None:
-        """Requests that have not ended get an error."""
-        if self._is_closed:
-            return
-        with self.exclusive() as backend:
-            self._is_closed, residents = True, self.scheduler.residents
-            for sequence in (*residents.running, *residents.waiting):
-                self.scheduler.end(sequence, "failed", RunError(_CLOSED))
-            backend.close()
+        """Requests that have not ended get an error.
+
+        From a signal handler that has interrupted a step, it takes effect after that step.
+        """
+        self._is_closed = True
+        if not self._is_inside():
+            with self._turn():
+                self._free_if_closed()

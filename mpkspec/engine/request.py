@@ -54,12 +54,14 @@ class Sequence:
         self.times_s: list[float] = []  # of each new token
         self.logits: list[Array] = []  # step by step, where the request asks for them
         self.experts: list[Array] = []
+        self.logits_end = request.logits.first if request.logits else 0  # the position after them
         self.reused_tokens = 0
         self.error: Exception | None = None
         self.has_ended = False
         self.is_cancelled = False
 
         # What follows is the scheduler's own.
+        self.cached_tokens = request.cached_tokens
         self.slot: int | None = None  # on the device
         self.is_on_device = False  # or else its next command must admit it
         self.planned = 0  # tokens whose rows have been ordered
@@ -74,22 +76,33 @@ class Sequence:
     @property
     def rows_left(self) -> int:
         """That could be ordered now: what is left of the prompt, or the one token that is next."""
-        if self.has_ended or self.planned == self.request.cached_tokens:
+        if self.has_ended or self.planned == self.cached_tokens:
             return 0
         return len(self.tokens) + self.awaited - self.planned
 
     @property
     def next_logits(self) -> int:
         """The first position whose logits have yet to be ordered."""
-        assert self.request.logits
-        return max(self.planned, self.request.logits.first + sum(map(len, self.logits)))
+        return max(self.planned, self.logits_end)
+
+    @property
+    def most_reused(self) -> int:
+        """The tokens that need no step if they are cached. The rest are run for their logits."""
+        return self.logits_end if self.request.logits else len(self.tokens) - 1
 
     @property
     def is_complete(self) -> bool:
         request = self.request
         if request.logits:
-            return request.logits.first + sum(map(len, self.logits)) == len(self.tokens)
+            return self.logits_end == len(self.tokens)
         has_new = len(self.tokens) > len(request.prompt)
         return has_new and (
-            len(self.tokens) == request.max_length or self.tokens[-1] in request.stop_tokens
+            len(self.tokens) > self.cached_tokens or self.tokens[-1] in request.stop_tokens
         )
+
+    def mend(self) -> None:
+        """Drops the half of a step's results that an interruption may have left."""
+        del self.times_s[len(self.tokens) - len(self.request.prompt) :]
+        del self.experts[len(self.logits) :]
+        if self.request.logits:
+            self.logits_end = self.request.logits.first + sum(map(len, self.logits))

@@ -1,4 +1,4 @@
-"""Decides what each step holds. It is plain single-threaded Python, and never reads a clock to decide.
+"""Decides what each step holds. It is single-threaded Python, and no decision reads a clock.
 
 There is no phase of prefill or of decoding: a step gives each sequence a number of rows. Commands
 are written ahead of the device, each as an earlier one finishes, from the results up to then.
@@ -6,7 +6,7 @@ are written ahead of the device, each as an earlier one finishes, from the resul
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from dataclasses import replace
 
 from mpkspec.device.backend import Backend
 from mpkspec.device.commands import Admission, Command, Order, StepResult
@@ -14,7 +14,7 @@ from mpkspec.engine.admission import Residents
 from mpkspec.engine.costs import StepCosts
 from mpkspec.engine.pages import PagePool
 from mpkspec.engine.request import NanError, Request, Sequence
-from mpkspec.errors import InputError, format_bytes
+from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.bucket import DECODE, LONG
 from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.ir.step_tables import COMMANDS_AHEAD, TOKEN_DROPPED, TOKEN_NAN, TOKEN_NONE
@@ -34,6 +34,11 @@ class Scheduler:
         self.residents = Residents(self.pool, self._note)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
         self.steps = 0  # whose results have been taken
+        self._unended: dict[Sequence, None] = {}  # oldest first; no interruption loses one of these
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._unended or self.unfinished)
 
     def _note(self, sequence: Sequence, event: str) -> None:
         if self.backend.recorder:
@@ -43,16 +48,19 @@ class Scheduler:
         if not sequence.has_ended:
             sequence.error, sequence.has_ended = error, True
             self._note(sequence, event)
+        self._unended.pop(sequence, None)
+        if sequence.request.continues:  # or the last turn would hold on to all that came before
+            sequence.request = replace(sequence.request, continues=None)
 
     # ---- Arrivals
 
     def _buckets_for(self, requests: list[Request]) -> list[str]:
         """Those that these are sure to need, or with company may need."""
-        backend, residents = self.backend, self.residents
+        backend, others = self.backend, sum(not s.is_cancelled for s in self._unended)
         names = [request.logits.bucket for request in requests if request.logits]
         rows = [r.logits.first if r.logits else len(r.prompt) for r in requests]
-        if len(requests) > 1 or residents.running or residents.waiting or requests[0].continues:
-            most = backend.bucket_for(sum(rows) + len(residents.running)).rows
+        if len(requests) > 1 or others or requests[0].continues:
+            most = backend.bucket_for(sum(rows) + others).rows
             names += [b.name for b in backend.buckets.values() if 1 < b.rows <= most]
         else:
             pieces = min(rows[0], backend.most_rows), rows[0] % backend.most_rows
@@ -62,20 +70,32 @@ class Scheduler:
             names += [backend.bucket_for(1, position).name for position in ends]
         return names
 
+    def prepare(self, requests: list[Request]) -> None:
+        """Compiles what they need."""
+        self.backend.prepare(*self._buckets_for(requests), logits=any(r.logits for r in requests))
+
+    def _refusal(self, request: Request, most_pages: int) -> str | None:
+        backend = self.backend
+        if request.logits and request.logits.bucket not in backend.buckets:
+            return f"{backend.device_name} has no room for steps of `{request.logits.bucket}`"
+        if (pages := self.pool.most_needed(request.cached_tokens)) <= most_pages:
+            return None
+        needed, free = (format_bytes(n * backend.page_bytes) for n in (pages, most_pages))
+        what = f"a KV cache of {request.max_length:,} tokens would take {needed}"
+        return f"{what}, but {backend.describe_room(free)}"
+
     def add(self, sequences: list[Sequence]) -> None:
-        """Compiles and allocates what they need. One that could never fit fails alone."""
-        backend, requests = self.backend, [sequence.request for sequence in sequences]
-        backend.prepare(*self._buckets_for(requests), logits=any(r.logits for r in requests))
-        most_pages = backend.most_pages()
+        """Allocates the pages that they need. One that could never fit fails alone."""
+        backend, most_pages = self.backend, self.backend.most_pages()
+        self._drop_cancelled()
         for sequence in sequences:
             self._note(sequence, "queued")
-            if (pages := self.pool.most_needed(sequence.request.cached_tokens)) <= most_pages:
+            if refusal := self._refusal(sequence.request, most_pages):
+                self.end(sequence, "failed", InputError(refusal))
+            else:
+                self._unended[sequence] = None
                 self.residents.waiting.append(sequence)
-                continue
-            needed, free = (format_bytes(n * backend.page_bytes) for n in (pages, most_pages))
-            what = f"a KV cache of {sequence.request.max_length:,} tokens would take {needed}"
-            self.end(sequence, "failed", InputError(f"{what}, but {backend.describe_room(free)}"))
-        longest = max((s.request.max_length for s in self.residents.waiting), default=0)
+        longest = max((s.request.max_length for s in sequences if not s.has_ended), default=0)
         self.pool.grow_to(backend.reserve(min(self.residents.wanted_pages(), most_pages), longest))
 
     # ---- Commands
@@ -90,9 +110,13 @@ class Scheduler:
 
     def _share_rows(self) -> Shares:
         """A row for each sequence that decodes, and then prompts in the order of their arrival."""
-        running = self.residents.running
-        shares = {s: 1 for s in running if s.rows_left == 1 and not s.request.logits}
-        prompts = [s for s in running if s not in shares and s.rows_left]
+        shares: Shares = {}
+        prompts = []
+        for sequence in self.residents.running:
+            if (left := sequence.rows_left) == 1 and not sequence.request.logits:
+                shares[sequence] = 1
+            elif left:
+                prompts.append(sequence)
         most_rows = self.backend.most_rows
         if shares and prompts:
             context = sum(sequence.planned for sequence in shares)
@@ -123,6 +147,9 @@ class Scheduler:
     def _steps(self, shares: Shares, bucket: str) -> int:
         """Several, where the next steps would be just like this one."""
         first, running = next(iter(shares)), self.residents.running
+        steps = self.costs.command_steps(sum([sequence.planned for sequence in shares]))
+        if steps == 1:
+            return 1
         if any(s.request.logits for s in running):
             # The device keeps few steps' logits, and only with one row are they few enough.
             repeats = bucket in (DECODE, LONG) and len(running) == 1 and _returns_logits(first)
@@ -130,16 +157,29 @@ class Scheduler:
                 return 1
         elif any(s.rows_left > 1 for s in running):
             return 1
-        steps = self.costs.command_steps(sum(sequence.planned for sequence in shares))
         if bucket == DECODE and first.planned < self.backend.long_from:
             steps = min(steps, self.backend.long_from - first.planned)
-        return min(steps, *(s.request.cached_tokens - s.planned for s in shares))
+        return min(steps, *(s.cached_tokens - s.planned for s in shares))
 
-    def _has_pages(self, shares: Shares, steps: int) -> bool:
-        lacking = sum(self.pool.lacking(s, s.planned + rows * steps) for s, rows in shares.items())
-        while lacking > self.pool.free and self.residents.evict_one_kept():
+    def _grant_pages(self, shares: Shares, command: Command) -> bool:
+        """For all its steps, or else none."""
+        pool, steps = self.pool, command.steps
+        ends = {s: end for s, n in shares.items() if pool.lacking(s, end := s.planned + n * steps)}
+        lacking = sum(pool.lacking(*own) for own in ends.items())
+        while lacking > pool.free and self.residents.evict_one_kept():
             pass
-        return lacking <= self.pool.free
+        if lacking > pool.free:
+            return False
+        for sequence, end in ends.items():
+            assert sequence.slot is not None
+            command.grants += ((sequence.slot, *entry) for entry in pool.grant(sequence, end))
+        return True
+
+    def _slide_windows(self, shares: Shares) -> None:
+        for sequence in shares:
+            # A next turn goes on from a stop token, which the steps ordered may have passed.
+            may_stop = sequence.request.keeps_pages and sequence.awaited
+            self.pool.slide(sequence, sequence.cached if may_stop else sequence.planned)
 
     def _order(self, sequence: Sequence, rows: int, command: Command) -> None:
         request, slot, start = sequence.request, sequence.slot, sequence.planned
@@ -147,8 +187,6 @@ class Scheduler:
         if not sequence.is_on_device:
             command.admissions.append(Admission(slot, start, request.sampling, request.stop_tokens))
         end = start + rows * command.steps
-        if self.pool.lacking(sequence, end):
-            command.grants += ((slot, *entry) for entry in self.pool.grant(sequence, end))
         outputs, given = self._outputs(sequence, rows), sequence.tokens[start:end]
         returns_logits = bool(request.logits and outputs)
         command.orders.append(
@@ -165,23 +203,25 @@ class Scheduler:
             return None  # so that what an earlier call left has no bearing on the next
         residents.admit()
         while shares := self._share_rows():
-            for sequence in shares:
-                self.pool.slide(sequence, sequence.planned)
             bucket = self._bucket(shares)
+            self.backend.prepare(bucket)  # as when a long sequence is computed again
+            if bucket not in self.backend.buckets:  # there was no room for it
+                continue
+            if self.pool.has_windows:
+                self._slide_windows(shares)
             for steps in dict.fromkeys((self._steps(shares, bucket), 1)):
-                if self._has_pages(shares, steps):
-                    return Command(bucket, steps), shares
+                if self._grant_pages(shares, command := Command(bucket, steps)):
+                    return command, shares
             if self.unfinished:  # which may end some sequence, and must end before one is preempted
                 return None
             residents.preempt_youngest()
         return None
 
     def _drop_cancelled(self) -> None:
-        residents = self.residents
-        for sequence in [s for s in (*residents.running, *residents.waiting) if s.is_cancelled]:
-            self.end(sequence, "cancelled")
-        if any(sequence.has_ended for sequence in residents.waiting):
-            residents.waiting = deque(s for s in residents.waiting if not s.has_ended)
+        if cancelled := [sequence for sequence in self._unended if sequence.is_cancelled]:
+            for sequence in cancelled:
+                self.end(sequence, "cancelled")
+            self.residents.waiting = deque(s for s in self.residents.waiting if not s.has_ended)
 
     def send_commands(self) -> None:
         if len(self.unfinished) < COMMANDS_AHEAD:
@@ -192,6 +232,8 @@ class Scheduler:
                 self._order(sequence, rows, command)
             self.unfinished.append(list(shares))
             self.backend.submit(command)
+        if self._unended and not self.unfinished:  # in place of waiting for ever
+            raise RunError("the scheduler can find no step for its requests")
 
     # ---- Results
 
@@ -202,8 +244,9 @@ class Scheduler:
             if token == TOKEN_DROPPED:
                 continue
             if order.returns_logits:
-                sequence.logits.append(result.logits[first_output:][: order.outputs])
                 sequence.experts.append(result.experts[order.slot])
+                sequence.logits.append(result.logits[first_output:][: order.outputs])
+                sequence.logits_end += order.outputs
             first_output += order.outputs
             if sequence.has_ended:
                 continue
@@ -222,13 +265,29 @@ class Scheduler:
             self.unfinished.popleft()
         self.steps += 1
 
-    def start_over(self, failed: Iterable[Sequence] = (), error: Exception | None = None) -> None:
-        """After a step has failed or been interrupted. The others are computed again."""
-        for sequence in self.residents.running:
-            if sequence.is_complete:
+    # ---- Failures
+
+    def start_over(self) -> None:
+        """After an interruption. Every request goes on from the results that were taken."""
+        for sequence in list(self._unended):
+            sequence.mend()
+            if sequence.has_ended or sequence.is_complete:
                 self.end(sequence, "finished")
-        for sequence in failed:
+        self.unfinished.clear()
+        self.residents.start_over(self._unended)
+        self.backend.reset()
+
+    def fail(self, error: Exception) -> None:
+        """After a step has failed. The running requests get its error, and no page is trusted."""
+        residents = self.residents
+        for sequence in list(residents.running or residents.waiting):
+            self.end(sequence, "failed", error)
+        for sequence in (*residents.running, *residents.kept):
+            sequence.cached = 0
+        self.start_over()
+
+    def abandon(self, error: Exception) -> None:
+        """Ends every request, for good."""
+        for sequence in list(self._unended):
             self.end(sequence, "failed", error)
         self.unfinished.clear()
-        self.residents.start_over()
-        self.backend.reset()
