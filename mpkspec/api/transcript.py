@@ -42,6 +42,7 @@ class Transcript:
         self._filter = StopFilter(list(stops), self._special.values())
         self._filters = bool(stops)  # most calls have none, and each token's time counts
         self._ids: list[int] = []
+        self._position = len(request.prompt)  # of the next token to take
         self.pieces: list[str] = []
 
     @property
@@ -54,11 +55,12 @@ class Transcript:
 
     @property
     def is_behind(self) -> bool:
-        return len(self._request.prompt) + len(self._ids) < len(self._sequence.tokens)
+        return self._position < len(self._sequence.tokens)
 
     def take_token(self) -> None:
         """The sequence's next. It must be behind."""
-        self._ids.append(token := self._sequence.tokens[len(self._request.prompt) + len(self._ids)])
+        self._ids.append(token := self._sequence.tokens[self._position])
+        self._position += 1
         if token in self._special:
             self._say(self._special[token], special=True)
         elif token not in self._request.stop_tokens:

@@ -58,11 +58,21 @@ def _request(random, vocabulary, buckets, longest, most_new):
     return Request(prompt, new_tokens, frozenset(stops.tolist()), _sampling(random))
 
 
+def _rival(random, vocabulary, longest):
+    """Two such are admitted to pages for `longest` tokens, and then outgrow them."""
+    prompt = random.integers(vocabulary, size=max(1, longest // 2 - PAGE_TOKENS))
+    return Request(prompt, min(longest // 2, PAGE_TOKENS) + 3, sampling=_sampling(random))
+
+
 def make_script(seed, vocabulary, buckets=(), count=12, longest=LONGEST, most_new=24):
     """No sequence passes `longest` tokens. Some requests ask for logits from one of `buckets`."""
     random, buckets = np.random.default_rng(seed), list(buckets)
     script, step, open_ended = [], 0, []
+    rivals_from = random.integers(count // 3 + 1)
     for number in range(count):
+        if number - rivals_from in (0, 1):
+            script.append(Entry(_rival(random, vocabulary, longest), step))
+            continue
         step += int(random.choice([0, 0, 1, random.integers(most_new)]))
         request = _request(random, vocabulary, buckets, longest, most_new)
         cancelled_after = int(random.integers(most_new)) if random.random() < 0.2 else None
