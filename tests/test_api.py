@@ -54,7 +54,7 @@ def test_streamed_pieces_make_the_text(tiny):
     ],
 )
 def test_a_bad_request_is_refused_before_anything_runs(tiny, prompt, new_tokens, words):
-    tiny._executor.order = pytest.fail
+    tiny._engine.backend.order = pytest.fail
     with pytest.raises(InputError, match=words):
         tiny.generate(prompt, new_tokens)
 

@@ -169,7 +169,7 @@ def test_stop_strings_and_stop_tokens(counting, batch):
 
 def test_callbacks_keep_the_order_of_the_prompts(counting):
     heard, steps = [], []
-    counting._executor.order = lambda program: steps.append(0) or range(len(program.tasks))
+    counting._engine.backend.order = lambda program: steps.append(0) or range(len(program.tasks))
     results = counting.generate(
         [[10], [3], [15]],
         3,

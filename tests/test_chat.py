@@ -91,7 +91,7 @@ def test_other_calls_between_turns_cost_only_the_reuse(model):
 
 @pytest.mark.parametrize("pieces", [0, 3])
 def test_an_interrupt_inside_a_step_keeps_what_was_said(model, pieces):
-    conversation, said, order = model.chat(None, 8, **SAMPLED), [], model._executor.order
+    conversation, said, order = model.chat(None, 8, **SAMPLED), [], model._engine.backend.order
 
     def interrupted(program):
         yield from range(len(program.tasks) // 2)
@@ -99,10 +99,10 @@ def test_an_interrupt_inside_a_step_keeps_what_was_said(model, pieces):
             raise KeyboardInterrupt
         yield from range(len(program.tasks) // 2, len(program.tasks))
 
-    model._executor.order = interrupted
+    model._engine.backend.order = interrupted
     with pytest.raises(KeyboardInterrupt):
         conversation.send("hi", on_text=said.append)
-    model._executor.order = order
+    model._engine.backend.order = order
     history = f"u:hi;a:{''.join(said)};" if pieces else ""
     second = conversation.send("more")
     assert second.token_ids == model.generate(f"{history}u:more;a:", 8, **SAMPLED).token_ids

@@ -118,7 +118,7 @@ BAD = {
 
 @pytest.mark.parametrize("name", BAD)
 def test_bad_values_are_refused_before_anything_runs(tiny, name):
-    tiny._executor.order = pytest.fail
+    tiny._engine.backend.order = pytest.fail
     for value in BAD[name]:
         for call in (tiny.generate, tiny.stream, tiny.chat):
             with pytest.raises(InputError, match=name.replace("_", ".")):

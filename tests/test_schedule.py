@@ -78,13 +78,13 @@ def test_any_order_gives_the_same_bits(deep_spec, spec_file, unusual, handoff):
         expected = model.logits(tokens, kind="decode")
         assert np.isfinite(expected).all()
         for seed in range(6):
-            model._executor.order = any_allowed_order(seed, latest_first=seed == 0)
+            model._engine.backend.order = any_allowed_order(seed, latest_first=seed == 0)
             assert np.array_equal(model.logits(tokens, kind="decode"), expected)
 
 
 def test_an_order_that_events_forbid_gives_another_result(tiny):
     expected = tiny.logits([1, 2])
-    tiny._executor.order = lambda program: reversed(range(len(program.tasks)))
+    tiny._engine.backend.order = lambda program: reversed(range(len(program.tasks)))
     assert not np.array_equal(tiny.logits([1, 2]), expected)
 
 
@@ -182,7 +182,7 @@ def test_write_after_read_gets_its_own_edges(monkeypatch, waves):
         expected = model.logits(tokens)
     monkeypatch.setattr("mpkspec.lower.schedule.place._WAVES_BEFORE_REUSE", waves)
     with mpkspec.load(UNUSUAL, device="cpu", sms=11) as model:
-        model._executor.order = any_allowed_order(0, latest_first=True)
+        model._engine.backend.order = any_allowed_order(0, latest_first=True)
         assert np.array_equal(model.logits(tokens), expected)
 
 

@@ -19,7 +19,7 @@ SAMPLED = {"temperature": 2, "seed": 1}
 def steps(tiny):
     """Grows by one with each step that `tiny` runs."""
     taken = []
-    tiny._executor.order = lambda program: taken.append(program) or range(len(program.tasks))
+    tiny._engine.backend.order = lambda program: taken.append(program) or range(len(program.tasks))
     return taken
 
 
@@ -78,7 +78,7 @@ def test_a_stream_closed_before_it_began(tiny, steps):
 
 def test_a_stream_may_be_closed_from_inside_its_own_step(tiny):
     stream = tiny.stream([1], 500)
-    tiny._executor.order = lambda program: stream.close() or range(len(program.tasks))
+    tiny._engine.backend.order = lambda program: stream.close() or range(len(program.tasks))
     assert list(stream) == [] and len(stream.generation.token_ids) == 1
 
 
@@ -100,14 +100,14 @@ def test_many_threads_share_a_model(tiny):
 
 
 def test_a_failure_goes_to_the_streams_reader_and_not_to_the_next_call(tiny):
-    stream, order = tiny.stream([1], 9), tiny._executor.order
+    stream, order = tiny.stream([1], 9), tiny._engine.backend.order
 
     def fail_once(program):
-        tiny._executor.order = order
+        tiny._engine.backend.order = order
         raise RunError("broken")
 
     next(stream)
-    tiny._executor.order = fail_once
+    tiny._engine.backend.order = fail_once
     assert len(tiny.generate([1], 2).token_ids) == 2
     with pytest.raises(RunError, match="broken"):
         next(stream)
