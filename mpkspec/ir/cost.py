@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from statistics import fmean
 
 from mpkspec.ir import expr
@@ -25,7 +26,7 @@ def _copy_bytes(tensor: Tensor) -> int:
     return round(tensor.elements * fmean(map(_element_bytes, tensor.stored)))
 
 
-def _weight_bytes(graph: Graph, rows: int) -> float:
+def _weight_bytes(graph: Graph, rows: int, experts: Mapping[str, float] | None) -> float:
     """A row's experts all differ, so each of a route's slots reads a copy of its own."""
     read: dict[tuple[Tensor, expr.Column | None], None] = {}
     looked_up: dict[Tensor, int] = {}
@@ -39,8 +40,9 @@ def _weight_bytes(graph: Graph, rows: int) -> float:
     slots = Counter((tensor, slot.value) for tensor, slot in read if slot)
     shared = looked_up | {tensor: _copy_bytes(tensor) for tensor, slot in read if not slot}
     return sum(shared.values()) + sum(
-        _copy_bytes(stack) * distinct_experts(len(stack.copies), chosen, rows)
-        for (stack, _), chosen in slots.items()
+        _copy_bytes(stack)
+        * (experts[route.name] if experts else distinct_experts(len(stack.copies), chosen, rows))
+        for (stack, route), chosen in slots.items()
     )
 
 
@@ -53,10 +55,16 @@ def _caches(graph: Graph) -> list[State]:
     return [n.cache for n in expr.walk(*graph.definitions.values()) if isinstance(n, expr.Attend)]
 
 
-def floor_bytes(graph: Graph, context: float, rows: int = 1) -> float:
-    """What a step must read, unpadded, in bfloat16 or FP8, with `context` tokens cached a row."""
+def floor_bytes(
+    graph: Graph, context: float, rows: int = 1, experts: Mapping[str, float] | None = None
+) -> float:
+    """What a step must read, unpadded, in bfloat16 or FP8, with `context` tokens cached a row.
+
+    `experts` says how many distinct ones each route chose, by its name. Without it, routing is
+    taken to be uniform.
+    """
     cached = sum(cache.token_bytes * cache.visible(context) for cache in _caches(graph))
-    return _weight_bytes(graph, rows) + rows * cached
+    return _weight_bytes(graph, rows, experts) + rows * cached
 
 
 def cached_token_bytes(graph: Graph) -> dict[int | None, int]:
