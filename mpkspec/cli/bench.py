@@ -1,5 +1,6 @@
 """`mpkspec bench`."""
 
+import re
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,25 +8,37 @@ import typer
 
 from mpkspec.cli import common
 from mpkspec.cli.common import DeviceChoice, show, show_json
-from mpkspec.errors import RunError, format_bytes
+from mpkspec.errors import InputError, RunError, format_bytes
+from mpkspec.schema import limits
 
 if TYPE_CHECKING:
     from mpkspec.tools.baseline import Baseline
     from mpkspec.tools.bench import Benchmark
+    from mpkspec.tools.bench_requests import LoadBenchmark
+
+_MOST_REQUESTS = 100_000
+
+
+def _gpus(result: "Benchmark | LoadBenchmark") -> str:
+    return f"{result.gpus} x " * (result.gpus > 1)
+
+
+def _heading(result: "Benchmark | LoadBenchmark") -> str:
+    ranks = f", {result.ranks} ranks" * (result.ranks > 1)
+    return f"{result.spec} on {_gpus(result)}{result.device_name}{ranks}"
 
 
 def _as_text(result: "Benchmark") -> str:
-    gpus = f"{result.gpus} x " * (result.gpus > 1)
-    ranks = f"{result.ranks} ranks, " * (result.ranks > 1)
     batch = f"batch {result.batch}, " * (result.batch > 1)
+    experts = f", {result.distinct_experts:.1f} experts a route" if result.distinct_experts else ""
     return (
-        f"{result.spec} on {gpus}{result.device_name}, {ranks}{batch}"
+        f"{_heading(result)}, {batch}"
         f"{result.prompt_tokens:,} + {result.new_tokens:,} tokens, "
         f"median of {len(result.runs_ms)}\n"
         f"  step         {result.ms_per_step:.3f} ms\n"
         f"  tokens/s     {result.tokens_per_second:,.1f}\n"
         f"  floor        {result.floor_ms:.3f} ms ({format_bytes(result.bytes_per_step)} "
-        f"at {gpus}{result.bandwidth_gb_s:,.0f} GB/s)\n"
+        f"at {_gpus(result)}{result.bandwidth_gb_s:,.0f} GB/s{experts})\n"
         f"  ratio        {result.ratio_to_floor:.3f}\n"
         f"  first token  {result.first_token_ms:.1f} ms"
     )
@@ -42,12 +55,49 @@ def _baseline_as_text(rival: "Baseline", ours: "Benchmark") -> str:
     )
 
 
+def _load_as_text(result: "LoadBenchmark") -> str:
+    ends = dict.fromkeys((result.shortest_prompt, result.longest_prompt))
+    return (
+        f"{_heading(result)}, {result.requests:,} requests of "
+        f"{' to '.join(f'{tokens:,}' for tokens in ends)} + {result.new_tokens:,} tokens, "
+        f"median of {len(result.runs_s)}\n"
+        f"  wall time    {result.wall_s:.3f} s\n"
+        f"  tokens/s     {result.tokens_per_second:,.1f}\n"
+        f"  token gap    {result.token_gap_p50_ms:.1f} ms at the median, "
+        f"{result.token_gap_p99_ms:.1f} ms at the 99th percentile\n"
+        f"  first token  {result.first_token_p50_ms:,.1f} ms at the median"
+    )
+
+
+def _prompt_lengths(text: str) -> range:
+    if match := re.fullmatch(r"(\d{1,12})(?::(\d{1,12}))?", text.strip()):
+        shortest, longest = int(match[1]), int(match[2] or match[1])
+        if 1 <= shortest <= longest <= limits.SIZE:
+            return range(shortest, longest + 1)
+    raise typer.BadParameter(
+        f"give a number from 1 to {limits.SIZE:,}, or a rising range of them such as 512:1536",
+        param_hint="'--prompt-tokens'",
+    )
+
+
 def bench(
     spec: common.SpecArgument,
     batch: Annotated[
-        int, typer.Option(metavar="N", help="The sequences to run side by side, up to 32.")
+        int, typer.Option(metavar="N", help="The sequences to run side by side, up to 256.")
     ] = 1,
-    prompt_tokens: common.TimedPromptOption = 192,
+    requests: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=_MOST_REQUESTS,
+            metavar="N",
+            help="Times N requests that arrive at once, prompts included, in place of a step.",
+        ),
+    ] = None,
+    prompt_tokens: Annotated[
+        str,
+        typer.Option(metavar="N|MIN:MAX", help="Of each random prompt. A range takes --requests."),
+    ] = "192",
     new_tokens: common.TimedNewOption = 128,
     weights: common.TimedWeightsOption = "random",
     baseline: Annotated[
@@ -56,6 +106,7 @@ def bench(
     ] = False,
     device: common.DeviceOption = DeviceChoice.auto,
     sms: common.SmsOption = None,
+    cache_gb: common.CacheOption = None,
     tensor_parallel: common.TensorParallelOption = None,
     share_gpu: common.ShareGpuOption = False,
     as_json: common.JsonOption = False,
@@ -65,28 +116,41 @@ def bench(
     from mpkspec.api.model import load_lowered
     from mpkspec.api.prompts import check_batch
     from mpkspec.tools import bench as tool
-    from mpkspec.tools.baseline import check_baseline, time_baseline
+    from mpkspec.tools import bench_requests
+    from mpkspec.tools.bench_batch import time_batch
 
     check_batch(batch)
+    lengths = _prompt_lengths(prompt_tokens)
+    if requests and (batch > 1 or baseline):
+        raise InputError("`--requests` goes with neither `--batch` nor `--baseline`")
+    if len(lengths) > 1 and not requests:
+        raise InputError("a range of `--prompt-tokens` needs `--requests`")
     lowered = common.lowered(spec, overrides, tensor_parallel)
     if baseline:
+        from mpkspec.tools.baseline import check_baseline, time_baseline
+
         check_baseline(device, batch, lowered.plan.ranks)
     bandwidth = tool.measure_bandwidth(device)
     if baseline:
         check_baseline(bandwidth.device)  # `auto` may have found no GPU
-    placing = bandwidth.device, prompt_tokens + new_tokens, sms
-    with load_lowered(lowered, weights, *placing, share_gpu=share_gpu) as model:
-        prompts = tool.random_prompts(lowered, prompt_tokens, batch)
-        runs = tool.time_batches(model, prompts, new_tokens)
-        rival = (
-            time_baseline(model, lowered, prompts[0], new_tokens, bandwidth) if baseline else None
-        )
-    result = tool.summarise_batches(lowered, runs, bandwidth, share_gpu)
+    placing, rival = (bandwidth.device, lengths[-1] + new_tokens, sms), None
+    result: Benchmark | LoadBenchmark
+    with load_lowered(lowered, weights, *placing, share_gpu=share_gpu, cache_gb=cache_gb) as model:
+        if requests:
+            prompts = bench_requests.mixed_prompts(lowered, lengths, requests)
+            result = bench_requests.time_load(model, prompts, new_tokens, bandwidth, share_gpu)
+            text = _load_as_text(result)
+        else:
+            prompts = tool.random_prompts(lowered, lengths[0], batch)
+            timing = time_batch(model, prompts, new_tokens)
+            result = tool.beside_floor(lowered, timing, bandwidth, share_gpu)
+            text = _as_text(result)
+            if baseline:
+                rival = time_baseline(model, lowered, prompts[0], new_tokens, bandwidth)
+                text += f"\n{_baseline_as_text(rival, result)}"
     if as_json:
         show_json(asdict(result) | ({"baseline": asdict(rival)} if rival else {}))
     else:
-        show(_as_text(result))
-        if rival:
-            show(_baseline_as_text(rival, result))
+        show(text)
     if result.void:
         raise RunError("this run is void: the card is slow, as if throttled or shared")

@@ -115,6 +115,7 @@ def chat(
     weights: generating.WeightsOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
+    cache_gb: common.CacheOption = None,
     tensor_parallel: common.TensorParallelOption = None,
     share_gpu: common.ShareGpuOption = False,
     overrides: common.SetOption = None,
@@ -137,6 +138,7 @@ def chat(
         device,
         max_context,
         share_gpu=share_gpu,
+        cache_gb=cache_gb,
         options=options,
         opening=messages,
     ) as model:

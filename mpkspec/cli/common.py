@@ -49,6 +49,12 @@ TensorParallelOption = Annotated[
 ShareGpuOption = Annotated[
     bool, typer.Option("--share-gpu", help="Runs all those ranks on one GPU, as a test.")
 ]
+CacheOption = Annotated[
+    float | None,
+    typer.Option(
+        metavar="GIB", help="Limits the KV cache on each GPU. By default it may take what is free."
+    ),
+]
 TimedPromptOption = Annotated[
     int, typer.Option(min=1, max=limits.SIZE, metavar="N", help="Of each random prompt.")
 ]

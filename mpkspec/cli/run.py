@@ -87,7 +87,9 @@ def run(
     ] = None,
     batch: Annotated[
         int | None,
-        typer.Option(metavar="N", help="The prompts to run side by side; by default 32, the most."),
+        typer.Option(
+            metavar="N", help="The prompts to run side by side; 32 by default, up to 256."
+        ),
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Applies the chat template.")] = False,
     max_new_tokens: Annotated[
@@ -108,6 +110,7 @@ def run(
     weights: generating.WeightsOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
+    cache_gb: common.CacheOption = None,
     sms: common.SmsOption = None,
     deadline: Annotated[
         float, typer.Option(metavar="SECONDS", help="The longest wait inside the kernel.")
@@ -144,6 +147,7 @@ def run(
             sms,
             deadline,
             share_gpu=share_gpu,
+            cache_gb=cache_gb,
             prompts=given or [_DEFAULT_PROMPT],
             new_tokens=max_new_tokens,
             chat=chat,

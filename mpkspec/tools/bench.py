@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from mpkspec.api.model import Model
 from mpkspec.api.transcript import Generation
-from mpkspec.device.cuda.backend import GpuExecutor
+from mpkspec.device.cuda.backend import CudaBackend
 from mpkspec.device.cuda.support import Support
 from mpkspec.device.open import open_device
 from mpkspec.errors import InputError
@@ -43,6 +44,8 @@ class Benchmark:
     batch: int
     prompt_tokens: int  # of each sequence, as are the new ones
     new_tokens: int
+    context_tokens: float  # that a sequence has cached, as the mean over the timed steps
+    distinct_experts: float | None  # that a route chooses in a step, as a mean; counted for a batch
     ms_per_step: float  # the median of `runs_ms`
     runs_ms: list[float]
     tokens_per_second: float  # of all sequences
@@ -54,8 +57,21 @@ class Benchmark:
     void: bool  # the card read too slowly for its floor to be trusted
 
 
+@dataclass(frozen=True)
+class Timing:
+    """What the runs of one case showed. The fields are as in a Benchmark."""
+
+    batch: int
+    prompt_tokens: int
+    new_tokens: int
+    context_tokens: float
+    runs_ms: list[float]
+    first_token_ms: float
+    experts: Mapping[str, float] | None = None  # distinct ones in a step, by the route's name
+
+
 def _cpu_bytes_a_second() -> float:
-    """Through BLAS, which uses as many cores as the executor's products do."""
+    """Through BLAS, which uses as many cores as the NumPy backend's matmuls do."""
     matrix, vector = np.ones((32_768, 4096), np.float32), np.ones(4096, np.float32)
     seconds = []
     for _ in range(RUNS):
@@ -72,10 +88,10 @@ def measure_bandwidth(choice: str) -> Bandwidth:
         return Bandwidth("cuda", device.gpu.name, Support(device).bandwidth())
 
 
-def executor_of(model: Model) -> GpuExecutor:
-    if not isinstance(executor := model._executor, GpuExecutor):
+def backend_of(model: Model) -> CudaBackend:
+    if not isinstance(backend := model._engine.backend, CudaBackend):
         raise InputError("this is timed on a GPU, and the model is on the CPU")
-    return executor
+    return backend
 
 
 def random_prompts(lowered: Lowered, tokens: int, count: int) -> list[list[int]]:
@@ -87,55 +103,44 @@ def random_prompt(lowered: Lowered, tokens: int) -> list[int]:
     return random_prompts(lowered, tokens, 1)[0]
 
 
-def _all_begun_ms(batch: list[Generation]) -> float:
-    return max(row.first_token_ms for row in batch)
-
-
-def step_ms(batch: list[Generation]) -> float:
-    """From when every sequence has its first token to the last, over the steps between."""
-    ended_ms = max(row.last_token_ms for row in batch)
-    return (ended_ms - _all_begun_ms(batch)) / (len(batch[0].token_ids) - 1)
-
-
-def time_batches(
-    model: Model, prompts: list[list[int]], new_tokens: int, trace: str | None = None
-) -> list[list[Generation]]:
-    """After one short run, which loads the kernels."""
-
-    def run(count: int, trace: str | None) -> list[Generation]:
-        batch = model.generate(prompts, count, batch=len(prompts), ignore_eos=True, trace=trace)
-        if any(row.last_token_ms < _all_begun_ms(batch) for row in batch):
-            raise InputError(
-                f"{len(prompts)} sequences of {len(prompts[0]) + new_tokens:,} tokens do not fit "
-                "in memory together; ask for a smaller batch, or fewer tokens"
-            )
-        return batch
-
-    run(2, None)
-    return [run(new_tokens, trace) for _ in range(RUNS)]
+def step_ms(run: list[Generation]) -> float:
+    """Of the one sequence in `run`: from its first token to its last, over the steps between."""
+    (only,) = run
+    assert only.ms_per_token is not None
+    return only.ms_per_token
 
 
 def time_runs(
     model: Model, prompt: list[int], new_tokens: int, trace: str | None = None
 ) -> list[Generation]:
-    return [run for (run,) in time_batches(model, [prompt], new_tokens, trace)]
+    """After one short run, which loads the kernels."""
+    model.generate(prompt, 2, ignore_eos=True)
+    return [model.generate(prompt, new_tokens, ignore_eos=True, trace=trace) for _ in range(RUNS)]
+
+
+def timing_of(runs: list[Generation]) -> Timing:
+    prompt_tokens, new_tokens = runs[0].prompt_tokens, len(runs[0].token_ids)
+    # The first new token comes from the prompt, so the timed steps number one fewer.
+    context = prompt_tokens + (new_tokens - 2) / 2
+    first_token_ms = statistics.median(run.first_token_ms for run in runs)
+    runs_ms = [step_ms([run]) for run in runs]
+    return Timing(1, prompt_tokens, new_tokens, context, runs_ms, first_token_ms)
 
 
 def summarise(lowered: Lowered, runs: list[Generation], bandwidth: Bandwidth) -> Benchmark:
-    return summarise_batches(lowered, [[run] for run in runs], bandwidth)
+    return beside_floor(lowered, timing_of(runs), bandwidth)
 
 
-def summarise_batches(
-    lowered: Lowered, runs: list[list[Generation]], bandwidth: Bandwidth, share_gpu: bool = False
+def count_gpus(lowered: Lowered, bandwidth: Bandwidth, share_gpu: bool) -> int:
+    return 1 if share_gpu or bandwidth.device == "cpu" else lowered.plan.ranks
+
+
+def beside_floor(
+    lowered: Lowered, timing: Timing, bandwidth: Bandwidth, share_gpu: bool = False
 ) -> Benchmark:
     """The floor is the undivided model's, so what ranks hold twice counts against them."""
-    gpus = 1 if share_gpu or bandwidth.device == "cpu" else lowered.plan.ranks
-    rows, first = len(runs[0]), runs[0][0]
-    prompt_tokens, new_tokens = first.prompt_tokens, len(first.token_ids)
-    runs_ms = [step_ms(run) for run in runs]
-    median_ms = statistics.median(runs_ms)
-    # The first new token comes from the prompt, so the timed steps number one fewer.
-    step_bytes = floor_bytes(lowered.undivided, prompt_tokens + (new_tokens - 2) / 2, rows)
+    gpus, median_ms = count_gpus(lowered, bandwidth, share_gpu), statistics.median(timing.runs_ms)
+    step_bytes = floor_bytes(lowered.undivided, timing.context_tokens, timing.batch, timing.experts)
     if bandwidth.device == "cpu":
         step_bytes *= 2  # float32
     floor_ms = step_bytes / (gpus * bandwidth.bytes_a_second) * 1e3
@@ -145,13 +150,15 @@ def summarise_batches(
         device_name=bandwidth.device_name,
         ranks=lowered.plan.ranks,
         gpus=gpus,
-        batch=rows,
-        prompt_tokens=prompt_tokens,
-        new_tokens=new_tokens,
+        batch=timing.batch,
+        prompt_tokens=timing.prompt_tokens,
+        new_tokens=timing.new_tokens,
+        context_tokens=timing.context_tokens,
+        distinct_experts=statistics.fmean(timing.experts.values()) if timing.experts else None,
         ms_per_step=median_ms,
-        runs_ms=runs_ms,
-        tokens_per_second=rows * 1e3 / median_ms,
-        first_token_ms=statistics.median(map(_all_begun_ms, runs)),
+        runs_ms=timing.runs_ms,
+        tokens_per_second=timing.batch * 1e3 / median_ms,
+        first_token_ms=timing.first_token_ms,
         floor_ms=floor_ms,
         ratio_to_floor=median_ms / floor_ms,
         bytes_per_step=int(step_bytes),
