@@ -10,7 +10,7 @@ from mpkspec.ir.cores.base import Core
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS, ceil_div
 from mpkspec.ir.state import State
-from mpkspec.ir.values import Tensor
+from mpkspec.ir.values import Tensor, Value
 from mpkspec.schema.document import FP8_BLOCK
 
 
@@ -26,7 +26,7 @@ def _copy_bytes(tensor: Tensor) -> int:
     return round(tensor.elements * fmean(map(_element_bytes, tensor.stored)))
 
 
-def _weight_bytes(graph: Graph, rows: int, experts: Mapping[str, float] | None) -> float:
+def _weight_bytes(graph: Graph, rows: int, experts: Mapping[Value, float] | None) -> float:
     """A row's experts all differ, so each of a route's slots reads a copy of its own."""
     read: dict[tuple[Tensor, expr.Column | None], None] = {}
     looked_up: dict[Tensor, int] = {}
@@ -41,7 +41,7 @@ def _weight_bytes(graph: Graph, rows: int, experts: Mapping[str, float] | None) 
     shared = looked_up | {tensor: _copy_bytes(tensor) for tensor, slot in read if not slot}
     return sum(shared.values()) + sum(
         _copy_bytes(stack)
-        * (experts[route.name] if experts else distinct_experts(len(stack.copies), chosen, rows))
+        * (experts[route] if experts else distinct_experts(len(stack.copies), chosen, rows))
         for (stack, route), chosen in slots.items()
     )
 
@@ -56,12 +56,11 @@ def _caches(graph: Graph) -> list[State]:
 
 
 def floor_bytes(
-    graph: Graph, context: float, rows: int = 1, experts: Mapping[str, float] | None = None
+    graph: Graph, context: float, rows: int = 1, experts: Mapping[Value, float] | None = None
 ) -> float:
     """What a step must read, unpadded, in bfloat16 or FP8, with `context` tokens cached a row.
 
-    `experts` says how many distinct ones each route chose, by its name. Without it, routing is
-    taken to be uniform.
+    `experts` says how many distinct ones each route chose. By default routing is uniform.
     """
     cached = sum(cache.token_bytes * cache.visible(context) for cache in _caches(graph))
     return _weight_bytes(graph, rows, experts) + rows * cached

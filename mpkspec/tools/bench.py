@@ -15,6 +15,7 @@ from mpkspec.device.cuda.support import Support
 from mpkspec.device.open import open_device
 from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
+from mpkspec.ir.values import Value
 from mpkspec.lower.pipeline import Lowered
 
 RUNS = 5
@@ -67,7 +68,7 @@ class Timing:
     context_tokens: float
     runs_ms: list[float]
     first_token_ms: float
-    experts: Mapping[str, float] | None = None  # distinct ones in a step, by the route's name
+    experts: Mapping[Value, float] | None = None  # distinct ones in a step, for each route
 
 
 def _cpu_bytes_a_second() -> float:

@@ -15,7 +15,7 @@ from mpkspec.api.model import Model
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Logits, Request, Sequence
 from mpkspec.errors import InputError
-from mpkspec.ir.values import Array
+from mpkspec.ir.values import Array, Value
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
 from mpkspec.tools.bench import RUNS, Timing, time_runs, timing_of
@@ -106,12 +106,12 @@ def chosen_experts(engine: Engine, tokens: list[int], first: int) -> Array:
     return np.concatenate(sequences[0].experts)
 
 
-def count_distinct(lowered: Lowered, chosen: Array) -> dict[str, float]:
+def count_distinct(lowered: Lowered, chosen: Array) -> dict[Value, float]:
     """Each route's mean number of distinct experts in a step, from [steps, rows, choices]."""
     starts = lowered.plan.choice_starts
     by_route = np.split(chosen, list(starts.values())[1:], axis=2)
     return {
-        route.name: statistics.fmean(len(np.unique(step)) for step in own)
+        route: statistics.fmean(len(np.unique(step)) for step in own)
         for route, own in zip(starts, by_route, strict=True)
     }
 
