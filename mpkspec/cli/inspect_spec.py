@@ -39,7 +39,7 @@ def emit(
         typer.Option(
             "--kind",
             metavar="NAME",
-            help="A kind of step, in place of decode and prefill. May be repeated.",
+            help="A bucket, such as rows16, in place of decode and prefill. May be repeated.",
         ),
     ] = None,
     gpu: Annotated[
@@ -53,17 +53,18 @@ def emit(
     from mpkspec.tools.emit_files import emit_files
 
     card = card_named(gpu)
-    for kernel in emit_files(
+    kernels = emit_files(
         common.lowered(spec, overrides, tensor_parallel),
         output,
         replace(card, sms=sms or card.sms),
         kinds or ("decode", "prefill"),
-    ):
+    )
+    for name, kernel in kernels.items():
         program, cubin = kernel.program, kernel.cubin
         show(
-            f"{output / program.kind.name}.cubin: {len(program.tasks):,} tasks, "
+            f"{output / name}.cubin: {len(program.tasks):,} tasks, "
             f"{cubin.registers} registers, {cubin.spill_bytes} bytes spilled, "
-            f"{kernel.source.ring_slots} tiles in the ring"
+            f"{kernel.source.resources.ring_slots} tiles in the ring"
         )
 
 

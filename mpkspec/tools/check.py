@@ -32,7 +32,7 @@ def _not_fused(plan: Plan, profile: Profile, polls: bool) -> list[dict[str, Any]
     handoff_ns = profile.idle_handoff_ns(polls)
     for refusals in awaited.values():
         cores = [op_of[refusal.value].core for refusal in refusals]
-        is_extra = not any(core.stream(1) for core in cores)
+        is_extra = not any(core.stream for core in cores)
         task_ns = max(profile.cores[core.name].task_ns for core in cores) if is_extra else 0
         cost_ns |= dict.fromkeys(refusals, (handoff_ns + task_ns) / len(refusals))
     alike: dict[tuple[str, str, str], list[float]] = defaultdict(list)
@@ -109,7 +109,7 @@ def _resolved(lowered: Lowered) -> dict[str, Any]:
 def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
     """Layers that come out alike are counted, not listed."""
     plan, used = lowered.plan, lowered.undivided
-    decode, *_ = [lowered.program(kind) for kind in lowered.kinds(H100.sms)[:2]]
+    decode, _ = map(lowered.program, lowered.buckets(H100.sms)[:2])  # so both plans are verified
     fused = Counter((op.name, op.core.name, tuple(map(_step, op.members))) for op in plan.ops)
     profile = load_profile(DEFAULT)
     unused = (value for value in lowered.graph.definitions if value not in lowered.used.definitions)
@@ -120,7 +120,7 @@ def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
         "parameters": lowered.graph.parameters,
         "bytes_per_token": int(floor_bytes(used, 0)),
         "bytes_per_cached_token": int(floor_bytes(used, 1) - floor_bytes(used, 0)),
-        "device_weight_bytes": plan.weight_bytes,
+        "device_weight_bytes": lowered.many_rows.weight_bytes,
         "device_bytes_per_cached_token": plan.page_bytes // PAGE_TOKENS,
         "quantize": _quantised(lowered),
         "ranks": plan.ranks,
@@ -133,7 +133,7 @@ def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
             {"op": name, "core": core, "steps": list(steps), "count": count}
             for (name, core, steps), count in fused.items()
         ],
-        "not_fused": _not_fused(plan, profile, decode.kind.polls),
+        "not_fused": _not_fused(plan, profile, decode.bucket.polls),
         "floor_us": floor_bytes(plan.graph.source, 0) / profile.bytes_a_second * 1e6,
         "notes": list(lowered.graph.context_notes),
         "unused": list(dict.fromkeys(map(_step, unused))),

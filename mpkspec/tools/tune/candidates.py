@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from mpkspec.emit.source import KernelSource, emit_source
+from mpkspec.ir.bucket import DECODE, LONG
 from mpkspec.ir.gpu import Gpu
-from mpkspec.ir.program import LONG, Program
+from mpkspec.ir.program import Program
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.lower.schedule.defaults import default_tuning
 from mpkspec.schema import limits
@@ -33,7 +34,7 @@ class Case:
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """The timed steps that one kind takes. There are none if it only gives the first token."""
+    """The timed steps that one bucket takes. There are none if it only gives the first token."""
 
     positions: range
     program: Program
@@ -76,8 +77,8 @@ class Space:
 
     def _switch(self, tuning: Tuning) -> int:
         """The position from which `long` steps take over."""
-        kinds = self.lowered.tuned(tuning).kinds(self.sms)
-        return next((kind.long_from for kind in kinds if kind.name == LONG), limits.SIZE)
+        buckets = self.lowered.tuned(tuning).buckets(self.sms)
+        return next((bucket.long_from for bucket in buckets if bucket.name == LONG), limits.SIZE)
 
     def stretches(self, tuning: Tuning) -> list[Stretch]:
         """The same objects for schedules that differ only in pacing."""
@@ -85,12 +86,12 @@ class Space:
             lowered, switch, timed = self.lowered.tuned(key), self._switch(key), self.case.timed
             spans = {}
             if switch >= timed.start:
-                spans["decode"] = range(timed.start, min(switch, timed.stop))
+                spans[DECODE] = range(timed.start, min(switch, timed.stop))
             if switch < timed.stop:
                 spans[LONG] = range(max(switch, timed.start), timed.stop)
-            programs = [lowered.program(k) for k in lowered.kinds(self.sms) if k.name in spans]
+            programs = [lowered.program(b) for b in lowered.buckets(self.sms) if b.name in spans]
             self._stretches[key] = [
-                Stretch(spans[p.kind.name], p, emit_source(p, self.gpu)) for p in programs
+                Stretch(spans[p.bucket.name], p, emit_source(p, self.gpu)) for p in programs
             ]
         return self._stretches[key]
 
@@ -100,10 +101,10 @@ class Space:
         return (*code, *(getattr(tuning, name) for name in PACING))
 
     def ring_slots(self, tuning: Tuning) -> int:
-        return min(stretch.source.ring_slots for stretch in self.stretches(tuning))
+        return min(stretch.source.resources.ring_slots for stretch in self.stretches(tuning))
 
-    def other_kinds(self, tuning: Tuning) -> list[Tuning]:
-        """With the whole case in one kind of step, for each kind that does not have it now."""
+    def other_buckets(self, tuning: Tuning) -> list[Tuning]:
+        """With the whole case in one bucket, for each bucket that does not have it now."""
         switch, timed = self._switch(tuning), self.case.timed
         moves = [max(1, timed.start - 1)] * (switch > timed.start)
         moves += [min(self.case.length, limits.SIZE)] * (switch < timed.stop)

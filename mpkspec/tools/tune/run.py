@@ -8,17 +8,16 @@ from contextlib import closing
 from typing import NamedTuple
 
 from mpkspec.api.model import Model, load_lowered
-from mpkspec.api.prompts import check_count
-from mpkspec.device.cuda.backend import WIDE_FROM
+from mpkspec.arguments import check_count
 from mpkspec.device.cuda.driver import Device, NoGpuError
 from mpkspec.device.open import open_device
 from mpkspec.emit.kernel import Kernel, build_kernels
 from mpkspec.emit.nvrtc import compile_cubins, compile_pool
 from mpkspec.errors import InputError
-from mpkspec.ir.program import WIDE
+from mpkspec.ir.bucket import DECODE
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
-from mpkspec.tools.bench import executor_of
+from mpkspec.tools.bench import backend_of
 from mpkspec.tools.tune.candidates import Case, Space, Stretch
 from mpkspec.tools.tune.card import CardTimer, compile_all
 from mpkspec.tools.tune.search import Search, Trial, Tuned
@@ -46,15 +45,18 @@ def _get_ready(space: Space) -> _Ready:
     return _Ready(space, short, compile_all(space, short.candidates))
 
 
-def _cache_the_wide_kernel(space: Space) -> None:
-    if space.case.length > WIDE_FROM:
-        kinds = (kind for kind in space.lowered.kinds(space.sms) if kind.name == WIDE)
-        build_kernels(map(space.lowered.program, kinds), space.gpu)
+def _cache_the_largest_kernel(space: Space) -> None:
+    """A model compiles the other buckets of many rows as it loads."""
+    *_, smaller, largest = sorted(space.lowered.buckets(space.sms), key=lambda bucket: bucket.rows)
+    if space.case.length > smaller.rows:
+        build_kernels([space.lowered.program(largest)], space.gpu)
 
 
 def _start(pool: ThreadPoolExecutor, space: Space) -> Future[_Ready]:
     compile_cubins([], space.gpu.arch)  # NVRTC must be loaded by one thread
-    pool.submit(_cache_the_wide_kernel, space)  # the first long prompt would meet any error again
+    pool.submit(
+        _cache_the_largest_kernel, space
+    )  # the first long prompt would meet any error again
     return pool.submit(_get_ready, space)
 
 
@@ -77,9 +79,9 @@ def _measure(model: Model, ready: _Ready) -> Tuned:
 
 def tune_model(model: Model, prompt_tokens: int = 192, new_tokens: int = 128) -> Tuned:
     """Searches on the GPU that holds `model`, which keeps the schedule that it was loaded with."""
-    executor, case = executor_of(model), Case(prompt_tokens, new_tokens)
+    backend, case = backend_of(model), Case(prompt_tokens, new_tokens)
     _check(case, model.max_context)
-    space = Space(executor.lowered, executor.cuda.gpu, executor.kinds["decode"].sms, case)
+    space = Space(backend.lowered, backend.cuda.gpu, backend.buckets[DECODE].sms, case)
     with compile_pool(2) as pool:
         ready = _start(pool, space)
     return _measure(model, ready.result())
@@ -128,6 +130,6 @@ def tune_spec(
         ready = _start(pool, Space(sized, card.gpu, max(1, sms // on_a_card), case))
         with load_lowered(lowered, weights, "cuda", case.length, sms, share_gpu=share_gpu) as model:
             pool.shutdown()  # no thread may compete with the timing
-            if executor_of(model).lowered.graph.ties != sized.graph.ties:  # so other kernels
+            if backend_of(model).lowered.graph.ties != sized.graph.ties:  # so other kernels
                 return tune_model(model, case.prompt_tokens, case.new_tokens)
             return _measure(model, ready.result())

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mpkspec.device.backend import describe_kernel
+from mpkspec.device.describe import describe_kernel
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.tune.candidates import Space, Stretch
 from mpkspec.trace.format import ENDED, Timeline
@@ -49,7 +49,7 @@ class _Predictor:
             recorder = Recorder(self.space.lowered.spec, [kernel], clock)
             (self._timelines[code],) = recorder.finish().timelines
         timeline = self._timelines[code]
-        in_flight = min(tuning.tiles_in_flight, stretch.source.ring_slots)
+        in_flight = min(tuning.tiles_in_flight, stretch.source.resources.ring_slots)
         pacing = {"tiles_in_flight": in_flight, "prefetch_tiles": tuning.prefetch_tiles}
         timeline = replace(timeline, kind=timeline.kind.model_copy(update=pacing))
         middle = stretch.positions[len(stretch.positions) // 2]
@@ -73,7 +73,7 @@ def _descend(space: Space, predict: _Predictor) -> tuple[Tuning, list[dict[str, 
     best, close = space.present, []
     for name in ("long_from", *_MODELLED):
         if name == "long_from":
-            others = space.other_kinds(best)
+            others = space.other_buckets(best)
         else:
             values = dict.fromkeys([getattr(space.defaults, name), *_MODELLED[name]])
             others = [best.but(**{name: value}) for value in values]
@@ -90,7 +90,7 @@ def _for_the_card(space: Space, best: Tuning, close: list[dict[str, object]]) ->
     """The most needed first."""
     yield best
     yield best.but(long_from=space.present.long_from)
-    yield from space.other_kinds(best)
+    yield from space.other_buckets(best)
     yield from (best.but(**change) for change in close if "attention_parts" in change)
     for name, values in _UNMODELLED.items():
         yield from (best.but(**{name: value}) for value in values)

@@ -1,22 +1,29 @@
 """The spec's side of a comparison: which layers, tokens and context, and the values they give."""
 
 import logging
+from contextlib import closing
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from mpkspec.api.model import settle_context
-from mpkspec.api.prompts import Requests, check_count
+from mpkspec.api.prompts import Requests
+from mpkspec.arguments import check_count
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.device.host_memory import free_host_bytes
-from mpkspec.device.numpy.backend import CpuExecutor
+from mpkspec.device.numpy.backend import NumpyBackend
+from mpkspec.engine.engine import Engine
 from mpkspec.errors import InputError, format_bytes
+from mpkspec.ir.bucket import bucket_named
 from mpkspec.ir.values import Array, Value
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema.steps import Repeat, every_step
 from mpkspec.tools.bench import random_prompt
 
-# More than one prefill step, and a prime, so that no other axis of a tensor is likely as long.
+# More than a page of the cache, and a prime, so that no other axis of a tensor is likely as long.
 _DEFAULT_TOKENS = 67
+_BUCKET = bucket_named("prefill")
 
 Prompt = str | list[int] | int | None  # a number asks for that many random ids
 
@@ -74,15 +81,23 @@ class Trial:
             )
 
     def values(self, weights: Weights, tokens: Array) -> dict[Value, Array]:
-        """With every step a task of its own."""
-        executor = CpuExecutor(self.lowered.unfused(), 1)
-        executor.load(weights)
-        return executor.values(tokens)
+        """[tokens, size] for each value that reaches memory, with every step a task of its own."""
+        backend = NumpyBackend(self.lowered.unfused(), 1)
+        backend.load(weights)
+        buffers = backend.lowered.many_rows.buffers
+        stored = [value for value in self.lowered.graph.definitions if value in buffers]
+        needed = 4 * len(tokens) * sum(value.size for value in stored)
+        backend.require_memory(f"every value of {len(tokens):,} tokens", needed, free_host_bytes())
+        kept = {value: np.full((len(tokens), value.size), np.nan, np.float32) for value in stored}
+        backend.state.kept.update(kept)
+        with closing(Engine(backend)) as engine:
+            engine.teacher_force(tokens, _BUCKET)
+        return kept
 
     def fused(self, weights: Weights, tokens: Array) -> tuple[Array, dict[Value, Array]]:
         """The logits of the task graph that `run` uses, and the experts that each route chose."""
-        executor = CpuExecutor(self.lowered, 1)
-        executor.load(weights)
-        logits, experts = executor.teacher_force(tokens, "prefill")
+        with closing(Engine(NumpyBackend(self.lowered, 1))) as engine:
+            engine.backend.load(weights)
+            logits, experts = engine.teacher_force(tokens, _BUCKET)
         starts = self.lowered.plan.choice_starts
         return logits, {r: experts[:, at : at + r.size // 2] for r, at in starts.items()}
