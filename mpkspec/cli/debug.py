@@ -116,8 +116,8 @@ def report(
     """Says where a token's time went, and who is to blame."""
     from mpkspec.tools import report as tool
     from mpkspec.tools.subjects import open_subject
-    from mpkspec.trace.perfetto import write_perfetto
     from mpkspec.trace.totals import Totals
+    from mpkspec.trace.views.perfetto import write_perfetto
 
     trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=perfetto)
     timeline = tool.choose_timeline(trace, kind)
@@ -150,11 +150,11 @@ def graph(
     """Draws a layer with Graphviz."""
     from mpkspec.tools.report import choose_steps, choose_timeline
     from mpkspec.tools.subjects import names_a_trace, open_subject
-    from mpkspec.trace.drawing import check_picture_path, write_picture
-    from mpkspec.trace.op_graph import op_graph
     from mpkspec.trace.step import Step
-    from mpkspec.trace.task_graph import task_graph
     from mpkspec.trace.totals import Totals
+    from mpkspec.trace.views.drawing import check_picture_path, write_picture
+    from mpkspec.trace.views.op_graph import op_graph
+    from mpkspec.trace.views.task_graph import task_graph
 
     check_picture_path(output)
     trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=output)
@@ -185,8 +185,8 @@ def simulate(
     from mpkspec.tools.what_if import simulate_spec
     from mpkspec.trace.file import save_trace
     from mpkspec.trace.profile import load_profile, shipped_profiles
-    from mpkspec.trace.sentences import headline
     from mpkspec.trace.totals import Totals
+    from mpkspec.trace.views.sentences import headline
 
     lowered = common.lowered(spec, overrides, tensor_parallel)
     check_output(output, gpu, *shipped_profiles().values(), spec=lowered.spec)

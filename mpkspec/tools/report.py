@@ -9,10 +9,16 @@ from mpkspec.errors import InputError
 from mpkspec.tools.what_if import Answer, Oracle
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Timeline, Trace
-from mpkspec.trace.sentences import NO_TOTALS, exchanges_text, hang_lines, headline, microseconds
 from mpkspec.trace.step import State, shown
-from mpkspec.trace.tables import TABLES, Table, compare
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.sentences import (
+    NO_TOTALS,
+    exchanges_text,
+    hang_lines,
+    headline,
+    microseconds,
+)
+from mpkspec.trace.views.tables import TABLES, Table, compare
 
 _PROMPT_KINDS = ("prefill", "wide")
 _WIDTH = 100

@@ -17,8 +17,8 @@ from mpkspec.errors import InputError, format_bytes
 from mpkspec.files import parse_json, replacing
 from mpkspec.ir.program import Events, Tasks
 from mpkspec.ir.values import Array
-from mpkspec.trace.consistency import inconsistency
 from mpkspec.trace.format import FORMAT, VERSION, Manifest, Steps, Timeline, Trace
+from mpkspec.trace.loading.consistency import inconsistency
 
 _MOST_BYTES = 1_000_000_000  # unpacked
 _MOST_GROWTH, _SMALL_BYTES = 100, 20_000_000  # of a file as it unpacks, unless it stays small

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from mpkspec.trace.sentences import microseconds
 from mpkspec.trace.step import State
 from mpkspec.trace.totals import Total, Totals
+from mpkspec.trace.views.sentences import microseconds
 
 _SHOWN = 3
 

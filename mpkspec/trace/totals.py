@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from mpkspec.ir.values import Array
-from mpkspec.trace.exchanges import Overlap, exchanges, overlaps
+from mpkspec.trace.analysis.exchanges import Overlap, exchanges, overlaps
+from mpkspec.trace.analysis.peers import Peers
 from mpkspec.trace.format import Op, Timeline
-from mpkspec.trace.peers import Peers
 from mpkspec.trace.step import TASK_STATES, State, Step
 
 

@@ -12,12 +12,13 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Static, TabbedContent, TabPane
 
 from mpkspec.tools.report import choose_timeline
-from mpkspec.trace import search, tables
+from mpkspec.trace.analysis import search
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Timeline, Trace
-from mpkspec.trace.sentences import NO_TOTALS, exchanges_text, hang_lines, headline
 from mpkspec.trace.step import Step
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views import tables
+from mpkspec.trace.views.sentences import NO_TOTALS, exchanges_text, hang_lines, headline
 from mpkspec.tui import captions
 from mpkspec.tui.dialogs import Help, Prompt, Source
 from mpkspec.tui.findings_view import FindingsView

@@ -6,8 +6,8 @@ import numpy as np
 from rich.text import Text
 
 from mpkspec.errors import format_bytes
-from mpkspec.trace.sentences import microseconds
 from mpkspec.trace.step import TASK_STATES, State, Step
+from mpkspec.trace.views.sentences import microseconds
 from mpkspec.tui.look import Palette, plain
 
 _SOURCES = {"gpu": " GPU-measured ", "cpu": " CPU-measured ", "simulated": " SIMULATED "}

@@ -6,9 +6,9 @@ from textual.containers import VerticalScroll
 from textual.widgets import OptionList, Static
 
 from mpkspec.trace.findings import Finding
-from mpkspec.trace.sentences import exchanges_text, hang_lines, microseconds
 from mpkspec.trace.step import State, shown
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.sentences import exchanges_text, hang_lines, microseconds
 from mpkspec.tui.look import GLYPHS, Palette, plain
 from mpkspec.tui.table_view import GoTo
 

@@ -10,8 +10,8 @@ from rich.segment import Segment
 from rich.style import Style
 
 from mpkspec.ir.values import Array
+from mpkspec.trace.analysis.lanes import COLOURS, Lanes
 from mpkspec.trace.format import Manifest
-from mpkspec.trace.lanes import COLOURS, Lanes
 from mpkspec.trace.step import State
 from mpkspec.tui.look import GLYPHS, HEIGHTS, PUT, Palette
 

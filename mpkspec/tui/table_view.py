@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import DataTable
 
-from mpkspec.trace.tables import Table
+from mpkspec.trace.views.tables import Table
 from mpkspec.tui.look import plain
 
 

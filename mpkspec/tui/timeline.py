@@ -11,7 +11,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from mpkspec.ir.values import Array
-from mpkspec.trace.lanes import Lanes
+from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.step import Step
 from mpkspec.tui.look import DARK, Palette
 from mpkspec.tui.painter import Painter, gutter_width

@@ -9,8 +9,8 @@ from textual.worker import get_current_worker
 from mpkspec.errors import MpkspecError
 from mpkspec.tools.question import USAGE
 from mpkspec.tools.what_if import Answer, Oracle
-from mpkspec.trace.tables import Column, Table
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.tables import Column, Table
 from mpkspec.tui.dialogs import Prompt
 from mpkspec.tui.look import plain
 from mpkspec.tui.table_view import TableView

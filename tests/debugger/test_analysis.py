@@ -9,18 +9,18 @@ from mpkspec.lower.pipeline import lower
 from mpkspec.tools.report import choose_timeline
 from mpkspec.tools.subjects import DEMO
 from mpkspec.tools.what_if import simulate_spec
-from mpkspec.trace import tables
-from mpkspec.trace.consistency import inconsistency
+from mpkspec.trace.analysis.lanes import Lanes
+from mpkspec.trace.analysis.search import search
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import Hang, Wait
 from mpkspec.trace.hang import explain_hang
-from mpkspec.trace.lanes import Lanes
+from mpkspec.trace.loading.consistency import inconsistency
 from mpkspec.trace.profile import load_profile
-from mpkspec.trace.search import search
 from mpkspec.trace.simulator import Changes, simulate
 from mpkspec.trace.step import State, Step
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views import tables
 from tests.compatibility.test_traces import ONE_RANK
 from tests.debugger.conftest import HANG
 from tests.debugger.small import TIMES, small_trace

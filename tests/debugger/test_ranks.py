@@ -14,23 +14,23 @@ from mpkspec.lower.pipeline import lower
 from mpkspec.tools.report import choose_timeline, make_report, report_json, report_lines
 from mpkspec.tools.subjects import open_subject
 from mpkspec.tools.what_if import Oracle, simulate_spec
-from mpkspec.trace import tables
+from mpkspec.trace.analysis.exchanges import exchanges
+from mpkspec.trace.analysis.lanes import Lanes
+from mpkspec.trace.analysis.search import search
 from mpkspec.trace.clocks import aligned
-from mpkspec.trace.consistency import inconsistency
-from mpkspec.trace.exchanges import exchanges
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import ENDED, READY, STAMPS, STARVED, Hang, Wait
 from mpkspec.trace.hang import explain_hang
-from mpkspec.trace.lanes import Lanes
-from mpkspec.trace.op_graph import op_graph
-from mpkspec.trace.perfetto import write_perfetto
+from mpkspec.trace.loading.consistency import inconsistency
 from mpkspec.trace.profile import Profile
-from mpkspec.trace.search import search
 from mpkspec.trace.simulator import Changes, simulate
 from mpkspec.trace.step import State, Step
-from mpkspec.trace.task_graph import task_graph
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views import tables
+from mpkspec.trace.views.op_graph import op_graph
+from mpkspec.trace.views.perfetto import write_perfetto
+from mpkspec.trace.views.task_graph import task_graph
 from mpkspec.tui.app import Viewer
 from tests.compatibility.test_traces import TWO_RANKS
 from tests.debugger.small_ranks import TIMES, two_ranks

@@ -6,8 +6,8 @@ from mpkspec import InputError
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.lower.pipeline import lower
 from mpkspec.tools.what_if import Oracle, simulate_spec
-from mpkspec.trace.consistency import inconsistency
 from mpkspec.trace.format import ENDED, READY, STARVED
+from mpkspec.trace.loading.consistency import inconsistency
 from mpkspec.trace.profile import CoreCost, load_profile
 from mpkspec.trace.simulator import Changes, simulate
 from mpkspec.trace.totals import Totals

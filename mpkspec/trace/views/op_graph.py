@@ -5,12 +5,12 @@ from collections.abc import Hashable, Iterator
 import graphviz
 
 from mpkspec.errors import format_bytes
-from mpkspec.trace import drawing
-from mpkspec.trace.drawing import CRITICAL, LINK, MUTED, text
 from mpkspec.trace.format import Op, Region, Timeline
-from mpkspec.trace.sentences import microseconds
 from mpkspec.trace.step import State
 from mpkspec.trace.totals import Total, Totals
+from mpkspec.trace.views import drawing
+from mpkspec.trace.views.drawing import CRITICAL, LINK, MUTED, text
+from mpkspec.trace.views.sentences import microseconds
 
 
 def _rows(timeline: Timeline, op: Op, tasks: int) -> Iterator[tuple[str, str]]:

@@ -9,11 +9,11 @@ import numpy as np
 from mpkspec.errors import InputError
 from mpkspec.ir.program import name_units
 from mpkspec.ir.records import STEP_EVENT
-from mpkspec.trace import drawing
-from mpkspec.trace.drawing import CRITICAL, LINK, MUTED, text
 from mpkspec.trace.format import Timeline
-from mpkspec.trace.sentences import microseconds
 from mpkspec.trace.step import State, Step
+from mpkspec.trace.views import drawing
+from mpkspec.trace.views.drawing import CRITICAL, LINK, MUTED, text
+from mpkspec.trace.views.sentences import microseconds
 
 _MOST_NODES = 1500
 _BOLD = {"color": CRITICAL, "penwidth": "2.2"}

@@ -1,0 +1,1 @@
+"""What is worked out from a trace, beyond its steps and totals."""

@@ -1,0 +1,1 @@
+"""What a file passes through as it is read."""

@@ -1,0 +1,1 @@
+"""The bytes and FLOPs of each task, worked out on the host."""
