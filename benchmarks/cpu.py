@@ -1,4 +1,4 @@
-"""The NumPy executor against transformers in float32, on one chat answer from SmolLM2."""
+"""The NumPy backend against transformers in float32, on one chat answer from SmolLM2."""
 
 import statistics
 import time

@@ -19,7 +19,7 @@ from benchmarks.subject import (
 )
 from benchmarks.table import Stage, Table, no_kernels
 from mpkspec.tools.baseline import time_baseline
-from mpkspec.tools.bench import random_prompt
+from mpkspec.tools.bench import random_prompt, time_runs, timing_of
 
 MOST_TIMES_FLOOR = {QWEN_SMALL: 1.75, LLAMA: 1.13, QWEN: 1.05, QWEN_FP8: 1.15, EXPERTS: 1.45}
 MOST_TRACING_COST = 0.03
@@ -29,7 +29,7 @@ LONG_ANSWER_TOKENS = {"prompt_tokens": 64, "new_tokens": 1024}
 def _needed_bytes(lowered):
     """The weights, unpadded, and the KV cache of the usual case."""
     weight_bytes = sum(t.elements * (2 - t.is_quantised) for t in lowered.graph.tensors.values())
-    token_bytes = sum(4 * cache.size for cache in lowered.plan.cache_offsets)
+    token_bytes = sum(state.token_bytes for state in lowered.plan.state_places)
     return weight_bytes + token_bytes * (PROMPT_TOKENS + NEW_TOKENS)
 
 
@@ -37,7 +37,9 @@ def _traced_ms(rig, subject):
     """A trace is saved after the last token, so leaving that out changes no time."""
     unsaved = mock.patch("mpkspec.api.model.save_trace", lambda trace, path: None)
     with tempfile.TemporaryDirectory() as folder, unsaved:
-        return rig.time(subject, trace=f"{folder}/trace").ms_per_step
+        prompt = random_prompt(subject.lowered(), PROMPT_TOKENS)
+        runs = time_runs(rig.model(subject), prompt, NEW_TOKENS, f"{folder}/trace")
+    return rig.beside_floor(subject, timing_of(runs)).ms_per_step
 
 
 def speed(rig, subject):

@@ -16,8 +16,8 @@ def measure(rig, subject):
     from benchmarks import rivals  # torch is slow to import, and most tables do without it
 
     lowered, target = subject.lowered(), MOST_TIMES_TRANSFORMERS[subject]
-    runs = bench.time_runs(rig.model(subject), bench.random_prompt(lowered, PROMPT_TOKENS), 1)
-    ours_ms = statistics.median(run.first_token_ms for run in runs)
+    prompt = bench.random_prompt(lowered, PROMPT_TOKENS)
+    ours_ms = statistics.median(rig.first_token_runs_ms(subject, prompt))
     rig.unload()
     theirs_ms = rivals.time_first_token(lowered, PROMPT_TOKENS).ms_per_step
     row = {"ms": ours_ms, "transformers_ms": theirs_ms, "ratio": ours_ms / theirs_ms}

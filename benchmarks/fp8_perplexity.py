@@ -1,4 +1,4 @@
-"""What quantising to FP8 at load costs SmolLM2 in perplexity, on the NumPy executor."""
+"""What quantising to FP8 at load costs SmolLM2 in perplexity, on the NumPy backend."""
 
 import hashlib
 import tempfile

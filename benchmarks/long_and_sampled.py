@@ -11,8 +11,8 @@ from mpkspec.tools import bench
 CACHED_TOKENS, MOST_TIMES_FLOOR = {LLAMA: 2048, QWEN: 32_768}, {LLAMA: 1.3, QWEN: 1.2}
 SAMPLINGS = {  # the options, and the most µs that they may add
     "Top-k 50 and top-p 0.9": ({"top_k": 50, "top_p": 0.9}, 40),
-    "Temperature alone": ({"temperature": 1}, None),
-    "Top-p 0.9 alone": ({"top_p": 0.9}, None),
+    "Temperature alone": ({"temperature": 1}, 20),
+    "Top-p 0.9 alone": ({"top_p": 0.9}, 50),
 }
 
 

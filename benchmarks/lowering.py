@@ -13,7 +13,7 @@ LAYERS, MOST_RATIO = (20, 200), 13
 def lowering_seconds(spec, layers):
     began = time.process_time()
     lowered = lower(spec, {"num_hidden_layers": layers})
-    lowered.program(lowered.kinds(H100.sms)[0])
+    lowered.program(lowered.buckets(H100.sms)[0])
     return time.process_time() - began
 
 

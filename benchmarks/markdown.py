@@ -80,14 +80,14 @@ def loaders(results):
     yield (
         "Loader",
         "Tiles in the ring",
-        "Wide products",
+        "Matmuls of many rows",
         "ms a token",
         "Ratio",
         "2,048 tokens in, ms",
     )
     for row in results.rows(TABLES["loaders"]):
         times = f"{row['ms']:.3f}", f"{row['ratio']:.2f}", f"{row['long_prompt_ms']:.0f}"
-        yield row["loader"], row["ring_tiles"], f"`{row['products']}`", *times
+        yield row["loader"], row["ring_tiles"], f"`{row['matmuls']}`", *times
 
 
 def families(results):
@@ -99,10 +99,8 @@ def families(results):
 
 def requests(results):
     yield "Case", "ms a step", *_FLOOR_HEADER, "Target", "First token, ms"
-    for row in results.rows(TABLES["contexts"]) + results.rows(TABLES["batches"]):
-        case = (
-            f"batch {row['rows']}" if row["rows"] > 1 else f"{row['prompt_tokens']:,} cached tokens"
-        )
+    for row in results.rows(TABLES["contexts"]):
+        case = f"{row['prompt_tokens']:,} cached tokens"
         yield f"{row['spec']}, {case}", *_times(row), _target(row), f"{row['first_token_ms']:,.0f}"
 
 
@@ -126,11 +124,35 @@ def ranks(results):
         yield row["spec"], row["ranks"], f"{row['ms']:.3f}", f"{row['ratio']:.3f}", *more
 
 
-def claims(results):
-    yield "Jobs", "Batch", "Dealt, ms", "Claimed, ms"
-    for row in results.rows(TABLES["claims"]):
-        times = f"{row['dealt_ms']:.3f}", f"{row['claimed_ms']:.3f}"
-        yield f"{row['jobs']} in {row['spec']}", row["batch"], *times
+def mixed_load(results):
+    yield "Spec", "Tokens a second", "Target", "Gap between tokens, median, ms", "99th percentile"
+    for row in results.rows(TABLES["mixed-load"]):
+        cache = f", {row['cache_gb']:g} GiB of cache" if row["cache_gb"] else ""
+        rates = f"{row['tokens_per_second']:,.0f}", f"{row['target']:,}"
+        gaps = f"{row['token_gap_p50_ms']:.1f}", f"{row['token_gap_p99_ms']:.1f}"
+        yield row["spec"] + cache, *rates, *gaps
+
+
+def prefill(results):
+    yield "Spec", "Prompt tokens", "First token, ms", "Target"
+    for row in results.rows(TABLES["prefill"]):
+        yield row["spec"], f"{row['prompt_tokens']:,}", f"{row['ms']:,.1f}", _target(row)
+
+
+def batches(results):
+    yield "Spec", "Batch", "ms a step", *_FLOOR_HEADER, "Target", "Distinct experts a layer"
+    for row in results.rows(TABLES["batches"]):
+        experts = f"{row['distinct_experts']:.1f}" if row["distinct_experts"] else ""
+        yield row["spec"], row["rows"], *_times(row), _target(row), experts
+
+
+def curve(results):
+    bound = "Bound, ms", "Set by", "Ratio"
+    yield "Spec", "Rows", "Bucket", "Step, ms", *bound, "cuBLAS's matmuls alone, ms"
+    for row in results.rows(TABLES["curve"]):
+        step = f"{row['rows']:,}", f"`{row['bucket']}`", f"{row['ms']:.2f}"
+        bound = f"{row['bound_ms']:.2f}", row["bound_by"], f"{row['ratio']:.2f}"
+        yield row["spec"], *step, *bound, f"{row['cublas_ms']:.2f}"
 
 
 def sampling(results):

@@ -8,7 +8,7 @@ from benchmarks.rig import against_floor
 from benchmarks.subject import LLAMA
 from benchmarks.table import Table
 from mpkspec.ir.gpu import CARDS, H100
-from mpkspec.tools.bench import executor_of
+from mpkspec.tools.bench import backend_of
 
 LONG_PROMPT = {"prompt_tokens": 2048, "new_tokens": 2}
 IMITATED = (
@@ -21,12 +21,12 @@ IMITATED = (
 
 def measure(rig, subject):
     short, long = rig.time(subject), rig.time(subject, **LONG_PROMPT)
-    executor = executor_of(rig.model(subject))
-    features = executor.cuda.gpu.features
+    backend = backend_of(rig.model(subject))
+    features = backend.cuda.gpu.features
     yield against_floor(short) | {
         "loader": "Bulk copies" if features.bulk_copies else "`cp.async`",
-        "ring_tiles": executor.kernels["decode"].kernel.source.ring_slots,
-        "products": "wgmma" if features.wgmma else "mma",
+        "ring_tiles": backend.kernels["decode"].kernel.source.resources.ring_slots,
+        "matmuls": "wgmma" if features.wgmma else "mma",
         "long_prompt_ms": long.first_token_ms,
     }
 

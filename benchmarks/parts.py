@@ -1,9 +1,9 @@
 """The parts, their tables, and choosing among them by name."""
 
 from benchmarks import (
-    batches,
     compile_time,
     cpu,
+    curve,
     decode,
     families,
     first_token,
@@ -11,6 +11,7 @@ from benchmarks import (
     host_memory,
     long_and_sampled,
     lowering,
+    many_rows,
     older_loader,
     ranks,
     scaling,
@@ -35,10 +36,9 @@ PARTS = {
     "requests": (
         long_and_sampled.CONTEXTS,
         long_and_sampled.SAMPLING,
-        batches.BATCHES,
-        batches.CLAIMS,
         first_token.FIRST_TOKEN,
     ),
+    "many-rows": (many_rows.MIXED_LOAD, many_rows.PREFILL, many_rows.BATCHES, curve.CURVE),
     "parallel": (ranks.RANKS,),
     "simulator": (simulator_runs.SIMULATOR, scaling.SCALING),
     "host": (

@@ -6,7 +6,6 @@ Each run of several ranks also leaves a short trace, which `docs` holds the simu
 import statistics
 import traceback
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 from benchmarks import kernels
@@ -27,10 +26,8 @@ def _times(rig, subject):
     row = {"ranks": subject.ranks, "ms": rig.time_thrice(subject).ms_per_step}
     if subject.spec != QWEN.spec:
         return row
-    runs = bench.time_runs(
-        rig.model(subject), bench.random_prompt(subject.lowered(), PROMPT_TOKENS), 1
-    )
-    row["first_token_ms"] = statistics.median(run.first_token_ms for run in runs)
+    prompt = bench.random_prompt(subject.lowered(), PROMPT_TOKENS)
+    row["first_token_ms"] = statistics.median(rig.first_token_runs_ms(subject, prompt))
     return row | {"batch_ms": rig.time(subject, 32, 64, rows=BATCH).ms_per_step}
 
 
@@ -69,9 +66,8 @@ def measure(rig, subject):
 
 
 def sources(subject, gpu):
-    of_one = partial(kernels.for_request, more=[f"batch{BATCH}"] * (subject == QWEN))
     for ranks in (1, *RANKS_OF[subject]):
-        yield from of_one(replace(subject, ranks=ranks), gpu)
+        yield from kernels.for_request(replace(subject, ranks=ranks), gpu)
 
 
 RANKS = Table("ranks", tuple(RANKS_OF), measure, sources)

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
-from mpkspec.runtime import devices
-
 from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
 from mpkspec.api.model import load_lowered
+from mpkspec.device import open as devices
 from mpkspec.tools import bench
+from mpkspec.tools.bench_batch import time_batch
 
 
 def _imitating(gpu):
@@ -21,20 +21,21 @@ def _imitating(gpu):
 class Rig:
     """It opens the card only when asked for it, so tables that need none run anywhere."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, runs_on="cuda"):
         self.folder = folder  # of the results
+        self.runs_on = runs_on  # "cpu" tries a measurement out, with a small spec
         self._device = self._bandwidth = self._card = self._subject = self._model = None
         self._free_before_bytes = 0
 
     @property
     def device(self):
         """Held open, so that each load does not make the CUDA context again."""
-        self._device = self._device or devices.open_device("cuda")
+        self._device = self._device or devices.open_device(self.runs_on)
         return self._device
 
     @property
     def bandwidth(self):
-        self._bandwidth = self._bandwidth or bench.measure_bandwidth("cuda")
+        self._bandwidth = self._bandwidth or bench.measure_bandwidth(self.runs_on)
         return self._bandwidth
 
     def card(self):
@@ -54,10 +55,15 @@ class Rig:
     def model(self, subject):
         if subject != self._subject:
             self.unload()
-            self._free_before_bytes = self.device.free_bytes()
+            self._free_before_bytes = self.device.free_bytes() if self.device else 0
             with _imitating(subject.imitating):
                 self._model = load_lowered(
-                    subject.lowered(), "random", "cuda", sms=subject.sms, share_gpu=True
+                    subject.lowered(),
+                    "random",
+                    self.runs_on,
+                    sms=subject.sms,
+                    share_gpu=True,
+                    cache_gb=subject.cache_gb,
                 )
             self._subject = subject
             gc.freeze()  # a collection that walked every lowered model would stall a timed run
@@ -67,19 +73,23 @@ class Rig:
         """By the loaded model, and by all that it has run."""
         return self._free_before_bytes - self.device.free_bytes()
 
-    def time(self, subject, prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS, rows=1, trace=None):
+    def time(self, subject, prompt_tokens=PROMPT_TOKENS, new_tokens=NEW_TOKENS, rows=1):
         """As `mpkspec bench` does."""
         prompts = bench.random_prompts(subject.lowered(), prompt_tokens, rows)
-        runs = bench.time_batches(self.model(subject), prompts, new_tokens, trace)
-        return bench.summarise_batches(subject.lowered(), runs, self.bandwidth, share_gpu=True)
+        return self.beside_floor(subject, time_batch(self.model(subject), prompts, new_tokens))
+
+    def beside_floor(self, subject, timing):
+        return bench.beside_floor(subject.lowered(), timing, self.bandwidth, share_gpu=True)
+
+    def first_token_runs_ms(self, subject, prompt):
+        return [run.first_token_ms for run in bench.time_runs(self.model(subject), prompt, 1)]
 
     def time_thrice(self, subject):
         """The same in the usual case, but over three runs."""
         model, prompt = self.model(subject), bench.random_prompt(subject.lowered(), PROMPT_TOKENS)
         counts = (2, NEW_TOKENS, NEW_TOKENS, NEW_TOKENS)  # the first loads the kernels
         _, *runs = (model.generate(prompt, count, ignore_eos=True) for count in counts)
-        batches = [[run] for run in runs]
-        return bench.summarise_batches(subject.lowered(), batches, self.bandwidth, share_gpu=True)
+        return self.beside_floor(subject, bench.timing_of(runs))
 
     def unload(self):
         model, self._model, self._subject = self._model, None, None
@@ -102,6 +112,8 @@ def against_floor(timed, most_times_floor=None):
         "rows": timed.batch,
         "prompt_tokens": timed.prompt_tokens,
         "new_tokens": timed.new_tokens,
+        "context_tokens": timed.context_tokens,
+        "distinct_experts": timed.distinct_experts,
         "ms": timed.ms_per_step,
         "runs_ms": timed.runs_ms,
         "floor_ms": timed.floor_ms,

@@ -6,7 +6,7 @@ from unittest import mock
 
 from benchmarks.subject import DENSE, EXPERTS, LLAMA, QWEN, QWEN_SMALL, SMOL, Subject
 from benchmarks.table import Table
-from mpkspec.tools.bench import executor_of, random_prompt
+from mpkspec.tools.bench import backend_of, random_prompt
 from mpkspec.trace.file import load_trace, save_trace
 from mpkspec.trace.format import Steps
 
@@ -36,9 +36,9 @@ def measure(rig, subject):
         record(model, subject.lowered(), path := rig.folder / f"{name}.mpktrace")
         return {"trace": path.name, "ms": rig.time_thrice(subject).ms_per_step}
 
-    kernel = executor_of(model := rig.model(subject)).kernels["decode"]
+    kernel = backend_of(model := rig.model(subject)).kernels["decode"]
     program, changed = kernel.program, subject.schedule + subject.overrides
-    run = {"sms": program.kind.sms, "calibrates": subject in CALIBRATING}
+    run = {"sms": program.bucket.sms, "calibrates": subject in CALIBRATING}
     run |= {"schedule": dict(subject.schedule)} if subject.schedule else {}
     run |= {"overrides": dict(subject.overrides)} if subject.overrides else {}
     name = "-".join([subject.spec, str(run["sms"]), *(f"{k}-{v}" for k, v in changed)])

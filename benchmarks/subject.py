@@ -20,15 +20,12 @@ class _LoweredOnce(Lowered):
 
     programs: dict = field(default_factory=dict)
 
-    def program(self, kind):
-        unpaced = replace(kind, tuning=paced_like(kind.tuning, Tuning()))
+    def program(self, bucket):
+        unpaced = replace(bucket, tuning=paced_like(bucket.tuning, Tuning()))
         if unpaced not in self.programs:
-            self.programs[unpaced] = super().program(kind)
+            self.programs[unpaced] = super().program(bucket)
         program = self.programs[unpaced]
-        return program if program.kind == kind else replace(program, kind=kind)
-
-    def tuned(self, tuning):
-        return replace(self, spec=replace(self.spec, tuning=tuning))
+        return program if program.bucket == bucket else replace(program, bucket=bucket)
 
 
 def _lower(spec, overrides, ranks):
@@ -48,6 +45,7 @@ class Subject:
     sms: int | None = None  # None for all
     imitating: Gpu | None = None
     ranks: int = 1  # that share the card
+    cache_gb: float | None = None  # not in the label, as no table measures two sizes
 
     @property
     def label(self):
@@ -76,4 +74,5 @@ class Subject:
 
 QWEN_SMALL, LLAMA, QWEN = DENSE = tuple(map(Subject, ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")))
 QWEN_FP8, EXPERTS, SMOL = map(Subject, ("qwen3-8b-fp8", "qwen3-30b-a3b", "smollm2-135m"))
+EXPERTS_9_GIB = replace(EXPERTS, cache_gb=9)
 SMOL_CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"

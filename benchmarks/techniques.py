@@ -3,13 +3,14 @@
 from benchmarks import kernels
 from benchmarks.subject import DENSE, EXPERTS
 from benchmarks.table import Table
-from mpkspec.tools.bench import executor_of
+from mpkspec.ir.bucket import DECODE
 from mpkspec.tools.tune.candidates import PACING
+from mpkspec.tools.tune.card import idle_backend
 
 
 def changes(lowered, sms):
     """By technique: whether the defaults have it, and the change that turns it the other way."""
-    tuning, decode = lowered.tuning, next(k for k in lowered.kinds(sms) if k.name == "decode")
+    tuning, decode = lowered.tuning, next(b for b in lowered.buckets(sms) if b.name == DECODE)
     splits = any(op.name == "merge" for op in lowered.program(decode).plan.ops)
     holds, prefetches = tuning.register_tiles > 0, tuning.prefetch_tiles > 0
     return {
@@ -34,11 +35,14 @@ def sources(subject, gpu):
 
 
 def measure(rig, subject):
-    lowered, executor = subject.lowered(), executor_of(rig.model(subject))
+    lowered, model = subject.lowered(), rig.model(subject)
     usual = rig.time_thrice(subject)
-    own = [loaded.kernel for loaded in executor.kernels.values() if loaded.rows == 1]
+    with idle_backend(model) as backend:
+        own = [k.kernel for k in backend.kernels.values() if k.program.bucket.rows == 1]
     for technique, (is_on, change) in changes(lowered, rig.device.gpu.sms).items():
-        executor.reschedule(lowered.tuning.but(**change), own if _needs_no_kernel(change) else ())
+        with idle_backend(model) as backend:
+            built = own if _needs_no_kernel(change) else ()
+            backend.reschedule(lowered.tuning.but(**change), built)
         timed = rig.time_thrice(subject)
         yield {
             "technique": technique,
@@ -50,7 +54,8 @@ def measure(rig, subject):
             "defaults_ms": usual.ms_per_step,
             "defaults_runs_ms": usual.runs_ms,
         }
-    executor.reschedule(lowered.tuning, own)  # after a failure, the model is unloaded instead
+    with idle_backend(model) as backend:  # after a failure, the model is unloaded instead
+        backend.reschedule(lowered.tuning, own)
 
 
 WORTH = Table("worth", (*DENSE, EXPERTS), measure, sources)

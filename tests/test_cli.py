@@ -95,7 +95,7 @@ def test_refusals(cli, tiny_spec, arguments, status, words):
     ],
 )
 def test_ids_and_counts_are_checked_before_compiling(cli, tiny_spec, monkeypatch, arguments):
-    monkeypatch.setattr("mpkspec.api.model.open_executor", pytest.fail)
+    monkeypatch.setattr("mpkspec.api.model.open_backend", pytest.fail)
     assert cli("run", tiny_spec, *arguments)[0] == 2
 
 

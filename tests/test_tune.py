@@ -209,7 +209,7 @@ def test_the_short_list_keeps_the_defaults_the_present_section_and_both_kinds(sp
     candidates = shortlist(space, load_profile("h100")).candidates
     assert candidates[:2] == [LIGHT, OTHER]
     assert len(set(map(space.identity, candidates))) == len(candidates)
-    others = [s.program.kind.name for t in candidates[2:] for s in space.stretches(t)]
+    others = [s.program.bucket.name for t in candidates[2:] for s in space.stretches(t)]
     assert set(others) == {"decode", "long"}
 
 
@@ -227,8 +227,8 @@ def test_the_defaults_suit_the_model_and_give_way_to_its_section(spec_file, name
 def test_long_from_is_left_alone_beyond_the_case(spec_file):
     space = Space(lower(spec_file(scheduled(OTHER.but(long_from=5000)))), H100, 8, Case(20, 10))
     assert space.defaults == LIGHT.but(long_from=5000)
-    assert [tuning.long_from for tuning in space.other_kinds(space.defaults)] == [19]
-    assert [tuning.long_from for tuning in space.other_kinds(OTHER.but(long_from=25))] == [19, 30]
+    assert [tuning.long_from for tuning in space.other_buckets(space.defaults)] == [19]
+    assert [tuning.long_from for tuning in space.other_buckets(OTHER.but(long_from=25))] == [19, 30]
 
 
 @pytest.mark.parametrize(("prompt_tokens", "new_tokens"), [(1, 2), (9, 5), (5, 40), (100, 20)])
