@@ -1,43 +1,60 @@
-// The megakernel's rival: the same tasks, with a launch for each wave of ops, and no events.
+// The megakernel's rival: the same tasks, with a launch for each wave of ops, and no event but that which counts steps.
 //
 // Launches overlap by programmatic dependent launch. Each has a block for every SM, and an SM holds two blocks, so one
 // fills its ring while the other works. Every block waits for the launch before its own to end, even if it has no task.
 // That orders all earlier launches too, and it keeps the block's place taken, so no SM gets two blocks of one launch.
 #pragma once
-#include "attention/one_row.cuh"
 #include "kernel/one_row_loader.cuh"
-#include "attention/merge.cuh"
-#include "matmul/matvec.cuh"
-#include "experts/router.cuh"
-#include "kernel/rowwise.cuh"
-#include "sample/sample.cuh"
 
-static_assert(PER_OP && HAS_BULK_COPIES && ROWS == 1 && !POLLS && WORKER_REGISTERS == EVEN_REGISTERS);
-
-// The host writes these for each request, so that a graph is captured only once. `max_steps` is 1, for the loader.
-__constant__ Launch request;
-__constant__ u32 first_position;
-
-// Before its wait, a block reads the Sequence record, and its loader reads routes and the KV of earlier steps. So the launch
-// that follows the writer of any of these lets the next one start only after its own wait, and holds its loader back too.
-enum Follows { FOLLOWS_OP, FOLLOWS_ROUTE, FOLLOWS_STEP };
+// The launch before this one has ended, and its stores are visible.
+INLINE void await_last_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // The next launch may start once some thread of every block has done this, or the block has ended.
 INLINE void admit_next_launch() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
-// Shares the step's position and token with the block. Returns whether there is work to do.
+// Every thread waits for itself, so a task needs neither an event nor the barrier behind it.
+INLINE bool await_inputs(bool& inputs_ready) {
+  await_last_launch();
+  return inputs_ready = true;
+}
+
+#define BEFORE_WAIT(worker) \
+  if (await_inputs((worker).inputs_ready)) return
+#include "kernel/worker.cuh"
+
+static_assert(HAS_BULK_COPIES && ROWS == 1 && RANKS == 1 && !POLLS && WORKER_REGISTERS == EVEN_REGISTERS);
+
+// The host writes it where it would launch the megakernel, so that a graph is captured only once.
+__constant__ Launch request;
+
+// Before its wait, a block reads the step's tables, and its loader reads routes and the KV of earlier steps. So the launch
+// that follows the writer of any of these lets the next one start only after its own wait, and holds its loader back too.
+enum Follows { FOLLOWS_OP, FOLLOWS_ROUTE, FOLLOWS_STEP };
+
+// Shares the step's number and the head of its tables with the block. Returns whether there is work to do. A step with
+// no rows is never counted, so all those queued behind it find the same tables, and do nothing either.
 template <Follows FOLLOWS>
 INLINE bool join_step(Worker& worker) {
+  __shared__ u32 number;
   if (FOLLOWS == FOLLOWS_STEP) worker.wait();
   if (worker.leads()) {
-    acquire_global(&request.sequence->pending);  // so that no older record or route is read from this SM's L1
-    control.sequence = *request.sequence;
+    // The acquire also keeps older tables and routes from being read out of this SM's L1.
+    const u32 step = acquire_global(request.events + STEP_EVENT * EVENT_WORDS);
+    const Step& tables = request.steps[step % 2];
+    number = step, control.step = tables.head, control.first_row = tables.row[0];
   }
   if (FOLLOWS != FOLLOWS_OP) worker.wait(), admit_next_launch();
-  if (worker.leads() && control.sequence.pending) release_shared(&control.steps_opened, 1);
+  if (worker.leads()) release_shared(&control.steps_opened, request.max_steps);
   sync_workers();
-  worker.step = control.sequence.position - first_position;
-  return uniform(control.sequence.pending);
+  worker.step = number;
+  return uniform(control.step.rows);
+}
+
+// A loader stops after the last of `max_steps`, so it is started at that one.
+INLINE void load_one_step(u32 queue_first, u32 queue_last) {
+  OneRowLoader loader{request, queue_first, queue_last};
+  loader.step = loader.steps_seen = request.max_steps - 1;
+  loader.run();
 }
 
 // `queues` is where the launch's part of `queue_start` begins.
@@ -46,7 +63,7 @@ INLINE void run_wave(u32 queues, RunTask run_task) {
   if (FOLLOWS == FOLLOWS_OP) admit_next_launch();
   const u32 queue_first = request.queue_start[queues + blockIdx.x], queue_last = request.queue_start[queues + blockIdx.x + 1];
   if (queue_first == queue_last) return await_last_launch();
-  set_up_control(request);
+  set_up_control();
 
   if (uniform(warp_id()) < WARPS) {
     Worker worker{request};
@@ -64,6 +81,6 @@ INLINE void run_wave(u32 queues, RunTask run_task) {
   } else if (thread_id() == WORKERS) {
     // It needs the route anyway, and so its warp is never the one that the next launch waits for.
     if (FOLLOWS == FOLLOWS_ROUTE) await_last_launch(), admit_next_launch();
-    Loader{request, queue_first, queue_last}.run();
+    load_one_step(queue_first, queue_last);
   }
 }

@@ -1,26 +1,29 @@
-"""Builds a one-row step as a launch for each wave of ops. The device side is cuda/per_op.cuh."""
+"""Builds a one-row step as a launch for each wave of ops, around cuda/tools/baseline.cuh."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mpkspec.emit.nvrtc import Cubin, compile_cubin
-from mpkspec.emit.source import KernelSource, emit_source, least_ring_slots
+from mpkspec.emit.kernel import Kernel
+from mpkspec.emit.nvrtc import compile_cubins
+from mpkspec.emit.resources import LEAST_RING_SLOTS
+from mpkspec.emit.source import Frame, KernelSource, TaskKind, emit_source
 from mpkspec.errors import InputError
+from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.gpu import Gpu
-from mpkspec.ir.program import Events, Program, StepKind
+from mpkspec.ir.program import Events, Program
 from mpkspec.ir.records import STEP_EVENT
 
 _BLOCKS_AN_SM = 2
 _RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+_OWN_BYTES = 128  # which the header takes beside `control`, with the padding behind it
 
 
 @dataclass(frozen=True)
-class PerOpKernels:
-    program: Program  # with a queue for each wave and SM
-    source: KernelSource
-    cubin: Cubin
+class PerOpKernels(Kernel):
+    """Its program has a queue for each wave and SM."""
+
     launches: tuple[str, ...]  # the entry point of each wave
 
 
@@ -32,14 +35,14 @@ def require_dependent_launch(gpu: Gpu) -> None:
         )
 
 
-def as_launches(kind: StepKind) -> StepKind:
+def as_launches(bucket: Bucket) -> Bucket:
     """Launches order the tasks, and two blocks on an SM have no registers to spare."""
-    return replace(kind, tuning=kind.tuning.but(handoff="counters", register_tiles=0))
+    return replace(bucket, tuning=bucket.tuning.but(handoff="counters", register_tiles=0))
 
 
 def _queued_by_wave(program: Program) -> Program:
     """The same tasks on the same SMs. Launches order them, so only the step's event is left."""
-    tasks, sms = program.tasks, program.kind.sms
+    tasks, sms = program.tasks, program.bucket.sms
     waves = np.unique([op.wave for op in program.plan.ops], return_inverse=True)[1]
     block = waves[tasks.op] * sms + tasks.sm
     queue = np.argsort(block, kind="stable")
@@ -67,35 +70,44 @@ def _entry_point(name: str, follows: str, kinds: dict[int, str], threads: int) -
     ]
 
 
-def emit_per_op(program: Program, gpu: Gpu) -> tuple[Program, KernelSource, tuple[str, ...]]:
+@dataclass(frozen=True, kw_only=True)
+class _Waves(Frame):
     """Waves with the same kinds of task, as in each layer, share an entry point."""
-    require_dependent_launch(gpu)
-    program, ops = _queued_by_wave(program), program.plan.ops
-    launches: list[str] = []
 
-    def entry_points(kind_of_op: list[str], threads: int) -> list[str]:
+    program: Program
+    header: str = "tools/baseline.cuh"
+    launches: list[str] = field(default_factory=list)  # filled in as the source is written
+
+    def entry_points(self, name: str, kind_of_op: list[TaskKind], threads: int) -> list[str]:
         numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kind_of_op))}
         names: dict[tuple[str, ...], str] = {}
-        lines, follows = [], "FOLLOWS_STEP"
-        for wave in program.plan.waves:
-            kinds = dict(sorted((numbers[kind_of_op[op]], kind_of_op[op]) for op in wave))
+        lines, follows, ops = [], "FOLLOWS_STEP", self.program.plan.ops
+        for wave in self.program.plan.waves:
+            kinds = dict(sorted((numbers[kind_of_op[op]], kind_of_op[op].namespace) for op in wave))
             if (key := (follows, *kinds.values())) not in names:
                 names[key] = f"wave_{len(names)}_{key[1].removeprefix('task_')}"
                 lines += _entry_point(names[key], follows, kinds, threads)
-            launches.append(names[key])
+            self.launches.append(names[key])
             follows = "FOLLOWS_ROUTE" if any(ops[op].core.choices for op in wave) else "FOLLOWS_OP"
         return [*lines, ""]
 
+
+def emit_per_op(program: Program, gpu: Gpu) -> tuple[Program, KernelSource, tuple[str, ...]]:
+    """The source takes the name of the first wave's entry point."""
+    require_dependent_launch(gpu)
+    frame = _Waves(program=_queued_by_wave(program))
     share_bytes = (gpu.shared_bytes + _RESERVED_BYTES) // _BLOCKS_AN_SM - _RESERVED_BYTES
-    source = emit_source(program, replace(gpu, shared_bytes=share_bytes), entry_points)
-    if source.ring_slots < least_ring_slots(program.kind, gpu):
+    half_an_sm = replace(gpu, shared_bytes=share_bytes - _OWN_BYTES)
+    source = emit_source(frame.program, half_an_sm, frame)
+    if source.resources.ring_slots < LEAST_RING_SLOTS:
         raise InputError(
             f"the baseline needs {_BLOCKS_AN_SM} blocks on an SM to overlap its launches, "
             f"and {gpu.name} has too little shared memory for that with this spec"
         )
-    return program, source, tuple(launches)
+    return frame.program, replace(source, name=frame.launches[0]), tuple(frame.launches)
 
 
 def build_per_op(program: Program, gpu: Gpu) -> PerOpKernels:
     program, source, launches = emit_per_op(program, gpu)
-    return PerOpKernels(program, source, compile_cubin(source.listing.text, gpu.arch), launches)
+    (cubin,) = compile_cubins([source.listing.text], gpu.arch)
+    return PerOpKernels(program, source, cubin, launches)

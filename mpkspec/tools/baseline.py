@@ -4,12 +4,13 @@ import itertools
 from dataclasses import dataclass
 
 from mpkspec.api.model import Model
+from mpkspec.device.cuda.backend import CudaBackend
 from mpkspec.device.cuda.baseline import GraphLauncher, one_kernel_per_op
 from mpkspec.emit.baseline import require_dependent_launch
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema.tuning import Tuning
-from mpkspec.tools.bench import Bandwidth, executor_of, step_ms, summarise, time_runs
+from mpkspec.tools.bench import Bandwidth, step_ms, summarise, time_runs
 
 _TILES_IN_FLIGHT, _PREFETCH_TILES = (2, 3, 4), (0, 8)
 _TRIAL_TOKENS = 32
@@ -60,12 +61,14 @@ def time_baseline(
     model: Model, lowered: Lowered, prompt: list[int], new_tokens: int, bandwidth: Bandwidth
 ) -> Baseline:
     """With the weights and the cache of `model`, and by the method that times its megakernel."""
-    executor, length = executor_of(model), len(prompt) + new_tokens
-    require_dependent_launch(executor.cuda.gpu)
-    with one_kernel_per_op(executor, length) as launcher:
+    backend, length = model._engine.backend, len(prompt) + new_tokens
+    check_baseline(backend.device, ranks=lowered.plan.ranks)
+    assert isinstance(backend, CudaBackend)
+    require_dependent_launch(backend.cuda.gpu)
+    with one_kernel_per_op(backend, length) as launcher:
         _choose_pacing(launcher, model, prompt, min(new_tokens, _TRIAL_TOKENS))
         timed = summarise(lowered, time_runs(model, prompt, new_tokens), bandwidth)
-        last = launcher.graphs(executor.kinds[executor.kind_at(length - 2, 1)])
+        last = launcher.graphs(backend.bucket_for(1, length - 2).name)
         return Baseline(
             ms_per_step=timed.ms_per_step,
             runs_ms=timed.runs_ms,
@@ -73,7 +76,7 @@ def time_baseline(
             first_token_ms=timed.first_token_ms,
             ratio_to_floor=timed.ratio_to_floor,
             launches_per_step=len(last.kernels.launches),
-            ring_tiles=last.kernels.source.ring_slots,
+            ring_tiles=last.kernels.source.resources.ring_slots,
             blocks_per_sm=last.blocks_an_sm,
             tiles_in_flight=launcher.tuning.tiles_in_flight,
             prefetch_tiles=launcher.tuning.prefetch_tiles,

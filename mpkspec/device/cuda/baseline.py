@@ -2,24 +2,26 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from mpkspec.device.cuda.backend import GpuExecutor
-from mpkspec.device.cuda.driver import Device
-from mpkspec.device.cuda.kernel import Launcher, LoadedKernel, Run
+from mpkspec.device.cuda.backend import CudaBackend
+from mpkspec.device.cuda.kernel import LoadedKernel
+from mpkspec.device.cuda.launcher import Launcher
+from mpkspec.device.cuda.ranks import Ranks
 from mpkspec.emit.baseline import PerOpKernels, as_launches, build_per_op
-from mpkspec.emit.tables import fetch_table, task_table
 from mpkspec.errors import InputError, RunError
-from mpkspec.ir.program import LONG, StepKind
+from mpkspec.ir.bucket import DECODE
+from mpkspec.ir.records import EVENT_WORDS, STEP_EVENT
+from mpkspec.ir.step_tables import step_record
 from mpkspec.ir.values import Array
-from mpkspec.lower.pipeline import Lowered
 
 _GRAPH_STEPS = 4  # launches overlap from step to step within a graph, but not between graphs
-_STEPS_AHEAD = 8  # of the last token heard, so that the GPU never waits for the host
+_STEPS_AHEAD = 12  # of the last result read, so that the GPU never waits for the host
 _FIRST_STEPS = 2  # sent singly: time spent launching must not hide when the first token came
+_WRAP = 1 << 32
 
 
 def launch_config(cu: Any, stream: Any, kernels: PerOpKernels, overlaps: bool) -> Any:
@@ -28,39 +30,29 @@ def launch_config(cu: Any, stream: Any, kernels: PerOpKernels, overlaps: bool) -
     attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = int(overlaps)
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = kernels.program.kind.sms, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = kernels.source.threads, 1, 1
-    config.sharedMemBytes, config.hStream = kernels.source.shared_bytes, stream
+    config.gridDimX, config.gridDimY, config.gridDimZ = kernels.program.bucket.sms, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = kernels.source.resources.threads, 1, 1
+    config.sharedMemBytes, config.hStream = kernels.source.resources.shared_bytes, stream
     config.attrs, config.numAttrs = [attribute], 1
     return config
 
 
 class StepGraphs:
-    """One kind of step on the device, as a graph of one step and a graph of several."""
+    """One bucket's step on the device, as a graph of one step and a graph of several."""
 
-    def __init__(self, cuda: Device, kernels: PerOpKernels) -> None:
-        self.cuda, self.kernels = cuda, kernels
-        program, source = kernels.program, kernels.source
+    def __init__(self, cuda: Ranks, kernels: PerOpKernels) -> None:
+        self.cuda, self.kernels = cuda.first, kernels
         with ExitStack() as stack:
-            module = cuda.load_module(kernels.cubin.image)
-            stack.callback(cuda.free, int(module))
+            self.loaded = LoadedKernel(cuda, kernels)
+            stack.callback(self.loaded.unload)
+            (module,) = self.loaded.function.modules
             self._functions = {name: self._function(module, name) for name in set(kernels.launches)}
-            self._request, self._first_position = (
-                int(cuda.call("cuModuleGetGlobal", module, name)[0])
-                for name in (b"request", b"first_position")
-            )
-            self.tables = {
-                "tasks": cuda.upload(task_table(program, source)),
-                "fetches": cuda.upload(fetch_table(program)),
-                "queue_start": cuda.upload(program.tasks.queue_start.astype(np.uint32)),
-            }
-            for address in self.tables.values():
-                stack.callback(cuda.free, address)
+            self._request = int(self.cuda.call("cuModuleGetGlobal", module, b"request")[0])
             self._graphs = {steps: self._capture(steps, stack) for steps in (1, _GRAPH_STEPS)}
             self.close = stack.pop_all().close
 
     def _function(self, module: Any, name: str) -> Any:
-        function = self.cuda.function(module, name, self.kernels.source.shared_bytes)
+        function = self.cuda.function(module, name, self.kernels.source.resources.shared_bytes)
         share = self.cuda.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         self.cuda.call("cuFuncSetAttribute", function, share, 100)  # percent
         return function
@@ -68,7 +60,7 @@ class StepGraphs:
     @property
     def blocks_an_sm(self) -> int:
         """That the driver can place, of the entry point that allows fewest."""
-        shape = self.kernels.source.threads, self.kernels.source.shared_bytes
+        shape = self.loaded.function.threads, self.loaded.function.shared_bytes
         call = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
         return min(int(self.cuda.call(call, f, *shape)) for f in self._functions.values())
 
@@ -79,11 +71,8 @@ class StepGraphs:
         pointers = np.array([queues.ctypes.data], np.uint64)
         for step in range(steps):
             for wave, name in enumerate(kernels.launches):
-                queues[0], config = (
-                    wave * kernels.program.kind.sms,
-                    later if step or wave else first,
-                )
-                function = self._functions[name]
+                queues[0] = wave * kernels.program.bucket.sms
+                config, function = later if step or wave else first, self._functions[name]
                 self.cuda.call("cuLaunchKernelEx", config, function, pointers.ctypes.data, 0)
 
     def _capture(self, steps: int, stack: ExitStack) -> Any:
@@ -98,11 +87,11 @@ class StepGraphs:
         call("cuGraphUpload", runnable, 0)
         return runnable
 
-    def begin(self, launch: Array) -> None:
-        """Takes a Launch record, for the steps that follow."""
-        self.cuda.write(self._request, launch)
-        position = self.cuda.read(int(launch["sequence"]), np.empty(1, np.uint32))
-        self.cuda.write(self._first_position, position)
+    def begin(self, launches: Array) -> None:
+        """Takes the Launch record for the steps that follow, and plans the first."""
+        self.loaded.clear()
+        self.cuda.write(self._request, launches)
+        self.loaded.cuda.launch(self.loaded.first_step, 1, launches, cooperative=False)
 
     def replay(self, most_steps: int) -> int:
         """Returns at once, with how many steps it has queued."""
@@ -110,62 +99,100 @@ class StepGraphs:
         self.cuda.call("cuGraphLaunch", self._graphs[steps], 0)
         return steps
 
+    def progress(self) -> tuple[int, bool]:
+        """Once all that is queued has run: the steps that had rows, and whether the next has."""
+        program, arguments = self.kernels.program, self.loaded.arguments
+        counters = self.cuda.read(arguments["events"], np.empty((1, EVENT_WORDS), np.uint32))
+        record = step_record(program.bucket.rows, program.plan.decode_parts)
+        tables = self.cuda.read(arguments["steps"], np.empty(2, record.dtype))
+        steps = int(counters[STEP_EVENT, 0])
+        return steps, bool(tables["head"]["rows"][steps % 2])
+
+
+@dataclass
+class _Run:
+    """The graphs that stand for one launch of the megakernel."""
+
+    graphs: StepGraphs
+    next_command: int  # the number of the first that is not in `ordered`
+    ordered: int = 0  # steps
+    sent: int = 0
+
 
 class GraphLauncher(Launcher):
-    """Stands in for a Launcher, whose memory it shares. Steps of several rows launch as ever."""
+    """Takes the place of a backend's Launcher. Steps of several rows launch as ever."""
 
-    def __init__(self, usual: Launcher, lowered: Lowered) -> None:
-        vars(self).update(vars(usual))
-        self._lowered = lowered
+    def __init__(self, backend: CudaBackend) -> None:
+        vars(self).update(vars(backend.launcher))
+        self._backend = backend
         self._loaded: dict[tuple[str, int | None], StepGraphs] = {}
-        self._running: StepGraphs | None = None
-        self._steps = self._sent = 0
+        self._run: _Run | None = None
 
-    def graphs(self, kind: StepKind) -> StepGraphs:
-        if (key := (kind.name, self.tuning.attention_parts)) not in self._loaded:
-            program = self._lowered.program(as_launches(replace(kind, tuning=self.tuning)))
-            self._loaded[key] = StepGraphs(self.cuda.first, build_per_op(program, self.cuda.gpu))
+    def graphs(self, bucket: str) -> StepGraphs:
+        if (key := (bucket, self.tuning.attention_parts)) not in self._loaded:
+            own = as_launches(replace(self._backend.buckets[bucket], tuning=self.tuning))
+            kernels = build_per_op(self._backend.lowered.program(own), self.cuda.gpu)
+            self._loaded[key] = StepGraphs(self.cuda, kernels)
         return self._loaded[key]
 
-    def _launch(self, kernel: LoadedKernel, values: dict[str, Any], steps: int) -> None:
-        if kernel.rows > 1:
-            return super()._launch(kernel, values, steps)
+    def launch(self, kernel: LoadedKernel, values: dict[str, Any]) -> None:
+        bucket, rings = kernel.program.bucket, self._backend.rings
+        if bucket.rows > 1:
+            return super().launch(kernel, values)
         if values.get("traced_steps"):
             raise InputError("the baseline cannot be traced")
-        graphs = self.graphs(kernel.program.kind)
-        in_flight = min(self.tuning.tiles_in_flight, graphs.kernels.source.ring_slots)
-        self._cancel[0], self._exits[:] = 0, 0
-        graphs.begin(self._record(values | graphs.tables | {"max_steps": 1}, in_flight))
-        self._running, self._steps, self._sent = graphs, steps, 0
-        return self._send(_FIRST_STEPS)
+        graphs, first = self.graphs(bucket.name), rings.first_to_run()
+        slots = graphs.kernels.source.resources.ring_slots
+        in_flight = bucket.tiles_in_flight(self.tuning.tiles_in_flight, slots)
+        self.exits.view(np.uint8)[:] = 0
+        graphs.begin(self.record(graphs.loaded.arguments | values, in_flight))
+        number = next(number for number, command in rings.unfinished if command is first)
+        self.running, self._run = kernel, _Run(graphs, number)
+        return self._send(self._run, kernel)
 
-    def _send(self, until: int) -> None:
-        """Queues steps until there have been so many. Those past a sequence's end do nothing."""
-        while self._running and self._sent < min(until, self._steps):
-            most = 1 if self._sent < _FIRST_STEPS else self._steps - self._sent
-            self._sent += self._running.replay(most)
+    def _count_orders(self, run: _Run) -> None:
+        bucket = run.graphs.kernels.program.bucket.name
+        for number, command in self._backend.rings.unfinished:
+            if number == run.next_command and command.bucket == bucket:
+                run.next_command, run.ordered = (number + 1) % _WRAP, run.ordered + command.steps
 
-    def _finish(self, kernel: LoadedKernel, run: Run) -> int:
-        self.cuda.synchronize()
-        running, self._running = self._running, None
-        if running and self._exits["fault"].any():
+    def _send(self, run: _Run, kernel: LoadedKernel) -> None:
+        """Queues the steps that the host's commands hold, up to a few past the last result read."""
+        self._count_orders(run)
+        steps_read = kernel.steps_read - kernel.steps_run
+        until = steps_read + _STEPS_AHEAD if steps_read > 0 else _FIRST_STEPS
+        while run.sent < min(until, run.ordered):
+            left = run.ordered - run.sent
+            # A short tail waits for the next command, with which it may fill a whole graph.
+            if left < _GRAPH_STEPS and run.sent - steps_read > _FIRST_STEPS:
+                break
+            run.sent += run.graphs.replay(1 if run.sent < _FIRST_STEPS else left)
+
+    def is_busy(self) -> bool:
+        """The backend asks after each command, and whenever it waits for a result."""
+        if not (self._run and self.running):
+            return super().is_busy()
+        if self._run.sent < self._run.ordered or super().is_busy():
+            self._send(self._run, self.running)
+        return super().is_busy()
+
+    def finish(self) -> None:
+        """A step that the device has planned must run, so this sends any that are left."""
+        run, kernel, self._run = self._run, self.running, None
+        if not (run and kernel):
+            return super().finish()
+        self.running = None
+        self._count_orders(run)
+        while True:
+            self.cuda.synchronize()
+            steps, has_more = run.graphs.progress()
+            if not has_more or self.exits["fault"].any():
+                break
+            run.graphs.replay(run.ordered - steps)
+        kernel.steps_run += steps
+        if self.exits["fault"].any():
             raise RunError(f"a launch of the baseline waited over {self.deadline_s:g} s for a tile")
-        return super()._finish(kernel, run)
-
-    def wait(self) -> None:
-        self._send(self._steps)
-        super().wait()
-
-    def listen(self, tokens: Array) -> Iterator[list[int]]:
-        """The GPU may fall idle under a slow reader. It is done once nothing more was sent."""
-        heard, sent = 0, None
-        while sent != self._sent:
-            sent = self._sent
-            for step in super().listen(tokens[heard:]):
-                heard += 1
-                yield step
-                self.cuda.activate()  # a generator may be resumed on another thread
-                self._send(heard + _STEPS_AHEAD)
+        return None
 
     def close(self) -> None:
         self.cuda.activate()
@@ -174,15 +201,21 @@ class GraphLauncher(Launcher):
 
 
 @contextmanager
-def one_kernel_per_op(executor: GpuExecutor, max_length: int) -> Iterator[GraphLauncher]:
-    """Within this, one-row steps run as graphs. It compiles what `max_length` tokens need."""
-    usual = executor.launcher
-    executor.cuda.activate()
-    with closing(GraphLauncher(usual, executor.lowered)) as launcher:
-        for kind in ["decode", *[LONG] * (max_length - 2 >= executor.long_from)]:
-            launcher.graphs(executor.kinds[kind])
-        executor.launcher = launcher
+def one_kernel_per_op(backend: CudaBackend, max_length: int) -> Iterator[GraphLauncher]:
+    """Within this, one-row steps run as graphs. It compiles what `max_length` tokens need.
+
+    No other thread may use the model as this is entered or left.
+    """
+    usual = backend.launcher
+    backend.activate()
+    usual.finish()
+    with closing(GraphLauncher(backend)) as launcher:
+        for bucket in (DECODE, backend.bucket_for(1, max_length - 2).name):
+            launcher.graphs(bucket)
+        backend.launcher = launcher
         try:
             yield launcher
         finally:
-            executor.launcher = usual
+            backend.launcher = usual
+            backend.activate()
+            launcher.finish()
