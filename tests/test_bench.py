@@ -103,9 +103,9 @@ def test_a_batch_that_does_not_fit_together_is_refused(run, pages, new_tokens):
     assert status == 2 and "do not fit in memory together" in errors
 
 
-def test_a_head_start_may_not_pass_the_learned_positions(cli, spec_file):
-    sizes = "n_positions: 302, n_embd: 16, n_head: 2, n_layer: 1, vocab_size: 50"
-    spec = spec_file(f"extends: gpt2\nparams: {{{sizes}}}")
+def test_a_head_start_may_not_pass_the_learned_positions(cli, tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 50}
+    spec = write_spec(tmp_path, "gpt2", sizes | {"max_position_embeddings": 302})
     case = ("--batch", 5, "--prompt-tokens", 300, "--new-tokens", 2)
     status, _, errors = cli("bench", spec, "--device", "cpu", *case)
     assert status == 2 and "would pass the model's 302 positions" in errors

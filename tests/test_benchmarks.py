@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,9 +10,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import ahead, docs, kernels, ranks, run, scaling
+from benchmarks import ahead, cublas, curve, docs, kernels, many_rows, ranks, run, scaling
 from benchmarks.parts import PARTS, TABLES, choose
 from benchmarks.results import Results, entry
+from benchmarks.rig import Rig
 from benchmarks.subject import LLAMA, QWEN, Subject
 from benchmarks.table import Table
 from mpkspec.api.model import load_lowered
@@ -156,9 +158,9 @@ def test_recording_on_a_card_launches_only_kernels_compiled_ahead(card, monkeypa
     with load_lowered(subject.lowered(), "random", "cuda", share_gpu=True) as model:
         ranks.record(model, [1] * prompt_tokens, new_tokens, tmp_path / "t")
     launched = {name: source for name, source, _ in card.launches}
-    assert launched.keys() == {"mpk_wide", "mpk_decode"}
+    assert launched.keys() == {"mpk_rows2048", "mpk_decode"}
     assert set(launched.values()) <= set(kernels.for_request(subject, card.gpu))
-    assert len(load_trace(tmp_path / "t").timelines[0].steps) == new_tokens
+    assert len(load_trace(tmp_path / "t").timelines[0].steps) == new_tokens - 1
 
 
 def test_a_failed_trace_keeps_the_times(two_ranks, monkeypatch, capsys):
@@ -184,6 +186,91 @@ def test_the_ranks_traces_are_simulated_as_the_docs_are_written(results, pages):
     assert (context, measured) == ("703", "4.864")
     assert float(error[:-1]) == pytest.approx(100 * (float(simulated) / 4.864 - 1), abs=0.1)
     assert re.fullmatch(r"0\.5\d\d \(0\.\d+\)( \d+% \(\d+%\)){2}", " ".join(overlap))
+
+
+TINY = {"num_hidden_layers": 2, "vocab_size": 50, "hidden_size": 32, "head_dim": 16}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+TINY_DENSE = Subject("qwen3-8b", (*TINY.items(), ("intermediate_size", 24)))
+_EXPERTS = {"moe_intermediate_size": 8, "num_experts": 12, "num_experts_per_tok": 2}
+TINY_EXPERTS = Subject("qwen3-30b-a3b", (*TINY.items(), *_EXPERTS.items()), cache_gb=0.5)
+
+
+@pytest.fixture
+def published(monkeypatch, results, pages):
+    """Measures a small subject on the CPU. Gives its rows, and their lines in the docs."""
+    monkeypatch.setattr("mpkspec.tools.bench._cpu_bytes_a_second", lambda: 1e9)
+
+    def measure(table, subject):
+        with closing(Rig(results.folder, "cpu")) as rig:
+            rows = [row | {"spec": "tiny"} for row in table.measure(rig, subject)]
+        results.save(table, table.subjects[0], entry(rows, False, 1.0, CARD))
+        docs.write_docs(results, pages)
+        return rows, re.findall(r"(?m)^\| tiny.*", (pages / "performance.md").read_text("utf-8"))
+
+    return measure
+
+
+@pytest.mark.parametrize(
+    ("least_rate", "most_gap_ms", "met"), [(1e-3, 1e9, True), (1e9, 1e9, False), (1e-3, 0, False)]
+)
+def test_the_mixed_load_has_two_targets(published, monkeypatch, least_rate, most_gap_ms, met):
+    for name, value in {"REQUESTS": 3, "PROMPT_LENGTHS": range(5, 9), "NEW_TOKENS": 2}.items():
+        monkeypatch.setattr(many_rows, name, value)
+    monkeypatch.setitem(many_rows.LEAST_TOKENS_A_SECOND, TINY_EXPERTS, least_rate)
+    monkeypatch.setitem(many_rows.MOST_GAP_P99_MS, TINY_EXPERTS, most_gap_ms)
+    (row,), (line,) = published(many_rows.MIXED_LOAD, TINY_EXPERTS)
+    assert (row["requests"], row["met"]) == (3, met)
+    assert line.startswith(f"| tiny, 0.5 GiB of cache | {row['tokens_per_second']:,.0f} |")
+
+
+def test_each_prompt_is_held_to_its_own_target(published, monkeypatch):
+    monkeypatch.setitem(many_rows.MOST_FIRST_TOKEN_MS, TINY_DENSE, {3: 1e9, 20: 1e-9, 140: None})
+    rows, lines = published(many_rows.PREFILL, TINY_DENSE)
+    assert [row.get("met") for row in rows] == [True, False, None]
+    assert lines[2] == f"| tiny | 140 | {rows[2]['ms']:,.1f} |  |"
+
+
+def test_a_batch_is_published_with_its_experts(published, monkeypatch):
+    monkeypatch.setitem(many_rows.MOST_TIMES_FLOOR, TINY_EXPERTS, {3: 1e9})
+    monkeypatch.setattr(Rig.time, "__defaults__", (4, 3, 1))
+    (row,), (line,) = published(many_rows.BATCHES, TINY_EXPERTS)
+    assert row["met"] and 2 < row["distinct_experts"] <= 6
+    assert line.startswith("| tiny | 3 |") and line.endswith(f" {row['distinct_experts']:.1f} |")
+
+
+@pytest.mark.parametrize("subject", [TINY_DENSE, TINY_EXPERTS])
+def test_the_curve_holds_each_step_to_its_larger_bound(published, monkeypatch, subject):
+    monkeypatch.setattr(curve, "ROWS", [1, 2, 16, 17, 129])
+    monkeypatch.setattr(cublas, "CYCLED_BYTES", 10_000)
+    monkeypatch.setattr(cublas, "flops_a_second", lambda device: 4e9)
+    rows, lines = published(curve.CURVE, subject)
+    assert [row["bucket"] for row in rows] == ["decode", "rows16", "rows16", "rows128", "rows2048"]
+    assert (rows[0]["bound_by"], rows[-1]["bound_by"], len(lines)) == ("bytes", "FLOPs", 5)
+    assert [row["rows"] for row in rows if "met" in row] == [2, 17]
+    assert rows[3]["rise"] == pytest.approx(rows[3]["ratio"] / rows[2]["ratio"] - 1)
+    assert all(row["cublas_ms"] > 0 for row in rows)
+
+
+def test_the_curve_has_both_sides_of_each_buckets_edge():
+    *edges, most = sorted({bucket.rows for bucket in TINY_DENSE.lowered().buckets(H100.sms)})
+    assert {*edges, *(edge + 1 for edge in edges)} <= set(curve.ROWS) and curve.ROWS[-1] == most
+
+
+def test_cublas_gets_every_matmul_of_a_step():
+    attention = {(1, 10, 64 + 2 * 32, 32): 2, (1, 10, 32, 64): 2, (1, 1, 50, 32): 1}
+    dense, routed = (subject.lowered().undivided for subject in (TINY_DENSE, TINY_EXPERTS))
+    mlp = {(1, 10, 2 * 24, 32): 2, (1, 10, 32, 24): 2}
+    assert curve.matmul_shapes(dense, 10, None) == attention | mlp
+    experts = {(1, 10, 12, 32): 2, (5, 4, 2 * 8, 32): 2, (5, 4, 32, 8): 2}
+    assert curve.matmul_shapes(routed, 10, {"first": 4, "second": 6}) == attention | experts
+    in_a_layer = 128 * 32 + 32 * 64 + 12 * 32 + 2 * 3 * 8 * 32
+    assert curve.step_flops(routed, 10) == 2 * (2 * 10 * in_a_layer + 4 * 64 * 55)
+
+
+def test_the_rate_of_flops_is_that_of_one_large_matmul(monkeypatch):
+    monkeypatch.setattr(cublas, "LARGE_SIDE", 10)
+    monkeypatch.setattr(cublas, "_median_ms", lambda work, device: 4)  # for four of them
+    assert cublas.flops_a_second("cpu") == pytest.approx(2e3 / 1e-3)
 
 
 def test_scaling_takes_the_counts_that_divide_the_model():
@@ -247,6 +334,6 @@ def test_a_model_from_a_worker_gives_the_kernels_of_one_lowered_in_place():
     _, pickled = ahead.lower_and_pickle(subject.model, [(kernels.for_request, subject)], H100)
     ahead.keep(subject.model, pickled)
     own = lower(subject.spec, dict(subject.overrides))
-    for kind in own.kinds(H100.sms):  # the worker made the programs of only some
-        sent, made = (emit_source(each.program(kind), H100) for each in (subject.lowered(), own))
+    for bucket in own.buckets(H100.sms):  # the worker made the programs of only some
+        sent, made = (emit_source(each.program(bucket), H100) for each in (subject.lowered(), own))
         assert sent.listing.text == made.listing.text

@@ -1,5 +1,6 @@
 """The commands, as a user types them."""
 
+import io
 import json
 import re
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 
 from mpkspec.cli.app import app
 from mpkspec.device.cuda.driver import NoGpuError
+from mpkspec.emit.nvrtc import Cubin
 
 DOCS = Path(__file__).parents[1] / "docs"
 COMMANDS = [command.name for command in app.registered_commands]
@@ -170,6 +172,50 @@ def test_check(cli):
         "model.norm.weight [576]",
     ):
         assert part in text
+
+
+def test_run_takes_256_prompts_side_by_side(cli, tiny_spec, spec_file):
+    run = ("run", tiny_spec, "--prompts", spec_file("a\n" * 256, "p.txt"), "--max-new-tokens", 1)
+    assert "256 prompts, up to 256 at a time" in cli(*run, "--batch", 256)[2]
+    status, _, errors = cli(*run, "--batch", 257)
+    assert status == 2 and "256" in errors
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_the_cache_can_be_limited(cli, monkeypatch, smollm2, command):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    small = ("--device", "cpu", "--max-new-tokens", 200, "--cache-gb", 0.001)
+    status, _, errors = cli(command, smollm2, *small)
+    assert status == 2 and "`--cache-gb` allows" in errors
+
+
+def reported(source, arch):
+    """In place of a compile, which is slow."""
+    return Cubin(source.encode(), "Used 1 registers, 0 bytes spill stores", cached=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "buckets"),
+    [
+        ((), {"decode": "decode", "prefill": "rows128"}),
+        (("--kind=batch8", "--kind=rows16"), {"batch8": "rows16", "rows16": "rows16"}),
+        (("--kind=wide", "--kind=batch32"), {"wide": "rows2048", "batch32": "rows128"}),
+    ],
+)
+def test_emit_names_files_as_asked(cli, monkeypatch, tiny_spec, tmp_path, options, buckets):
+    monkeypatch.setattr("mpkspec.emit.nvrtc.compile_cubin", reported)
+    status, output, _ = cli("emit", tiny_spec, "-o", out := tmp_path / "out", *options)
+    assert status == 0 and {path.stem for path in out.glob("*.cubin")} == buckets.keys()
+    for name, bucket in buckets.items():
+        source = (out / f"{name}.cu").read_text()
+        assert f"mpk_{bucket}(" in source and f"{name}.cubin: " in output
+        included = re.findall(r'#include "(.*)"', source)
+        assert included and all((out / "include" / header).is_file() for header in included)
+
+
+def test_emit_suggests_a_bucket(cli, tiny_spec, tmp_path):
+    status, _, errors = cli("emit", tiny_spec, "-o", tmp_path / "out", "--kind", "rows18")
+    assert status == 2 and "did you mean `rows1" in errors and not (tmp_path / "out").exists()
 
 
 def test_bench(cli, tiny_spec):

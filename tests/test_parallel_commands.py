@@ -8,6 +8,7 @@ import pytest
 from mpkspec.lower.pipeline import lower
 from mpkspec.tools import bench
 from mpkspec.tools.tune.save import choose_destination
+from tests.test_cli import reported
 from tests.test_parallel import DENSE, spec_of
 from tests.test_tune import FOUND
 
@@ -83,7 +84,7 @@ def test_a_tuned_copy_has_the_ranks_that_were_tuned(spec, tmp_path):
 
 
 def test_emit_writes_a_ranks_graph(cli, monkeypatch, spec, tmp_path):
-    monkeypatch.setattr("mpkspec.tools.emit_files.build_kernels", lambda *_: [])  # they are slow
+    monkeypatch.setattr("mpkspec.emit.nvrtc.compile_cubin", reported)
     assert cli("emit", spec, "-o", tmp_path, *TWO)[0] == 0
     whole, own = ((tmp_path / name).read_text() for name in ("values.txt", "rank_values.txt"))
     assert "out_put" in own and "out_put" not in whole
