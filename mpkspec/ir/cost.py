@@ -20,7 +20,7 @@ def _element_bytes(stored: Tensor) -> float:
     return 1 + scales * BF16_BYTES / stored.elements
 
 
-def _copy_bytes(tensor: Tensor) -> int:
+def copy_bytes(tensor: Tensor) -> int:
     """A view has its share of the stored tensor's scales. Of experts, this is the mean."""
     return round(tensor.elements * fmean(map(_element_bytes, tensor.stored)))
 
@@ -37,9 +37,9 @@ def _weight_bytes(graph: Graph, rows: int) -> float:
         elif isinstance(node, expr.Attend) and node.sinks:
             read[node.sinks, None] = None
     slots = Counter((tensor, slot.value) for tensor, slot in read if slot)
-    shared = looked_up | {tensor: _copy_bytes(tensor) for tensor, slot in read if not slot}
+    shared = looked_up | {tensor: copy_bytes(tensor) for tensor, slot in read if not slot}
     return sum(shared.values()) + sum(
-        _copy_bytes(stack) * distinct_experts(len(stack.copies), chosen, rows)
+        copy_bytes(stack) * distinct_experts(len(stack.copies), chosen, rows)
         for (stack, _), chosen in slots.items()
     )
 
