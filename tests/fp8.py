@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.weights import Weights
+from mpkspec.ir.formats import FP8
 
 QWEN_CONFIG = {
     "activation_scheme": "dynamic",
@@ -53,6 +54,20 @@ model:
       steps:
         - y: {op: linear, in: h, weight: experts.$expert, size: 133}
   - logits: {op: linear, in: x, weight: head, size: 50}
+"""
+SHARDS = """\
+quantize: {format: fp8}
+model:
+  - x: {op: embed, in: tokens, weight: table, rows: 51, size: 200}
+  - both: {op: linear, in: x, weight: fused, size: 512}
+  - gate, up: {op: split, in: both, sizes: [256, 256]}
+  - x: {op: linear, in: silu(gate) * up, weight: down, size: 200}
+  - both: {op: linear, in: x, weight: woven, size: 512, transposed: true}
+  - gate, up: {op: split, in: both, sizes: [1, 1]}
+  - x: {op: linear, in: silu(gate) * up, weight: back, size: 136, transposed: true}
+  - x: {op: linear, in: x, weight: narrow, size: 144}
+  - x: {op: linear, in: relu(x), weight: unaligned, size: 40}
+  - logits: {op: linear, in: x, weight: head, size: 51}
 """
 
 
@@ -156,7 +171,7 @@ def _codes_and_scales(pane, weights):
     return [(x.T if pane.transposed else x)[pane.rows, depth] for x in (coded.codes, scales)]
 
 
-def _in_blocks(panes, blocks, depth):
+def in_blocks(panes, blocks, depth):
     """[blocks, 16, depth], padded with zeros."""
     rows = blocks * 16 // len(panes)
     padded = (np.pad(x, [(0, rows - len(x)), (0, depth - x.shape[1])]) for x in panes)
@@ -166,7 +181,7 @@ def _in_blocks(panes, blocks, depth):
 def _fp8_bytes(pack, panes, weights):
     slices = -(-panes[0].shape[1] // 128)
     sides = zip(*(_codes_and_scales(pane, weights) for pane in panes), strict=True)
-    codes, scales = (_in_blocks(side, pack.blocks, slices * 128) for side in sides)
+    codes, scales = (in_blocks(side, pack.blocks, slices * 128) for side in sides)
     # block; rows 8-15?, row; slice, half, pair, fragment, k 8-15?, lane of the row, odd k?
     codes = codes.reshape(pack.blocks, 2, 8, slices, 2, 2, 2, 2, 4, 2)[:, ::-1]
     halves = codes.transpose(0, 3, 4, 5, 2, 8, 6, 7, 9, 1).reshape(pack.blocks, slices, 2, 1024)
@@ -178,7 +193,7 @@ def _fp8_bytes(pack, panes, weights):
 
 def _bf16_bytes(pack, panes, weights):
     numbers = [weights.read(pane, 0, pane.shape[0]).astype(np.float32) for pane in panes]
-    blocks = _in_blocks(numbers, pack.blocks, pack.padded_depth).astype(ml_dtypes.bfloat16)
+    blocks = in_blocks(numbers, pack.blocks, pack.padded_k).astype(ml_dtypes.bfloat16)
     # block; rows 8-15?, row; fragment, k 8-15?, lane of the row, odd k?
     fragments = blocks.reshape(pack.blocks, 2, 8, -1, 2, 4, 2).transpose(0, 3, 2, 5, 4, 1, 6)
     return fragments.reshape(-1).view(np.uint8)
@@ -189,11 +204,12 @@ def assert_loads(support, plan, weights, rank=0):
     address = support.load_weights(plan, weights, rank)
     found = support.device.read(address, np.empty(plan.weight_bytes, np.uint8))
     support.device.free(address)
-    assert [len(pack.tensors) for pack in plan.weight_offsets if pack.is_fp8].count(2) == 2
+    assert [len(pack.tensors) for pack in plan.weight_offsets if pack.format is FP8].count(2) == 2
     for pack, offset in plan.weight_offsets.items():
         copies = zip(*([c.of_rank(rank) for c in t.copies] for t in pack.tensors), strict=True)
         held = found[offset : offset + pack.bytes].reshape(-1, pack.copy_bytes)
+        packed = _fp8_bytes if pack.format is FP8 else _bf16_bytes
         for own, panes in zip(held, copies, strict=True):
-            expected = (_fp8_bytes if pack.is_fp8 else _bf16_bytes)(pack, panes, weights).ravel()
+            expected = packed(pack, panes, weights).ravel()
             assert np.array_equal(own[: expected.size], expected), panes[0].name
             assert not own[expected.size :].any()

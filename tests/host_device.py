@@ -1,14 +1,15 @@
-"""Runs cuda/support.cuh as host C++, on one thread, so that its logic is tested without a GPU."""
+"""Runs the kernels that pack weights as host C++, on one thread, to test them without a GPU."""
 
 import ctypes
 import shutil
 import subprocess
 
 import numpy as np
+import pytest
 
 from mpkspec.device.cuda.support import Support
+from mpkspec.emit.nvrtc import headers
 from mpkspec.emit.source import support_source
-from mpkspec.files import shipped
 
 _PTX = """\
 #pragma once
@@ -19,6 +20,7 @@ using std::max, std::min;
 using u32 = unsigned;
 using u64 = unsigned long long;
 struct bf16 { unsigned short bits; };
+struct uint2 { u32 x, y; };
 struct uint4 { u32 x, y, z, w; };
 constexpr uint4 blockIdx{}, threadIdx{}, blockDim{1}, gridDim{1};
 inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
@@ -28,6 +30,11 @@ inline float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
 inline void assign(bf16& x, float y) {
   x.bits = (__float_as_uint(y) + 0x7FFF + (__float_as_uint(y) >> 16 & 1)) >> 16;
 }
+inline u32 pack_bf16(float low, float high) {
+  bf16 pair[2];
+  assign(pair[0], low), assign(pair[1], high);
+  return u32(pair[1].bits) << 16 | pair[0].bits;
+}
 inline u32 stamp_ns() { return 0; }
 """
 _SHARED = ("constexpr int ceil_div", "constexpr int round_up", "INLINE u32 scramble")
@@ -36,6 +43,20 @@ _SHARED = ("constexpr int ceil_div", "constexpr int round_up", "INLINE u32 scram
 def _definition(source, start):
     lines = source[source.index(start) :].splitlines(keepends=True)
     return "".join(lines[: next(i for i, line in enumerate(lines) if line.endswith("}\n")) + 1])
+
+
+def build_for_host(source, folder):
+    """A library, built against the real headers but for a stand-in for base/ptx.cuh."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    files = headers()
+    ptx = _PTX + "".join(_definition(files["base/ptx.cuh"], start) for start in _SHARED)
+    for name, text in (files | {"base/ptx.cuh": ptx, "source.cpp": source}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    flags = ["-std=c++20", "-O1", "-fno-strict-aliasing", "-I.", "-shared", "-fPIC"]
+    subprocess.run(["g++", *flags, "source.cpp", "-o", "library.so"], cwd=folder, check=True)
+    return ctypes.CDLL(str(folder / "library.so"))
 
 
 class HostDevice:
@@ -73,23 +94,7 @@ class HostDevice:
 
 class HostSupport(Support):
     def __init__(self, folder):
-        for name in ("support.cuh", "packing.cuh"):
-            shutil.copy(shipped("cuda") / name, folder)
-        real = (shipped("cuda") / "ptx.cuh").read_text()
-        (folder / "ptx.cuh").write_text(_PTX + "".join(_definition(real, s) for s in _SHARED))
-        (folder / "support.cpp").write_text(support_source())
-        command = [
-            "g++",
-            "-std=c++20",
-            "-O1",
-            "-shared",
-            "-fPIC",
-            "support.cpp",
-            "-o",
-            "support.so",
-        ]
-        subprocess.run(command, cwd=folder, check=True)
-        self.device, self._library = HostDevice(), ctypes.CDLL(str(folder / "support.so"))
+        self.device, self._library = HostDevice(), build_for_host(support_source(), folder)
 
     def _run(self, name, *args, blocks=1, threads=1):
         self._library[name](*(np.ctypeslib.as_ctypes_type(a.dtype)(a.item()) for a in args))

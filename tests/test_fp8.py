@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import mpkspec
-from mpkspec.checkpoint.fp8 import quantise
 from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
+from mpkspec.ir.formats import FP8
 from mpkspec.lower.pipeline import lower
 from tests import fp8, reference
 from tests.families import FAMILIES
@@ -68,17 +68,17 @@ def dense(tmp_path_factory):
 def test_the_quantiser_agrees_with_torch(shape):
     random = np.random.default_rng(0)
     matrix = (random.normal(size=shape) * 2.0 ** random.integers(-20, 5, shape)).astype(np.float32)
-    coded, (codes, scales) = quantise("w", matrix), fp8.quantise(torch.tensor(matrix))
+    coded, (codes, scales) = FP8.encode("w", matrix), fp8.quantise(torch.tensor(matrix))
     assert np.array_equal(coded.codes, codes.view(torch.uint8))
     assert np.array_equal(coded.scales, scales.float())
-    assert np.array_equal(coded.numbers(), fp8.dequantise(codes, scales))
+    assert np.array_equal(FP8.decode(coded), fp8.dequantise(codes, scales))
     assert np.abs(matrix[:128, :128]).max() <= 448 * coded.scales[0, 0]
 
 
 def test_ties_go_to_the_even_code_and_zeros_stay():
     matrix = np.zeros((1, 256), np.float32)
     matrix[0, :6] = 448, 17, 19, -21, 2.0**-10, 3 * 2.0**-10
-    numbers = quantise("w", matrix).numbers()[0]
+    numbers = FP8.decode(FP8.encode("w", matrix))[0]
     assert numbers[:6].tolist() == [448, 16, 20, -20, 0, 2.0**-8] and not numbers[6:].any()
 
 
@@ -316,8 +316,6 @@ def test_import_refuses_other_flavours(cli, tmp_path, settings, words):
 
 @pytest.fixture(scope="module")
 def support(tmp_path_factory):
-    if not shutil.which("g++"):
-        pytest.skip("needs g++")
     return HostSupport(tmp_path_factory.mktemp("support"))
 
 
@@ -328,27 +326,11 @@ def test_packed_bytes(support, spec_file, tmp_path, monkeypatch, source):
     fp8.assert_loads(support, lowered.plan, fp8.weights_for(lowered, tmp_path, source))
 
 
-SHARDS = """\
-quantize: {format: fp8}
-model:
-  - x: {op: embed, in: tokens, weight: table, rows: 51, size: 200}
-  - both: {op: linear, in: x, weight: fused, size: 512}
-  - gate, up: {op: split, in: both, sizes: [256, 256]}
-  - x: {op: linear, in: silu(gate) * up, weight: down, size: 200}
-  - both: {op: linear, in: x, weight: woven, size: 512, transposed: true}
-  - gate, up: {op: split, in: both, sizes: [1, 1]}
-  - x: {op: linear, in: silu(gate) * up, weight: back, size: 136, transposed: true}
-  - x: {op: linear, in: x, weight: narrow, size: 144}
-  - x: {op: linear, in: relu(x), weight: unaligned, size: 40}
-  - logits: {op: linear, in: x, weight: head, size: 51}
-"""
-
-
 @pytest.mark.parametrize("source", fp8.SOURCES)
 def test_packed_shards(support, spec_file, tmp_path, monkeypatch, source):
     monkeypatch.setattr("mpkspec.checkpoint.weights.CHUNK_ELEMENTS", 10_000)
-    lowered = lower(spec_file(SHARDS), ranks=2)
-    in_fp8 = {pack.tensors[0].name for pack in lowered.plan.weight_offsets if pack.is_fp8}
+    lowered = lower(spec_file(fp8.SHARDS), ranks=2)
+    in_fp8 = {pack.tensors[0].name for pack in lowered.plan.weight_offsets if pack.format is FP8}
     assert {"down.weight", "back.weight"} <= in_fp8 and "unaligned.weight" not in in_fp8
     fp8.assert_loads(support, lowered.plan, fp8.weights_for(lowered, tmp_path, source), rank=1)
 

@@ -19,8 +19,8 @@ INLINE u64 fp8_code_offset(u32 row, u32 k, u32 k_size) {
   const u32 half = k % FP8_SLICE_K / STRIP_K, fragment = k % STRIP_K / 16;
   const u32 index = fragment_index(row % BLOCK_ROWS, k % 16), lane = index / 8, reg = index % 8 / 2;
   const u32 word = fragment % 2 * 2 + reg / 2, byte = k % 2 * 2 + 1 - reg % 2;
-  return fp8_slice_offset(row, k, k_size) + half * (FP8_HALF_BYTES + FP8_SCALES_BYTES) + (fragment / 2 * 32 + lane) * 16 +
-         word * 4 + byte;
+  return fp8_slice_offset(row, k, k_size) + half * (FP8_HALF_BYTES + FP8_SCALES_BYTES) +
+         (fragment / 2 * 32 + lane) * 16 + word * 4 + byte;
 }
 
 // A word for rows 0 to 7 and one for rows 8 to 15. Each holds its scale twice, in bfloat16 and times 2^120, which makes
@@ -57,7 +57,7 @@ struct Fp8 {
   INLINE uint4 fragment(int i) const {
     constexpr u32 ODD_BYTES = 0xB391, EVEN_BYTES = 0xA280;
     const u32 first = i % 2 ? words[i / 2].z : words[i / 2].x, second = i % 2 ? words[i / 2].w : words[i / 2].y;
-    return {widen<ODD_BYTES>(first, scales.x), widen<EVEN_BYTES>(first, scales.y),
-            widen<ODD_BYTES>(second, scales.x), widen<EVEN_BYTES>(second, scales.y)};
+    return {widen<ODD_BYTES>(first, scales.x), widen<EVEN_BYTES>(first, scales.y), widen<ODD_BYTES>(second, scales.x),
+            widen<EVEN_BYTES>(second, scales.y)};
   }
 };

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpkspec.checkpoint.fp8 import Scaled, with_scales
+from mpkspec.checkpoint.coded_entry import CodedEntry
+from mpkspec.checkpoint.fp8 import with_scales
 from mpkspec.checkpoint.mxfp4 import dequantised
 from mpkspec.checkpoint.names import is_ignored, renamed, stack_ending
 from mpkspec.checkpoint.tensor_files import Entry, entries_of
@@ -35,7 +36,7 @@ class _Part(Entry):
 
 
 def _part(whole: Entry, start: int, shape: tuple[int, ...]) -> Entry:
-    if isinstance(whole, Scaled):
+    if isinstance(whole, CodedEntry):
         return whole.part(start, shape)
     return _Part(whole.source, shape, whole.dtype, whole, start)
 

@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from mpkspec.checkpoint.fp8 import SCALES_SUFFIX, Scaled
+from mpkspec.checkpoint.coded_entry import holds_codes_of
+from mpkspec.checkpoint.fp8 import SCALES_SUFFIX
 from mpkspec.checkpoint.leftovers import is_buffer, other_heads
 from mpkspec.checkpoint.names import is_ignored
 from mpkspec.checkpoint.nearest import NearestNames, pattern_of
-from mpkspec.checkpoint.tensor_files import FLOATS, FP8, Entry
+from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Tensor
-from mpkspec.schema.document import FP8_BLOCK, WeightRules
+from mpkspec.schema.document import WeightRules
 
 _KINDS_SHOWN = 8
 
@@ -23,7 +24,7 @@ def _missing(tensor: Tensor, nearest: NearestNames, unused: Collection[str]) -> 
 
 
 def _cuts_a_block(tensor: Tensor, entry: Entry) -> bool:
-    return tensor.is_quantised and isinstance(entry, Scaled) and entry.start % FP8_BLOCK != 0
+    return holds_codes_of(entry, tensor) and entry.start % tensor.group[0] != 0
 
 
 def _fits(tensor: Tensor, entry: Entry) -> bool:
@@ -33,12 +34,12 @@ def _fits(tensor: Tensor, entry: Entry) -> bool:
 
 def _unfit(tensor: Tensor, entry: Entry) -> str:
     name = f"`{tensor.name}`" + f" (from `{entry.source}`)" * (entry.source != tensor.name)
-    if entry.dtype == FP8 and len(entry.shape) > 1:
-        return f"{name} is {FP8}, but its scales, `{entry.source}{SCALES_SUFFIX}`, are missing"
+    if entry.dtype == E4M3 and len(entry.shape) > 1:
+        return f"{name} is {E4M3}, but its scales, `{entry.source}{SCALES_SUFFIX}`, are missing"
     if entry.shape == tensor.shape and _cuts_a_block(tensor, entry):
         return (
-            f"{name} starts inside a block of scales, so it cannot stay in FP8; "
-            "list it under `quantize: except`"
+            f"{name} starts inside a block of scales, so it cannot stay in "
+            f"{tensor.format.name.upper()}; list it under `quantize: except`"
         )
     if entry.dtype not in FLOATS:
         return f"{name} is {entry.dtype}, not bfloat16, float16 or float32"

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from mpkspec.checkpoint.fp8 import Coded, Scaled
+from mpkspec.checkpoint.coded_entry import CodedEntry, holds_codes_of
 from mpkspec.checkpoint.layouts import offered_entries
 from mpkspec.checkpoint.leftovers import with_either_prefix
 from mpkspec.checkpoint.misfits import misfits, unused_names
 from mpkspec.checkpoint.tensor_files import Entry
 from mpkspec.checkpoint.weights import Weights, chunks
 from mpkspec.errors import InputError
+from mpkspec.ir.formats.base import Coded, CodedFormat
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array, Tensor
 from mpkspec.schema.document import WeightRules
@@ -56,24 +57,26 @@ class StoredWeights(Weights):
                 yield tied
 
     @property
-    def has_fp8(self) -> bool:
-        return any(isinstance(entry, Scaled) for entry in self.entries.values())
+    def stored_format(self) -> CodedFormat | None:
+        """Of a quantised checkpoint."""
+        return next((e.format for e in self.entries.values() if isinstance(e, CodedEntry)), None)
 
     def _warn_of_further_quantising(self, graph: Graph) -> None:
         quantised = (name for name, tensor in graph.tensors.items() if tensor.is_quantised)
-        spared = [name for name in quantised if not isinstance(self.entries[name], Scaled)]
-        if spared and self.has_fp8:
+        spared = [name for name in quantised if not isinstance(self.entries[name], CodedEntry)]
+        if spared and (format := self.stored_format):
             log.warning(
-                "the spec quantises `%s`%s, which this FP8 checkpoint does not; "
+                "the spec quantises `%s`%s, which this %s checkpoint does not; "
                 "`quantize: except` would keep to the checkpoint",
                 spared[0],
                 f" and {len(spared) - 1:,} more" * (len(spared) > 1),
+                format.name.upper(),
             )
 
     def stored_codes(self, tensor: Tensor, first: int, last: int) -> Coded | None:
-        if not isinstance(entry := self.entries[tensor.name], Scaled):
+        if not holds_codes_of(entry := self.entries[tensor.name], tensor):
             return None
-        (coded := entry.coded(first, last)).check(tensor.name)
+        entry.check(tensor.name, coded := entry.coded(first, last))
         return coded
 
     def rows(self, tensor: Tensor, first: int, last: int) -> Array:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpkspec.checkpoint.fp8 import Coded, quantise
+from mpkspec.ir.formats.base import Coded, CodedFormat
 from mpkspec.ir.layout import round_up
 from mpkspec.ir.values import Array, Tensor, View
-from mpkspec.schema.document import FP8_BLOCK
 
 CHUNK_ELEMENTS = 1 << 24  # read at once, which bounds the host memory that loading takes
 
@@ -21,21 +20,32 @@ class Weights(ABC):
         """The entries [first, last) along a stored tensor's first axis, in its own float type."""
 
     def stored_codes(self, tensor: Tensor, first: int, last: int) -> Coded | None:
-        """Where a tensor is stored in FP8. `first` is where a block starts."""
+        """Where a tensor is stored in its format. `first` is where a group starts."""
         return None
 
     def coded(self, tensor: Tensor, first: int, last: int) -> Coded:
-        """Whole blocks of a quantised tensor."""
-        stored = self.stored_codes(tensor, first, last)
-        return stored or quantise(tensor.name, self.rows(tensor, first, last))
+        """Whole groups of a quantised tensor, in the stored rows and columns."""
+        assert isinstance(tensor.format, CodedFormat)
+        if stored := self.stored_codes(tensor, first, last):
+            return stored
+        rows = self.rows(tensor, first, last)
+        if tensor.groups_transposed:
+            return tensor.format.encode(tensor.name, rows.T).transposed()
+        return tensor.format.encode(tensor.name, rows)
+
+    def _read_quantised(self, tensor: Tensor, format: CodedFormat, first: int, last: int) -> Array:
+        early, end = first % tensor.group[0], min(round_up(last, tensor.group[0]), tensor.shape[0])
+        coded = self.coded(tensor, first - early, end)
+        if tensor.groups_transposed:
+            return format.decode(coded.transposed()).T[early:][: last - first]
+        return format.decode(coded)[early:][: last - first]
 
     def read(self, tensor: Tensor, first: int, last: int) -> Array:
         """As `rows`, but of any tensor that the device holds, and after any quantising."""
         if isinstance(tensor, View):
             return self._read_view(tensor, tensor.rows[first:last])
-        if tensor.is_quantised:
-            start, end = first - first % FP8_BLOCK, min(round_up(last, FP8_BLOCK), tensor.shape[0])
-            return self.coded(tensor, start, end).numbers()[first - start : last - start]
+        if isinstance(tensor.format, CodedFormat):
+            return self._read_quantised(tensor, tensor.format, first, last)
         return self.rows(tensor, first, last) if tensor.data is None else tensor.data[first:last]
 
     def block(self, tensor: Tensor, first: int, last: int, columns: slice) -> Array:

@@ -15,6 +15,7 @@ from typing import Any
 
 from mpkspec.errors import RunError
 from mpkspec.files import shipped, write_file
+from mpkspec.ir.formats import FORMATS
 
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 
@@ -47,10 +48,19 @@ def cache_folder() -> Path:
 
 
 @cache
-def headers() -> dict[str, str]:
-    """By the names under which they are included."""
+def _shipped_headers() -> dict[str, str]:
     paths = sorted((folder := shipped("cuda")).glob("*/*.cuh"))
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def headers() -> dict[str, str]:
+    """By the names under which they are included: ours, and those of formats kept elsewhere."""
+    found = dict(_shipped_headers())
+    for format in FORMATS.values():
+        if format.header_folder:
+            names = [format.header, *([format.kernels.header] if format.kernels else [])]
+            found |= {name: (format.header_folder / name).read_text("utf-8") for name in names}
+    return found
 
 
 @cache

@@ -15,6 +15,7 @@ from mpkspec.ir import layout, records
 from mpkspec.ir.cores.base import DeviceBody
 from mpkspec.ir.cores.paged_attention import PagedAttention
 from mpkspec.ir.expr_cuda import Line, Operand, TaskPrinter, identifier
+from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.gpu import Gpu
 from mpkspec.ir.listing import Listing
 from mpkspec.ir.program import FusedOp, Plan, Program
@@ -92,7 +93,8 @@ def _task_kind(op: FusedOp, body: DeviceBody) -> list[Line]:
 
 def support_source() -> str:
     """The kernels that pack weights and measure the card."""
-    includes = (f'#include "{name}"' for name in ("formats/pack.cuh", "tools/measure.cuh"))
+    own = (format.kernels.header for format in FORMATS.values() if format.kernels)
+    includes = (f'#include "{name}"' for name in ("formats/pack.cuh", *own, "tools/measure.cuh"))
     return "\n".join([*layout_constants(), *includes, ""])
 
 

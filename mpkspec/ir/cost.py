@@ -1,23 +1,18 @@
 """The bytes that a step moves."""
 
-import math
 from collections import Counter
 from statistics import fmean
 
 from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS, ceil_div
+from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS
 from mpkspec.ir.state import State
 from mpkspec.ir.values import Tensor
-from mpkspec.schema.document import FP8_BLOCK
 
 
 def _element_bytes(stored: Tensor) -> float:
-    if not stored.is_quantised:
-        return BF16_BYTES
-    scales = math.prod(ceil_div(side, FP8_BLOCK) for side in stored.shape)
-    return 1 + scales * BF16_BYTES / stored.elements
+    return stored.format.element_bytes(stored.shape[:: -1 if stored.groups_transposed else 1])
 
 
 def _copy_bytes(tensor: Tensor) -> int:
@@ -54,7 +49,7 @@ def _caches(graph: Graph) -> list[State]:
 
 
 def floor_bytes(graph: Graph, context: float, rows: int = 1) -> float:
-    """What a step must read, unpadded, in bfloat16 or FP8, with `context` tokens cached a row."""
+    """What a step must read, unpadded, in each format, with `context` tokens cached a row."""
     cached = sum(cache.token_bytes * cache.visible(context) for cache in _caches(graph))
     return _weight_bytes(graph, rows) + rows * cached
 

@@ -9,8 +9,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from mpkspec.ir.records import PAIR_COLUMNS
+from mpkspec.ir.selection import Selection
 from mpkspec.ir.state import KvCache
-from mpkspec.ir.values import Selection, Tensor, Value
+from mpkspec.ir.values import Tensor, Value
 from mpkspec.schema.evaluate import Symbolic
 
 _NODES: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()

@@ -1,14 +1,12 @@
 """How big things are in device memory. cuda/formats/ says where each element lies."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
-from mpkspec.ir.formats import BF16, FP8, Format
-from mpkspec.ir.values import Selection, Shard, Tensor, View, selected
-from mpkspec.schema.document import FP8_BLOCK
+from mpkspec.ir.formats import BF16, CodedFormat, Format
+from mpkspec.ir.formats.base import Cut
+from mpkspec.ir.values import Shard, Tensor, View
 
 WARPS = 8  # that run tasks; others feed them
 WORKERS = WARPS * 32
@@ -20,8 +18,6 @@ BLOCK_ROWS = 16  # of a matrix: the M of one mma
 STRIP_K = 64  # of a block, that a warp multiplies at once
 BF16_BYTES = 2
 TILE_BYTES = WARPS * BLOCK_ROWS * STRIP_K * BF16_BYTES
-FP8_SCALE_ROWS = 8  # of a block, that share a scale
-FP8_SCALE_LIMIT = 256  # a scale is packed times 2^120, which bfloat16 must still hold
 ALIGN_BYTES = 128  # of every buffer, and the unit of offsets in a task
 SLAB_TOKENS = 16
 PAGE_TOKENS = 64
@@ -35,26 +31,23 @@ def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
 
 
-@lru_cache  # layers repeat
-def _runs_lie_in_blocks(selections: tuple[Selection, ...], rows: int) -> bool:
-    firsts = np.arange(0, rows, FP8_SCALE_ROWS)
-    lasts = np.minimum(firsts + FP8_SCALE_ROWS, rows) - 1
-    first_blocks, last_blocks = (selected(selections, own) // FP8_BLOCK for own in (firsts, lasts))
-    return np.array_equal(first_blocks, last_blocks)
-
-
-def _keeps_scales_together(pane: Tensor) -> bool:
-    """Whether each run of rows that shares a packed scale lies in one stored block."""
+def _cuts(pane: Tensor) -> list[Cut]:
+    """Of a pane on each rank, or one for all where they hold the same."""
+    (stored,), parts, k_share = pane.stored, [pane], 0
     if isinstance(pane, Shard):
-        return all(_keeps_scales_together(pane.of_rank(rank)) for rank in range(pane.ranks))
-    return not isinstance(pane, View) or _runs_lie_in_blocks(pane.selections, pane.shape[0])
+        parts = [pane.of_rank(rank) for rank in range(pane.ranks)]
+        k_share = pane.shape[1] if pane.axis else 0
+    is_transposed = isinstance(parts[0], View) and parts[0].transposed
+    crosses = stored.group[0] != stored.group[1] and is_transposed != stored.groups_transposed
+    selections = (part.selections if isinstance(part, View) else () for part in parts)
+    return [Cut(pane.shape[0], own, k_share, crosses) for own in selections]
 
 
 @dataclass(frozen=True)
 class Pack:
     """Weights as the device holds them.
 
-    A vector is float32. Matrices are bfloat16 or FP8, in blocks of BLOCK_ROWS rows that they share
+    A vector is float32. Matrices are in one format, in blocks of BLOCK_ROWS rows that they share
     equally: each is a pane of the pack. A block is a run of its format's slices.
     Padding is zero. Experts' copies lie end to end.
     """
@@ -66,20 +59,16 @@ class Pack:
         return len(self.tensors[0].shape) == 2
 
     @cached_property
-    def why_not_fp8(self) -> str | None:
-        """What is quantised in such a pack is held as the numbers that it stands for."""
-        if not all(stored.is_quantised for pane in self.tensors for stored in pane.stored):
-            return "it is packed with a matrix that is not quantised"
-        panes = [pane.copies[0] for pane in self.tensors]
-        if any(isinstance(p, Shard) and p.axis and p.shape[1] % FP8_BLOCK for p in panes):
-            return f"a rank's share of its K is no multiple of {FP8_BLOCK}"
-        if not all(map(_keeps_scales_together, panes)):
-            return f"a split puts two blocks of scales in one run of {FP8_SCALE_ROWS} rows"
-        return None
-
-    @property
-    def is_fp8(self) -> bool:
-        return self.why_not_fp8 is None
+    def why_dequantised(self) -> str | None:
+        """Why what is quantised here is held as the numbers that it stands for, in bfloat16."""
+        format, *others = {stored.format for pane in self.tensors for stored in pane.stored}
+        if others:
+            other = "not quantised" if BF16 in (format, *others) else "in another format"
+            return f"it is packed with a matrix that is {other}"
+        if not isinstance(format, CodedFormat):
+            return None
+        cuts = (cut for pane in self.tensors for cut in _cuts(pane.copies[0]))
+        return next(filter(None, map(format.why_not_hold, cuts)), None)
 
     @property
     def block_columns(self) -> int:
@@ -92,7 +81,7 @@ class Pack:
 
     @property
     def format(self) -> Format:
-        return FP8 if self.is_fp8 else BF16
+        return BF16 if self.why_dequantised else self.tensors[0].copies[0].stored[0].format
 
     @property
     def padded_k(self) -> int:

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from mpkspec.ir.formats import BF16, CodedFormat, Format
+from mpkspec.ir.selection import Selection, selected
 from mpkspec.schema.source import Span
 
 Array = NDArray[Any]
@@ -56,31 +58,6 @@ class Value:
     rows: RowSet = STEP_ROWS
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Of `total` rows or columns, the `run` from `start` in each `period`.
-
-    It is a rule and not a list, since a spec may select millions in every layer.
-    """
-
-    start: int
-    run: int
-    period: int
-    total: int
-
-    def indices(self, own: Array) -> Array:
-        """Where the selected ones numbered `own` lie. Any past the end repeat the last."""
-        periods, offsets = np.divmod(own, self.run)
-        return np.asarray(np.minimum(periods * self.period + self.start + offsets, self.total - 1))
-
-
-def selected(selections: tuple[Selection, ...], own: Array) -> Array:
-    """As `Selection.indices`, through one selection after another."""
-    for selection in reversed(selections):
-        own = selection.indices(own)
-    return own
-
-
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A weight under its checkpoint name, or a constant that the compiler worked out."""
@@ -90,7 +67,18 @@ class Tensor:
     role: Role
     origin: Origin
     data: Array | None = None
-    is_quantised: bool = False  # to FP8; of a view or a stack, ask its `stored`
+    format: Format = BF16  # of a view, a shard or a stack, ask its `stored`
+    groups_transposed: bool = False  # it is stored as [K, N], so the format codes its transpose
+
+    @property
+    def is_quantised(self) -> bool:
+        return isinstance(self.format, CodedFormat)
+
+    @property
+    def group(self) -> tuple[int, int]:
+        """The stored rows and columns that share scales."""
+        rows, columns = self.format.group if isinstance(self.format, CodedFormat) else (1, 1)
+        return (columns, rows) if self.groups_transposed else (rows, columns)
 
     @property
     def elements(self) -> int:

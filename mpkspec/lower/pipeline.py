@@ -18,7 +18,7 @@ from mpkspec.lower.elaborate.unroll import elaborate
 from mpkspec.lower.graph.experts import roll_experts
 from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
 from mpkspec.lower.graph.many_rows import copy_operands, keep_to_outputs
-from mpkspec.lower.graph.quantise import quantise, with_quantised
+from mpkspec.lower.graph.quantise import check_format, quantise, with_formats
 from mpkspec.lower.graph.shard import shard
 from mpkspec.lower.graph.splits import fold_splits
 from mpkspec.lower.schedule.defaults import default_tuning
@@ -118,8 +118,8 @@ class Lowered:
         return self._again(self.spec.untied(tensors), context) if tensors else self
 
     def _again(self, spec: Spec, context: int) -> "Lowered":
-        names = {name for name, tensor in self.graph.tensors.items() if tensor.is_quantised}
-        graph = with_quantised(elaborate(spec, Report(), context), names)
+        formats = {name: t.format for name, t in self.graph.tensors.items() if t.is_quantised}
+        graph = with_formats(elaborate(spec, Report(), context), formats)
         return Lowered(spec, graph, _plan(graph))
 
     def unfused(self) -> "Lowered":
@@ -170,5 +170,6 @@ def lower(reference: Reference, overrides: Overrides = (), ranks: int | None = N
     report = Report()
     spec = load_spec(reference, overrides, report)
     spec = replace(spec, ranks=int(ranks or spec.ranks))
+    check_format(spec.quantize, report)
     graph = quantise(elaborate(spec, report), spec.quantize)
     return Lowered(spec, graph, _plan(graph))

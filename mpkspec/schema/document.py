@@ -10,7 +10,6 @@ from mpkspec.schema.validation import Section, not_a_flag
 
 FORMAT_VERSION = 1
 EXPERT = "$expert"  # in a tensor's name, stands for each expert's number
-FP8_BLOCK = 128  # the rows, and the columns, of a stored matrix that share a scale
 
 
 class Scoped(Section):
@@ -98,10 +97,7 @@ class WeightRules(Section):
 class Quantize(Section):
     """Holds the matrices of `linear` steps in fewer bits. Activations stay as they are."""
 
-    format: Literal["fp8"] = Field(
-        description=f"`fp8` is e4m3, with a scale for each {FP8_BLOCK} x {FP8_BLOCK} block of a "
-        "stored matrix."
-    )
+    format: str = Field(description="Such as `fp8`: e4m3, with a scale for each 128 x 128 block.")
     exceptions: list[Annotated[str, Field(min_length=1)]] = Field(
         [],
         alias="except",

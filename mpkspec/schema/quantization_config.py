@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.schema.document import FP8_BLOCK
 from mpkspec.schema.validation import describe
 
 KEY = "quantization_config"
@@ -14,9 +13,10 @@ _OTHER_SECTIONS = {"quantization": "by MLX", "compression_config": "by compresse
 _UNCONVERTED = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _GROUP = re.compile(r"(?<!\\)\((?:\?:)?(?!\?)([^()]*)\)(?![*+?{])")  # plain, and not repeated
 _MOST_SPELT_OUT = 1_000_000  # characters
+_FP8_BLOCK = 128  # the rows, and the columns, that share a scale
 READABLE = (
     "mpkspec reads bfloat16, float16, float32 and MXFP4 weights, and FP8 ones in e4m3 with a "
-    f"scale for each {FP8_BLOCK} x {FP8_BLOCK} block"
+    f"scale for each {_FP8_BLOCK} x {_FP8_BLOCK} block"
 )
 # A key, what a value of it is called, and the values that can be loaded.
 _FP8_SETTINGS = (
@@ -29,7 +29,7 @@ _FP8_SETTINGS = (
 def _other_flavours(settings: Mapping[str, Any]) -> Iterator[str]:
     if not (block := settings.get("weight_block_size")):
         yield "per-tensor scales, as it has no weight_block_size"
-    elif block != [FP8_BLOCK, FP8_BLOCK]:
+    elif block != [_FP8_BLOCK, _FP8_BLOCK]:
         sides = block if isinstance(block, list) else [block]
         yield f"blocks of {' x '.join(map(describe, sides[:3]))}"
     for key, what, supported in _FP8_SETTINGS:

@@ -55,15 +55,15 @@ def _quantised(lowered: Lowered) -> dict[str, Any] | None:
     matrices = [tensor for tensor in lowered.graph.tensors.values() if len(tensor.shape) == 2]
     quantised = [tensor for tensor in matrices if tensor.is_quantised]
     widened = {
-        (pattern_of(stored.name), pack.why_not_fp8): None
+        (pattern_of(stored.name), pack.why_dequantised): None
         for pack in lowered.plan.weight_offsets
-        if not pack.is_fp8
+        if pack.why_dequantised
         for pane in pack.tensors
         for stored in pane.stored
         if stored.is_quantised
     }
     return {
-        "format": "fp8",
+        "format": lowered.spec.quantize.plain()["format"],
         "matrices": len(quantised),
         "parameters": sum(tensor.elements for tensor in quantised),
         "quantized": _kinds(quantised),

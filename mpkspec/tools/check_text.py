@@ -20,7 +20,8 @@ def _parallel_lines(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def _quantised_lines(facts: dict[str, Any]) -> Iterator[str]:
-    yield "\nQuantised to FP8: {matrices:,} matrices, {parameters:,} parameters".format_map(facts)
+    counts = "{matrices:,} matrices, {parameters:,} parameters".format_map(facts)
+    yield f"\nQuantised to {facts['format'].upper()}: {counts}"
     yield from (f"  {count:>4} x {name}" for name, count in facts["quantized"].items())
     for held in facts["held_in_bfloat16"]:
         yield "  {weight} is dequantised at load and held in bfloat16: {reason}".format_map(held)

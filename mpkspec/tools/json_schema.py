@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.ops import OPS
 from mpkspec.schema.document import Document, IfStep, RepeatStep, UseStep
 from mpkspec.schema.steps import ExpertsStep
@@ -44,6 +45,7 @@ def json_schema() -> dict[str, Any]:
     schema["$defs"]["Step"] = {
         "anyOf": [_mapping(RepeatStep), _mapping(IfStep), _mapping(UseStep), assignment]
     }
+    schema["$defs"]["Quantize"]["properties"]["format"]["enum"] = list(FORMATS)
     schema["properties"]["model"] |= _STEPS
     schema["properties"]["blocks"]["additionalProperties"] = _STEPS
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": "mpkspec"}

@@ -35,7 +35,7 @@ def test_weights_that_cannot_be_quantised(device, spec_file, number, words):
 def ratios_from_files(plain, folder, scales_dtype, tokens, steps):
     coded, dequantised = fp8.convert(plain, folder, scales_dtype)
     with mpkspec.load(coded, device="cuda") as model:
-        assert any(pack.is_fp8 for pack in model._lowered.plan.weight_offsets)
+        assert any(pack.format.name == "fp8" for pack in model._lowered.plan.weight_offsets)
         ours = gate.run_steps(model._executor, tokens, steps)
     rounded, exact = (
         reference.load(dequantised, dtype, "cuda") for dtype in (torch.bfloat16, torch.float32)

@@ -1,4 +1,4 @@
-"""Launches the kernels of cuda/formats/pack.cuh and cuda/tools/measure.cuh, which pack weights and measure the card."""
+"""Launches the small kernels that pack weights and measure the card."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ import numpy as np
 
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import CHUNK_ELEMENTS, Weights, chunks
+from mpkspec.device.cuda.device_packing import DevicePacker
 from mpkspec.device.cuda.driver import Device
-from mpkspec.device.cuda.fp8_packing import Fp8Packer
+from mpkspec.device.cuda.host_packing import pack_on_host
 from mpkspec.device.progress import loading
 from mpkspec.emit.nvrtc import compile_cubin
 from mpkspec.emit.source import support_source
+from mpkspec.ir.formats import CodedFormat, Format
 from mpkspec.ir.layout import BF16_BYTES
 from mpkspec.ir.program import Plan
 from mpkspec.ir.values import Tensor, View
@@ -61,13 +63,19 @@ class Support:
         device.fill(base := device.allocate(plan.weight_bytes), plan.weight_bytes, 0)
         most_rows = max(pack.tensors[0].shape[0] for pack in plan.weight_offsets)
         staging = device.allocate(_STAGING_BYTES + 4 * most_rows)
-        fp8 = Fp8Packer(device, self._run, plan.weight_offsets)
+        packers: dict[Format, DevicePacker] = {
+            format: DevicePacker(device, self._run, format, plan.weight_offsets)
+            for format in {pack.format for pack in plan.weight_offsets}
+            if isinstance(format, CodedFormat) and format.kernels
+        }
         for pack in loading(plan.weight_offsets):
             for copy, shared in enumerate(zip(*(t.copies for t in pack.tensors), strict=True)):
                 panes = tuple(tensor.of_rank(rank) for tensor in shared)
                 address = base + plan.weight_offsets[pack] + copy * pack.copy_bytes
-                if pack.is_fp8:
-                    fp8.load(panes, address, weights)
+                if pack.format in packers:
+                    packers[pack.format].load(panes, address, weights)
+                elif isinstance(pack.format, CodedFormat):
+                    pack_on_host(device, pack.format, panes, address, weights)
                 elif pack.is_matrix:
                     self._load_matrices(panes, address, weights, staging)
                 else:
@@ -75,7 +83,8 @@ class Support:
                     device.write(address, vector.astype(np.float32))
         device.synchronize()
         device.free(staging)
-        fp8.close()
+        for packer in packers.values():
+            packer.close()
         return base
 
     def tick_ns(self) -> int:

@@ -1,13 +1,16 @@
 """Marks the matrices that a spec's `quantize` section covers, by what each does in the graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
 from mpkspec.ir import expr
+from mpkspec.ir.formats import FORMATS, CodedFormat, Format
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Stack, Tensor, View
 from mpkspec.lower.graph.name_patterns import excepted
+from mpkspec.schema.diagnostics import Report
+from mpkspec.schema.validation import describe
 from mpkspec.schema.yaml_tree import Node
 
 
@@ -36,12 +39,20 @@ def _eligible(graph: Graph) -> set[str]:
     return {name for name, t in graph.tensors.items() if t.role == "matrix" and t not in exact}
 
 
-def with_quantised(graph: Graph, names: set[str]) -> Graph:
-    """The same graph, in which the stored matrices that have these names are FP8."""
-    if not names:
+def with_formats(graph: Graph, formats: Mapping[str, Format]) -> Graph:
+    """The same graph, in which the stored matrices that have these names have these formats."""
+    if not formats:
         return graph
+    products = [n for n in expr.walk(*graph.definitions.values()) if isinstance(n, expr.Dot)]
+    used = (copy for node in products for copy in node.tensor.copies)
+    transposed = {copy.source for copy in used if isinstance(copy, View) and copy.transposed}
+
+    def in_format(tensor: Tensor, format: Format) -> Tensor:
+        is_oblong = isinstance(format, CodedFormat) and format.group[0] != format.group[1]
+        return replace(tensor, format=format, groups_transposed=is_oblong and tensor in transposed)
+
     tensors = {
-        name: replace(tensor, is_quantised=True) if name in names else tensor
+        name: in_format(tensor, formats[name]) if name in formats else tensor
         for name, tensor in graph.tensors.items()
     }
 
@@ -54,15 +65,22 @@ def with_quantised(graph: Graph, names: set[str]) -> Graph:
         return tensors[tensor.name]
 
     dots: dict[expr.Expr, expr.Expr] = {
-        node: expr.Dot(marked(node.tensor), node.arg, node.expert)
-        for node in expr.walk(*graph.definitions.values())
-        if isinstance(node, expr.Dot)
+        node: expr.Dot(marked(node.tensor), node.arg, node.expert) for node in products
     }
     definitions = {value: expr.substitute(root, dots) for value, root in graph.definitions.items()}
     return replace(graph, definitions=definitions, tensors=tensors)
 
 
+def check_format(section: Node | None, report: Report) -> None:
+    node = section.get("format") if section else None
+    if node and isinstance(node.value, str) and node.value not in FORMATS:
+        known = " or ".join(map(repr, FORMATS))
+        message = f"`quantize.format` must be {known}, but is {describe(node.value)}"
+        report.error("value", node.span, message, "see docs/formats.md")
+
+
 def quantise(graph: Graph, section: Node | None) -> Graph:
     if section is None:
         return graph
-    return with_quantised(graph, _eligible(graph) - excepted(graph, section.get("except")))
+    names = _eligible(graph) - excepted(graph, section.get("except"))
+    return with_formats(graph, dict.fromkeys(names, FORMATS[section.plain()["format"]]))

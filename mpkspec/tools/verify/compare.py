@@ -91,7 +91,7 @@ def _load(trial: Trial, reference: _Reference, stack: ExitStack) -> Any:
     """transformers' model, holding the numbers that any FP8 weights stand for."""
     weights, graph = reference.checkpoint.weights, trial.lowered.graph
     assert isinstance(weights, StoredWeights)
-    if not (weights.has_fp8 or trial.lowered.spec.quantize):
+    if not (weights.stored_format or trial.lowered.spec.quantize):
         return hf_model.load(reference.folder, reference.config)
     log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -1,0 +1,70 @@
+// Kernels that quantise to FP8 and pack it. They take some rows of a stored matrix, from the start of a block of
+// scales, and give the same bits as `encode` in mpkspec/ir/formats/fp8.py.
+#pragma once
+#include "formats/fp8.cuh"
+#include "formats/pack.cuh"
+
+constexpr u32 MAGNITUDE_BITS = 0x7FFFFFFFu, INFINITY_BITS = 0x7F800000u, LEAST_NORMAL_BITS = 0x00800000u;
+
+INLINE u32 scale_index(u32 row, u32 column, u32 columns) {
+  return row / FP8_SLICE_K * ceil_div(columns, FP8_SLICE_K) + column / FP8_SLICE_K;
+}
+
+INLINE float plain_number(const void* plain, u32 i, u32 is_float32) {
+  return is_float32 ? static_cast<const float*>(plain)[i] : to_float(static_cast<const bf16*>(plain)[i]);
+}
+
+// Rounded up to a bfloat16, so that nothing saturates. A NaN or an infinity gives an infinity, which the host refuses.
+INLINE float block_scale(u32 largest_bits) {
+  if (largest_bits >= INFINITY_BITS) return __uint_as_float(INFINITY_BITS);
+  const u32 bits = max(__float_as_uint(__uint_as_float(largest_bits) / 448.0f), LEAST_NORMAL_BITS);
+  return __uint_as_float((bits + 0xFFFFu) & 0xFFFF0000u);
+}
+
+// To the nearest, and a tie to the even code. sm_80 has no instruction for it.
+INLINE u32 to_e4m3(float x) {
+  const u32 bits = __float_as_uint(x) & MAGNITUDE_BITS, sign = __float_as_uint(x) >> 31 << 7;
+  // Under 2^-6 codes count in steps of 2^-9, as the floats just above 2^14 do, so the sum does the rounding.
+  if (bits < __float_as_uint(0x1p-6f)) return sign | (__float_as_uint(__uint_as_float(bits) + 0x1p14f) & 0xFu);
+  const u32 rounded = (bits + 0x7FFFFu + (bits >> 20 & 1)) >> 20;  // the exponent, and three bits of mantissa
+  return sign | min(rounded - ((127 - 7) << 3), 0x7Eu);
+}
+
+// A thread takes one column of a block. Magnitudes order as their bits do, with NaN on top. `maxima` starts as zeros.
+extern "C" __global__ void find_maxima(u32* maxima, const void* plain, u32 rows, u32 columns, u32 is_float32) {
+  for (u32 i = grid_thread(); i < ceil_div(rows, FP8_SLICE_K) * columns; i += grid_threads()) {
+    const u32 first = i / columns * FP8_SLICE_K, column = i % columns;
+    u32 largest = 0;
+    for (u32 row = first; row < min(first + FP8_SLICE_K, rows); row++)
+      largest = max(largest, __float_as_uint(plain_number(plain, row * columns + column, is_float32)) & MAGNITUDE_BITS);
+    atomicMax(maxima + scale_index(first, column, columns), largest);
+  }
+}
+
+extern "C" __global__ void encode_rows(unsigned char* codes, float* scales, const u32* maxima, const void* plain,
+                                       u32 rows, u32 columns, u32 is_float32) {
+  for (u32 i = grid_thread(); i < rows * columns; i += grid_threads()) {
+    const u32 row = i / columns, column = i % columns, block = scale_index(row, column, columns);
+    const float scale = block_scale(maxima[block]);
+    codes[i] = to_e4m3(plain_number(plain, i, is_float32) / scale);
+    if (row % FP8_SLICE_K == 0 && column % FP8_SLICE_K == 0) scales[block] = scale;
+  }
+}
+
+// A view has a `table` of the row that it makes of each stored row, or of each stored column. Scales are exact in
+// bfloat16.
+extern "C" __global__ void pack_codes(unsigned char* pack, const unsigned char* codes, const float* scales,
+                                      const u32* table, u32 first_row, u32 rows, u32 columns, u32 transposed,
+                                      u32 first_k, u32 depth, u32 pane, u32 panes) {
+  for (u32 i = grid_thread(); i < rows * columns; i += grid_threads()) {
+    const u32 stored_row = first_row + i / columns, column = i % columns;
+    const u32 across = transposed ? column : stored_row, k = (transposed ? stored_row : column) - first_k;
+    const u32 own_row = table ? table[across] : across;
+    if (own_row == NO_ROW || k >= depth) continue;
+    const u32 row = packed_row(own_row, pane, panes);
+    pack[fp8_code_offset(row, k, depth)] = codes[i];
+    if (row % 8 || k % FP8_SLICE_K) continue;
+    const u32 scale = __float_as_uint(scales[scale_index(i / columns, column, columns)] * 0x1p120f) >> 16;
+    *reinterpret_cast<u32*>(pack + fp8_scale_offset(row, k, depth)) = scale << 16 | scale;
+  }
+}
