@@ -204,11 +204,11 @@ def assert_loads(support, plan, weights, rank=0):
     address = support.load_weights(plan, weights, rank)
     found = support.device.read(address, np.empty(plan.weight_bytes, np.uint8))
     support.device.free(address)
-    assert [len(pack.tensors) for pack in plan.weight_offsets if pack.format is FP8].count(2) == 2
+    assert [len(pack.tensors) for pack in plan.weight_offsets if pack.format == FP8].count(2) == 2
     for pack, offset in plan.weight_offsets.items():
         copies = zip(*([c.of_rank(rank) for c in t.copies] for t in pack.tensors), strict=True)
         held = found[offset : offset + pack.bytes].reshape(-1, pack.copy_bytes)
-        packed = _fp8_bytes if pack.format is FP8 else _bf16_bytes
+        packed = _fp8_bytes if pack.format == FP8 else _bf16_bytes
         for own, panes in zip(held, copies, strict=True):
             expected = packed(pack, panes, weights).ravel()
             assert np.array_equal(own[: expected.size], expected), panes[0].name

@@ -330,7 +330,7 @@ def test_packed_bytes(support, spec_file, tmp_path, monkeypatch, source):
 def test_packed_shards(support, spec_file, tmp_path, monkeypatch, source):
     monkeypatch.setattr("mpkspec.checkpoint.weights.CHUNK_ELEMENTS", 10_000)
     lowered = lower(spec_file(fp8.SHARDS), ranks=2)
-    in_fp8 = {pack.tensors[0].name for pack in lowered.plan.weight_offsets if pack.format is FP8}
+    in_fp8 = {pack.tensors[0].name for pack in lowered.plan.weight_offsets if pack.format == FP8}
     assert {"down.weight", "back.weight"} <= in_fp8 and "unaligned.weight" not in in_fp8
     fp8.assert_loads(support, lowered.plan, fp8.weights_for(lowered, tmp_path, source), rank=1)
 

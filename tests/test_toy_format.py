@@ -136,7 +136,7 @@ def test_the_header_reads_what_the_module_packs(
     header = build_for_host("\n".join([*layout_constants(), READ_BACK]), tmp_path / "header")
     plan, weights, seen = lower(spec_file(spec), ranks=ranks).plan, RandomWeights(5), set()
     base = support.load_weights(plan, weights, rank)
-    for pack in (pack for pack in plan.weight_offsets if pack.format is TOY):
+    for pack in (pack for pack in plan.weight_offsets if pack.format == TOY):
         for copy, panes in enumerate(zip(*(t.copies for t in pack.tensors), strict=True)):
             address = base + plan.weight_offsets[pack] + copy * pack.copy_bytes
             found = np.empty((pack.blocks, 16, pack.padded_k), ml_dtypes.bfloat16)

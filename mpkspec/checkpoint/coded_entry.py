@@ -41,5 +41,5 @@ class CodedEntry(Entry):
 
 def holds_codes_of(entry: Entry, tensor: Tensor) -> TypeGuard[CodedEntry]:
     """Whether a tensor can take an entry's codes as they are, with no second rounding."""
-    is_same = isinstance(entry, CodedEntry) and entry.format is tensor.format
+    is_same = isinstance(entry, CodedEntry) and entry.format == tensor.format
     return is_same and not tensor.groups_transposed

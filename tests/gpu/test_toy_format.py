@@ -13,7 +13,7 @@ from tests.toy_format import TOY
 PARAMS = {
     "qwen3": "{hidden_size: 200, head_dim: 128, intermediate_size: 1163, vocab_size: 331, "
     "num_attention_heads: 6, num_key_value_heads: 2, num_hidden_layers: 2}",
-    "gpt2": "{n_embd: 192, n_head: 3, n_layer: 2, vocab_size: 331}",
+    "gpt2": "{hidden_size: 192, num_attention_heads: 3, num_hidden_layers: 2, vocab_size: 331}",
 }
 
 
@@ -26,6 +26,6 @@ def test_logits_match_those_of_the_cpu(spec_file, monkeypatch, family):
         expected = model.logits(tokens)
     with mpkspec.load(spec, "random", "cuda") as model:
         packs = model._engine.backend.lowered.plan.weight_offsets
-        assert sum(pack.format is TOY for pack in packs) >= 8
+        assert sum(pack.format == TOY for pack in packs) >= 8
         for kind in ("decode", "rows16"):
             assert reference.error(model.logits(tokens, kind=kind), expected) <= 10 * 2**-9, kind

@@ -27,7 +27,7 @@ class DevicePacker:
         """`run` launches a kernel by name."""
         assert format.kernels
         self._device, self._run, self._format, self._kernels = device, run, format, format.kernels
-        stored = {p.stored[0] for pack in packs if pack.format is format for p in pack.tensors}
+        stored = {p.stored[0] for pack in packs if pack.format == format for p in pack.tensors}
         assert not any(t.groups_transposed for t in stored), "the kernels take groups as stored"
         shapes = [((next(chunks(t, t.group[0]))[1], t.shape[1]), t.group) for t in stored]
         elements = max((rows * columns for (rows, columns), _ in shapes), default=0)

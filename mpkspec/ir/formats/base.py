@@ -16,7 +16,7 @@ Array = NDArray[Any]
 Group = tuple[int, int]  # the rows and the columns that share scales
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class Format:
     """How the matmuls and the loaders see a matrix: as blocks of 16 rows, each a run of slices."""
 
@@ -64,7 +64,7 @@ class PackingKernels(NamedTuple):
     pack: str
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class CodedFormat(Format, ABC):
     """A code for each weight, and scales for each group of them.
 
