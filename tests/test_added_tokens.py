@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer
 
 from mpkspec.checkpoint.repository import Folder
-from mpkspec.checkpoint.text import CheckpointTokenizer
+from mpkspec.text.tokenizer import CheckpointTokenizer
 
 SETTINGS = "tokenizer_config.json"
 NAMES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask", "image")

@@ -11,8 +11,8 @@ import mpkspec
 from mpkspec import InputError
 from mpkspec.api.options import Options
 from mpkspec.checkpoint.open import Checkpoint
-from mpkspec.checkpoint.text import NoTokenizer
 from mpkspec.ir.sampling import Sampling
+from mpkspec.text.tokenizer import NoTokenizer
 
 LOGITS = np.random.default_rng(0).normal(size=24).astype(np.float32)
 DRAWS = 2_500

@@ -8,10 +8,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from mpkspec import InputError
 from mpkspec.api.prompts import Requests
-from mpkspec.checkpoint.chat import ChatTemplate
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.checkpoint.repository import Folder
-from mpkspec.checkpoint.text import CheckpointTokenizer, TextStream
+from mpkspec.text.chat_template import ChatTemplate
+from mpkspec.text.detokenize import TextStream
+from mpkspec.text.tokenizer import CheckpointTokenizer
 
 BOS, EOS = 256, 257
 
@@ -107,7 +108,7 @@ def test_templates_that_cannot_be_used(codec, template, words):
     ],
 )
 def test_a_template_that_hangs_is_stopped_and_can_be_used_again(codec, monkeypatch, endless):
-    monkeypatch.setattr("mpkspec.checkpoint.chat._DEADLINE_S", 0.3)
+    monkeypatch.setattr("mpkspec.text.chat_template._DEADLINE_S", 0.3)
     chat = codec(f"{{% set N = messages[0].content | int %}}{{% if N %}}{endless}{{% endif %}}ok")
     with pytest.raises(InputError, match=r"ran for more than 0\.3 s"):
         chat.encode("100000000", chat=True)

@@ -10,9 +10,9 @@ from mpkspec.api.options import Options
 from mpkspec.api.prompts import Requests, check_new_tokens, check_text
 from mpkspec.api.stream import Completion, Stream, read_all
 from mpkspec.api.transcript import Generation
-from mpkspec.checkpoint.text import Message
 from mpkspec.engine.engine import Engine
 from mpkspec.errors import InputError
+from mpkspec.text.tokenizer import Message
 
 
 def opening(system: str | None) -> list[Message]:

@@ -26,7 +26,6 @@ from mpkspec.arguments import check_count
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
 from mpkspec.checkpoint.overwrite import check_output
-from mpkspec.checkpoint.text import Message
 from mpkspec.device.backend import Backend
 from mpkspec.device.open import open_backend
 from mpkspec.engine.engine import Engine
@@ -37,6 +36,7 @@ from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
+from mpkspec.text.tokenizer import Message
 from mpkspec.trace.file import save_trace
 
 log = logging.getLogger("mpkspec")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from mpkspec.api.transcript import Generation, Transcript
-from mpkspec.checkpoint.text import Codec
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import NanError, Request, Sequence
 from mpkspec.errors import InputError, MpkspecError, RunError
+from mpkspec.text.tokenizer import Codec
 
 _FAILURES_NAMED = 10
 

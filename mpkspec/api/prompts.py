@@ -8,12 +8,12 @@ import numpy as np
 
 from mpkspec.arguments import check_count, is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
-from mpkspec.checkpoint.text import Message
 from mpkspec.engine.request import Request
 from mpkspec.errors import InputError
 from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
+from mpkspec.text.tokenizer import Message
 
 Prompt = str | Sequence[int]
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Self
 
 from mpkspec.api.transcript import FinishReason, Generation, Transcript
-from mpkspec.checkpoint.text import Codec
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Request
 from mpkspec.errors import RunError
+from mpkspec.text.tokenizer import Codec
 
 
 class Completion:

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from mpkspec.checkpoint.text import Codec, TextStream
 from mpkspec.engine.request import Sequence
+from mpkspec.text.detokenize import TextStream
 from mpkspec.text.stop_strings import StopFilter
+from mpkspec.text.tokenizer import Codec
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 

@@ -1,1 +1,1 @@
-"""Weights and tokenizers, from a folder, the Hub, or a seed."""
+"""Checkpoints and their weights, from a folder, the Hub, or a seed."""

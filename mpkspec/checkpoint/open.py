@@ -14,7 +14,6 @@ from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import CONFIG, Repository, open_repository, refuse_lfs_pointer
 from mpkspec.checkpoint.side_files import refuse_quantised, warn_of_adapter
 from mpkspec.checkpoint.stored_weights import StoredWeights
-from mpkspec.checkpoint.text import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
 from mpkspec.files import holds, read_text
@@ -23,6 +22,7 @@ from mpkspec.schema.disagreements import disagreements
 from mpkspec.schema.hf_config import cleaned, foreign_type, text_config
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
+from mpkspec.text.tokenizer import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_BYTES = 200_000_000

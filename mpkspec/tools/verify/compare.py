@@ -13,11 +13,11 @@ import numpy as np
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint, random_seed
 from mpkspec.checkpoint.repository import open_repository
 from mpkspec.checkpoint.stored_weights import StoredWeights
-from mpkspec.checkpoint.text import NoTokenizer
 from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.errors import InputError
 from mpkspec.ir import expr
 from mpkspec.ir.values import Array
+from mpkspec.text.tokenizer import NoTokenizer
 from mpkspec.tools.verify import hf_model
 from mpkspec.tools.verify.dequantised import write_dequantised
 from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain

@@ -1,9 +1,8 @@
 """The tokens that the files beside tokenizer.json name or add, read as transformers reads them."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from mpkspec.checkpoint.repository import Repository
+from pathlib import Path
+from typing import Any, Protocol
 
 Token = dict[str, Any]  # the arguments of `tokenizers.AddedToken`
 
@@ -11,6 +10,16 @@ _LISTED = "added_tokens_decoder"
 _EXTRA, _OLDER_EXTRA = "extra_special_tokens", "additional_special_tokens"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+
+
+class TokenizerFiles(Protocol):
+    """The folder, or the repository on the Hub, that holds a tokenizer.json."""
+
+    name: str
+
+    def find_optional(self, filename: str) -> Path | None: ...
+
+    def json(self, filename: str) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, Token], list[To
 
 
 def read_added_tokens(
-    repository: Repository, settings: dict[str, Any], tokenizer: dict[str, Any]
+    repository: TokenizerFiles, settings: dict[str, Any], tokenizer: dict[str, Any]
 ) -> AddedTokens:
     """`settings` is what tokenizer_config.json holds, and `tokenizer` what tokenizer.json does."""
     own = {entry["content"]: _token(entry) for entry in tokenizer.get("added_tokens", ())}
