@@ -170,7 +170,7 @@ def test_a_tensor_s_name_stays_text(folder, cli, name, words):
 
 
 def test_a_stack_of_too_many_experts(folder, monkeypatch):
-    monkeypatch.setattr("mpkspec.checkpoint.layouts._MOST_OFFERED", 100)
+    monkeypatch.setattr("mpkspec.checkpoint.matching.layouts._MOST_OFFERED", 100)
     (folder / "own.yaml").write_text("extends: model.yaml\nweights: {unstack: {all: [e.$expert]}}")
     edit_tensors(folder, lambda tensors: tensors.update(all=torch.zeros(1000, 1)))
     with pytest.raises(InputError, match="limit of 100 tensors"):

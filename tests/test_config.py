@@ -9,10 +9,10 @@ import pytest
 
 from mpkspec import InputError
 from mpkspec.ir.ops.frequencies import Frequencies
-from mpkspec.schema import rope_keys
+from mpkspec.schema.config import rope_keys
+from mpkspec.schema.config.disagreements import disagreements
+from mpkspec.schema.config.quantization_config import unconverted_modules
 from mpkspec.schema.diagnostics import Report
-from mpkspec.schema.disagreements import disagreements
-from mpkspec.schema.quantization_config import unconverted_modules
 from mpkspec.schema.spec import load_spec
 
 REAL = {

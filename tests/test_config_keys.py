@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import mpkspec
-from mpkspec.schema import config_keys, rope_keys
-from mpkspec.schema.families import family_files, load_family
-from mpkspec.schema.hf_config import is_known
+from mpkspec.schema.config import config_keys, rope_keys
+from mpkspec.schema.config.families import family_files, load_family
+from mpkspec.schema.config.hf_config import is_known
 from tests import reference
 from tests.families import FAMILIES
 from tests.test_checkpoint import edit_json

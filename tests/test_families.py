@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import mpkspec
 from mpkspec.lower.pipeline import lower
-from mpkspec.schema.families import family_files, load_family
+from mpkspec.schema.config.families import family_files, load_family
 from tests import reference
 from tests.conftest import download
 from tests.families import FAMILIES, TOKENS

@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, models
 
 import mpkspec
 from mpkspec import InputError
-from mpkspec.schema.disagreements import disagreements
-from mpkspec.schema.families import family_files, load_family
+from mpkspec.schema.config.disagreements import disagreements
+from mpkspec.schema.config.families import family_files, load_family
 from mpkspec.trace.file import load_trace
 
 REFUSED = {

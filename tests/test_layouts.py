@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from mpkspec import InputError
-from mpkspec.checkpoint.names import renamed
+from mpkspec.checkpoint.matching.names import renamed
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Origin, Tensor, Value

@@ -15,11 +15,11 @@ import yaml
 import mpkspec
 from mpkspec import InputError, SpecError
 from mpkspec.lower.pipeline import lower
+from mpkspec.schema.config.families import load_family
+from mpkspec.schema.config.spec_text import spec_text
 from mpkspec.schema.diagnostics import Report
-from mpkspec.schema.evaluate import Scope
-from mpkspec.schema.families import load_family
+from mpkspec.schema.expressions.evaluate import Scope
 from mpkspec.schema.source import Source, Span
-from mpkspec.schema.spec_text import spec_text
 from mpkspec.schema.yaml_tree import Node, parse_yaml
 from mpkspec.trace.file import load_trace, save_trace
 from tests import shapes

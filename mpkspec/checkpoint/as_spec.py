@@ -19,10 +19,10 @@ from mpkspec.checkpoint.repository import (
 from mpkspec.checkpoint.side_files import refuse_quantised
 from mpkspec.errors import InputError
 from mpkspec.files import expand_home, holds, read_json_object
-from mpkspec.schema.families import family_for, load_family
+from mpkspec.schema.config.families import family_for, load_family
+from mpkspec.schema.config.spec_text import spec_text
 from mpkspec.schema.source import Source
 from mpkspec.schema.spec import Reference, shipped_specs
-from mpkspec.schema.spec_text import spec_text
 
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".safetensors")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.schema.hf_config import cleaned
+from mpkspec.schema.config.hf_config import cleaned
 
 # What transformers takes for a key that is absent or null.
 _ABSENT = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.checkpoint.generation_defaults import GenerationDefaults, read_generation_defaults
-from mpkspec.checkpoint.preview import refuse_before_download
+from mpkspec.checkpoint.matching.preview import refuse_before_download
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import CONFIG, Repository, open_repository, refuse_lfs_pointer
 from mpkspec.checkpoint.side_files import refuse_quantised, warn_of_adapter
@@ -18,8 +18,8 @@ from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
 from mpkspec.files import holds, read_text
 from mpkspec.ir.graph import Graph
-from mpkspec.schema.disagreements import disagreements
-from mpkspec.schema.hf_config import cleaned, foreign_type, text_config
+from mpkspec.schema.config.disagreements import disagreements
+from mpkspec.schema.config.hf_config import cleaned, foreign_type, text_config
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
 from mpkspec.text.tokenizer import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer

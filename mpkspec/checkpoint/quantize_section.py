@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mpkspec.checkpoint.names import is_ignored, renamed, stack_ending
-from mpkspec.schema import quantization_config
+from mpkspec.checkpoint.matching.names import is_ignored, renamed, stack_ending
+from mpkspec.schema.config import quantization_config
+from mpkspec.schema.config.hf_config import text_config
 from mpkspec.schema.document import EXPERT, WeightRules
-from mpkspec.schema.hf_config import text_config
 from mpkspec.schema.spec import Spec
 
 _LAYERS_PARAM = "num_hidden_layers"

@@ -6,8 +6,8 @@ from typing import Any
 from mpkspec.checkpoint.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Repository
 from mpkspec.errors import InputError
 from mpkspec.files import read_json_object
-from mpkspec.schema import quantization_config
-from mpkspec.schema.hf_config import text_config
+from mpkspec.schema.config import quantization_config
+from mpkspec.schema.config.hf_config import text_config
 from mpkspec.schema.validation import describe
 
 # Where quantisers that leave config.json as it was put their settings, and whose each file is.

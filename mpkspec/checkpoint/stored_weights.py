@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mpkspec.checkpoint.coded_entry import CodedEntry, holds_codes_of
-from mpkspec.checkpoint.layouts import offered_entries
-from mpkspec.checkpoint.leftovers import with_either_prefix
-from mpkspec.checkpoint.misfits import misfits, unused_names
+from mpkspec.checkpoint.matching.layouts import offered_entries
+from mpkspec.checkpoint.matching.leftovers import with_either_prefix
+from mpkspec.checkpoint.matching.misfits import misfits, unused_names
+from mpkspec.checkpoint.quantised.coded_entry import CodedEntry, holds_codes_of
 from mpkspec.checkpoint.tensor_files import Entry
 from mpkspec.checkpoint.weights import Weights, chunks
 from mpkspec.errors import InputError

@@ -12,7 +12,7 @@ from mpkspec.ir.records import PAIR_COLUMNS
 from mpkspec.ir.selection import Selection
 from mpkspec.ir.state import KvCache
 from mpkspec.ir.values import Tensor, Value
-from mpkspec.schema.evaluate import Symbolic
+from mpkspec.schema.expressions.evaluate import Symbolic
 
 _NODES: WeakValueDictionary[tuple[Any, ...], "Expr"] = WeakValueDictionary()
 

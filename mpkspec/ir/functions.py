@@ -21,7 +21,7 @@ from mpkspec.ir.expr import (
 )
 from mpkspec.ir.values import Array
 from mpkspec.schema.diagnostics import spec_error
-from mpkspec.schema.evaluate import Algebra, is_number
+from mpkspec.schema.expressions.evaluate import Algebra, is_number
 from mpkspec.schema.source import Span
 from mpkspec.schema.validation import describe
 

@@ -10,9 +10,9 @@ from mpkspec.errors import InputError, suggest
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, SpecError, spec_error
 from mpkspec.schema.document import Document
-from mpkspec.schema.evaluate import is_number
-from mpkspec.schema.expression import check_name
-from mpkspec.schema.params import default_of, literal
+from mpkspec.schema.expressions.evaluate import is_number
+from mpkspec.schema.expressions.expression import check_name
+from mpkspec.schema.expressions.params import default_of, literal
 from mpkspec.schema.source import Source, Span
 from mpkspec.schema.tuning import Tuning
 from mpkspec.schema.validation import describe

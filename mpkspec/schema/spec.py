@@ -14,11 +14,11 @@ from mpkspec.schema.chain import last_given, location, read_chain
 from mpkspec.schema.chain import shipped_specs as shipped_specs
 from mpkspec.schema.diagnostics import Report, spec_error
 from mpkspec.schema.document import ConfigRules, Parallel, WeightRules
-from mpkspec.schema.evaluate import Function
-from mpkspec.schema.expression import check_name, parse_expression
+from mpkspec.schema.expressions.evaluate import Function
+from mpkspec.schema.expressions.expression import check_name, parse_expression
+from mpkspec.schema.expressions.params import Param, resolve_params
 from mpkspec.schema.overrides import Overrides as Overrides
 from mpkspec.schema.overrides import ParamMerger, override_texts
-from mpkspec.schema.params import Param, resolve_params
 from mpkspec.schema.source import Source, Span
 from mpkspec.schema.steps import Steps, Unreadable, every_step, parse_steps
 from mpkspec.schema.tuning import Tuning, merged_tuning

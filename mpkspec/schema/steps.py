@@ -9,7 +9,7 @@ from pydantic import Field
 from mpkspec.errors import suggest
 from mpkspec.schema.diagnostics import Report, spec_error
 from mpkspec.schema.document import IfStep, RepeatStep, Scoped, UseStep
-from mpkspec.schema.expression import check_name, parse_expression
+from mpkspec.schema.expressions.expression import check_name, parse_expression
 from mpkspec.schema.validation import validate
 from mpkspec.schema.yaml_tree import Node
 

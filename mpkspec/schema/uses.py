@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from mpkspec.errors import suggest
 from mpkspec.schema.diagnostics import Report, SpecError
-from mpkspec.schema.expression import parse_expression
-from mpkspec.schema.params import default_of
+from mpkspec.schema.expressions.expression import parse_expression
+from mpkspec.schema.expressions.params import default_of
 from mpkspec.schema.yaml_tree import BROKEN, Node
 
 

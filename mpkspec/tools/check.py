@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from mpkspec.checkpoint.nearest import pattern_of
+from mpkspec.checkpoint.matching.nearest import pattern_of
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.layout import PAGE_TOKENS

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import mpkspec
-from mpkspec.checkpoint.names import renamed
+from mpkspec.checkpoint.matching.names import renamed
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.device.open import open_executor
 from mpkspec.engine.request import Request

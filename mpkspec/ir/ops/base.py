@@ -10,7 +10,7 @@ from mpkspec.ir.expr import Expr
 from mpkspec.ir.state import KvCache
 from mpkspec.ir.values import Array, Role, Tensor
 from mpkspec.schema import limits
-from mpkspec.schema.evaluate import Symbolic
+from mpkspec.schema.expressions.evaluate import Symbolic
 from mpkspec.schema.validation import Section, describe, not_a_flag
 
 

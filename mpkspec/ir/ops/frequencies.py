@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from mpkspec.ir.ops.base import Builder, OpError
 from mpkspec.ir.values import Array
-from mpkspec.schema.rope_keys import BY_TYPE, COMMON, DEFAULTS, ORIGINAL
+from mpkspec.schema.config.rope_keys import BY_TYPE, COMMON, DEFAULTS, ORIGINAL
 from mpkspec.schema.validation import Section
 
 Positive = Annotated[float, Field(ge=1e-9, le=1e30)]

@@ -11,10 +11,10 @@ from mpkspec.ir.functions import ValueAlgebra
 from mpkspec.ir.ops.base import Indices
 from mpkspec.ir.values import Origin, Value
 from mpkspec.lower.elaborate.frame import Frame, Params, insert_constants
-from mpkspec.schema.blame import blame
-from mpkspec.schema.budget import Budget
 from mpkspec.schema.diagnostics import Diagnostic, Report, SpecError, spec_error
-from mpkspec.schema.evaluate import Scope, Symbolic
+from mpkspec.schema.expressions.blame import blame
+from mpkspec.schema.expressions.budget import Budget
+from mpkspec.schema.expressions.evaluate import Scope, Symbolic
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.yaml_tree import BROKEN, Node
 

@@ -4,7 +4,7 @@ from mpkspec.errors import suggest
 from mpkspec.ir.ops import OPS
 from mpkspec.ir.ops.base import Op
 from mpkspec.schema.diagnostics import Report, SpecError, already_reported, spec_error
-from mpkspec.schema.expression import parse_expression
+from mpkspec.schema.expressions.expression import parse_expression
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.steps import Assign, Experts, Use, every_step
 from mpkspec.schema.validation import check, describe, field_names

@@ -5,7 +5,7 @@ from mpkspec.ir.values import Array, Origin, Role, Stack, Tensor
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, spec_error
 from mpkspec.schema.document import EXPERT
-from mpkspec.schema.evaluate import Scope
+from mpkspec.schema.expressions.evaluate import Scope
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.yaml_tree import Node
 

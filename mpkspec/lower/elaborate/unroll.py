@@ -19,7 +19,7 @@ from mpkspec.lower.elaborate.tensors import TensorTable
 from mpkspec.lower.graph.experts import SHARE
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, SpecError, already_reported, spec_error
-from mpkspec.schema.evaluate import is_number
+from mpkspec.schema.expressions.evaluate import is_number
 from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.steps import Assign, Branch, Experts, Repeat, Step, Steps, Unreadable, Use

@@ -21,12 +21,12 @@ from mpkspec.files import (
     write_file,
 )
 from mpkspec.schema import limits
+from mpkspec.schema.config.spec_text import comment_lines, entry_lines
 from mpkspec.schema.diagnostics import Report, SpecError
 from mpkspec.schema.document import FORMAT_VERSION
 from mpkspec.schema.sections import NotEditableError, with_section
 from mpkspec.schema.source import Source
 from mpkspec.schema.spec import Spec, load_spec, overridden, shipped_specs
-from mpkspec.schema.spec_text import comment_lines, entry_lines
 from mpkspec.schema.tuning import Tuning
 from mpkspec.schema.yaml_tree import parse_yaml
 from mpkspec.tools.tune.search import Tuned

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from mpkspec.checkpoint.layouts import decoded
+from mpkspec.checkpoint.matching.layouts import decoded
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.tensor_files import FLOATS, entries_of
 from mpkspec.errors import RunError

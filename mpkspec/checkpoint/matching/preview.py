@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from mpkspec.checkpoint.layouts import offer
-from mpkspec.checkpoint.leftovers import with_either_prefix
-from mpkspec.checkpoint.misfits import misfits
+from mpkspec.checkpoint.matching.layouts import offer
+from mpkspec.checkpoint.matching.leftovers import with_either_prefix
+from mpkspec.checkpoint.matching.misfits import misfits
 from mpkspec.checkpoint.repository import Repository
 from mpkspec.checkpoint.tensor_files import Entry
 from mpkspec.errors import InputError, RunError

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpkspec.schema import limits
-from mpkspec.schema.blame import blame
-from mpkspec.schema.budget import Budget
 from mpkspec.schema.diagnostics import Report, SpecError, spec_error
-from mpkspec.schema.evaluate import Scope
+from mpkspec.schema.expressions.blame import blame
+from mpkspec.schema.expressions.budget import Budget
+from mpkspec.schema.expressions.evaluate import Scope
 from mpkspec.schema.source import Source
 from mpkspec.schema.yaml_tree import BROKEN, Node, number_in
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from mpkspec.errors import InputError
 from mpkspec.files import shipped
-from mpkspec.schema import config_keys
-from mpkspec.schema.diagnostics import Report
-from mpkspec.schema.hf_config import (
+from mpkspec.schema.config import config_keys
+from mpkspec.schema.config.hf_config import (
     Reading,
     architectures,
     foreign_type,
@@ -18,6 +17,7 @@ from mpkspec.schema.hf_config import (
     refuse_oversized,
     text_config,
 )
+from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import Spec, load_spec
 from mpkspec.schema.validation import describe
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpkspec.checkpoint.coded_entry import CodedEntry
-from mpkspec.checkpoint.fp8 import with_scales
-from mpkspec.checkpoint.mxfp4 import dequantised
-from mpkspec.checkpoint.names import is_ignored, renamed, stack_ending
+from mpkspec.checkpoint.matching.names import is_ignored, renamed, stack_ending
+from mpkspec.checkpoint.quantised.coded_entry import CodedEntry
+from mpkspec.checkpoint.quantised.fp8 import with_scales
+from mpkspec.checkpoint.quantised.mxfp4 import dequantised
 from mpkspec.checkpoint.tensor_files import Entry, entries_of
 from mpkspec.errors import InputError
 from mpkspec.ir.values import Array

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mpkspec.schema import rope_keys
+from mpkspec.schema.config import rope_keys
 
 _PARAM = "rope_parameters"
 

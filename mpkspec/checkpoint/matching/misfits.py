@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from mpkspec.checkpoint.coded_entry import holds_codes_of
-from mpkspec.checkpoint.fp8 import SCALES_SUFFIX
-from mpkspec.checkpoint.leftovers import is_buffer, other_heads
-from mpkspec.checkpoint.names import is_ignored
-from mpkspec.checkpoint.nearest import NearestNames, pattern_of
+from mpkspec.checkpoint.matching.leftovers import is_buffer, other_heads
+from mpkspec.checkpoint.matching.names import is_ignored
+from mpkspec.checkpoint.matching.nearest import NearestNames, pattern_of
+from mpkspec.checkpoint.quantised.coded_entry import holds_codes_of
+from mpkspec.checkpoint.quantised.fp8 import SCALES_SUFFIX
 from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Tensor

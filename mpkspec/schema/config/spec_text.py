@@ -13,11 +13,10 @@ from typing import Any
 
 from mpkspec.errors import InputError
 from mpkspec.files import KeyPath, key_lines
-from mpkspec.schema import config_keys, rope_keys
-from mpkspec.schema.config_lines import citations
-from mpkspec.schema.document import FORMAT_VERSION
-from mpkspec.schema.families import GUIDE, unread_by_transformers
-from mpkspec.schema.hf_config import (
+from mpkspec.schema.config import config_keys, rope_keys
+from mpkspec.schema.config.config_lines import citations
+from mpkspec.schema.config.families import GUIDE, unread_by_transformers
+from mpkspec.schema.config.hf_config import (
     Reading,
     Settings,
     foreign_type,
@@ -27,6 +26,7 @@ from mpkspec.schema.hf_config import (
     text_config,
     values_with,
 )
+from mpkspec.schema.document import FORMAT_VERSION
 from mpkspec.schema.source import Citation
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mpkspec.schema import rope_keys
-from mpkspec.schema.hf_config import (
+from mpkspec.schema.config import rope_keys
+from mpkspec.schema.config.hf_config import (
     Settings,
     foreign_type,
     implied_list,

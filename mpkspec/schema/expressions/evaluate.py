@@ -10,9 +10,9 @@ from typing import Any
 
 from mpkspec.errors import suggest
 from mpkspec.schema import limits
-from mpkspec.schema.budget import Budget
 from mpkspec.schema.diagnostics import SpecError, already_reported, spec_error
-from mpkspec.schema.expression import LITERALS, Expression, parse_expression
+from mpkspec.schema.expressions.budget import Budget
+from mpkspec.schema.expressions.expression import LITERALS, Expression, parse_expression
 from mpkspec.schema.source import Span
 from mpkspec.schema.validation import describe
 from mpkspec.schema.yaml_tree import BROKEN, Node

@@ -7,11 +7,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from mpkspec.errors import InputError, format_bytes
-from mpkspec.schema import config_keys, config_ropes, limits, quantization_config
-from mpkspec.schema.budget import count_entries
+from mpkspec.schema import limits
+from mpkspec.schema.config import config_keys, config_ropes, quantization_config
 from mpkspec.schema.diagnostics import Report, SpecError
-from mpkspec.schema.evaluate import Scope
-from mpkspec.schema.params import default_of, literal, resolve_params
+from mpkspec.schema.expressions.budget import count_entries
+from mpkspec.schema.expressions.evaluate import Scope
+from mpkspec.schema.expressions.params import default_of, literal, resolve_params
 from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe

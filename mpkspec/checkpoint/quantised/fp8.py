@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpkspec.checkpoint.coded_entry import CodedEntry
+from mpkspec.checkpoint.quantised.coded_entry import CodedEntry
 from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
 from mpkspec.errors import InputError
 from mpkspec.ir.formats import FP8

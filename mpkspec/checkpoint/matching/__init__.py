@@ -1,0 +1,1 @@
+"""Matches the tensors that a checkpoint offers with those that a spec needs."""

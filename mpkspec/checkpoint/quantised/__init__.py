@@ -1,0 +1,1 @@
+"""Readers for the ways in which checkpoints spell quantised matrices."""

@@ -1,0 +1,1 @@
+"""Reads a Hugging Face config.json, and writes the spec that it stands for."""

@@ -1,0 +1,1 @@
+"""Parses and evaluates a spec's expressions and params."""
