@@ -130,9 +130,10 @@ def test_each_choice_of_kernel_changes_what_runs(spec_file, name, values):
 def test_the_section_reaches_the_launch(card, spec_file):
     with mpkspec.load(spec_file(scheduled(OTHER)), device="cuda") as model:
         model.generate([1], 12)
+        assert model._engine.backend.kernels["decode"].steps_run == OTHER.long_from
     assert [name for name, _, _ in card.launches] == ["mpk_decode", "mpk_long"]
     _, source, launch = card.launches[0]
-    assert "RING_SLOTS = 5;" in source and "POLLS = 0;" in source and launch["max_steps"] == 9
+    assert "RING_SLOTS = 5;" in source and "POLLS = 0;" in source
     pacing = [launch[name] for name in ("tiles_in_flight", "prefetch_bytes", "prefetch_gap_cycles")]
     assert pacing == [5, 3 * 16384, 77]
 
