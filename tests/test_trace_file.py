@@ -37,19 +37,23 @@ def npy(array):
     return stream.getvalue()
 
 
+def changed(change):
+    return lambda data: npy(change(np.load(io.BytesIO(data))))
+
+
 def test_a_trace_stands_alone(path, tiny_spec):
     text = tiny_spec.read_text()
     tiny_spec.unlink()
     trace = load_trace(path)
     manifest, (decode, prefill) = trace.manifest, trace.timelines
     assert (manifest.version, manifest.measured_on, manifest.overrides) == (
-        1,
+        2,
         "cpu",
         ("rms_norm_eps=1e-5",),
     )
     assert manifest.sources[0].text == text and manifest.sources[1].name == "llama.yaml"
     assert (prefill.kind.name, prefill.steps.position.tolist(), prefill.steps.rows.tolist()) == (
-        "prefill",
+        "rows16",
         [0],
         [3],
     )
@@ -74,9 +78,14 @@ def test_the_docs_name_every_key_and_array(path):
 
 
 def test_only_the_latest_steps_are_kept(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("mpkspec.trace.record._MOST_RECORDS", 40)
+    tiny.generate([1], 1, trace=tmp_path / "t")
+    (one,) = load_trace(tmp_path / "t").timelines
+    monkeypatch.setattr("mpkspec.trace.record._MOST_RECORDS", 2 * len(one.tasks) + 1)
+    monkeypatch.setattr("mpkspec.trace.record._MOST_LOGGED_STEPS", 5)
     tiny.generate([1], 9, trace=tmp_path / "t")
-    assert load_trace(tmp_path / "t").timelines[0].steps.position.tolist() == [7, 8]
+    (timeline,) = load_trace(tmp_path / "t").timelines
+    assert timeline.steps.position.tolist() == timeline.steps.number.tolist() == [7, 8]
+    assert timeline.log.number.tolist() == [4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize(
@@ -84,17 +93,24 @@ def test_only_the_latest_steps_are_kept(tiny, tmp_path, monkeypatch):
     [
         (
             "manifest.json",
-            lambda data: json.dumps(json.loads(data) | {"version": 2}),
-            "format 2.*upgrade",
+            lambda data: json.dumps(json.loads(data) | {"version": 3}),
+            "format 3.*upgrade",
         ),
         ("manifest.json", lambda data: "{}", "not an mpkspec trace"),
         ("manifest.json", lambda data: json.dumps(json.loads(data) | {"ops": 1}), "damaged: ops"),
         ("0/tasks.op.npy", lambda data: npy(np.array([{}])), "not the array of int64"),
         ("0/tasks.op.npy", lambda data: data[:10] + b"{(" + data[12:], "bad header"),
-        ("0/steps.times.npy", lambda data: npy(np.load(io.BytesIO(data))[::-1]), "out of order"),
-        ("0/tasks.queue.npy", lambda data: npy(np.load(io.BytesIO(data)) + 1), "miss a task"),
-        ("0/events.wait.npy", lambda data: npy(np.load(io.BytesIO(data))[::-1]), "a later one"),
+        ("0/steps.times.npy", changed(lambda array: array[::-1]), "out of order"),
+        ("0/tasks.queue.npy", changed(lambda array: array + 1), "miss a task"),
+        ("0/events.wait.npy", changed(lambda array: array[::-1]), "a later one"),
         ("0/steps.times.npy", lambda data: npy(np.zeros((1, 1, 4), np.int64)), "do not match"),
+        ("0/steps.number.npy", changed(lambda numbers: numbers + 1), "not in the log"),
+        ("0/steps.flops.npy", changed(lambda flops: flops[:, 1:]), "does not match the tasks"),
+        ("0/log.chunks.npy", changed(lambda chunks: chunks + 1), "differs from its chunks"),
+        ("0/log.chunk_count.npy", changed(lambda counts: counts + 1), "has no chunks"),
+        ("0/log.op_bytes.npy", changed(lambda sizes: -sizes), "out of range"),
+        ("requests.event.npy", changed(lambda events: events + 7), "event is unknown"),
+        ("requests.steps_before.npy", changed(np.flip), "events are out of order"),
     ],
 )
 def test_a_wrong_member(path, member, change, words):

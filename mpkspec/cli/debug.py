@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mpkspec.trace.format import Timeline, Trace
 
 TableName = StrEnum(
-    "TableName", ["ops", "stalls", "lines", "layers", "sms", "experts", "exchanges"]
+    "TableName", ["ops", "stalls", "lines", "layers", "sms", "experts", "exchanges", "contents"]
 )
 Level = StrEnum("Level", ["op", "task"])
 
@@ -28,7 +28,9 @@ AgainstOption = Annotated[
 KindOption = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="The kind of step: decode, prefill, wide, long, batch8, batch32."
+        metavar="NAME",
+        help="A bucket: decode, long, rows16, rows128, rows2048. Or prefill or wide for steps with "
+        "prompt rows, and batch8 or batch32 for decoding batches.",
     ),
 ]
 StepOption = Annotated[int | None, typer.Option(metavar="N", help="One step, counted from 1.")]
@@ -64,8 +66,8 @@ def view(
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Shows each SM's timeline in the terminal."""
-    from mpkspec.tools.report import choose_timeline
     from mpkspec.tools.subjects import DEMO, open_subject
+    from mpkspec.trace.analysis.selection import choose_timeline
 
     if demo == (subject is not None):
         raise InputError("give a trace, a spec, or --demo")
@@ -76,11 +78,12 @@ def view(
     open_viewer(trace, other)
 
 
-def _counterpart(timeline: "Timeline", other: "Trace") -> "Timeline":
-    from mpkspec.tools.report import choose_timeline
+def _counterpart(timeline: "Timeline", other: "Trace", kind: str | None) -> "Timeline":
+    from mpkspec.trace.analysis.selection import choose_timeline, counterpart
 
     ours = timeline.kind.name
-    theirs = other.counterpart(ours) or choose_timeline(other, ours)  # which says what it lacks
+    # Failing that, choose_timeline says what the other lacks.
+    theirs = counterpart(other, kind or ours) or choose_timeline(other, kind or ours)
     if theirs.kind.name != ours:
         tell(f"comparing {ours} steps with the other's {theirs.kind.name} steps")
     return theirs
@@ -116,16 +119,17 @@ def report(
     """Says where a token's time went, and who is to blame."""
     from mpkspec.tools import report as tool
     from mpkspec.tools.subjects import open_subject
+    from mpkspec.trace.analysis.selection import choose_steps, choose_timeline
     from mpkspec.trace.totals import Totals
     from mpkspec.trace.views.perfetto import write_perfetto
 
     trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=perfetto)
-    timeline = tool.choose_timeline(trace, kind)
-    steps, other = tool.choose_steps(timeline, step), None
+    timeline = choose_timeline(trace, kind)
+    steps, other = choose_steps(timeline, step), None
     if against is not None:
         other_trace = open_subject(against, like=timeline, output=perfetto)
-        other = Totals(_counterpart(timeline, other_trace))
-    made = tool.make_report(Totals(timeline, steps), what_if or (), other)
+        other = Totals(_counterpart(timeline, other_trace, kind))
+    made = tool.make_report(Totals(timeline, steps), what_if or (), other, trace)
     if as_json:
         show_json(tool.report_json(made))
     else:
@@ -148,8 +152,8 @@ def graph(
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Draws a layer with Graphviz."""
-    from mpkspec.tools.report import choose_steps, choose_timeline
     from mpkspec.tools.subjects import names_a_trace, open_subject
+    from mpkspec.trace.analysis.selection import choose_steps, choose_timeline
     from mpkspec.trace.step import Step
     from mpkspec.trace.totals import Totals
     from mpkspec.trace.views.drawing import check_picture_path, write_picture
@@ -163,7 +167,7 @@ def graph(
     if level == Level.op:
         picture = op_graph(timeline, layer, Totals(timeline, steps) if timed else None)
     else:
-        (index,) = steps or [len(timeline.steps) - 1]
+        (index,) = steps or timeline.shown[-1:]
         picture = task_graph(timeline, layer, Step(timeline, index) if timed else None)
     write_picture(picture, output)
 

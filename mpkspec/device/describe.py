@@ -7,4 +7,6 @@ from mpkspec.trace.record import RecordedKernel
 
 
 def describe_kernel(program: Program, source: KernelSource) -> RecordedKernel:
-    return RecordedKernel(spread(program), source.listing, source.resources.ring_slots)
+    own = source.resources
+    sizes = own.ring_slots, own.tile_rows, own.input_slot_bytes
+    return RecordedKernel(spread(program), source.listing, *sizes)

@@ -7,45 +7,41 @@ from typing import Any
 
 from mpkspec.errors import InputError
 from mpkspec.tools.what_if import Answer, Oracle
+from mpkspec.trace.analysis.selection import choose_timeline as choose_timeline
 from mpkspec.trace.findings import Finding, findings
-from mpkspec.trace.format import Timeline, Trace
+from mpkspec.trace.format import Trace
+from mpkspec.trace.log import Contents
 from mpkspec.trace.step import State, shown
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.sentences import (
     NO_TOTALS,
     exchanges_text,
+    flops_text,
     hang_lines,
     headline,
     microseconds,
 )
 from mpkspec.trace.views.tables import TABLES, Table, compare
 
-_PROMPT_KINDS = ("prefill", "wide")
 _WIDTH = 100
 _ROWS_SHOWN = 8  # of a table that was not asked for by name
 
 
-def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
-    """By default the kind of step that hung, or else the commonest kind that decodes."""
-    recorded = {timeline.kind.name: timeline for timeline in trace.timelines if len(timeline.steps)}
-    if kind is None:
-        return max(
-            recorded.values(),
-            key=lambda t: (bool(t.hang), t.kind.name not in _PROMPT_KINDS, len(t.steps)),
-        )
-    if kind not in recorded:
-        raise InputError(
-            f"{trace.manifest.title}, has no {kind} steps, only {' and '.join(recorded)}"
-        )
-    return recorded[kind]
+@dataclass(frozen=True)
+class Run:
+    """The logged steps of all buckets, with times or without."""
 
+    steps: int
+    mixed: list[Contents]  # those with both prompts and decoding
 
-def choose_steps(timeline: Timeline, step: int | None) -> list[int] | None:
-    if step is not None and not 1 <= step <= len(timeline.steps):
-        raise InputError(
-            f"this trace has {timeline.kind.name} steps 1 to {len(timeline.steps)}, not {step}"
-        )
-    return None if step is None else [step - 1]
+    @classmethod
+    def of(cls, trace: Trace) -> "Run":
+        held = [contents for timeline in trace.timelines for contents in timeline.log.contents]
+        return cls(len(held), [contents for contents in held if contents.is_mixed])
+
+    @property
+    def fullest(self) -> Contents | None:
+        return max(self.mixed, key=lambda held: held.prompt_rows + held.decoding, default=None)
 
 
 def _remedy_text(answer: Answer) -> str:
@@ -61,9 +57,12 @@ class Report:
     answers: list[Answer]
     simulated_for: str  # the device whose profile gave the answers
     other: Totals | None
+    run: Run | None
 
 
-def make_report(totals: Totals, questions: Sequence[str], other: Totals | None) -> Report:
+def make_report(
+    totals: Totals, questions: Sequence[str], other: Totals | None, trace: Trace | None = None
+) -> Report:
     if other and (totals.hung or other.hung):
         raise InputError("a step that hung has no times to compare")
     oracle = Oracle(totals)
@@ -72,7 +71,9 @@ def make_report(totals: Totals, questions: Sequence[str], other: Totals | None) 
         (f, oracle.ask(f.remedy) if f.remedy and not oracle.refusal else None)
         for f in findings(totals)
     ]
-    return Report(totals, found, answers, oracle.profile.device, other)
+    return Report(
+        totals, found, answers, oracle.profile.device, other, Run.of(trace) if trace else None
+    )
 
 
 def _answer_json(answer: Answer) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def _ranks_json(totals: Totals) -> dict[str, Any]:
     return {**layout, "communication": None if totals.hung else figures}
 
 
-def _run_json(totals: Totals) -> dict[str, Any]:
+def _totals_json(totals: Totals) -> dict[str, Any]:
     manifest, floor_ns = totals.timeline.manifest, totals.floor_ns
     states = {
         state.name.lower(): float(totals.by_sm[:, state].mean()) / 1e3
@@ -110,11 +111,17 @@ def _run_json(totals: Totals) -> dict[str, Any]:
         "device_name": manifest.device,
         "kind": totals.timeline.kind.name,
         "steps": len(totals.steps),
+        "holds": totals.contents._asdict(),
         "step_us": None if totals.hung else totals.step_ns / 1e3,
         "floor_us": floor_ns and floor_ns / 1e3,
         "states_us": None if totals.hung else states,
         **(_ranks_json(totals) if manifest.ranks > 1 else {}),
     }
+
+
+def _run_json(run: Run) -> dict[str, Any]:
+    fullest = run.fullest and run.fullest._asdict()
+    return {"steps": run.steps, "mixed_steps": len(run.mixed), "fullest_mixed_step": fullest}
 
 
 def report_json(report: Report) -> dict[str, Any]:
@@ -139,13 +146,14 @@ def report_json(report: Report) -> dict[str, Any]:
     ]
     other = report.other
     return {
-        **_run_json(totals),
+        **_totals_json(totals),
+        "run": _run_json(report.run) if report.run and report.run.steps else None,
         "hang": hang_lines(timeline) or None,
         "findings": found,
         **{name: [] if totals.hung else build(totals).as_json() for name, build in tables.items()},
         "simulated_for": report.simulated_for,
         "what_if": list(map(_answer_json, report.answers)),
-        "against": other and _run_json(other) | {"ops": compare(totals, other).as_json()},
+        "against": other and _totals_json(other) | {"ops": compare(totals, other).as_json()},
     }
 
 
@@ -170,6 +178,14 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
     totals, timeline = report.totals, report.totals.timeline
     yield timeline.manifest.title
     yield headline(totals)
+    has_many_rows = timeline.is_logged and timeline.kind.rows > 1
+    if has_many_rows and not totals.hung:
+        yield flops_text(totals)
+    if (run := report.run) and run.mixed:
+        yield (
+            f"Prompts and decoding share {len(run.mixed):,} of the run's {run.steps:,} steps. "
+            f"The fullest holds {run.fullest}."
+        )
     if hang := hang_lines(timeline):
         yield from ("", f"Hang: {hang[0]}", *hang[1:])
     if totals.hung:
@@ -202,7 +218,8 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
         yield "\nOverlap"
         yield textwrap.indent(textwrap.fill(exchanges_text(totals), _WIDTH - 2), "  ")
     has_experts = bool(timeline.steps.experts.size)
-    for name in tables or ("ops", "stalls", *["exchanges"] * has_ranks, *["experts"] * has_experts):
+    wanted = {"exchanges": has_ranks, "experts": has_experts, "contents": has_many_rows}
+    for name in tables or ("ops", "stalls", *filter(wanted.get, wanted)):
         yield from _table_lines(
             TABLES[name](totals), None if tables or name == "ops" else _ROWS_SHOWN
         )

@@ -4,28 +4,30 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from mpkspec.device.describe import describe_kernel
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema.source import Source
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, parse_question
-from mpkspec.trace.format import ENDED, Kind, Timeline, Trace
+from mpkspec.trace.format import ENDED, Kind, Trace
 from mpkspec.trace.profile import Profile, profile_for
 from mpkspec.trace.record import Clock, Recorder
 from mpkspec.trace.simulator import missing_costs, simulate
 from mpkspec.trace.totals import Totals
 
 
-def _schedule(
+def _recorder(
     lowered: Lowered, profile: Profile, sms: int, context: int, shared_gpu: bool
-) -> Timeline:
-    """With no steps yet."""
-    kinds = [kind for kind in lowered.buckets(sms) if kind.rows == 1 and kind.long_from <= context]
-    program = lowered.program(kinds[-1])
+) -> Recorder:
+    """Of the bucket that runs one row at that context."""
+    buckets = [b for b in lowered.buckets(sms) if b.rows == 1 and b.long_from <= context]
+    program = lowered.program(buckets[-1])
     kernel = describe_kernel(program, emit_source(program, profile.gpu))
     clock = Clock("simulated", profile.device, 0, profile.bytes_a_second, shared_gpu)
-    return Recorder(lowered.spec, [kernel], clock).finish().timelines[0]
+    return Recorder(lowered.spec, [kernel], clock)
 
 
 def _scheduled_as(lowered: Lowered, kind: Kind) -> Lowered:
@@ -49,14 +51,17 @@ def simulate_spec(
         lowered = lower(spec.sources, spec.overrides, asked.ranks).tuned(spec.tuning)
     shared_gpu &= lowered.plan.ranks > 1 and not asked.ranks
     sms = asked.sms or max(1, profile.sms // (lowered.plan.ranks if shared_gpu else 1))
-    schedule = _schedule(lowered, profile, sms, context, shared_gpu)
+    recorder = _recorder(lowered, profile, sms, context, shared_gpu)
+    (schedule,) = recorder.finish().timelines
     question = parse_question(what_if, [op.name for op in schedule.manifest.ops])
     assumed: dict[str, Any] = {"what_if": what_if, "profile": profile.model_dump()}
     if question.changes.speedups:  # they cut the bytes, so that the spec's floor no longer holds
         assumed["bytes_a_second"] = None
     manifest = schedule.manifest.model_copy(update=assumed)
-    steps = simulate(schedule, profile, context, question.changes)
-    return Trace(manifest, (replace(schedule, manifest=manifest, steps=steps),))
+    times = simulate(schedule, profile, context, question.changes).times
+    recorder.count_step(schedule.kind.name, np.array([[0, context, 1, 1]]))
+    recorder.add(schedule.kind.name, times, np.zeros((1, 1, 0), np.int64))
+    return Trace(manifest, (replace(recorder.finish().timelines[0], manifest=manifest),))
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class Oracle:
         if self.timeline.manifest.measured_on == "cpu":
             return "the simulator models a GPU, and this trace is of the CPU; simulate its spec"
         if self.timeline.kind.rows > 1:
-            return "the simulator models decode steps only"
+            return "the simulator models decode steps only, with one row"
         return missing_costs(self.timeline, self.profile)
 
     def _step_ns(self, question: str) -> float:
@@ -96,7 +101,8 @@ class Oracle:
             lowered = lower(sources, manifest.overrides, ranks)
             if ranks == manifest.ranks:  # another shard has defaults of its own
                 lowered = _scheduled_as(lowered, schedule.kind)
-            schedule = _schedule(lowered, self.profile, sms, self.context, shared_gpu)
+            recorder = _recorder(lowered, self.profile, sms, self.context, shared_gpu)
+            (schedule,) = recorder.finish().timelines
         names = [op.name for op in (*manifest.ops, *schedule.manifest.ops)]
         changes = parse_question(text, names).changes
         return float(simulate(schedule, self.profile, self.context, changes).times[0, -1, ENDED])

@@ -19,6 +19,8 @@ from mpkspec.ir.program import Events, Tasks
 from mpkspec.ir.values import Array
 from mpkspec.trace.format import FORMAT, VERSION, Manifest, Steps, Timeline, Trace
 from mpkspec.trace.loading.consistency import inconsistency
+from mpkspec.trace.loading.migration import migrated
+from mpkspec.trace.log import Log, Requests
 
 _MOST_BYTES = 1_000_000_000  # unpacked
 _MOST_GROWTH, _SMALL_BYTES = 100, 20_000_000  # of a file as it unpacks, unless it stays small
@@ -26,11 +28,18 @@ _MOST_KINDS = 16
 _MOST_MANIFEST_BYTES = 100_000_000
 _MANIFEST = "manifest.json"
 
-Arrays = TypeVar("Arrays", Tasks, Events, Steps)
+Arrays = TypeVar("Arrays", Tasks, Events, Steps, Log, Requests)
 
 
-def _member(number: int, group: type, name: str) -> str:
-    return f"{number}/{group.__name__.lower()}.{name}.npy"
+def _member(folder: str, group: type, name: str) -> str:
+    return f"{folder}{group.__name__.lower()}.{name}.npy"
+
+
+def _write_group(archive: zipfile.ZipFile, folder: str, group: Any) -> None:
+    for field in (field for field in fields(group) if field.type is Array):
+        data = np.ascontiguousarray(getattr(group, field.name), "<i8")
+        with archive.open(_member(folder, type(group), field.name), "w") as member:
+            np.lib.format.write_array(member, data, (1, 0), allow_pickle=False)
 
 
 def save_trace(trace: Trace, path: Path) -> None:
@@ -41,11 +50,9 @@ def save_trace(trace: Trace, path: Path) -> None:
         # With json's escapes, since a file's name need not be valid Unicode.
         archive.writestr(_MANIFEST, json.dumps(trace.manifest.model_dump(), separators=(",", ":")))
         for number, timeline in enumerate(trace.timelines):
-            for group in (timeline.tasks, timeline.events, timeline.steps):
-                for field in (field for field in fields(group) if field.type is Array):
-                    data = np.ascontiguousarray(getattr(group, field.name), "<i8")
-                    with archive.open(_member(number, type(group), field.name), "w") as member:
-                        np.lib.format.write_array(member, data, (1, 0), allow_pickle=False)
+            for group in (timeline.tasks, timeline.events, timeline.steps, timeline.log):
+                _write_group(archive, f"{number}/", group)
+        _write_group(archive, "", trace.requests)
 
 
 def _unpack(archive: zipfile.ZipFile, name: str) -> bytes:
@@ -71,10 +78,10 @@ def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
 
 
 def _read_group(
-    archive: zipfile.ZipFile, number: int, group: type[Arrays], **arrays: Any
+    archive: zipfile.ZipFile, folder: str, group: type[Arrays], **arrays: Any
 ) -> Arrays:
     for field in (field for field in fields(group) if field.type is Array):
-        member = _member(number, group, field.name)
+        member = _member(folder, group, field.name)
         if field.default_factory is MISSING or member in archive.namelist():
             arrays[field.name] = _read_array(archive, member)
     return group(**arrays)
@@ -95,7 +102,7 @@ def _read_manifest(archive: zipfile.ZipFile, path: Path) -> Manifest:
             f"and this mpkspec reads format {VERSION}; upgrade mpkspec"
         )
     try:
-        return Manifest.model_validate(data)
+        return migrated(Manifest.model_validate(data))
     except ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -108,18 +115,19 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Trace:
         raise InputError(f"{path} unpacks to more than {most}, the limit for a file of its size")
     manifest = _read_manifest(archive, path)
     if len(manifest.kinds) > _MOST_KINDS:
-        raise InputError(f"{path} has more than the limit of {_MOST_KINDS} kinds of step")
+        raise InputError(f"{path} has more than the limit of {_MOST_KINDS} buckets")
     timelines = (
         Timeline(
             manifest.seen_from(kind),
             kind,
-            _read_group(archive, number, Tasks, ranks=manifest.ranks),
-            _read_group(archive, number, Events),
-            _read_group(archive, number, Steps),
+            _read_group(archive, f"{number}/", Tasks, ranks=manifest.ranks),
+            _read_group(archive, f"{number}/", Events),
+            _read_group(archive, f"{number}/", Steps),
+            _read_group(archive, f"{number}/", Log),
         )
         for number, kind in enumerate(manifest.kinds)
     )
-    trace = Trace(manifest, tuple(timelines))
+    trace = Trace(manifest, tuple(timelines), _read_group(archive, "", Requests))
     if problem := inconsistency(trace):
         raise ValueError(problem)
     return trace

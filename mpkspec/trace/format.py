@@ -1,6 +1,6 @@
 """What a trace holds. docs/trace-format.md describes the file."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import PurePath
@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from mpkspec.ir.bucket import LONG
 from mpkspec.ir.cores.base import Mode
 from mpkspec.ir.program import Events, OpLabel, Tasks
 from mpkspec.ir.values import Array, visible
 from mpkspec.schema import limits
+from mpkspec.trace.log import OUTPUTS, Contents, Log, Requests, empty
 
-FORMAT, VERSION = "mpkspec-trace", 1
+FORMAT, VERSION = "mpkspec-trace", 2
 
 # The last axis of Steps.times. STARVED is a duration, and the others count from the trace's start.
 BEGAN, READY, STARVED, ENDED = range(4)
@@ -91,6 +91,7 @@ class Op(Part):
     window: Positive | None = None  # of which it sees fewer than this
     splits: Positive = 1  # and shares those out with so many units
     choices: tuple[Count, Count] | None = None  # the experts that it chooses or runs, as a range
+    only_outputs: bool = False  # it runs for the rows whose logits are wanted, and not for all
 
     @property
     def place(self) -> Place:
@@ -104,6 +105,11 @@ class Op(Part):
     @property
     def runs_an_expert(self) -> bool:
         return bool(self.choices and self.unit_bytes)
+
+    @property
+    def has_workers(self) -> bool:
+        """Each of its tasks runs whichever jobs fall to it."""
+        return self.unit == "worker"
 
     @property
     def put_bytes(self) -> int:
@@ -123,7 +129,7 @@ class Op(Part):
 
 
 class Kind(Part):
-    """A kind of step, with its kernel."""
+    """A bucket, with its kernel."""
 
     name: str
     rows: Positive
@@ -136,7 +142,7 @@ class Kind(Part):
     op_lines: Many[tuple[Positive, Positive]]  # for each op, its first and last line of CUDA
     line_map: dict[Positive, Place]  # from lines of CUDA
     ops: Annotated[Many[Op], Field(min_length=1)] | None = None  # if not the manifest's
-    rows_are: Literal["next", "batch", "wide"] = "next"  # a batch's position is its rows' sum
+    rows_are: Literal["next", "batch", "wide"] = "next"  # a batch has several sequences
     polls: bool = False  # tasks wait on their inputs, and most events only say who feeds whom
 
 
@@ -150,7 +156,7 @@ class Wait(Part):
 
 
 class Hang(Part):
-    """A missed deadline, in the last step of its kind."""
+    """A missed deadline, in the last step of its bucket."""
 
     kind: str
     deadline_ns: Count
@@ -223,10 +229,18 @@ class Manifest(Part):
         """Each once, in the order that they first run."""
         return tuple(dict.fromkeys(op.name for op in self.ops))
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(op.choices for op in self.ops)
+
+    def read_ns(self, size_bytes: float) -> float | None:
+        return size_bytes / self.bytes_a_second * 1e9 if self.bytes_a_second else None
+
     def floor_ns(self, context: float) -> float | None:
+        """Of a step of one row."""
         size_bytes = self.floor_bytes + self.floor_bytes_per_token * context
         size_bytes += sum(b * visible(context, w) for w, b in self.floor_bytes_in_window.items())
-        return size_bytes / self.bytes_a_second * 1e9 if self.bytes_a_second else None
+        return self.read_ns(size_bytes)
 
     @property
     def title(self) -> str:
@@ -241,11 +255,17 @@ class Manifest(Part):
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    position: Array  # [steps], of each one's first row
+    """Those of a bucket that have times."""
+
+    position: Array  # [steps], the sum of its chunks' positions
     rows: Array  # [steps], that held a token
     times: Array  # [steps, tasks, 4], in ns
-    # [steps, the kind's rows, choices]; empty where there are no experts, or none were recorded
-    experts: Array = field(default_factory=lambda: np.zeros((0, 0, 0), np.int64))
+    experts: Array = field(default_factory=empty)  # [steps, the most rows of any, choices]
+    # Version 1 has none of these. The last three are [steps, tasks].
+    number: Array = field(default_factory=empty)  # [steps], as in the log
+    memory_bytes: Array = field(default_factory=empty)  # shared bytes count once
+    streamed_bytes: Array = field(default_factory=empty)
+    flops: Array = field(default_factory=empty)
 
     def __len__(self) -> int:
         return len(self.position)
@@ -253,13 +273,39 @@ class Steps:
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The schedule of one kind of step, and the steps of that kind that were recorded."""
+    """The schedule of one bucket, and the steps that it ran."""
 
     manifest: Manifest
     kind: Kind
     tasks: Tasks
     events: Events
     steps: Steps
+    log: Log = field(default_factory=Log)
+    selected: tuple[int, ...] = ()  # the steps that a user asked for, if not all
+
+    @property
+    def shown(self) -> Sequence[int]:
+        return self.selected or range(len(self.steps))
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether the steps have their chunks, bytes and FLOPs."""
+        return bool(self.steps.number.size)
+
+    @cached_property
+    def entries(self) -> list[int]:
+        """Where each step is in the log."""
+        return list(np.searchsorted(self.log.number, self.steps.number).tolist())
+
+    @cached_property
+    def contents(self) -> list[Contents]:
+        """Of each step. In version 1 they follow from its kind."""
+        if self.is_logged:
+            return [self.log.contents[entry] for entry in self.entries]
+        decodes = self.kind.rows == 1 or self.kind.rows_are == "batch"
+        return [
+            Contents(0, 0, n) if decodes else Contents(1, n, 0) for n in self.steps.rows.tolist()
+        ]
 
     def op_of(self, task: int) -> Op:
         return self.manifest.ops[int(self.tasks.op[task])]
@@ -282,6 +328,18 @@ class Timeline:
         """For each task."""
         of_unit = np.array([op.memory_bytes(context) for op in self.manifest.ops])
         return np.asarray(of_unit[self.tasks.op] * (self.tasks.last - self.tasks.first))
+
+    def streamed_bytes(self, step: int, task: int) -> float:
+        if self.is_logged:
+            return int(self.steps.streamed_bytes[step, task])
+        units = int(self.tasks.last[task] - self.tasks.first[task])
+        return self.op_of(task).streamed_bytes(int(self.steps.position[step])) * units
+
+    def live_rows(self, step: int, op: Op) -> int:
+        """Those that the op ran for."""
+        if op.only_outputs and self.is_logged:
+            return int(self.log.chunks_of(self.entries[step])[:, OUTPUTS].sum())
+        return int(self.steps.rows[step])
 
     @cached_property
     def put_bytes(self) -> Array:
@@ -308,12 +366,14 @@ class Timeline:
         sms, ranks = self.tasks.rank_sms, self.tasks.ranks
         return f"{ranks} x {sms} SMs" if ranks > 1 else f"{sms} SM{'s' * (sms > 1)}"
 
-    def floor_ns(self, context: float) -> float | None:
-        """None where bytes do not bound the step, or depend on each row's context or experts."""
+    def floor_ns(self, step: int) -> float | None:
+        """Without a log, there is none where it depends on each row's context or experts."""
         manifest, rows_are = self.manifest, self.kind.rows_are
-        varies = manifest.floor_bytes_in_window or any(op.choices for op in manifest.ops)
+        if self.is_logged:
+            return manifest.read_ns(int(self.log.floor_bytes[self.entries[step]]))
+        varies = manifest.floor_bytes_in_window or manifest.has_experts
         has_floor = rows_are == "next" or (rows_are == "batch" and not varies)
-        return manifest.floor_ns(context) if has_floor else None
+        return manifest.floor_ns(int(self.steps.position[step])) if has_floor else None
 
     def experts(self, step: int, op: Op) -> Array:
         """[rows that held a token, choices]: those that the op chose or ran. It may be empty."""
@@ -336,8 +396,4 @@ class Timeline:
 class Trace:
     manifest: Manifest
     timelines: tuple[Timeline, ...]  # one for each of the manifest's kinds
-
-    def counterpart(self, kind: str) -> Timeline | None:
-        """To compare with steps of that kind. Two schedules may give a token to different kinds."""
-        recorded = {t.kind.name: t for t in self.timelines if len(t.steps)}
-        return recorded.get(kind) or recorded.get({"decode": LONG, LONG: "decode"}.get(kind, kind))
+    requests: Requests = field(default_factory=Requests)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mpkspec.ir.bucket import MANY_ROWS
 from mpkspec.ir.program import Events, Tasks
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.ir.values import Array
@@ -51,7 +52,10 @@ def explain_hang(
     )
     waits = sorted(hang.waits, key=lambda wait: wait.task)
     if starved := [wait.task for wait in waits if wait.awaited == "tile"]:
-        yield "The loader sent no weights."
+        if hang.kind in MANY_ROWS:
+            yield "A job, its weights, rows or KV, or another worker's partial sums never came."
+        else:
+            yield "The loader sent no weights."
         yield from _listed("waiting", starved, describe)
     by_event: dict[int, list[Wait]] = defaultdict(list)
     for wait in (wait for wait in waits if wait.awaited != "tile"):

@@ -4,13 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from mpkspec.errors import InputError, suggest
 from mpkspec.files import read_json_object
 from mpkspec.ir.gpu import H100, Gpu
 from mpkspec.schema import limits
 from mpkspec.trace.format import Manifest
+from mpkspec.trace.loading.migration import RENAMED_CORES
 
 FOLDER = Path(__file__).with_name("profiles")
 DEFAULT = "h100"
@@ -34,6 +35,10 @@ class CoreCost(_Data):
         return self.task_ns, self.tile_ns, self.held_tile_ns
 
 
+# For a profile that was fitted without it. An estimate: three reads of the host's memory in turn.
+_PLAN_COST = CoreCost(task_ns=5000)
+
+
 class Profile(_Data):
     device: str  # as the driver names it
     sms: int = Field(ge=1, le=limits.SMS)
@@ -50,6 +55,13 @@ class Profile(_Data):
     memory_bytes: int = Field(default=80 * 10**9, ge=1)
     link_bytes_a_second: float = Field(default=370e9, ge=1e6, le=1e18)  # out of a GPU, to all peers
     link_latency_ns: Figure = 600  # of a store, one way
+
+    @field_validator("cores")
+    @classmethod
+    def _with_todays_cores(cls, cores: dict[str, CoreCost]) -> dict[str, CoreCost]:
+        renamed = {new: cores[old] for old, new in RENAMED_CORES.items() if old in cores}
+        others = {name: cost for name, cost in cores.items() if name not in RENAMED_CORES}
+        return {"plan": _PLAN_COST} | renamed | others
 
     def idle_handoff_ns(self, polls: bool) -> float:
         """With no bytes in flight."""

@@ -1,9 +1,10 @@
 """Gathers the steps of a run, and describes the programs that ran, to make a trace."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,27 @@ from mpkspec.schema.source import Span
 from mpkspec.schema.spec import Spec
 from mpkspec.trace import format as parts
 from mpkspec.trace.format import BEGAN, STAMPS, MeasuredOn, Steps, Timeline, Trace
+from mpkspec.trace.log import POSITION, REQUEST_EVENTS, ROWS, Log, Requests
+from mpkspec.trace.work.accounting import FLOPS, MEMORY, Accountant, route_of
 from mpkspec.version import __version__
 
-_MOST_RECORDS = 1_500_000  # of one kind of step; the latest are kept
+# Each bucket keeps its latest steps within these, so that a trace stays within the reader's limits.
+_MOST_RECORDS = 1_500_000  # of tasks' times
+_MOST_CHOICES = 16_000_000  # of experts, which are kept with the times
+_MOST_LOGGED_NUMBERS, _MOST_LOGGED_STEPS = 3_000_000, 1 << 14
+_MOST_REQUEST_EVENTS = 250_000
+
+
+def _steps_logged(program: Program) -> int:
+    numbers = 2 * len(program.plan.ops) + 4 * program.bucket.chunks
+    return max(1, min(_MOST_LOGGED_NUMBERS // numbers, _MOST_LOGGED_STEPS))
 
 
 def steps_kept(program: Program) -> int:
-    return max(1, _MOST_RECORDS // len(program.tasks))
+    """With their times."""
+    choices = max(1, program.bucket.rows * program.plan.choices)
+    fit = min(_MOST_RECORDS // len(program.tasks), _MOST_CHOICES // choices)
+    return max(1, min(fit, _steps_logged(program)))
 
 
 @dataclass(frozen=True)
@@ -42,14 +57,64 @@ class RecordedKernel:
     program: Program  # spread over its ranks
     listing: Listing
     ring_slots: int
+    tile_rows: int
+    input_slot_bytes: int
+
+
+class _Timed(NamedTuple):
+    number: int
+    chunks: Array
+    times: Array
+    experts: Array  # [live rows, choices]
+
+
+@dataclass
+class _Kept:
+    """Of one bucket."""
+
+    # Each step's number and chunks. A backend may describe the kernel only when tracing stops.
+    counted: deque[tuple[int, Array]] = field(
+        default_factory=lambda: deque(maxlen=_MOST_LOGGED_STEPS)
+    )
+    timed: deque[_Timed] = field(default_factory=deque)
+
+
+def _timed_steps(timed: Sequence[_Timed], accountant: Accountant, start_ns: int) -> Steps:
+    position, rows = np.array([step.chunks[:, [POSITION, ROWS]].sum(axis=0) for step in timed]).T
+    times = np.array([step.times for step in timed], np.int64)
+    times[..., STAMPS] -= start_ns
+    experts = np.zeros((len(timed), rows.max(), timed[0].experts.shape[1]), np.int64)
+    for step, into in zip(timed, experts, strict=True):
+        into[: len(step.experts)] = step.experts
+    work = np.stack([accountant.by_task(step.chunks, step.experts) for step in timed], axis=1)
+    return Steps(position, rows, times, experts, np.array([step.number for step in timed]), *work)
+
+
+def _log(kept: _Kept, most: int, accountant: Accountant, ranks_on_a_gpu: int) -> Log:
+    """The latest steps, and any earlier ones that have times."""
+    known: dict[int, tuple[Array, Array | None]] = {
+        number: (chunks, None) for number, chunks in islice(reversed(kept.counted), most)
+    }
+    known |= {step.number: (step.chunks, step.experts) for step in kept.timed}
+    steps = [known[number] for number in sorted(known)]
+    work = np.stack([accountant.by_op(*step) for step in steps], axis=1)
+    return Log(
+        number=np.array(sorted(known)),
+        chunk_count=np.array([len(chunks) for chunks, _ in steps]),
+        chunks=np.concatenate([chunks for chunks, _ in steps]),
+        floor_bytes=ranks_on_a_gpu * np.array([accountant.floor_bytes(*step) for step in steps]),
+        op_bytes=work[MEMORY],
+        op_flops=work[FLOPS],
+    )
 
 
 class Recorder:
     def __init__(self, spec: Spec, kernels: Sequence[RecordedKernel], clock: Clock) -> None:
-        self._spec, self._programs = spec, list[Program]()
-        self._steps: dict[str, deque[tuple[int, int, Array, Array]]] = {}
+        self._spec, self._kernels = spec, dict[str, RecordedKernel]()
         self._kinds: list[parts.Kind] = []
-        self._chunks: dict[str, list[Array]] = {}
+        self._kept: dict[str, _Kept] = defaultdict(_Kept)
+        self._steps_counted = 0
+        self._events: deque[tuple[int, int, int]] = deque(maxlen=_MOST_REQUEST_EVENTS)
         self.hang: parts.Hang | None = None
         self._plan = plan = kernels[0].program.plan
         for kernel in kernels:
@@ -75,28 +140,29 @@ class Recorder:
         )
 
     def includes(self, bucket: str) -> bool:
-        return bucket in self._steps
+        return bucket in self._kernels
 
     def include(self, kernel: RecordedKernel) -> None:
-        """A kind of step whose steps will be added."""
-        self._steps[kernel.program.bucket.name] = deque(maxlen=steps_kept(kernel.program))
-        self._programs.append(kernel.program)
+        """A bucket whose steps will be added."""
+        name = kernel.program.bucket.name
+        self._kernels[name] = kernel
+        self._kept[name].timed = deque(maxlen=steps_kept(kernel.program))
         self._kinds.append(self._kind(kernel))
 
-    def _ops(self, plan: Plan, sequences: int = 1) -> tuple[parts.Op, ...]:
+    def _ops(self, plan: Plan) -> tuple[parts.Op, ...]:
         writers = {
             access.target: number
             for number, op in enumerate(plan.ops)
             for access in op.core.accesses
             if access.mode in ("write", "append")
         }
-        return tuple(self._op(op, writers, sequences) for op in plan.ops)
+        return tuple(self._op(op, writers, plan) for op in plan.ops)
 
     def _place(self, span: Span) -> parts.Place:
         source = self._spec.sources.index(span.source)
         return parts.Place(source=source, line=span.line, column=span.column)
 
-    def _op(self, op: FusedOp, writers: dict[Value | State, int], sequences: int) -> parts.Op:
+    def _op(self, op: FusedOp, writers: dict[Value | State, int], plan: Plan) -> parts.Op:
         members = (
             parts.Member(
                 name=value.name,
@@ -123,8 +189,7 @@ class Recorder:
         cached: dict[str, Any] = {"unit_bytes_per_token": 0}
         if (stream := op.core.stream) and isinstance(stream.source, State):
             cached["unit_bytes_per_token"] = stream.unit_bytes * stream.count // PAGE_TOKENS
-            window = stream.source.window and (stream.source.window - 1) * sequences + 1
-            cached |= {"window": window, "splits": stream.splits}
+            cached |= {"window": stream.source.window, "splits": stream.splits}
         return parts.Op(
             name=op.name,
             core=op.core.name,
@@ -137,22 +202,26 @@ class Recorder:
             regions=tuple(regions),
             weights=tuple(parts.Weight(name=t.name, shape=t.shape) for t in tensors),
             unit_bytes=streamed_bytes(op.core, 0),
-            choices=self._choices(op),
+            choices=self._choices(op, plan),
+            only_outputs=op.core.rows.kind == "outputs",
             **cached,
         )
 
-    def _choices(self, op: FusedOp) -> tuple[int, int] | None:
-        starts, stream = self._plan.choice_starts, op.core.stream
-        if stream and stream.expert and not stream.input:
-            route, first = stream.expert.value, starts[stream.expert.value]
-            return first + stream.expert.index, first + stream.expert.index + 1
+    @staticmethod
+    def _choices(op: FusedOp, plan: Plan) -> tuple[int, int] | None:
+        """With one row a matmul runs one of a route's choices, and with many rows all of them."""
+        starts, stream = plan.choice_starts, op.core.stream
+        if stream and stream.expert:
+            if route := route_of(plan, op.core.rows):
+                return starts[route], starts[route] + op.core.rows.top
+            first = starts[stream.expert.value] + stream.expert.index
+            return first, first + 1
         if op.core.choices:
             return starts[op.members[-1]], starts[op.members[-1]] + op.core.choices
         return None
 
     def _kind(self, kernel: RecordedKernel) -> parts.Kind:
         program, listing = kernel.program, kernel.listing
-        sequences = 1
         return parts.Kind(
             name=program.bucket.name,
             rows=program.bucket.rows,
@@ -166,42 +235,47 @@ class Recorder:
             cuda=listing.text,
             op_lines=listing.op_lines,
             line_map={line: self._place(origin.span) for line, origin in listing.origins.items()},
-            ops=None if program.plan is self._plan else self._ops(program.plan, sequences),
+            ops=None if program.plan is self._plan else self._ops(program.plan),
             rows_are="next" if program.bucket.rows == 1 else "batch",
             polls=program.bucket.polls,
         )
 
     def note(self, request: int, event: str) -> None:
         """Something that happened to a request, after the steps counted so far."""
+        self._events.append((request, REQUEST_EVENTS.index(event), self._steps_counted))
 
     def count_step(self, bucket: str, chunks: Array) -> None:
         """Called for every step in turn, with [chunks, (request, position, rows, outputs)]."""
-        self._chunks.setdefault(bucket, []).append(chunks)
+        self._kept[bucket].counted.append((self._steps_counted, chunks))
+        self._steps_counted += 1
 
     def add(self, bucket: str, times: Array, experts: Array) -> None:
         """For the latest steps of the bucket that were counted, as many as `times` has."""
-        counted = self._chunks.pop(bucket, [])
-        for chunks, own, chosen in zip(
-            counted[len(counted) - len(times) :], times, experts, strict=True
-        ):
-            self._steps[bucket].append((chunks[:, 1].sum(), chunks[:, 2].sum(), own, chosen))
+        kept = self._kept[bucket]
+        latest = list(islice(reversed(kept.counted), len(times)))[::-1]
+        for (number, chunks), own, chosen in zip(latest, times, experts, strict=True):
+            live = chosen[: chunks[:, ROWS].sum()].astype(np.int64)
+            kept.timed.append(_Timed(number, chunks, own, live))
 
     @property
     def has_steps(self) -> bool:
-        return any(self._steps.values())
+        return any(kept.timed for kept in self._kept.values())
+
+    def _timeline(self, manifest: parts.Manifest, kind: parts.Kind, start_ns: int) -> Timeline:
+        kernel, kept = self._kernels[kind.name], self._kept[kind.name]
+        program, log, nothing = kernel.program, Log(), np.zeros(0, np.int64)
+        steps = Steps(nothing, nothing, nothing.reshape(0, len(program.tasks), 4))
+        if kept.counted:
+            accountant = Accountant(program, kernel.tile_rows, kernel.input_slot_bytes)
+            log = _log(kept, _steps_logged(program), accountant, manifest.ranks // manifest.gpus)
+            steps = _timed_steps(kept.timed, accountant, start_ns) if kept.timed else steps
+        return Timeline(manifest.seen_from(kind), kind, program.tasks, program.events, steps, log)
 
     def finish(self) -> Trace:
-        firsts = (kept[0][2][:, BEGAN].min() for kept in self._steps.values() if kept)
+        firsts = (k.timed[0].times[:, BEGAN].min() for k in self._kept.values() if k.timed)
         start_ns = min(firsts, default=0)
         latest = {"hang": self.hang, "kinds": tuple(self._kinds)}
-        manifest, timelines = self._manifest.model_copy(update=latest), []
-        for kind, program in zip(manifest.kinds, self._programs, strict=True):
-            kept = self._steps[kind.name]
-            columns = (np.array([step[i] for step in kept], np.int64) for i in range(4))
-            position, rows, times, experts = columns
-            times = times.reshape(len(kept), len(program.tasks), 4)
-            times[..., STAMPS] -= start_ns
-            steps = Steps(position, rows, times, experts)
-            own = manifest.seen_from(kind)
-            timelines.append(Timeline(own, kind, program.tasks, program.events, steps))
-        return Trace(manifest, tuple(timelines))
+        manifest = self._manifest.model_copy(update=latest)
+        timelines = tuple(self._timeline(manifest, kind, start_ns) for kind in manifest.kinds)
+        events = np.array(self._events, np.int64).reshape(-1, 3)
+        return Trace(manifest, timelines, Requests(*events.T))

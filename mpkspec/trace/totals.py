@@ -10,6 +10,7 @@ from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.exchanges import Overlap, exchanges, overlaps
 from mpkspec.trace.analysis.peers import Peers
 from mpkspec.trace.format import Op, Timeline
+from mpkspec.trace.log import Contents
 from mpkspec.trace.step import TASK_STATES, State, Step
 
 
@@ -23,6 +24,7 @@ class Total:
     caused_ns: float  # of others' waiting, blamed on them
     critical_ns: float  # of the critical path
     bytes: float  # on one GPU
+    flops: float  # likewise
     floor_ns: float | None
 
     @property
@@ -40,10 +42,10 @@ class Totals:
     """Arrays by task, of the mean over the steps."""
 
     def __init__(self, timeline: Timeline, steps: Sequence[int] | None = None) -> None:
-        """By default over the steps that ended, without the first, which starts from cold."""
+        """By default over the selected steps that ended, but not the first, which starts cold."""
         self.timeline, count = timeline, len(timeline.tasks)
         ended = len(timeline.steps) - bool(timeline.hang)
-        self.steps = steps or range(1, ended) or [0]
+        self.steps = steps or [i for i in timeline.shown if 0 < i < ended] or timeline.shown[:1]
         self.spent, self.critical = np.zeros((2, count, TASK_STATES))
         self.caused, self.critical_share, self.overrun = np.zeros((3, count))
         self.by_sm = np.zeros((timeline.kind.sms, len(State)))
@@ -97,12 +99,21 @@ class Totals:
         return float(self.timeline.steps.position[list(self.steps)].mean())
 
     @cached_property
-    def bytes(self) -> Array:
-        return self.timeline.memory_bytes(self.context)
+    def contents(self) -> Contents:
+        return Contents(*np.mean([self.timeline.contents[i] for i in self.steps], axis=0).tolist())
 
-    def floor_of(self, size_bytes: float) -> float | None:
-        bandwidth = self.timeline.manifest.bytes_a_second
-        return size_bytes / bandwidth * 1e9 if bandwidth else None
+    @cached_property
+    def bytes(self) -> Array:
+        if not self.timeline.is_logged:
+            return self.timeline.memory_bytes(self.context)
+        return np.asarray(self.timeline.steps.memory_bytes[list(self.steps)].mean(axis=0))
+
+    @cached_property
+    def flops(self) -> Array:
+        """All 0 in a trace of version 1."""
+        if not self.timeline.is_logged:
+            return np.zeros(len(self.timeline.tasks))
+        return np.asarray(self.timeline.steps.flops[list(self.steps)].mean(axis=0))
 
     @property
     def hung(self) -> bool:
@@ -121,7 +132,8 @@ class Totals:
 
     @property
     def floor_ns(self) -> float | None:
-        return None if self.hung else self.timeline.floor_ns(self.context)
+        floors = [ns for step in self.steps if (ns := self.timeline.floor_ns(step)) is not None]
+        return float(np.mean(floors)) if floors and not self.hung else None
 
     def grouped(self, key: Callable[[Op], Hashable]) -> list[Total]:
         ops, tasks, sms = self.timeline.manifest.ops, self.timeline.tasks, self.timeline.kind.sms
@@ -140,7 +152,8 @@ class Totals:
                     caused_ns=float(self.caused[own].sum()) / sms,
                     critical_ns=float(self.critical[own].sum()),
                     bytes=size_bytes,
-                    floor_ns=self.floor_of(size_bytes),
+                    flops=float(self.flops[own].sum()) / self.timeline.manifest.gpus,
+                    floor_ns=self.timeline.manifest.read_ns(size_bytes),
                 )
             )
         return totals

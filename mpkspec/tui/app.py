@@ -11,8 +11,8 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Static, TabbedContent, TabPane
 
-from mpkspec.tools.report import choose_timeline
 from mpkspec.trace.analysis import search
+from mpkspec.trace.analysis.selection import choose_timeline, counterpart
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Timeline, Trace
 from mpkspec.trace.step import Step
@@ -214,7 +214,7 @@ class Viewer(App[None]):
 
     def _add_up(self, wanted: tuple[Timeline, list[int] | None]) -> None:
         totals = Totals(*wanted)
-        theirs = self.other.counterpart(wanted[0].kind.name) if self.other else None
+        theirs = counterpart(self.other, wanted[0].kind.name) if self.other else None
         other_totals = Totals(theirs) if theirs else None
         found = findings(totals)
 

@@ -6,23 +6,24 @@ import numpy as np
 from rich.text import Text
 
 from mpkspec.errors import format_bytes
+from mpkspec.trace.format import Op
 from mpkspec.trace.step import TASK_STATES, State, Step
 from mpkspec.trace.views.sentences import microseconds
 from mpkspec.tui.look import Palette, plain
 
+_EXPERTS_LISTED = 8
 _SOURCES = {"gpu": " GPU-measured ", "cpu": " CPU-measured ", "simulated": " SIMULATED "}
 
 
 def title(step: Step) -> Text:
     timeline, manifest = step.timeline, step.timeline.manifest
-    floor_ns = timeline.floor_ns(step.position)
+    floor_ns = timeline.floor_ns(step.index)
     length = "hung" if step.hung else microseconds(step.length_ns)
     if floor_ns and not step.hung:
         length += f" = {step.length_ns / floor_ns:.2f} x floor"
     where = f"{timeline.kind.name} {step.index + 1}/{len(timeline.steps)}"
-    rows, position = timeline.steps.rows[step.index], step.position
-    is_batch = timeline.kind.rows_are == "batch"
-    where += f", {rows} rows, {position} cached" if is_batch else f", token {position}"
+    holds = timeline.contents[step.index]
+    where += f": {holds}" if timeline.kind.rows > 1 else f", token {step.position}"
     ranks = f"{manifest.name_ranks()}: " * (manifest.ranks > 1)
     return Text("  ").join(
         [
@@ -35,8 +36,16 @@ def title(step: Step) -> Text:
     )
 
 
+def _experts(op: Op, chosen: list[int]) -> str:
+    verb = "chooses" if not op.runs_an_expert else "shares" if op.has_workers else "runs"
+    if op.has_workers and len(chosen) > _EXPERTS_LISTED:
+        return f"{verb} {len(chosen)} experts"
+    return f"{verb} expert{'s' * (len(chosen) > 1)} {' '.join(map(str, chosen))}"
+
+
 def _region(step: Step, task: int) -> str:
-    tasks, op = step.timeline.tasks, step.timeline.op_of(task)
+    timeline = step.timeline
+    tasks, op = timeline.tasks, timeline.op_of(task)
     first, last = int(tasks.first[task]), int(tasks.last[task])
     parts = [
         f"{'puts' if r.exchanged else 'writes'} {r.name}"
@@ -44,14 +53,15 @@ def _region(step: Step, task: int) -> str:
         for r in op.regions
         if r.mode == "write"
     ]
-    if put_bytes := step.timeline.put_bytes[task] * step.timeline.steps.rows[step.index]:
+    if put_bytes := timeline.put_bytes[task] * timeline.live_rows(step.index, op):
         parts.append(f"sends {format_bytes(put_bytes)}")
-    if (experts := step.timeline.experts(step.index, op)).size and step.finished[task]:
-        listed = " ".join(map(str, dict.fromkeys(experts.ravel().tolist())))
-        verb = "shares" if op.unit == "lane" else "runs" if op.runs_an_expert else "chooses"
-        parts.insert(0, f"{verb} expert{'s' * (' ' in listed)} {listed}")
-    if streamed := op.streamed_bytes(step.position) * (last - first):
+    if (experts := timeline.experts(step.index, op)).size and step.finished[task]:
+        parts.insert(0, _experts(op, list(dict.fromkeys(experts.ravel().tolist()))))
+    if streamed := timeline.streamed_bytes(step.index, task):
         parts.append(f"streams {format_bytes(streamed)}")
+    if op.has_workers and timeline.is_logged and (op.unit_bytes or op.unit_bytes_per_token):
+        flops = timeline.steps.flops[step.index, task]
+        parts.append(f"{flops / 1e6:,.1f} MFLOP" if streamed else "has no job")
     if task in step.silenced.values():
         parts.append("ENDED WITHOUT SIGNALLING")
     elif not step.hung:

@@ -30,7 +30,7 @@ class WhatIfView(TableView):
     oracle: Oracle | None = None
 
     def start(self, totals: Totals) -> None:
-        """Asks the usual questions, once for each kind of step."""
+        """Asks the usual questions, once for each bucket."""
         timeline = totals.timeline
         if self.oracle and self.oracle.timeline is timeline:
             return

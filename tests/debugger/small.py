@@ -26,7 +26,7 @@ def _op(name, line, units, wave, unit_bytes):
     place = parts.Place(source=0, line=line, column=1)
     member = parts.Member(name=name, op="linear", size=16, place=place, callers=())
     facts = {
-        "core": "product",
+        "core": "matmul",
         "unit": "block",
         "layer": None,
         "main": 0,

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools.report import choose_timeline
 from mpkspec.tools.subjects import DEMO
 from mpkspec.tools.what_if import simulate_spec
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.search import search
+from mpkspec.trace.analysis.selection import choose_timeline
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import Hang, Wait
@@ -178,7 +178,7 @@ def test_a_delayed_task_is_the_first_finding(op, together):
     )
 
 
-def test_a_lane_with_jobs_is_not_slow_beside_those_without(demo):
+def test_a_worker_with_jobs_is_not_slow_beside_those_without(demo):
     totals = Totals(choose_timeline(demo, "wide"))
     first, *_ = found = findings(totals)
     assert all(finding.kind == "op" for finding in found)

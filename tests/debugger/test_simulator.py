@@ -21,7 +21,7 @@ def ideal(**figures):
     """Tasks of 100 ns and hand-offs of 10, with memory that is never the limit."""
     plain = {"latency_ns": 1, "bytes_a_second": 1e18, "handoff_ns": 10, "handoff_queues": 0}
     plain["counter_ns"] = 0
-    return H100.model_copy(update={**plain, "cores": {"product": CoreCost(task_ns=100)}, **figures})
+    return H100.model_copy(update={**plain, "cores": {"matmul": CoreCost(task_ns=100)}, **figures})
 
 
 @pytest.mark.parametrize(

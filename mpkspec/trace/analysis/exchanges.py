@@ -85,7 +85,9 @@ def _overlap(step: Step, exchange: Exchange, running: _Running) -> Overlap:
     work_ns = (running.until(instants) - receiving.until(instants)) / timeline.kind.sms
     hidden_ns, weights = work_ns[-1] - work_ns[:-1], put_bytes.ravel() / (put_bytes.sum() or 1)
     return Overlap(
-        bytes=float(put_bytes[0].sum() * timeline.steps.rows[step.index]),
+        bytes=float(
+            put_bytes[0].sum() * timeline.live_rows(step.index, timeline.op_of(senders[0, 0]))
+        ),
         window_ns=closed - first,
         hidden_ns=float(hidden_ns.max()),
         skew_ns=last - int(sent.max(axis=1).min()),

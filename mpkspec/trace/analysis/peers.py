@@ -12,7 +12,7 @@ class Peers:
     """Those of its fold with as many units. Failing that, its fold's commonest kind, scaled by
     units. Failing that, and if it streams nothing, the commonest kind that streams nothing.
 
-    A lane has none, as it runs whichever jobs fall to it, and perhaps none at all.
+    A worker has none, as it runs whichever jobs fall to it, and perhaps none at all.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -22,7 +22,8 @@ class Peers:
             keys, return_index=True, return_inverse=True, return_counts=True
         )
         self._members = np.split(np.argsort(own, kind="stable"), np.cumsum(sizes)[:-1])
-        is_light = timeline.memory_bytes(1)[example] == 0
+        is_worker = np.array([op.has_workers for op in timeline.manifest.ops])[timeline.tasks.op]
+        is_light = ((timeline.memory_bytes(1) == 0) & ~is_worker)[example]
         reference = np.arange(len(sizes))
         for group in np.flatnonzero(sizes < _FEWEST):
             for alike in (is_light & is_light[group], fold[example] == fold[example[group]]):
@@ -30,8 +31,7 @@ class Peers:
                     reference[group] = (sizes * alike).argmax()
         self._reference = reference[own]
         self._scale = np.maximum(1, units / units[example[self._reference]])
-        is_lane = np.array([op.unit == "lane" for op in timeline.manifest.ops])[timeline.tasks.op]
-        self._has_peers = (sizes[self._reference] >= _FEWEST) & ~is_lane
+        self._has_peers = (sizes[self._reference] >= _FEWEST) & ~is_worker
 
     def typical(self, run_ns: Array) -> Array:
         """For each task, its peers' median, or its own time if it has none."""

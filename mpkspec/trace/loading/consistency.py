@@ -1,15 +1,17 @@
 """Checks that the parts of a trace agree, so that whatever reads it can index without care."""
 
 from collections.abc import Iterator
-from itertools import chain
 
 import numpy as np
 
+from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
 from mpkspec.trace.format import BEGAN, ENDED, READY, Kind, Manifest, Timeline, Trace
+from mpkspec.trace.log import OUTPUTS, POSITION, REQUEST_EVENTS, ROWS, Log, Requests
 
-_LATEST_NS = 1 << 53
+_LATEST_NS = _MOST_WORK = 1 << 53
+_MOST_CONTEXT = limits.SIZE * MAX_SEQUENCES  # of all a step's chunks
 
 Checks = Iterator[tuple[object, str]]  # each a condition, and what is wrong if it fails
 
@@ -35,7 +37,7 @@ def _check_manifest(manifest: Manifest, own: Kind) -> Checks:
     yield in_files, "a place lies outside the spec's files"
     yield len(own.op_lines) == len(ops), "an op has no CUDA"
     kinds = [kind.name for kind in manifest.kinds]
-    yield not manifest.hang or manifest.hang.kind in kinds, "the hang is in no kind of step"
+    yield not manifest.hang or manifest.hang.kind in kinds, "the hang is in no bucket"
 
 
 def _check_timeline(timeline: Timeline, ops: int) -> Checks:
@@ -96,13 +98,15 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
     recorded = steps.position.size
     yield steps.position.shape == steps.rows.shape == (recorded,), "a step has no position"
     yield (
-        _within(steps.position, limits.SIZE) and _within(steps.rows, limits.SIZE),
+        _within(steps.position, _MOST_CONTEXT) and _within(steps.rows, limits.SIZE),
         "a step is too long",
     )
     yield steps.times.shape == (recorded, count, 4), "the records do not match the tasks"
     if steps.experts.size:
         choices = max((op.choices[1] for op in timeline.manifest.ops if op.choices), default=0)
-        fits = steps.experts.shape == (recorded, timeline.kind.rows, choices)
+        shape = steps.experts.shape
+        fits = len(shape) == 3 and shape[::2] == (recorded, choices)
+        fits = fits and steps.rows.max() <= shape[1] <= timeline.kind.rows
         yield fits and _within(steps.experts, limits.EXPERTS), "the experts do not match the routes"
     began, ready, ended = (steps.times[..., column] for column in (BEGAN, READY, ENDED))
     ordered = (began <= ready).all() and (ready <= ended).all()
@@ -116,15 +120,58 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
         yield known and recorded, "the hang is in no recorded step"
 
 
+def _check_log(log: Log, ops: int) -> Checks:
+    count, chunks = log.number.size, log.chunks
+    by_step = (log.number, log.chunk_count, log.floor_bytes)
+    yield all(array.shape == (count,) for array in by_step), "the log's arrays differ in length"
+    if not count:
+        return
+    in_order = _within(log.number, _MOST_WORK) and (np.diff(log.number) > 0).all()
+    yield in_order, "the log is out of order"
+    counted = _within(log.chunk_count - 1, MAX_SEQUENCES)
+    yield counted and chunks.shape == (log.chunk_count.sum(), 4), "a step has no chunks"
+    yield _within(chunks[:, POSITION:], limits.SIZE), "a chunk is too long"
+    yield (chunks[:, ROWS] >= chunks[:, OUTPUTS].clip(1)).all(), "a chunk has too few rows"
+    yield log.op_bytes.shape == log.op_flops.shape == (count, ops), "the log misses an op"
+    work = (log.floor_bytes, log.op_bytes, log.op_flops)
+    yield all(_within(array, _MOST_WORK) for array in work), "a step's work is out of range"
+
+
+def _check_logged_steps(timeline: Timeline) -> Checks:
+    steps, log = timeline.steps, timeline.log
+    if not timeline.is_logged:
+        return
+    listed = steps.number.shape == (len(steps),) and np.isin(steps.number, log.number).all()
+    yield listed and (np.diff(steps.number) > 0).all(), "a timed step is not in the log"
+    sums = log.sum_by_step(log.chunks)[timeline.entries].T
+    agree = np.array_equal(sums[[POSITION, ROWS]], [steps.position, steps.rows])
+    yield agree, "a step differs from its chunks"
+    work = (steps.memory_bytes, steps.streamed_bytes, steps.flops)
+    yield all(a.shape == steps.times.shape[:2] for a in work), "the work does not match the tasks"
+    yield all(_within(array, _MOST_WORK) for array in work), "a task's work is out of range"
+
+
+def _check_run(timelines: tuple[Timeline, ...], requests: Requests) -> Checks:
+    numbers = np.concatenate([timeline.log.number for timeline in timelines])
+    yield len(np.unique(numbers)) == len(numbers), "two buckets ran the same step"
+    arrays = (requests.request, requests.event, requests.steps_before)
+    yield all(a.shape == (requests.event.size,) for a in arrays), "an event has no request"
+    yield _within(requests.event, len(REQUEST_EVENTS)), "a request's event is unknown"
+    in_order = _within(requests.steps_before, _MOST_WORK) and _rising(requests.steps_before)
+    yield in_order, "the requests' events are out of order"
+    yield any(len(timeline.steps) for timeline in timelines), "it holds no steps"
+
+
+def _check_trace(trace: Trace) -> Checks:
+    for timeline in trace.timelines:
+        ops = len(timeline.manifest.ops)
+        yield from _check_manifest(timeline.manifest, timeline.kind)
+        yield from _check_timeline(timeline, ops)
+        yield from _check_log(timeline.log, ops)
+        yield from _check_logged_steps(timeline)
+    yield from _check_run(trace.timelines, trace.requests)
+
+
 def inconsistency(trace: Trace) -> str | None:
     """The first thing that is wrong. Each check may rely on those before it."""
-    for timeline in trace.timelines:
-        manifest = timeline.manifest
-        checks = (
-            _check_manifest(manifest, timeline.kind),
-            _check_timeline(timeline, len(manifest.ops)),
-        )
-        for holds, problem in chain(*checks):
-            if not holds:
-                return problem
-    return None if any(len(t.steps) for t in trace.timelines) else "it holds no steps"
+    return next((problem for holds, problem in _check_trace(trace) if not holds), None)

@@ -10,7 +10,7 @@ from mpkspec.trace.step import State
 from mpkspec.trace.totals import Total, Totals
 from mpkspec.trace.views import drawing
 from mpkspec.trace.views.drawing import CRITICAL, LINK, MUTED, text
-from mpkspec.trace.views.sentences import microseconds
+from mpkspec.trace.views.sentences import holds_text, microseconds
 
 
 def _rows(timeline: Timeline, op: Op, tasks: int) -> Iterator[tuple[str, str]]:
@@ -24,7 +24,7 @@ def _rows(timeline: Timeline, op: Op, tasks: int) -> Iterator[tuple[str, str]]:
     work = f"{tasks} task{'s' * (tasks > 1)}" + " a rank" * (ranks > 1)
     yield text(f"weights {', '.join(shapes)}" if shapes else "", MUTED), text(work, MUTED)
     if op.put_bytes:
-        size = format_bytes(op.put_bytes * timeline.kind.rows)
+        size = format_bytes(op.put_bytes) + " a row" * (timeline.kind.rows > 1)
         yield text(f"puts {size} to each peer", LINK, bold=True), text("")
 
 
@@ -76,6 +76,8 @@ def op_graph(timeline: Timeline, layer: int | None, totals: Totals | None) -> gr
     manifest, ops = timeline.manifest, timeline.manifest.ops
     layer = drawing.choose_layer(timeline, layer)
     notes = [f"fused ops of a {timeline.kind.name} step on {timeline.name_sms()}"]
+    if totals and timeline.kind.rows > 1:
+        notes.append(holds_text(totals))
     if manifest.ranks > 1:
         notes.append("every rank runs all of them; purple: what crosses between ranks")
     if totals and totals.hung:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mpkspec.files import write_file
 from mpkspec.trace.format import Timeline
 from mpkspec.trace.step import State, Step
@@ -30,6 +32,11 @@ def _events(step: Step) -> Iterator[Event]:
     timeline, manifest = step.timeline, step.timeline.manifest
     sms, bounds = timeline.tasks.sm.tolist(), (step.bounds + step.start_ns).tolist()
     rank_sms, end_ns = timeline.tasks.rank_sms, step.start_ns + step.length_ns
+    has_many_rows, holds = timeline.kind.rows > 1, str(timeline.contents[step.index])
+    experts = [timeline.experts(step.index, op) for op in manifest.ops]
+    experts = [
+        np.unique(e) if op.has_workers else e for op, e in zip(manifest.ops, experts, strict=True)
+    ]
 
     def on(sm: int, ns: int, **fields: Any) -> Event:
         return {"pid": sm // rank_sms + 1, "tid": sm + 1, "ts": ns / 1e3, **fields}
@@ -65,9 +72,17 @@ def _events(step: Step) -> Iterator[Event]:
             "critical": bool(step.is_critical[task]),
         }
         if op.put_bytes:
-            facts["put_bytes"] = round(timeline.put_bytes[task] * timeline.steps.rows[step.index])
-        if (experts := timeline.experts(step.index, op)).size:
-            facts["experts"] = experts.tolist()
+            facts["put_bytes"] = round(
+                timeline.put_bytes[task] * timeline.live_rows(step.index, op)
+            )
+        if has_many_rows:
+            facts["step_holds"] = holds
+        if timeline.is_logged and (flops := int(timeline.steps.flops[step.index, task])):
+            facts |= {"streamed_bytes": timeline.streamed_bytes(step.index, task), "flops": flops}
+        if (chosen := experts[timeline.tasks.op[task]]).size and op.has_workers:
+            facts["distinct_experts"] = len(chosen)
+        elif chosen.size:
+            facts["experts"] = chosen.tolist()
         yield at(
             task, ready, ph="X", cat="task", name=op.name, dur=(ended - ready) / 1e3, args=facts
         )
@@ -80,7 +95,7 @@ def _events(step: Step) -> Iterator[Event]:
 
 def write_perfetto(timeline: Timeline, steps: Sequence[int] | None, path: Path) -> int:
     """By default the latest steps that keep the file small. Returns how many were written."""
-    steps = steps or range(len(timeline.steps))[-max(1, _MOST_TASKS // len(timeline.tasks)) :]
+    steps = steps or timeline.shown[-max(1, _MOST_TASKS // len(timeline.tasks)) :]
     events = [*_names(timeline), *(event for i in steps for event in _events(Step(timeline, i)))]
     write_file(
         path, json.dumps({"displayTimeUnit": "ns", "traceEvents": events}, separators=(",", ":"))

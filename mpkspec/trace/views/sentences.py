@@ -27,8 +27,22 @@ def headline(totals: Totals) -> str:
     floor = totals.floor_ns
     ratio = f", {totals.step_ns / floor:.2f} x its floor of {microseconds(floor)}" if floor else ""
     where = f"{timeline.name_sms()}, {totals.context:,.0f} cached tokens"
+    where += f"; {totals.contents}" * (timeline.kind.rows > 1)
     length = "a step that hung" if totals.hung else f"{microseconds(totals.step_ns)} a step"
     return f"{length}{ratio} ({steps}; {where})"
+
+
+def holds_text(totals: Totals) -> str:
+    subject = "the step" if len(totals.steps) == 1 else "the mean step"
+    return f"{subject} holds {totals.contents}"
+
+
+def flops_text(totals: Totals) -> str:
+    flops = float(totals.flops.sum()) / totals.timeline.manifest.gpus
+    return (
+        f"Its matmuls and attention come to {flops / 1e9:,.1f} GFLOP, at "
+        f"{flops / totals.step_ns / 1e3:,.1f} TFLOP/s. A floor counts only bytes."
+    )
 
 
 def exchanges_text(totals: Totals) -> str:

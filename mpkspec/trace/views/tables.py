@@ -47,6 +47,10 @@ def _own(*compared: Totals) -> list[State]:
     return shown(states, *(totals.timeline for totals in compared))
 
 
+def _shows_flops(totals: Totals) -> bool:
+    return totals.timeline.is_logged and totals.timeline.kind.rows > 1
+
+
 def _figure_columns(totals: Totals) -> tuple[Column, ...]:
     return (
         Column("cost_us", "cost"),
@@ -56,6 +60,7 @@ def _figure_columns(totals: Totals) -> tuple[Column, ...]:
         Column("blamed_us", "blamed"),
         Column("megabytes", "MB"),
         Column("gb_s", "GB/s", ",.0f"),
+        *[Column("tflop_s", "TFLOP/s")] * _shows_flops(totals),
     )
 
 
@@ -68,7 +73,9 @@ def _figures(totals: Totals, total: Total) -> tuple[float | None, ...]:
         total.caused_ns,
     )
     speed = total.bytes / total.cost_ns if total.bytes and total.cost_ns else None
-    return (*(None if ns is None else float(ns) / 1e3 for ns in times), total.bytes / 1e6, speed)
+    tflop_s = total.flops / total.cost_ns / 1e3 if total.flops and total.cost_ns else None
+    rates = speed, *[tflop_s] * _shows_flops(totals)
+    return (*(None if ns is None else float(ns) / 1e3 for ns in times), total.bytes / 1e6, *rates)
 
 
 def by_op(totals: Totals) -> Table:
@@ -210,6 +217,24 @@ def exchanges(totals: Totals) -> Table:
     return Table("Exchanges, by the op that puts", columns, rows, worst)
 
 
+def contents(totals: Totals) -> Table:
+    """What each of the steps held."""
+    timeline, rows = totals.timeline, []
+    for step, length_ns in zip(totals.steps, totals.lengths_ns, strict=True):
+        floor_ns, gigaflops = timeline.floor_ns(step), None
+        if timeline.is_logged:
+            gigaflops = float(timeline.steps.flops[step].sum()) / timeline.manifest.gpus / 1e9
+        held = *timeline.contents[step], int(timeline.steps.position[step])
+        times = length_ns / 1e3, floor_ns and floor_ns / 1e3
+        rows.append((timeline.shown.index(step) + 1, *held, *times, gigaflops))
+    counts = "step", "prompts", "prompt_rows", "decoding", "cached_tokens"
+    columns = (
+        *(Column(key, key.replace("_", " "), ",d") for key in counts),
+        *(Column("us", "µs"), Column("floor_us", "floor"), Column("gigaflops", "GFLOP")),
+    )
+    return Table("Steps", columns, rows, [None] * len(rows))
+
+
 TABLES: dict[str, Callable[[Totals], Table]] = {
     "ops": by_op,
     "stalls": stalls,
@@ -218,6 +243,7 @@ TABLES: dict[str, Callable[[Totals], Table]] = {
     "sms": by_sm,
     "experts": experts,
     "exchanges": exchanges,
+    "contents": contents,
 }
 
 

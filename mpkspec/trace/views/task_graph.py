@@ -72,6 +72,7 @@ def task_graph(timeline: Timeline, layer: int | None, step: Step | None) -> grap
     if step:
         notes.append(
             f"{manifest.provenance}: {timeline.kind.name} step {step.index + 1}"
+            + f" ({timeline.contents[step.index]})" * (timeline.kind.rows > 1)
             + ", which hung" * step.hung
         )
         notes.append(

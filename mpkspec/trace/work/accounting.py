@@ -1,0 +1,232 @@
+"""The bytes and FLOPs of a step's tasks, and its floor, from its chunks and the chosen experts."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from mpkspec.ir import expr
+from mpkspec.ir.cores.attention import Attention
+from mpkspec.ir.cores.base import Core
+from mpkspec.ir.cores.gemm import Gemm
+from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.cores.paged_attention import PagedAttention
+from mpkspec.ir.cost import cached_token_bytes, copy_bytes, distinct_experts, floor_bytes
+from mpkspec.ir.layout import BF16_BYTES, SLAB_TOKENS, STRIP_K
+from mpkspec.ir.program import Plan, Program
+from mpkspec.ir.values import Array, RowSet, Stack, Value
+from mpkspec.trace.log import OUTPUTS, POSITION, ROWS
+from mpkspec.trace.work import dealing
+
+MEMORY, STREAMED, FLOPS = range(3)  # the first axis of any work
+
+
+def route_of(plan: Plan, rows: RowSet) -> Value | None:
+    """The one whose (row, choice) pairs these are."""
+    node = plan.graph.source.definitions[rows.table] if rows.table else None
+    return node.first_choice.value if isinstance(node, expr.SortPairs) else None
+
+
+def _cached_tokens(position: Array, window: int | None) -> int:
+    """Those of earlier steps that chunks see. Each leaves memory once for all a chunk's rows."""
+    return int((np.minimum(position, window - 1) if window else position).sum())
+
+
+def _scores(position: Array, rows: Array, window: int | None) -> int:
+    """How many pairs of a row and a token that it sees, itself included."""
+
+    def before(end: Array) -> Array:
+        rising = np.minimum(end, window) if window else end
+        return np.asarray(rising * (rising + 1) // 2 + (end - rising) * rising)
+
+    return int((before(position + rows) - before(position)).sum())
+
+
+def _apportion(total: int, shares: Array) -> Array:
+    """In whole numbers that add up to it."""
+    so_far = np.rint(np.cumsum(shares) * (total / max(1, shares.sum()))).astype(np.int64)
+    return np.diff(so_far, prepend=0)
+
+
+class _Step:
+    def __init__(self, chunks: Array, experts: Array | None) -> None:
+        self.position, self.rows = chunks[:, POSITION], chunks[:, ROWS]
+        self.live = {"step": int(self.rows.sum()), "outputs": int(chunks[:, OUTPUTS].sum())}
+        self._experts = experts
+
+    def expert_rows(self, route: "_Route") -> Array:
+        """For each chosen expert. If none were recorded, as uniform routing would have it."""
+        if self._experts is None:
+            return _even_rows(route.experts, route.top, self.live["step"])
+        counts = np.bincount(self._experts[:, route.first : route.first + route.top].ravel())
+        return counts[counts > 0]
+
+
+@lru_cache(maxsize=4096)
+def _even_rows(experts: int, top: int, rows: int) -> Array:
+    return _apportion(rows * top, np.ones(round(distinct_experts(experts, top, rows))))
+
+
+@dataclass(frozen=True)
+class _Route:
+    experts: int
+    top: int
+    first: int  # among a row's choices
+
+
+class _Model(ABC):
+    """Ops of one shape have equal models, and so the work is worked out once for all layers."""
+
+    @abstractmethod
+    def work(self, step: _Step) -> Array:
+        """[3, the op's units], or [3, 1] if all are alike."""
+
+
+@dataclass(frozen=True)
+class _Matvec(_Model):
+    block_bytes: int
+    blocks: int
+    elements: int
+
+    def work(self, step: _Step) -> Array:
+        flops = 2 * self.elements / self.blocks
+        return np.array([[self.block_bytes], [self.block_bytes], [flops]])
+
+
+@dataclass(frozen=True)
+class _OneRowAttention(_Model):
+    token_bytes: int  # of a KV head
+    window: int | None
+    sharers: int  # units to a KV head
+    splits: int
+    score_flops: float  # of a unit
+
+    def work(self, step: _Step) -> Array:
+        cached = _cached_tokens(step.position, self.window)
+        size, flops = cached * self.token_bytes, (cached + 1) * self.score_flops
+        return np.array([[size / self.sharers], [size / self.splits], [flops]])
+
+
+@dataclass(frozen=True)
+class _Gemm(_Model):
+    shape: dealing.MatmulShape
+    slice_bytes: int
+    elements: int
+    rows: str | _Route
+
+    def work(self, step: _Step) -> Array:
+        if isinstance(self.rows, _Route):
+            return _gemm_work(self, tuple(step.expert_rows(self.rows).tolist()))
+        return _gemm_work(self, (step.live[self.rows],))
+
+
+@lru_cache(maxsize=1024)
+def _gemm_work(gemm: _Gemm, rows: tuple[int, ...]) -> Array:
+    shape = gemm.shape
+    if not sum(rows):
+        return np.zeros((3, 1))
+    jobs = dealing.matmul_jobs(shape, np.array(rows), isinstance(gemm.rows, _Route))
+    weights = jobs.blocks * jobs.slices * gemm.slice_bytes
+    inputs = (jobs.rows + -jobs.rows % 8) * jobs.strips * STRIP_K * BF16_BYTES
+    flops = (
+        jobs.rows * jobs.blocks * jobs.strips * (2 * gemm.elements / shape.blocks / shape.strips)
+    )
+    of_jobs = weights / jobs.sharers, weights + inputs, flops
+    return np.array([np.bincount(jobs.worker, own, shape.workers) for own in of_jobs])
+
+
+@dataclass(frozen=True)
+class _PagedAttention(_Model):
+    shape: dealing.AttentionShape
+    slab_bytes: int
+    score_flops: int  # of all heads
+
+    def work(self, step: _Step) -> Array:
+        shape = self.shape
+        jobs = dealing.attention_jobs(shape, step.position, step.rows)
+        slabs = np.bincount(jobs.worker, jobs.slabs, shape.workers)
+        scored = np.bincount(jobs.worker, jobs.slabs * jobs.queries, shape.workers)
+        token_bytes = shape.kv_heads * self.slab_bytes // SLAB_TOKENS
+        memory = _cached_tokens(step.position, shape.window) * token_bytes
+        flops = _scores(step.position, step.rows, shape.window) * self.score_flops
+        return np.array(
+            [_apportion(memory, slabs), slabs * self.slab_bytes, _apportion(flops, scored)]
+        )
+
+
+class Accountant:
+    """For the steps of one bucket. Only matmuls and attention count."""
+
+    def __init__(self, program: Program, tile_rows: int, input_slot_bytes: int) -> None:
+        """`program` is spread over its ranks."""
+        self._plan, self._tasks = program.plan, program.tasks
+        self._tile_rows, self._input_slot_bytes = tile_rows, input_slot_bytes
+        self._ops_of: dict[_Model, list[int]] = defaultdict(list)
+        # Of the weights in a one-row step's floor, those that depend on what a step holds.
+        self._output_bytes, self._expert_bytes = 0, defaultdict[_Route, int](int)
+        for number, core in enumerate(op.core for op in self._plan.ops):
+            if model := self._model(core):
+                self._ops_of[model].append(number)
+            tensors = [tensor for pack in core.packs for tensor in pack.tensors]
+            if route := self._route(core.rows):
+                stacks = (tensor for tensor in tensors if isinstance(tensor, Stack))
+                self._expert_bytes[route] += sum(map(copy_bytes, stacks))
+            elif core.rows.kind == "outputs" and program.bucket.rows > 1:
+                self._output_bytes += sum(copy_bytes(t) for t in tensors if t.data is None)
+        self._units = np.array([op.core.units for op in self._plan.ops])
+        self._weight_bytes = floor_bytes(self._plan.graph.source, 0)
+        self._token_bytes = cached_token_bytes(self._plan.graph.source)
+
+    def _route(self, rows: RowSet) -> _Route | None:
+        route = route_of(self._plan, rows)
+        return _Route(rows.experts, rows.top, self._plan.choice_starts[route]) if route else None
+
+    def _model(self, core: Core) -> _Model | None:
+        if isinstance(core, Matmul):
+            pack, elements = core.pack, sum(tensor.elements for tensor in core.pack.tensors)
+            if not isinstance(core, Gemm):
+                return _Matvec(pack.block_bytes, pack.blocks, elements)
+            strips = pack.padded_k // STRIP_K, pack.format.slice_k // STRIP_K
+            tiles = dealing.MatmulShape(core.units, pack.blocks, *strips, self._tile_rows)
+            rows = self._route(core.rows) or core.rows.kind
+            return _Gemm(tiles, pack.format.slice_bytes, elements, rows)
+        if not isinstance(core, Attention | PagedAttention):
+            return None
+        stream, attention = core.stream, core if isinstance(core, Attention) else core.attention
+        cache, score_flops = attention.node.cache, 4 * attention.node.size
+        if isinstance(core, Attention):
+            token_bytes, sharing = cache.slab_bytes // SLAB_TOKENS, (stream.group, stream.splits)
+            return _OneRowAttention(token_bytes, cache.window, *sharing, score_flops / core.units)
+        heads = cache.heads, stream.group, stream.bundles
+        cuts = cache.window, cache.tile_slabs(self._input_slot_bytes), core.decode_parts
+        shape = dealing.AttentionShape(core.units, *heads, *cuts)
+        return _PagedAttention(shape, cache.slab_bytes, score_flops)
+
+    def floor_bytes(self, chunks: Array, experts: Array | None) -> int:
+        """What a rank must read, unpadded. `experts` is [live rows, choices], if recorded."""
+        step, size = _Step(chunks, experts), self._weight_bytes
+        size -= 0 if step.live["outputs"] else self._output_bytes
+        for route, expert_bytes in self._expert_bytes.items():
+            size += (len(step.expert_rows(route)) - route.top) * expert_bytes
+        cached = (n * _cached_tokens(step.position, w) for w, n in self._token_bytes.items())
+        return round(size + sum(cached))
+
+    def by_op(self, chunks: Array, experts: Array | None) -> Array:
+        """[3, ops], for one rank."""
+        step, work = _Step(chunks, experts), np.zeros((3, len(self._units)))
+        for model, ops in self._ops_of.items():
+            work[:, ops] = model.work(step).mean(axis=1)[:, None]
+        return np.rint(work * self._units).astype(np.int64)
+
+    def by_task(self, chunks: Array, experts: Array | None) -> Array:
+        """[3, tasks]"""
+        step, tasks = _Step(chunks, experts), self._tasks
+        work = np.zeros((3, len(tasks)))
+        for model, ops in self._ops_of.items():
+            of_units = model.work(step)
+            for own in map(tasks.of_op, ops):
+                is_alike = of_units.shape[1] == 1
+                work[:, own] = of_units if is_alike else of_units[:, tasks.first[own]]
+        return np.rint(work * (tasks.last - tasks.first)).astype(np.int64)

@@ -1,0 +1,91 @@
+// Runs cuda/kernel/dispatcher.cuh on the host. Each line of input is an op in a step, and gives a line of its jobs.
+// The test puts the constants, the records and the headers in place of the markers.
+#include <algorithm>
+#include <iostream>
+#include <vector>
+using std::max, std::min;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using bf16 = short;
+#define INLINE inline
+#define INLINED
+constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
+constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
+// CONSTANTS
+constexpr u32 CHOICES = 1, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS;
+u32 TILE_ROWS, rows;
+// RECORDS
+
+struct Step {
+  std::vector<Piece> piece;
+};
+struct Launch {
+  char *activations, *weights;
+  u32* events;
+  Step* steps;
+  Fetch* fetches;
+};
+struct JobRing {
+  struct Cursor {
+    u32 slot = 0, parity = 0;
+    void advance() {}
+  };
+};
+std::vector<Job> given;
+struct Barrier {
+  bool try_wait(u32) { return true; }
+  void arrive();
+};
+struct {
+  struct {
+    Barrier empty[1], full[1];
+  } jobs;
+  Job job[1];
+  StepHead step;
+  u32 steps_opened, steps_noted;
+} control;
+void Barrier::arrive() { given.push_back(control.job[0]); }
+bool workers_have_left() { return false; }
+bool has_reached(u32, u32) { return true; }
+u32 acquire_global(const u32*) { return 0; }
+u32 acquire_shared(const u32*) { return 0; }
+void release_shared(u32*, u32) {}
+u32 live_rows() { return rows; }
+u32 live_outputs() { return rows; }
+const u32* page_table_of(const Launch&, u32, u32) { return nullptr; }
+// DISPATCHER
+
+int main() {
+  for (char kind; std::cin >> kind; std::cout << "\n") {
+    Fetch fetch{};
+    Step step;
+    std::vector<float> pairs(4096 * PAIR_STRIDE);
+    u32 count;
+    std::cin >> fetch.workers;
+    if (kind == 'a') {
+      std::cin >> fetch.kv_heads >> fetch.group >> fetch.bundles >> fetch.window >> fetch.tile_slabs;
+      std::cin >> control.step.prefill_pieces >> count;
+      control.step.decode_pieces = count - control.step.prefill_pieces;
+      step.piece.resize(count);
+      for (Piece& piece : step.piece) std::cin >> piece.position >> piece.rows >> piece.part >> piece.parts;
+    } else {
+      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> count;
+      fetch.row_set = kind == 'e' ? ROWS_OF_PAIRS : ROWS_OF_STEP;
+      u32 groups = 0;
+      while (count-- && std::cin >> rows) {  // of an expert, or all
+        for (u32 first = 0; first < rows; first += TILE_ROWS) pairs[groups++ * PAIR_STRIDE + GROUP_ROWS] = min(TILE_ROWS, rows - first);
+        pairs[PAIR_COUNT] += round_up(rows, 8);
+      }
+      pairs[PAIR_GROUPS] = groups;
+    }
+    const Launch launch{reinterpret_cast<char*>(pairs.data()), nullptr, nullptr, &step, nullptr};
+    for (; fetch.worker < fetch.workers; fetch.worker++, given.clear()) {
+      kind == 'a' ? Dispatcher{launch}.give_attention_jobs(fetch) : Dispatcher{launch}.give_matmul_jobs(fetch);
+      for (const Job& job : given) {
+        std::cout << fetch.worker << " ";
+        if (kind == 'a') std::cout << job.attention.last_slab - job.attention.first_slab << " ";
+        else std::cout << job.matmul.rows << " " << job.matmul.blocks << " " << job.matmul.slices << " " << job.matmul.strips << " ";
+      }
+    }
+  }
+}
