@@ -11,13 +11,14 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Static, TabbedContent, TabPane
 
-from mpkspec.tools.report import choose_timeline
-from mpkspec.trace import search, tables
+from mpkspec.trace.analysis import search
+from mpkspec.trace.analysis.selection import choose_timeline, counterpart
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Timeline, Trace
-from mpkspec.trace.sentences import NO_TOTALS, exchanges_text, hang_lines, headline
 from mpkspec.trace.step import Step
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views import tables
+from mpkspec.trace.views.sentences import NO_TOTALS, exchanges_text, hang_lines, headline
 from mpkspec.tui import captions
 from mpkspec.tui.dialogs import Help, Prompt, Source
 from mpkspec.tui.findings_view import FindingsView
@@ -213,7 +214,7 @@ class Viewer(App[None]):
 
     def _add_up(self, wanted: tuple[Timeline, list[int] | None]) -> None:
         totals = Totals(*wanted)
-        theirs = self.other.counterpart(wanted[0].kind.name) if self.other else None
+        theirs = counterpart(self.other, wanted[0].kind.name) if self.other else None
         other_totals = Totals(theirs) if theirs else None
         found = findings(totals)
 

@@ -9,8 +9,8 @@ from textual.worker import get_current_worker
 from mpkspec.errors import MpkspecError
 from mpkspec.tools.question import USAGE
 from mpkspec.tools.what_if import Answer, Oracle
-from mpkspec.trace.tables import Column, Table
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.tables import Column, Table
 from mpkspec.tui.dialogs import Prompt
 from mpkspec.tui.look import plain
 from mpkspec.tui.table_view import TableView
@@ -30,7 +30,7 @@ class WhatIfView(TableView):
     oracle: Oracle | None = None
 
     def start(self, totals: Totals) -> None:
-        """Asks the usual questions, once for each kind of step."""
+        """Asks the usual questions, once for each bucket."""
         timeline = totals.timeline
         if self.oracle and self.oracle.timeline is timeline:
             return

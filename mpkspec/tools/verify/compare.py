@@ -13,11 +13,11 @@ import numpy as np
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint, random_seed
 from mpkspec.checkpoint.repository import open_repository
 from mpkspec.checkpoint.stored_weights import StoredWeights
-from mpkspec.checkpoint.text import NoTokenizer
 from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.errors import InputError
 from mpkspec.ir import expr
 from mpkspec.ir.values import Array
+from mpkspec.text.tokenizer import NoTokenizer
 from mpkspec.tools.verify import hf_model
 from mpkspec.tools.verify.dequantised import write_dequantised
 from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain
@@ -91,7 +91,7 @@ def _load(trial: Trial, reference: _Reference, stack: ExitStack) -> Any:
     """transformers' model, holding the numbers that any FP8 weights stand for."""
     weights, graph = reference.checkpoint.weights, trial.lowered.graph
     assert isinstance(weights, StoredWeights)
-    if not (weights.has_fp8 or trial.lowered.spec.quantize):
+    if not (weights.stored_format or trial.lowered.spec.quantize):
         return hf_model.load(reference.folder, reference.config)
     log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -1,0 +1,97 @@
+"""Applies a spec's `weights:` rules, so that a checkpoint's tensors have the steps' names."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpkspec.checkpoint.matching.names import is_ignored, renamed, stack_ending
+from mpkspec.checkpoint.quantised.coded_entry import CodedEntry
+from mpkspec.checkpoint.quantised.fp8 import with_scales
+from mpkspec.checkpoint.quantised.mxfp4 import dequantised
+from mpkspec.checkpoint.tensor_files import Entry, entries_of
+from mpkspec.errors import InputError
+from mpkspec.ir.values import Array
+from mpkspec.schema import limits
+from mpkspec.schema.document import EXPERT, WeightRules
+
+_NAME_CHARACTERS = 1_000
+_MOST_OFFERED = 2 * limits.TENSORS  # a checkpoint may hold more than a spec reads
+
+
+@dataclass(frozen=True)
+class _Part(Entry):
+    """A run of another entry's rows."""
+
+    whole: Entry
+    start: int
+
+    def rows(self, first: int, last: int) -> Array:
+        return self.whole.rows(self.start + first, self.start + last)
+
+    def block(self, first: int, last: int, columns: slice) -> Array:
+        return self.whole.block(self.start + first, self.start + last, columns)
+
+    def item(self, index: int) -> Entry:
+        return self.whole.item(self.start + index)
+
+
+def _part(whole: Entry, start: int, shape: tuple[int, ...]) -> Entry:
+    if isinstance(whole, CodedEntry):
+        return whole.part(start, shape)
+    return _Part(whole.source, shape, whole.dtype, whole, start)
+
+
+def _unstacked(name: str, stack: Entry, rules: WeightRules) -> Iterator[tuple[str, Entry]]:
+    end = stack_ending(name, rules)
+    if end is None or is_ignored(name, rules):
+        yield name, stack
+        return
+    parts = rules.unstack[end]
+    if not parts or not all(EXPERT in part for part in parts):
+        raise InputError(f"`weights: unstack` must give `{end}` names that each hold `{EXPERT}`")
+    if len(stack.shape) < 2 or 0 in stack.shape or stack.shape[1] % len(parts):
+        raise InputError(
+            f"`{stack.source}` is {list(stack.shape)}, but `weights: unstack` needs "
+            f"[experts, rows, ...] with rows that make {len(parts)} equal part(s)"
+        )
+    shape = (stack.shape[1] // len(parts), *stack.shape[2:])
+    for expert in range(stack.shape[0]):
+        whole = stack.item(expert)
+        for index, part in enumerate(parts):
+            entry = _part(whole, index * shape[0], shape)
+            yield name.removesuffix(end) + part.replace(EXPERT, str(expert)), entry
+
+
+def decoded(stored: Mapping[str, Entry]) -> dict[str, Entry]:
+    """With each quantised matrix and its scales as one entry, which reads as floats."""
+    return with_scales(dequantised(stored))
+
+
+def offered_entries(paths: Sequence[Path], rules: WeightRules) -> dict[str, Entry]:
+    return offer((entry for path in paths for entry in entries_of(path)), rules, paths[0].parent)
+
+
+def offer(held: Iterable[Entry], rules: WeightRules, holder: Path | str) -> dict[str, Entry]:
+    """By the names that steps use."""
+
+    def add(entries: dict[str, Entry], name: str, entry: Entry) -> None:
+        if (other := entries.setdefault(name, entry)) is not entry:
+            same = other.source == entry.source == name
+            sources = "" if same else f", as `{other.source}` and as `{entry.source}`"
+            raise InputError(f"{holder} holds the tensor `{name}` twice{sources}")
+        if len(name) > _NAME_CHARACTERS:
+            raise InputError(
+                f"{holder} has a tensor whose name, `{name[:40]}...`, "
+                f"is longer than the limit of {_NAME_CHARACTERS:,} characters"
+            )
+        if len(entries) > _MOST_OFFERED:
+            raise InputError(f"{holder} holds more than the limit of {_MOST_OFFERED:,} tensors")
+
+    stored: dict[str, Entry] = {}
+    for entry in held:
+        add(stored, entry.source, entry)
+    offered: dict[str, Entry] = {}
+    for stored_name, whole in decoded(stored).items():
+        for name, entry in _unstacked(renamed(stored_name, rules.rename), whole, rules):
+            add(offered, name, entry)
+    return offered
