@@ -8,6 +8,8 @@ import torch
 
 import mpkspec
 from mpkspec import InputError, RunError
+from mpkspec.ir.bucket import ALIASES
+from tests.engine.watch import commands_of
 from tests.test_language import END, START
 
 
@@ -108,11 +110,32 @@ def test_a_closed_model_says_so(tiny):
         tiny.generate([1])
 
 
-def test_a_callback_cannot_reenter_and_leaves_the_model_usable(tiny):
-    expected = tiny.generate([1], 3).token_ids
-    with pytest.raises(RunError, match="callback"):
-        tiny.generate([1], 3, on_text=tiny.logits)
-    assert tiny.generate([1], 3).token_ids == expected
+def test_a_callback_may_call_the_model(tiny):
+    expected, inner = tiny.generate([1], 3).token_ids, []
+    outer = tiny.generate([1], 3, on_text=lambda _: inner.append(tiny.generate([1], 3).token_ids))
+    assert [outer.token_ids, *inner] == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "bucket"),
+    [*ALIASES.items(), *((name, name) for name in ("decode", "rows16", "rows128", "rows2048"))],
+)
+def test_logits_come_from_the_bucket_that_is_named(tiny, kind, bucket):
+    commands = commands_of(tiny._engine)
+    assert len(tiny.logits([1, 2, 3], kind=kind)) == 3
+    assert {command.bucket for command in commands} == {bucket}
+
+
+@pytest.mark.parametrize("kind", ["rows17", None, ["decode"]])
+def test_an_unknown_bucket(tiny, kind):
+    with pytest.raises(InputError, match=r"one of decode, rows16.*prefill"):
+        tiny.logits([1], kind=kind)
+
+
+@pytest.mark.parametrize("cache_gb", [0, -1, float("nan"), float("inf"), True, "1"])
+def test_a_wrong_size_of_the_cache(tiny_spec, cache_gb):
+    with pytest.raises(InputError, match="cache's size"):
+        mpkspec.load(tiny_spec, device="cpu", cache_gb=cache_gb)
 
 
 @pytest.mark.parametrize(

@@ -2,26 +2,24 @@
 
 import json
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
-from mpkspec.runtime.cpu_batch import CpuBatch
 from safetensors.numpy import save_file
 
 import mpkspec
 from mpkspec import InputError, RunError
 from mpkspec.engine.request import Request
-from mpkspec.engine.scheduler import run_batch
 from mpkspec.errors import format_bytes
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools import bench
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.step import Step
 from mpkspec.tui import captions
 from tests import shapes
+from tests.engine.scripts import assert_nothing_leaks, new_tokens
+from tests.engine.watch import commands_of
 from tests.families import FAMILIES
 
 SAMPLED = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 7}
@@ -48,19 +46,10 @@ def write_prompts(folder, prompts):
 @pytest.fixture
 def leave_pages(monkeypatch):
     def leave(pages):
-        for module in ("cpu", "cpu_batch"):
-            name = f"mpkspec.runtime.{module}.free_host_bytes"
-            monkeypatch.setattr(name, lambda: pages * PAGE_BYTES)
+        name = "mpkspec.device.numpy.backend.free_host_bytes"
+        monkeypatch.setattr(name, lambda: pages * PAGE_BYTES)
 
     return leave
-
-
-@pytest.fixture
-def closed(monkeypatch):
-    """The batches that have been closed."""
-    batches, close = [], CpuBatch.close
-    monkeypatch.setattr(CpuBatch, "close", lambda batch: (batches.append(batch), close(batch)))
-    return batches
 
 
 @pytest.fixture
@@ -89,7 +78,7 @@ def counting(counter):
 def test_mixed_lengths_give_what_they_give_alone(tmp_path, family):
     prompts = prompts_of(3, 70, 1, 62, 17)
     with mpkspec.load(shapes.write_spec(tmp_path, *family), device="cpu") as model:
-        in_rows = model.logits(prompts[-1], kind="batch8")
+        in_rows = model.logits(prompts[-1], kind="rows16")
         np.testing.assert_allclose(in_rows, model.logits(prompts[-1]), atol=1e-4)
         for options in ({}, SAMPLED):
             seeds = ({"seed": options["seed"] + n} if options else {} for n in range(5))
@@ -98,28 +87,29 @@ def test_mixed_lengths_give_what_they_give_alone(tmp_path, family):
     assert len({result.text for result in alone}) == len(prompts)
 
 
-def test_more_prompts_than_the_widest_step_holds(tiny, closed):
+@pytest.mark.parametrize(("batch", "most"), [(None, 32), (5, 5), (256, 33)])
+def test_no_more_prompts_share_a_step_than_the_batch(tiny, batch, most):
     prompts = prompts_of(*[1, 2, 3] * 11)
-    together, in_turn = (tiny.generate(prompts, 2, batch=n, **SAMPLED) for n in (None, 1))
-    assert outcomes(together) == outcomes(in_turn)
-    assert [batch.rows for batch in closed] == [32]
+    in_turn, commands = tiny.generate(prompts, 2, batch=1, **SAMPLED), commands_of(tiny._engine)
+    assert outcomes(tiny.generate(prompts, 2, batch=batch, **SAMPLED)) == outcomes(in_turn)
+    assert max(len(command.orders) for command in commands) == most
 
 
-def test_one_prompt_opens_no_batch(tiny, closed):
-    assert len(tiny.generate([[1]], 2, batch=8)) == 1 and not closed
+def test_one_prompt_decodes_in_steps_of_one_row(tiny):
+    commands = commands_of(tiny._engine)
+    assert len(tiny.generate([[1]], 2, batch=8)) == 1
+    assert {command.bucket for command in commands} == {"decode"}
 
 
-def test_rows_and_pages_are_reused_and_all_come_back(tiny):
+def test_pages_are_reused_and_all_come_back(tiny, leave_pages):
     sizes = [(PAGE_TOKENS, 6), (2, 2), (PAGE_TOKENS - 2, 3), (1, 1), (5, 4)]
-    requests = [Request(np.arange(length), new) for length, new in sizes]
-    batch = tiny._executor.open_batch(requests, 2, None)
-    tokens, ended, fewest_free = [[] for _ in requests], [], batch.pages
-    for number, token in run_batch(batch, requests):
-        ended.append(number) if token is None else tokens[number].append(token)
-        fewest_free = min(fewest_free, len(batch.free_pages))
-    assert ended == [1, 2, 3, 0, 4]
-    assert (batch.pages, fewest_free, sorted(batch.free_pages)) == (4, 0, [0, 1, 2, 3])
-    assert tokens == [tiny.generate(r.prompt, r.new_tokens).token_ids for r in requests]
+    requests, engine = [Request(np.arange(length), new) for length, new in sizes], tiny._engine
+    leave_pages(3)
+    engine.finish(sequences := engine.submit(requests))
+    assert engine.scheduler.pool.size == 3
+    assert_nothing_leaks(engine)
+    alone = [tiny.generate(request.prompt, request.new_tokens).token_ids for request in requests]
+    assert list(map(new_tokens, sequences)) == alone
 
 
 def test_requests_wait_for_pages_in_order(tiny, leave_pages):
@@ -128,15 +118,16 @@ def test_requests_wait_for_pages_in_order(tiny, leave_pages):
     leave_pages(3)
     first, second, small = results = tiny.generate(prompts, 3)
     assert outcomes(results) == outcomes(alone)
-    assert first.last_token_ms < second.first_token_ms < small.first_token_ms < second.last_token_ms
+    assert first.last_token_ms < second.first_token_ms <= small.first_token_ms
+    assert small.first_token_ms < second.last_token_ms
 
 
-@pytest.mark.parametrize(("batch", "tokens"), [(3, 2 * PAGE_TOKENS), (1, PAGE_TOKENS + 3)])
-def test_one_that_can_never_fit_is_refused_and_the_others_finish(tiny, leave_pages, batch, tokens):
+@pytest.mark.parametrize("batch", [3, 1])
+def test_one_that_can_never_fit_is_refused_and_the_others_finish(tiny, leave_pages, batch):
     prompts, done = prompts_of(2, PAGE_TOKENS, 4), []
-    alone = tiny.generate(prompts[::2], 3)
+    alone = tiny.generate(prompts[::2], 3, batch=1)
     leave_pages(1)
-    needed, free = format_bytes(tokens * TOKEN_BYTES), format_bytes(PAGE_BYTES)
+    needed, free = format_bytes(2 * PAGE_BYTES), format_bytes(PAGE_BYTES)
     with pytest.raises(InputError, match=f"^prompt 2: .*would take {needed}, but .*{free}"):
         tiny.generate(prompts, 3, batch=batch, on_done=done.append)
     assert outcomes(done[::2]) == outcomes(alone)
@@ -178,33 +169,34 @@ def test_callbacks_keep_the_order_of_the_prompts(counting):
     )
     assert results[1].last_token_ms < results[0].last_token_ms
     assert heard == [
-        *[(11, 1), (12, 4), (13, 5), results[0]],
-        *[(4, 5), results[1]],
-        *[(0, 5), (1, 5), (2, 5), results[2]],
+        *[(11, 1), (12, 2), (13, 3), results[0]],
+        *[(4, 3), results[1]],
+        *[(0, 3), (1, 3), (2, 3), results[2]],
     ]
 
 
-def test_an_interrupt_closes_the_batch_and_keeps_the_trace(tiny, closed, tmp_path):
+def test_an_interrupt_cancels_the_rest_and_keeps_the_trace(tiny, tmp_path):
     def interrupt(result):
         raise KeyboardInterrupt
 
     prompts = prompts_of(1, 2, 3)
     with pytest.raises(KeyboardInterrupt):
         tiny.generate(prompts, 3, batch=2, on_done=interrupt, trace=tmp_path / "t")
-    assert len(closed) == 1 and len(load_trace(tmp_path / "t").timelines[-1].steps) == 2
+    assert sum(len(timeline.steps) for timeline in load_trace(tmp_path / "t").timelines) == 3
+    assert_nothing_leaks(tiny._engine)
     assert outcomes(tiny.generate(prompts, 3)) == outcomes(tiny.generate(prompts, 3, batch=1))
 
 
-@pytest.mark.parametrize("batch", [0, 33, 1.5, True, "2"])
+@pytest.mark.parametrize("batch", [0, 257, 1.5, True, "2"])
 def test_a_wrong_batch(tiny, batch):
-    with pytest.raises(InputError, match="batch must be a whole number from 1 to 32"):
+    with pytest.raises(InputError, match="batch must be a whole number from 1 to 256"):
         tiny.generate([[1], [2]], batch=batch)
 
 
 @pytest.mark.parametrize("command", ["run", "bench"])
 def test_the_batch_is_checked_before_the_spec_is_read(cli, command):
-    status, _, errors = cli(command, "absent.yaml", "--batch", 33)
-    assert status == 2 and "from 1 to 32" in errors
+    status, _, errors = cli(command, "absent.yaml", "--batch", 257)
+    assert status == 2 and "from 1 to 256" in errors
 
 
 def test_run_prints_in_order_and_counts_the_wall_time(cli, counter, tmp_path):
@@ -221,9 +213,9 @@ def test_run_prints_in_order_and_counts_the_wall_time(cli, counter, tmp_path):
     assert float(speed.replace(",", "")) == pytest.approx(8e3 / wall_ms, abs=0.06)
 
 
-def test_run_keeps_a_line_for_a_prompt_that_fails(cli, counter, tiny_spec, tmp_path, monkeypatch):
-    def run(spec, prompts):
-        options = ("--device", "cpu", "--max-new-tokens", 2, "--json")
+def test_run_keeps_a_line_for_a_prompt_that_fails(cli, counter, tiny_spec, tmp_path):
+    def run(spec, prompts, *more):
+        options = ("--device", "cpu", "--max-new-tokens", 2, "--json", *more)
         status, output, errors = cli(
             "run", spec, "--prompts", write_prompts(tmp_path, prompts), *options
         )
@@ -232,8 +224,7 @@ def test_run_keeps_a_line_for_a_prompt_that_fails(cli, counter, tiny_spec, tmp_p
         return status
 
     assert run(counter, [[0], [NAN_TOKEN], [1]]) == 1
-    monkeypatch.setattr("mpkspec.runtime.cpu_batch.free_host_bytes", lambda: PAGE_BYTES)
-    assert run(tiny_spec, prompts_of(1, PAGE_TOKENS, 1)) == 2
+    assert run(tiny_spec, prompts_of(1, PAGE_TOKENS, 1), "--cache-gb", PAGE_BYTES / 2**30) == 2
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mixtral"])
@@ -241,9 +232,9 @@ def test_the_debugger_reads_batch_steps(cli, tmp_path, name):
     spec, path = shapes.write_spec(tmp_path, *FAMILIES[name]), tmp_path / "t.mpktrace"
     with mpkspec.load(spec, device="cpu", sms=3) as model:
         model.generate(prompts_of(2, 5, 4), 3, batch=2, trace=path)
-    timeline = next(t for t in load_trace(path).timelines if t.kind.name == "batch8")
-    assert timeline.steps.position.tolist() == [7, 9, 4, 5]
-    assert timeline.steps.rows.tolist() == [2, 2, 1, 1]
+    timeline = next(t for t in load_trace(path).timelines if t.kind.name == "rows16")
+    assert timeline.steps.position.tolist() == [0, 7, 9, 0]
+    assert timeline.steps.rows.tolist() == [7, 2, 2, 4]
     for kind in ((), ("--kind", "batch8")):
         status, text, _ = cli("report", path, *kind)
         assert status == 0 and "down_proj" in text
@@ -251,31 +242,10 @@ def test_the_debugger_reads_batch_steps(cli, tmp_path, name):
             assert cli("graph", path, "-o", tmp_path / "g.dot", "--level", level, *kind)[0] == 0
             assert "down_proj" in (tmp_path / "g.dot").read_text()
     step = Step(timeline, 1)
-    assert "batch8 2/4" in captions.title(step).plain
+    assert "rows16 2/4" in captions.title(step).plain
     regions = [captions._region(step, task) for task in range(len(timeline.tasks))]
     assert any("streams" in region for region in regions)
     assert any("expert" in region for region in regions) == (name == "mixtral")
-
-
-def test_bench(cli, tiny_spec, monkeypatch):
-    monkeypatch.setattr(bench, "_cpu_bytes_a_second", lambda: 1e9)
-    run = ("bench", tiny_spec, "--device", "cpu", "--prompt-tokens", 9, "--new-tokens", 4)
-    one, three = (json.loads(cli(*run, "--batch", n, "--json")[1]) for n in (1, 3))
-    assert three["batch"] == 3 and three["ms_per_step"] == sorted(three["runs_ms"])[2]
-    assert three["bytes_per_step"] - one["bytes_per_step"] == 2 * 10 * TOKEN_BYTES
-    assert three["tokens_per_second"] == pytest.approx(3e3 / three["ms_per_step"])
-    monkeypatch.setattr("mpkspec.runtime.cpu_batch.free_host_bytes", lambda: 2 * PAGE_BYTES)
-    status, _, errors = cli(*run, "--batch", 3)
-    assert status == 2 and "do not fit in memory together" in errors
-
-
-def test_bench_times_from_when_every_sequence_has_begun(tiny):
-    prompts, result = bench.random_prompts(tiny._lowered, 4, 2), tiny.generate([1], 5)
-    assert prompts[0] == bench.random_prompt(tiny._lowered, 4) != prompts[1]
-    early = replace(result, first_token_ms=10, ms_per_token=7)
-    late = replace(result, first_token_ms=30, ms_per_token=2)
-    summary = bench.summarise_batches(tiny._lowered, [[early, late]], bench.Bandwidth("cpu", "", 1))
-    assert (summary.first_token_ms, summary.ms_per_step, summary.tokens_per_second) == (30, 2, 1000)
 
 
 def test_the_floor_counts_the_experts_that_rows_are_expected_to_choose():

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import mpkspec
 from mpkspec import ContextFullError, InputError
+from tests.engine.watch import commands_of
 
 KEEPING = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"
 REWRITING = KEEPING.replace("m.content", "'-' if m.role == 'assistant' else m.content")
@@ -56,12 +57,12 @@ def chat(cli, monkeypatch):
 
 
 def test_a_reused_cache_gives_the_tokens_of_a_fresh_run(model):
-    conversation, rows = model.chat("be", 8, **SAMPLED), []
+    conversation = model.chat("be", 8, **SAMPLED)
     first = conversation.send("hi")
-    step = model._executor.step
-    model._executor.step = lambda *given: rows.append(len(given[1].tokens)) or step(*given)
+    commands = commands_of(model._engine)
     second = conversation.send("more")
     assert (first.reused_tokens, second.reused_tokens) == (0, first.prompt_tokens + 7)
+    rows = [order.rows * command.steps for command in commands for order in command.orders]
     assert sum(rows) == second.prompt_tokens - second.reused_tokens + 7
     fresh = model.generate(f"s:be;u:hi;a:{first.text};u:more;a:", 8, **SAMPLED)
     assert (fresh.token_ids, fresh.reused_tokens) == (second.token_ids, 0)
@@ -78,14 +79,15 @@ def test_a_template_that_rewrites_history(talker):
         assert second.token_ids == model.generate("u:hi;a:-;u:more;a:", 8, **SAMPLED).token_ids
 
 
-def test_other_calls_between_turns_cost_only_the_reuse(model):
+def test_other_calls_between_turns_cost_nothing(model):
     alone, disturbed = (model.chat(None, 8, **SAMPLED) for _ in range(2))
     alone.send("hi")
     expected = alone.send("more")
     unread = disturbed.stream("hi")
     model.generate("u:other", 30)
     second = disturbed.send("more")
-    assert (second.token_ids, second.reused_tokens) == (expected.token_ids, len("u:"))
+    assert (second.token_ids, second.reused_tokens) == (expected.token_ids, expected.reused_tokens)
+    assert second.reused_tokens > len("u:hi;a:")
     assert "".join(unread) == alone.messages[1]["content"]
 
 

@@ -10,9 +10,10 @@ from mpkspec.emit import nvrtc
 from mpkspec.emit.kernel import build_kernels
 from mpkspec.emit.source import emit_source
 from mpkspec.ir.gpu import H100
-from mpkspec.ir.program import StepKind
+from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.lower.pipeline import lower
 from mpkspec.schema.spec import shipped_specs
+from tests.buckets import program_of
 from tests.shapes import UNUSUAL
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no NVRTC")
@@ -21,34 +22,37 @@ SMALL = 'extern "C" __global__ void fill(int* out) { *out = 1; }'
 
 
 @pytest.mark.parametrize(
-    ("spec", "kinds"),
+    ("spec", "buckets"),
     [
-        ("qwen3-8b", "long wide batch32"),
-        ("gpt_oss", "prefill batch8"),
+        ("qwen3-8b", "long rows2048"),
+        ("gpt_oss", "rows16"),
         ("gemma2", "decode"),
         ("llama-3.1-70b", "decode"),
-        ("gpt2", "prefill"),
-        (UNUSUAL, "decode prefill"),
+        ("gpt2", "rows128"),
+        (UNUSUAL, "decode rows16"),
     ],
     ids=lambda spec: getattr(spec, "stem", spec),
 )
-def test_specs_compile_for_hopper_without_spilling(spec, kinds):
-    """Each kernel takes ten seconds, so these stand for the rest."""
+def test_specs_compile_for_hopper_without_spilling(spec, buckets):
+    """Each kernel takes up to half a minute, so these stand for the rest."""
     lowered = lower(spec, {} if spec == UNUSUAL else {"num_hidden_layers": 2})
-    by_name = {kind.name: kind for kind in lowered.kinds(H100.sms)}
-    for kernel in build_kernels((lowered.program(by_name[k]) for k in kinds.split()), H100):
-        assert kernel.source.threads < 384 or kernel.cubin.registers == 168  # as it trades them
+    for kernel in build_kernels((program_of(lowered, b, H100.sms) for b in buckets.split()), H100):
+        assert (
+            kernel.source.resources.threads < 384 or kernel.cubin.registers == 168
+        )  # as it trades them
         assert "sm_90a" in kernel.cubin.log and "warning" not in kernel.cubin.log
         assert kernel.cubin.spill_bytes == 0
         static_bytes = int(re.search(r"(\d+) bytes smem", kernel.cubin.log)[1])
-        assert static_bytes + kernel.source.shared_bytes <= H100.shared_bytes
+        assert static_bytes + kernel.source.resources.shared_bytes <= H100.shared_bytes
 
 
 @pytest.mark.parametrize("name", shipped_specs())
-def test_every_kind_of_step_of_a_shipped_spec_lowers(name):
+def test_every_bucket_of_a_shipped_spec_lowers(name):
     lowered = lower(name, {"num_hidden_layers": 2})
-    for kind in lowered.kinds(H100.sms):
-        assert emit_source(lowered.program(kind), H100).ring_slots >= 9
+    for bucket in lowered.buckets(H100.sms):
+        own = emit_source(lowered.program(bucket), H100).resources
+        ring_bytes = own.shared_bytes - own.scratch_bytes
+        assert own.ring_slots >= (9 if bucket.rows == 1 else 3) and ring_bytes >= 9 * TILE_BYTES
 
 
 def test_a_spill_is_seen():
@@ -60,16 +64,17 @@ def test_a_spill_is_seen():
     assert nvrtc.compile_cubin(source, H100.arch).spill_bytes >= 1200
 
 
-def test_the_code_does_not_grow_with_the_layers():
+@pytest.mark.parametrize("bucket", ["decode", "rows128"])
+def test_the_code_does_not_grow_with_the_layers(bucket):
     def source(layers):
         lowered = lower("qwen3-0.6b", {"num_hidden_layers": layers})
-        return emit_source(lowered.program(StepKind("decode", 1, H100.sms)), H100)
+        return emit_source(program_of(lowered, bucket, H100.sms), H100)
 
     assert len(set(source(3).kind_of_op)) == len(set(source(40).kind_of_op))
 
 
 def test_each_cited_line_maps_to_its_step():
-    listing = emit_source(lower("qwen3-0.6b").program(StepKind("decode", 1, 4)), H100).listing
+    listing = emit_source(program_of(lower("qwen3-0.6b"), "decode", 4), H100).listing
     lines = listing.text.split("\n")
     assert all(
         lines[number - 1].endswith(f"// {origin}") for number, origin in listing.origins.items()
@@ -137,5 +142,5 @@ def test_emit_takes_other_kinds_of_step(cli, last_token_wins, tmp_path):
     assert cli("emit", last_token_wins, "--kind", "batch8", "-o", tmp_path / "out")[0] == 0
     written = {path.name for path in (tmp_path / "out").glob("*.*")}
     assert {"batch8.cubin", "batch8.ops.txt"} <= written and "decode.cu" not in written
-    status, _, errors = cli("emit", last_token_wins, "--kind", "wide", "-o", tmp_path / "out")
-    assert status == 2 and "no `wide` step" in errors and "batch32" in errors
+    status, _, errors = cli("emit", last_token_wins, "--kind", "long", "-o", tmp_path / "out")
+    assert status == 2 and "`long`" in errors and "rows128" in errors

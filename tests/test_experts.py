@@ -1,4 +1,4 @@
-"""Routes and experts, on the NumPy executor."""
+"""Routes and experts, on the NumPy backend."""
 
 import json
 from dataclasses import replace
@@ -12,7 +12,6 @@ from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.emit.source import emit_source
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.gpu import H100
-from mpkspec.ir.program import StepKind
 from mpkspec.lower.pipeline import lower
 from mpkspec.lower.schedule.verify import VerifyError, verify
 from mpkspec.trace.file import load_trace
@@ -21,6 +20,7 @@ from mpkspec.trace.step import State, Step
 from mpkspec.tui.captions import task_details
 from mpkspec.tui.look import DARK
 from tests import plain, reference
+from tests.buckets import program_of
 from tests.families import FAMILIES
 from tests.shapes import some_tokens, write_spec
 
@@ -108,7 +108,7 @@ def test_the_floor_counts_the_chosen_experts_and_a_window():
 
 
 def test_the_verifier_catches_a_loader_that_waits_for_the_wrong_route(spec):
-    program = lower(spec).program(StepKind("decode", 1, 7))
+    program = program_of(lower(spec), "decode", 7)
     first, second = program.choice_events
     wrong = {first: program.choice_events[first], second: program.choice_events[first]}
     with pytest.raises(VerifyError, match="the loader of `gate_proj"):
@@ -119,7 +119,7 @@ def test_the_chosen_experts_are_in_the_trace_and_its_views(spec, cli, tmp_path):
     path, prompt = tmp_path / "t.mpktrace", some_tokens(5, 331)
     with mpkspec.load(spec, device="cpu", sms=7) as model:
         new = model.generate(prompt, 4, trace=path).token_ids
-        _, experts = model._executor.teacher_force(np.array(prompt + new[:-1]), "decode")
+        _, experts = model._engine.teacher_force(np.array(prompt + new[:-1]), "decode")
     decode, prefill = load_trace(path).timelines
     assert np.array_equal(prefill.steps.experts[0, :5], experts[:5])
     assert np.array_equal(decode.steps.experts[:, 0], experts[5:])
@@ -187,9 +187,11 @@ def test_unusual_experts(spec_file, name):
     tokens = some_tokens(9, 30)
     with mpkspec.load(path, device="cpu", sms=3) as model:
         expected = plain.Evaluation(model._lowered.used, RandomWeights(0), tokens).logits
-        for step in ("decode", "batch8"):
+        for step in ("decode", "rows16"):
             assert reference.error(model.logits(tokens, kind=step), expected) < 1e-4
-        assert "batch_experts<" in emit_source(model._executor.program("batch8"), H100).listing.text
+        program = model._engine.backend.program("rows16")
+        assert "sort" in [op.core.name for op in program.plan.ops]
+        assert "experts/sort.cuh" in emit_source(program, H100).listing.text
 
 
 def test_a_wait_for_a_route_is_not_called_starvation(cli, tmp_path):

@@ -10,11 +10,11 @@ import yaml
 
 import mpkspec
 from mpkspec import SpecError
-from mpkspec.ir.program import StepKind
 from mpkspec.lower.pipeline import lower
 from mpkspec.schema.spec import shipped_specs
 from mpkspec.tools.json_schema import json_schema
 from mpkspec.trace.profile import load_profile
+from tests.buckets import program_of
 from tests.shapes import UNUSUAL
 
 START = "model:\n  - x: {op: embed, in: tokens, weight: table, rows: 10, size: 8}\n"
@@ -173,7 +173,7 @@ def test_a_long_chain_of_squares_stays_small(spec_file):
     """Written out as a tree, it would have 2 ** 300 leaves."""
     lowered = lower(spec_file(START + "  - {repeat: 300, steps: [{x: x * x}]}\n" + END))
     assert len(str(lowered.graph)) < 100_000
-    assert 2 < len(lowered.program(StepKind("decode", 1, 4)).tasks) < 50
+    assert 2 < len(program_of(lowered, "decode", 4).tasks) < 50
 
 
 @pytest.mark.parametrize("path", [*shipped_specs().values(), UNUSUAL], ids=lambda path: path.stem)

@@ -55,7 +55,7 @@ def test_verify_takes_the_stored_head_too(folder, cli, tmp_path):
 def test_a_gpu_holds_the_stored_head_too(folder, card):
     tie(folder, 200)
     with mpkspec.load(folder) as model:
-        assert "lm_head.weight" in model._executor.lowered.graph.tensors
+        assert "lm_head.weight" in model._engine.backend.lowered.graph.tensors
         assert model.generate(TOKENS, 2).token_ids == [1, 1]
 
 

@@ -1,4 +1,4 @@
-"""Attention split over the context: on the NumPy executor, in the schedule and in traces."""
+"""Attention split over the context: on the NumPy backend, in the schedule and in traces."""
 
 import json
 
@@ -23,9 +23,9 @@ def test_split_attention_matches_transformers(family_checkpoint, name):
 
 def test_a_group_reads_its_cache_once_on_nearly_every_sm():
     lowered = lower("qwen3-8b", ["num_hidden_layers=1"])
-    program = lowered.program(lowered.kinds(132)[-1])
+    program = lowered.program(lowered.buckets(132)[-1])
     (number,) = (i for i, op in enumerate(program.plan.ops) if op.core.name == "split_attention")
-    stream = program.plan.ops[number].core.stream(1)
+    stream = program.plan.ops[number].core.stream
     assert len(set(program.tasks.sm[program.tasks.of_op(number)])) == 128
     assert stream.splits == stream.group == 16
     assert program.plan.weight_offsets == lowered.plan.weight_offsets
@@ -33,8 +33,8 @@ def test_a_group_reads_its_cache_once_on_nearly_every_sm():
 
 def test_a_short_window_is_never_split():
     for window, splits in ((100, False), (4096, True)):
-        kinds = lower("mistral", {"sliding_window": window, "num_hidden_layers": 1}).kinds(132)
-        assert ("long" in [kind.name for kind in kinds]) == splits
+        buckets = lower("mistral", {"sliding_window": window, "num_hidden_layers": 1}).buckets(132)
+        assert ("long" in [bucket.name for bucket in buckets]) == splits
 
 
 def test_generation_changes_kind_and_the_trace_follows(tmp_path, cli):
@@ -42,11 +42,12 @@ def test_generation_changes_kind_and_the_trace_follows(tmp_path, cli):
     params = params | {"head_dim": 256, "max_position_embeddings": 999}
     spec, path = write_spec(tmp_path, family, params), tmp_path / "t.mpktrace"
     with mpkspec.load(spec, device="cpu", sms=4) as model:
-        switch = model._executor.long_from
+        switch = model._engine.backend.long_from
         prompt = some_tokens(switch - 2, 331)
         new = model.generate(prompt, 7, trace=path).token_ids
         assert model.logits(prompt + new)[len(prompt) - 1 : -1].argmax(axis=1).tolist() == new
-    decode, _, long = load_trace(path).timelines
+    timelines = {timeline.kind.name: timeline for timeline in load_trace(path).timelines}
+    decode, long = timelines["decode"], timelines["long"]
     assert np.array_equal(long.steps.position, switch + np.arange(4)) and len(decode.steps) == 2
     report = json.loads(cli("report", path, "--json")[1])
     assert report["kind"] == "long" and "merge" in [row["op"] for row in report["ops"]]

@@ -14,35 +14,35 @@ from mpkspec.emit.source import emit_source, support_source
 from mpkspec.ir.gpu import ARCHITECTURES, CARDS, H100
 from mpkspec.lower.pipeline import lower
 from mpkspec.schema.spec import shipped_specs
+from tests import buckets
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no NVRTC")
 
 
-def program_of(spec, kind, gpu, layers=1):
-    lowered = lower(spec, {"num_hidden_layers": layers})
-    return lowered.program({own.name: own for own in lowered.kinds(gpu.sms)}[kind])
+def program_of(spec, bucket, gpu):
+    return buckets.program_of(lower(spec, {"num_hidden_layers": 1}), bucket, gpu.sms)
 
 
 @pytest.mark.parametrize(
-    ("card", "arch", "spec", "kind"),
+    ("card", "arch", "spec", "bucket"),
     [
-        ("a100", "sm_80", "smollm2-135m", "prefill"),
-        ("rtx3090", "sm_86", "smollm2-135m", "wide"),
-        ("rtx4090", "sm_89", "olmoe", "batch8"),
-        ("b200", "sm_100a", "smollm2-135m", "batch32"),
+        ("a100", "sm_80", "smollm2-135m", "decode"),
+        ("rtx3090", "sm_86", "smollm2-135m", "rows2048"),
+        ("rtx4090", "sm_89", "olmoe", "rows16"),
+        ("b200", "sm_100a", "smollm2-135m", "rows128"),
         ("rtx5090", "sm_120a", "smollm2-135m", "long"),
     ],
 )
-def test_each_architecture_compiles_without_spilling(card, arch, spec, kind):
+def test_each_architecture_compiles_without_spilling(card, arch, spec, bucket):
     """ptxas refuses any instruction that the architecture lacks."""
     gpu = CARDS[card]
-    (kernel,) = build_kernels([program_of(spec, kind, gpu, 2 if kind == "wide" else 1)], gpu)
+    (kernel,) = build_kernels([program_of(spec, bucket, gpu)], gpu)
     source, cubin = kernel.source, kernel.cubin
     assert f"'{arch}'" in cubin.log and "warning" not in cubin.log
     assert cubin.spill_bytes == 0 and cubin.registers <= 168
-    assert source.threads < 384 or cubin.registers == 168  # as it trades them
+    assert source.resources.threads < 384 or cubin.registers == 168  # as it trades them
     static_bytes = int(re.search(r"(\d+) bytes smem", cubin.log)[1])
-    assert static_bytes + source.shared_bytes <= gpu.shared_bytes
+    assert static_bytes + source.resources.shared_bytes <= gpu.shared_bytes
 
 
 @pytest.mark.parametrize("arch", [arch for arch, *_ in ARCHITECTURES.values()])
@@ -51,21 +51,21 @@ def test_nvrtc_builds_for_every_architecture(arch):
 
 
 @pytest.mark.parametrize("name", shipped_specs())
-def test_every_kind_of_step_has_a_ring_in_99_kib(name):
+def test_every_bucket_has_a_ring_in_99_kib(name):
     lowered, gpu = lower(name, {"num_hidden_layers": 2}), CARDS["rtx3090"]
-    for kind in lowered.kinds(gpu.sms):
-        assert emit_source(lowered.program(kind), gpu).ring_slots >= 2
+    for bucket in lowered.buckets(gpu.sms):
+        assert emit_source(lowered.program(bucket), gpu).resources.ring_slots >= 2
 
 
 def test_a_step_that_cannot_fit_is_refused():
     small = replace(CARDS["rtx3090"], shared_bytes=64 * 1024)
-    with pytest.raises(InputError, match=r"prefill step does not fit in the 64 KiB.*yaml:\d+"):
-        build_kernels([program_of("llama-3.2-1b", "prefill", small)], small)
+    with pytest.raises(InputError, match=r"rows128 step does not fit in the 64 KiB.*yaml:\d+"):
+        build_kernels([program_of("llama-3.2-1b", "rows128", small)], small)
 
 
 def test_an_h100_imitates_another_card_with_the_same_source():
     card = CARDS["rtx3090"]
-    program, imitation = program_of("smollm2-135m", "wide", card), H100.imitating(card)
+    program, imitation = program_of("smollm2-135m", "rows2048", card), H100.imitating(card)
     own, imitated = (emit_source(program, gpu).listing.text for gpu in (card, imitation))
     assert imitation.arch == "sm_90a" and imitated == own != emit_source(program, H100).listing.text
     for lesser, greater in (("rtx5090", "a100"), ("b200", "h100")):

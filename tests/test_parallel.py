@@ -1,4 +1,4 @@
-"""Tensor parallelism in the compiler and on the NumPy executor."""
+"""Tensor parallelism in the compiler and on the NumPy backend."""
 
 from dataclasses import replace
 
@@ -8,14 +8,12 @@ import pytest
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.tensor_files import FileEntry
-from mpkspec.device.numpy.backend import CpuExecutor
 from mpkspec.ir import expr
-from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import STEP_EVENT
-from mpkspec.ir.sampling import Sampling
 from mpkspec.lower.pipeline import lower
 from mpkspec.lower.schedule.verify import VerifyError, verify
 from tests import plain, reference
+from tests.buckets import engine_of, in_every_bucket, program_of
 from tests.families import DIVISIBLE
 from tests.random_specs import SEEDS, VOCABULARY, write_random_spec
 from tests.shapes import some_tokens, write_spec
@@ -48,18 +46,6 @@ def spec_of(folder, name, **changes):
     return write_spec(folder, family, settings | changes)
 
 
-def executor_of(lowered, sms):
-    (executor := CpuExecutor(lowered, sms)).load(RandomWeights(0))
-    return executor
-
-
-def every_kind(executor, tokens):
-    """Logits by kind of step. Those of `wide` are the last three, over the cache that it fills."""
-    tokens, kinds = np.array(tokens), executor.kinds.keys() - {"batch32"}
-    how = {kind: ("decode", len(tokens) - 3) if kind == "wide" else (kind,) for kind in kinds}
-    return {kind: executor.teacher_force(tokens, *how[kind])[0] for kind in kinds}
-
-
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("name", DIVISIBLE)
 def test_a_family_matches_transformers(family_checkpoint, name, ranks):
@@ -67,8 +53,7 @@ def test_a_family_matches_transformers(family_checkpoint, name, ranks):
     expected = reference.logits(reference.load(folder), TOKENS)
     with mpkspec.load(folder, device="cpu", tensor_parallel=ranks, sms=2) as model:
         if name in (DENSE, EXPERTS):
-            found = every_kind(model._executor, TOKENS)
-            found["batch32"] = model.logits(TOKENS, kind="batch32")
+            found = in_every_bucket(model._engine, TOKENS)
         else:
             found = {"prefill": model.logits(TOKENS)}
     for logits in found.values():
@@ -79,7 +64,7 @@ def test_a_family_matches_transformers(family_checkpoint, name, ranks):
 def test_an_unusual_spec(spec_file, ranks):
     lowered = lower(spec_file(UNUSUAL), ranks=ranks)
     expected = plain.Evaluation(lowered.used, RandomWeights(0), np.array(TOKENS)).logits
-    for logits in every_kind(executor_of(lowered, 3), TOKENS).values():
+    for logits in in_every_bucket(engine_of(lowered, 3), TOKENS).values():
         assert reference.error(logits, expected[-len(logits) :]) < GATE
     assert sum("all_reduce" in op.name for op in lowered.plan.ops) == 4  # x, two means, and y
 
@@ -95,9 +80,9 @@ def test_random_specs_are_divided_or_refused(tmp_path):
                 assert f"{ranks} ranks cannot share" in str(error)
                 continue
             expected = plain.Evaluation(lowered.used, RandomWeights(0), tokens).logits
-            assert (
-                reference.error(executor_of(lowered, 2).logits(tokens, "decode"), expected) < GATE
-            )
+            engine = engine_of(lowered, 2)
+            for bucket in ("decode", "rows16"):
+                assert reference.error(engine.teacher_force(tokens, bucket)[0], expected) < GATE
             divided += 1
     assert divided
 
@@ -105,17 +90,16 @@ def test_random_specs_are_divided_or_refused(tmp_path):
 @pytest.mark.parametrize("name", [DENSE, EXPERTS])
 def test_every_rank_holds_the_same_bits_in_any_order(tmp_path, name):
     """One rank runs as far ahead as its events let it, over buffers that are reused."""
-    executor = executor_of(
+    engine = engine_of(
         lower(spec_of(tmp_path, name, num_hidden_layers=4, layer_types=None), ranks=4), 3
     )
-    expected = executor.logits(np.array(TOKENS), "prefill")
+    backend, (expected, _) = engine.backend, engine.teacher_force(TOKENS, "rows128")
     for order in (any_allowed_order(1, False), any_allowed_order(0, True)):
-        executor.order = order
-        assert np.array_equal(executor.logits(np.array(TOKENS), "prefill"), expected)
+        backend.order = order
+        assert np.array_equal(engine.teacher_force(TOKENS, "rows128")[0], expected)
 
-    memory, program = executor.memory("decode"), executor.program("decode")
-    memory.begin(np.array([5]), np.array([0]), [executor.new_kv(1)], [Sampling()])
-    executor.step("decode", memory, None)
+    engine.teacher_force([5], "decode")
+    memory, program = backend._loaded["decode"].memory, backend.program("decode")
     for op in (op for op in program.plan.ops if expr.received(*op.core.expressions)):
         held = memory._buffers[op.members[-1]][..., : op.members[-1].size]
         assert np.isfinite(held).all() and (held == held[0]).all()
@@ -136,7 +120,7 @@ def test_generation_is_that_of_one_rank(family_checkpoint):
 def test_a_rank_holds_its_share_and_a_layer_has_two_exchanges(spec, ranks):
     whole, divided = (lower(spec, {"num_hidden_layers": 2}, n).plan for n in (1, ranks))
     assert whole.weight_bytes <= ranks * divided.weight_bytes < 1.03 * whole.weight_bytes
-    kv_heads = next(iter(whole.cache_offsets)).heads
+    kv_heads = next(iter(whole.state_places)).heads
     assert divided.page_bytes * min(ranks, kv_heads) == whole.page_bytes
     names = [op.name for op in divided.ops]
     assert (names.count("all_reduce"), names.count("all_gather")) == (2 * 2 + 1, 1)
@@ -168,11 +152,11 @@ def test_the_spec_sets_the_ranks_and_the_caller_overrides_it(spec_file):
         lower(spec_file("extends: qwen3-0.6b\nparallel: {tensor: 9}"))
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-def test_the_verifier_needs_each_event_that_is_shared(tmp_path, rows):
-    program = lower(spec_of(tmp_path, DENSE), ranks=2).program(StepKind("step", rows, 3))
+@pytest.mark.parametrize("bucket", ["decode", "rows16"])
+def test_the_verifier_needs_each_event_that_is_shared(tmp_path, bucket):
+    program = program_of(lower(spec_of(tmp_path, DENSE), ranks=2), bucket, 3)
     shared, before_sampling = program.events.shared, program.events.wait[-1]
-    assert len(shared) > 6 and (before_sampling in shared) == (rows == 1)
+    assert len(shared) > 6 and (before_sampling in shared) == (bucket == "decode")
     for event in shared[shared != before_sampling]:
         local = replace(program.events, shared=shared[shared != event])
         cause = "on one rank during this on another" if event == STEP_EVENT else "on a peer"
@@ -181,7 +165,7 @@ def test_the_verifier_needs_each_event_that_is_shared(tmp_path, rows):
 
 
 def test_the_verifier_catches_a_put_over_what_a_peer_may_be_reading(tmp_path):
-    program = lower(spec_of(tmp_path, DENSE), ranks=2).program(StepKind("prefill", 8, 3))
+    program = program_of(lower(spec_of(tmp_path, DENSE), ranks=2), "rows128", 3)
     first, second = [value for value in program.plan.buffers if value.ranks > 1][1:3]
     buffers = program.plan.buffers | {second: program.plan.buffers[first]}
     with pytest.raises(VerifyError, match=r"the write of .* before the read of .* on a peer"):

@@ -13,14 +13,14 @@ from mpkspec.device.cuda.driver import Device
 from mpkspec.device.cuda.ranks import Ranks
 from mpkspec.device.cuda.trace_buffer import TraceBuffer
 from mpkspec.ir.gpu import CARDS
-from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import LAUNCH
 from mpkspec.lower.pipeline import lower
 from mpkspec.trace.format import READY
+from tests.buckets import program_of
 from tests.fake_card import FakeCard
 from tests.test_parallel import DENSE, spec_of
 
-OWN_MEMORY = ("tasks", "weights", "activations", "kv", "events", "sequence")
+OWN_MEMORY = ("tasks", "weights", "activations", "events", "sequences", "page_tables", "cursor")
 
 
 class Machine:
@@ -117,6 +117,7 @@ def test_each_card_runs_its_own_rank_and_knows_the_others(machine, load):
         for card, launch in zip(machine.cards, own, strict=True):
             assert (launch["rank"], card.records[-1][0]) == (card.ordinal, 8)
             assert all(int(launch[name]) in card.owned for name in OWN_MEMORY)
+            assert int(launch["extents"][0]) in card.owned
             for name in ("activations", "events"):
                 assert launch[f"rank_{name}"][:4].tolist() == [peer[name] for peer in own]
         assert len({int(launch["exits"]) for launch in own}) == 4
@@ -159,30 +160,29 @@ def test_each_card_gets_its_own_shard(machine, tmp_path):
     """A stand-in runs no kernel that packs a matrix, but a bias is copied as it is."""
     spec = spec_of(tmp_path, DENSE, attention_bias=True)
     with mpkspec.load(spec, None, "cuda", tensor_parallel=4) as model:
-        executor = model._executor
+        backend = model._engine.backend
         name = "model.layers.0.self_attn.q_proj.bias"
-        offsets = executor.lowered.plan.weight_offsets
+        offsets = backend.lowered.plan.weight_offsets
         (offset,) = (at for pack, at in offsets.items() if pack.tensors[0].name == name)
-        address = executor.launcher.arguments["weights"] + offset
-        bias = RandomWeights(0).rows(executor.lowered.graph.tensors[name], 0, 88)
-        assert np.array_equal(executor.cuda.read_all(address, [22], np.float32).ravel(), bias)
+        address = backend.arguments["weights"] + offset
+        bias = RandomWeights(0).rows(backend.lowered.graph.tensors[name], 0, 88)
+        assert np.array_equal(backend.cuda.read_all(address, [22], np.float32).ravel(), bias)
 
 
 @pytest.mark.parametrize("hangs", [False, True])
 def test_a_trace_is_on_one_clock_whatever_each_cards_timer_says(machine, tmp_path, hangs):
-    program = lower(spec_of(tmp_path, DENSE), ranks=2).program(StepKind("decode", 1, 8))
+    program = program_of(lower(spec_of(tmp_path, DENSE), ranks=2), "decode", 8)
     tasks, start_ns = program.tasks, [5 << 32, (900 << 32) - 5000]
     began = 1000 * tasks.op[:, None] + np.array([0, 100, 0, 900])
     (cuda := Ranks(machine.cards[:2])).activate()
-    with TraceBuffer(cuda, program, 1) as trace:
-        for rank, card in cuda.each():
-            at = {name: cuda.on_rank(a, rank) for name, a in trace.arguments().items()}
-            stamps = (began + start_ns[rank]) * [1, 1, 0, 1]
-            card.write(at["task_records"], stamps[tasks.queue].astype(np.uint32))
-            card.write(at["step_records"], np.uint64(stamps.max() + 70 * rank))
-        trace.steps_run = int(not hangs)
-        error = SimpleNamespace(stalled_ns=start_ns[0], hang=SimpleNamespace(stuck=[], waits=[]))
-        (times,) = (trace.read_hung_step(error, 0, 1) if hangs else trace.read()).times
+    trace = TraceBuffer(cuda, program, True, 0)
+    for rank, card in cuda.each():
+        at = {name: cuda.on_rank(a, rank) for name, a in trace.arguments(0).items()}
+        stamps = (began + start_ns[rank]) * [1, 1, 0, 1]
+        card.write(at["task_records"], stamps[tasks.queue].astype(np.uint32))
+        card.write(at["step_ends_ns"], np.uint64(stamps.max() + 70 * rank))
+    error = SimpleNamespace(stalled_ns=start_ns[0], hang=SimpleNamespace(stuck=[], waits=[]))
+    (times,), _ = trace.read_hung_step(error, 0) if hangs else trace.read(1, 1)
     assert np.array_equal(times[:, READY], start_ns[0] + 1000 * trace.program.tasks.op + 100)
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import mpkspec
-from mpkspec.ir.program import StepKind
 from mpkspec.ir.records import STEP_EVENT
 from mpkspec.lower.pipeline import lower
 from mpkspec.lower.schedule.verify import VerifyError, verify
 from mpkspec.schema.tuning import Tuning
+from tests.buckets import program_of
+from tests.families import FAMILIES
 from tests.shapes import AWKWARD, REAL, UNUSUAL, some_tokens, write_spec
 
 COUNTERS = Tuning(handoff="counters")
@@ -59,12 +60,12 @@ def deep_spec(tmp_path):
 
 @pytest.fixture
 def program(deep_spec):
-    return lower(deep_spec).program(StepKind("decode", 1, 12, tuning=COUNTERS))
+    return program_of(lower(deep_spec), "decode", 12, tuning=COUNTERS)
 
 
 @pytest.fixture
 def polled(deep_spec):
-    return lower(deep_spec).program(StepKind("decode", 1, 12))
+    return program_of(lower(deep_spec), "decode", 12, tuning=Tuning())
 
 
 @pytest.mark.parametrize("handoff", ["data", "counters"])
@@ -73,7 +74,7 @@ def test_any_order_gives_the_same_bits(deep_spec, spec_file, unusual, handoff):
     tokens = some_tokens(4, 700)
     text = f"extends: {UNUSUAL if unusual else deep_spec}\nschedule: {{handoff: {handoff}}}"
     with mpkspec.load(spec_file(text, "scheduled.yaml"), device="cpu", sms=11) as model:
-        buffers = model._executor.program("decode").plan.buffers
+        buffers = model._engine.backend.program("decode").plan.buffers
         assert (len(set(buffers.values())) < len(buffers)) == (handoff == "counters")
         expected = model.logits(tokens, kind="decode")
         assert np.isfinite(expected).all()
@@ -89,7 +90,8 @@ def test_an_order_that_events_forbid_gives_another_result(tiny):
 
 
 def test_a_task_cannot_leave_its_regions(tiny):
-    task = tiny._executor._all_tasks("prefill")[1][3]
+    (backend := tiny._engine.backend).prepare("rows128")
+    task = backend._loaded["rows128"].tasks[3]
     read = next(key for key in task.regions if key[0] == "read")
     task.regions[read] = [(0, 1)]
     with pytest.raises(mpkspec.RunError, match="did not declare its read"):
@@ -152,7 +154,7 @@ def test_polls_alone_do_not_end_a_step(last_token_wins):
     """Data would order the SMs that have no share of the logits, but not their other stores."""
     text = last_token_wins.read_text() + "  - logits: {op: linear, in: logits, weight: w, size: 5}"
     last_token_wins.write_text(text)
-    program = lower(last_token_wins).program(StepKind("decode", 1, 12))
+    program = program_of(lower(last_token_wins), "decode", 12)
     tasks, events = program.tasks, program.events
     closing = events.signal_event == events.wait[-1]
     (signal, *_) = np.flatnonzero(closing & (tasks.op[events.signal_task] < tasks.op[-1] - 2))
@@ -168,7 +170,7 @@ def test_a_gap_between_tasks_is_rejected(program):
 
 
 def test_attention_waits_only_for_its_own_head():
-    program = lower("llama-3.2-1b").program(StepKind("decode", 1, 132))
+    program = program_of(lower("llama-3.2-1b"), "decode", 132)
     op = next(n for n, op in enumerate(program.plan.ops) if op.name == "attention")
     waits = program.events.wait[program.tasks.of_op(op)]
     assert len(set(waits)) == 32 and program.events.count[waits].max() < 16
@@ -186,11 +188,50 @@ def test_write_after_read_gets_its_own_edges(monkeypatch, waves):
         assert np.array_equal(model.logits(tokens), expected)
 
 
-def test_attention_beside_a_product_is_whole_and_has_sms_enough(tmp_path):
+def test_attention_beside_a_matmul_is_whole_and_has_sms_enough(tmp_path):
     family, params = REAL["Pythia-2.8B"]
     lowered = lower(write_spec(tmp_path, family, params | {"num_hidden_layers": 1}))
-    program = lowered.program(StepKind("decode", 1, 132))
+    program = program_of(lowered, "decode", 132)
     names = [op.name for op in program.plan.ops]
     own = program.tasks.of_op(names.index("attention"))
-    assert lowered.kinds(132)[-1].name == "long"
+    assert lowered.buckets(132)[-1].name == "long"
     assert "merge" not in names and (program.tasks.last - program.tasks.first)[own].max() <= 4
+
+
+@pytest.mark.parametrize("bucket", ["rows16", "rows2048"])
+def test_a_cache_read_that_may_pass_the_same_steps_append_is_rejected(deep_spec, bucket):
+    program = program_of(lower(deep_spec), bucket, 12)
+    cores = [op.core.name for op in program.plan.ops]
+    append, attention = cores.index("append"), cores.index("attention")
+    tasks, events = program.tasks, program.events
+    awaited = np.isin(events.signal_event, events.wait[tasks.of_op(attention)])
+    signals = np.flatnonzero(awaited & (tasks.op[events.signal_task] == append))
+    assert len(signals)
+    for signal in signals:
+        with pytest.raises(
+            VerifyError, match=r"race: the read of .* may come before the append of"
+        ):
+            verify(without_signal(program, signal))
+
+
+def test_partial_sums_that_may_be_overwritten_while_in_use_are_rejected(deep_spec):
+    """Two matmuls of one wave have slots of their own, and nothing orders them."""
+    program = program_of(lower(deep_spec), "rows16", 12)
+    ops = list(program.plan.ops)
+    first, second = [n for n, op in enumerate(ops) if op.core.uses_partial_sums][:2]
+    assert ops[first].wave == ops[second].wave
+    ops[second] = replace(ops[second], wave=ops[second].wave + 1)
+    graph = replace(program.plan.graph, ops=tuple(ops))
+    with pytest.raises(VerifyError, match=f"may overwrite the sums of `{ops[first].name}`"):
+        verify(replace(program, plan=replace(program.plan, graph=graph)))
+
+
+@pytest.mark.parametrize("bucket", ["rows16", "rows2048"])
+def test_any_order_of_workers_gives_the_same_bits(tmp_path, bucket):
+    tokens = some_tokens(21, 331)
+    with mpkspec.load(write_spec(tmp_path, *FAMILIES["gpt_oss"]), device="cpu", sms=5) as model:
+        expected = model.logits(tokens, kind=bucket)
+        assert np.isfinite(expected).all()
+        for seed in range(3):
+            model._engine.backend.order = any_allowed_order(seed, latest_first=seed == 0)
+            assert np.array_equal(model.logits(tokens, kind=bucket), expected)

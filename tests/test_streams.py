@@ -10,6 +10,7 @@ import pytest
 
 import mpkspec
 from mpkspec import InputError, RunError
+from mpkspec.ir.step_tables import COMMAND_STEPS, COMMANDS_AHEAD
 from mpkspec.text.stop_strings import StopFilter
 
 SAMPLED = {"temperature": 2, "seed": 1}
@@ -67,7 +68,8 @@ def test_abandoning_a_stream_cancels_it(tiny, steps, how):
             gc.collect()
     else:
         assert stream.generation.finish_reason == "cancelled" and list(stream) == []
-    assert len(tiny.generate([1], 3).token_ids) == 3 and len(steps) == 1 + 3
+    assert len(tiny.generate([1], 3).token_ids) == 3
+    assert len(steps) <= COMMANDS_AHEAD * COMMAND_STEPS + 3  # those that were ordered, and its own
 
 
 def test_a_stream_closed_before_it_began(tiny, steps):
@@ -79,7 +81,7 @@ def test_a_stream_closed_before_it_began(tiny, steps):
 def test_a_stream_may_be_closed_from_inside_its_own_step(tiny):
     stream = tiny.stream([1], 500)
     tiny._engine.backend.order = lambda program: stream.close() or range(len(program.tasks))
-    assert list(stream) == [] and len(stream.generation.token_ids) == 1
+    assert list(stream) == [] and stream.generation.finish_reason == "cancelled"
 
 
 def test_an_open_stream_blocks_no_other_call_and_loses_nothing(tiny):
@@ -99,7 +101,7 @@ def test_many_threads_share_a_model(tiny):
         assert list(texts) == [tiny.generate(prompt, 5, **SAMPLED).text for prompt in prompts]
 
 
-def test_a_failure_goes_to_the_streams_reader_and_not_to_the_next_call(tiny):
+def test_a_failure_goes_to_the_streams_reader_though_another_call_met_it(tiny):
     stream, order = tiny.stream([1], 9), tiny._engine.backend.order
 
     def fail_once(program):
@@ -108,6 +110,8 @@ def test_a_failure_goes_to_the_streams_reader_and_not_to_the_next_call(tiny):
 
     next(stream)
     tiny._engine.backend.order = fail_once
+    with pytest.raises(RunError, match="broken"):
+        tiny.generate([1], 2)
     assert len(tiny.generate([1], 2).token_ids) == 2
     with pytest.raises(RunError, match="broken"):
         next(stream)
@@ -124,11 +128,11 @@ def test_closing_the_model_ends_its_stream(tiny, steps):
 
 def test_a_stream_keeps_its_model_open_and_no_longer(tiny_spec):
     model = mpkspec.load(tiny_spec, device="cpu")
-    stream, executor, alive = model.stream([1], 9), model._executor, weakref.ref(model)
+    stream, state, alive = model.stream([1], 9), model._engine.backend.state, weakref.ref(model)
     del model
-    assert next(stream) and executor.weights
+    assert next(stream) and state.weights
     del stream
-    assert alive() is None and not executor.weights
+    assert alive() is None and not state.weights
 
 
 def test_the_filter_shows_exactly_what_cannot_be_part_of_a_stop_string():

@@ -40,7 +40,8 @@ def test_every_request_gets_what_it_gets_alone_and_nothing_leaks(open_engine, na
         assert_nothing_leaks(engine)
         assert_as_alone(engine, sequences)
     assert any(len(command.orders) > 1 for command in commands)
-    print(name, scarce, ranks, [event for _, event in events].count("preempted"))
+    # The model with experts has a window in every layer, and so never needs many pages.
+    assert any(event == "preempted" for _, event in events) == (scarce and name != "experts")
 
 
 def test_tokens_follow_the_logits_of_a_single_step(open_engine):
