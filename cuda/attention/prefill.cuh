@@ -19,10 +19,11 @@ struct Prefill {
   INLINE void multiply_keys(const bf16* tile) {
     if constexpr (HAS_WGMMA) {
       const u64 keys = describe_matrices(tile, MATRIX_BYTES, OCTET_BYTES);
+      pin<TOKENS / 2>(scores);
       fence_wgmma();
 #pragma unroll
       for (int s = 0; s < DIMS / 16; s++) start_wgmma<TOKENS>(scores, queries[s], keys + s * 2 * MATRIX_BYTES / 16, s > 0);
-      finish_wgmmas<0>();
+      commit_wgmmas(), await_wgmmas<0>();
       pin<TOKENS / 2>(scores);
     } else {
       auto& octets = reinterpret_cast<float (&)[TOKENS / 8][4]>(scores);
@@ -54,7 +55,7 @@ struct Prefill {
       fence_wgmma();
 #pragma unroll
       for (int s = 0; s < TOKENS / 16; s++) start_wgmma<DIMS, true>(sums, weights[s], values + s * 2 * OCTET_BYTES / 16);
-      finish_wgmmas<0>();
+      commit_wgmmas(), await_wgmmas<0>();
       pin<DIMS / 2>(sums);
     } else {
       auto& octets = reinterpret_cast<float (&)[DIMS / 8][4]>(sums);

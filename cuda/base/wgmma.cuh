@@ -89,8 +89,9 @@ INLINE void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "
 // Between writing a register and a wgmma that reads it.
 INLINE void fence_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Makes a group of the wgmmas started since the last call, and waits until at most PENDING groups are running.
+// Makes a group of the wgmmas started since the last call.
+INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until at most PENDING groups are running.
 template <int PENDING>
-INLINE void finish_wgmmas() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+INLINE void await_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }

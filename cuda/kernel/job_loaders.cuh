@@ -30,9 +30,11 @@ struct WeightLoader {
     const Job& job = control.job[ahead_job.slot];
     if (job.kind != Job::MATMUL || ahead_slice >= job.matmul.slices) return ahead_job.advance(), ahead_slice = 0, false;
     const MatmulJob& own = job.matmul;
-#pragma unroll 1
-    for (u32 block = 0; block < own.blocks && !own.shares_weights; block++)
-      Transport::prefetch_to_l2(own.weights + u64(block) * own.block_bytes + ahead_slice * own.slice_bytes, own.slice_bytes);
+    const u32 blocks = own.shares_weights ? 0 : own.blocks, block_bytes = own.block_bytes, bytes = own.slice_bytes;
+    const char* first = own.weights + ahead_slice * bytes;
+#pragma unroll
+    for (u32 block = 0; block < WARPS; block++)
+      if (block < blocks) Transport::prefetch_to_l2(first + u64(block) * block_bytes, bytes);
     ahead_slice++, lead_tiles++;
     return true;
   }

@@ -14,7 +14,7 @@ INLINE void work(Worker& worker, u32 queue_first, u32 queue_last) {
   for (;; worker.step++) {
 #pragma unroll 1
     for (worker.index = queue_first; worker.index < queue_last; worker.index++, worker.which = worker.next_slot()) {
-      if (worker.tracing() && worker.leads()) worker.record = {stamp_ns()};
+      if (worker.tracing() && worker.leads()) control.began_ns[worker.which] = stamp_ns(), worker.starved_ns = 0;
       worker.request_task(worker.index + 1 == queue_last ? queue_first : worker.index + 1);
       if (worker.index == queue_first && !worker.open_step(queue_last)) return;
       worker.inputs_ready = false;
@@ -27,20 +27,21 @@ INLINE void work(Worker& worker, u32 queue_first, u32 queue_last) {
 INLINE void megakernel(const Launches& launches) {
   const u32 own = RANKS > 1 ? blockIdx.x / launches.of[0].sms : 0;
   const Launch& launch = launches.of[own];
-  const u32 sm = blockIdx.x - own * launch.sms, queue_first = launch.queue_start[sm], queue_last = launch.queue_start[sm + 1];
-  if (queue_first == queue_last) return;
+  const u32 sm = blockIdx.x - own * launch.sms;
+  const u32* queue = launch.queue_start + sm;
+  if (queue[0] == queue[1]) return;
   set_up_control();
 
   if (const u32 warp = uniform(warp_id()); warp < WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<WORKER_REGISTERS>();
     Worker worker{launch};
-    work(worker, queue_first, queue_last);
+    work(worker, queue[0], queue[1]);
     Exit& exit = launch.exits[sm];
     if (worker.missed) exit.fault = worker.missed, exit.index = worker.index;
     if (worker.leads()) exit.step = worker.step, exit.signals = worker.signals, exit.ended_ns = now_ns();
     if (thread_id() == 0) release_shared(&control.stop, 1);
   } else {
     if constexpr (TRADES_REGISTERS) leave_registers<3 * EVEN_REGISTERS - 2 * WORKER_REGISTERS>();
-    feed_workers(launch, warp - WARPS, queue_first, queue_last);
+    feed_workers(launch, warp - WARPS, queue[0], queue[1]);
   }
 }

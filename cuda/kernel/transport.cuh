@@ -10,7 +10,12 @@ struct BulkTransport {
   static constexpr int LANES = 1;
   using Policy = u64;  // how long L2 keeps what is copied
 
-  INLINE static bool takes_part() { return lane_id() == 0; }
+  // Elected, so that ptxas knows it to be alone, and does not loop over the lanes for each copy.
+  INLINE static bool takes_part() {
+    u32 is_elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
+    return is_elected;
+  }
   INLINE static bool leads() { return true; }
   INLINE static bool all(bool vote) { return vote; }
   INLINE static bool any(bool vote) { return vote; }
@@ -35,12 +40,19 @@ struct BulkTransport {
 
   // Copies `pieces` runs of `bytes`, which lie `stride_bytes` apart, end to end into `tile`.
   INLINE static void copy(char* tile, const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Mbarrier& landed, Policy policy) {
-    landed.arrive_expecting(pieces * bytes);
-#pragma unroll 1
-    for (u32 i = 0; i < pieces; i++)
+    auto copy_piece = [&](u32 i) INLINED {
       asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                   ::"r"(shared_address(tile + i * bytes)), "l"(source + u64(i) * stride_bytes), "r"(bytes),
+                   ::"r"(shared_address(tile) + i * bytes), "l"(source + u64(i) * stride_bytes), "r"(bytes),
                      "r"(shared_address(&landed)), "l"(policy) : "memory");
+    };
+    landed.arrive_expecting(pieces * bytes);
+    if (pieces == WARPS) {
+#pragma unroll
+      for (u32 i = 0; i < WARPS; i++) copy_piece(i);
+    } else {
+#pragma unroll 1
+      for (u32 i = 0; i < pieces; i++) copy_piece(i);
+    }
   }
 
   INLINE static void prefetch_to_l2(const char* source, u32 bytes) {

@@ -33,7 +33,7 @@ struct Worker {
   WeightRing::Cursor ring;
   InputRing::Cursor inputs;
   JobRing::Cursor jobs;
-  TaskRecord record;
+  u32 starved_ns = 0;  // in the running task, where it is traced
   u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
 
   INLINE const Task& task() const { return control.task[which]; }
@@ -134,9 +134,9 @@ struct Worker {
   INLINE void await_tile(Mbarrier& full, u32 parity) {
     if (full.test(parity)) return;
     const bool timed = tracing() && warp_id() == LEAD_WARP;
-    if (timed) record.starved_ns -= stamp_ns();
+    if (timed) starved_ns -= stamp_ns();
     if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(parity); })) missed = FAULT_RING;
-    if (timed) record.starved_ns += stamp_ns();
+    if (timed) starved_ns += stamp_ns();
   }
 
   template <class Cursor>
@@ -227,8 +227,8 @@ struct Worker {
     signals += task().signal_count;
     if (tracing() && leads()) {
       auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
-      record.ready_ns = not_before(control.ready_ns[which], record.began_ns);
-      record.ended_ns = not_before(control.ended_ns[which], record.ready_ns);
+      const u32 began_ns = control.began_ns[which], ready_ns = not_before(control.ready_ns[which], began_ns);
+      const TaskRecord record{began_ns, ready_ns, starved_ns, not_before(control.ended_ns[which], ready_ns)};
       launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
     }
   }

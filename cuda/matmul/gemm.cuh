@@ -20,53 +20,52 @@ struct Gemm {
 
   Worker& worker;
   Scratch& scratch;
+  const u32 warp = warp_id(), lane = lane_id();
   float sums[SUMS];  // four for each octet of rows, as mma() lays them out
 
   INLINE void take_weights(uint4 (&fragments)[4], u32 strip, u32 strips) {
     Format weights;
-    weights.load(worker.take_tile(), warp_id() * STRIPS + strip % STRIPS, lane_id());
+    weights.load(worker.take_tile(), warp * STRIPS + strip % STRIPS, lane);
 #pragma unroll
     for (int i = 0; i < 4; i++) fragments[i] = weights.fragment(i);
     if (strip % STRIPS == STRIPS - 1 || strip + 1 == strips) worker.free_tile(weights.loaded());
   }
 
-  // One strip's wgmmas run while the next strip's weights are read, into a second set of registers.
+  // The next strip's weights are read while this one's wgmmas run, and the other four warps' wgmmas fill the gap between
+  // strips. None may be left running from one turn of the loop to the next: ptxas would then set its registers aside for
+  // the whole kernel, for every N.
   template <int N>
-  INLINE void multiply_with_wgmma(u32 strips) {
-    InputRing::Cursor next = worker.inputs;
-    auto add = [&](uint4 (&fragments)[4], u32 strip) INLINED {
-      take_weights(fragments, strip, strips);
-      const u64 rows = describe_swizzled_rows(worker.take_input(next));
-      next.advance();
+  INLINE void multiply_with_wgmma(uint4 (&next)[4], u32 strips) {
+#pragma unroll 1
+    for (u32 strip = 0; strip < strips; strip++) {
+      uint4 fragments[4];
+      const u32 zero = worker.launch.zero;  // a plain copy would be dropped, and `next` loaded over operands in use
+#pragma unroll
+      for (int i = 0; i < 4; i++) fragments[i] = {next[i].x ^ zero, next[i].y ^ zero, next[i].z ^ zero, next[i].w ^ zero};
+      const u64 rows = describe_swizzled_rows(worker.tile_at(worker.inputs));
 #pragma unroll
       for (uint4& fragment : fragments) pin(fragment);
+      pin<N / 2>(sums);
       __syncwarp();
       fence_wgmma();
 #pragma unroll
       for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], rows + 2 * i);  // a descriptor counts 16 bytes
-      finish_wgmmas<1>();
-      if (strip) worker.free_input();
-    };
-    uint4 even[4], odd[4];
-    pin<N / 2>(sums);
-#pragma unroll 1
-    for (u32 strip = 0; strip < strips; strip += 2) {
-      add(even, strip);
-      if (strip + 1 == strips) break;
-      add(odd, strip + 1);
+      commit_wgmmas();
+      if (strip + 1 < strips) take_weights(next, strip + 1, strips), worker.take_input(worker.inputs.after(1));
+      __syncwarp();
+      await_wgmmas<0>();
+      pin<N / 2>(sums);
+      worker.free_input();
     }
-    finish_wgmmas<0>();
-    pin<N / 2>(sums);
-    worker.free_input();
   }
 
   // wgmma's N is part of the instruction.
   template <int LEAST = 16, int MOST = TILE_ROWS>
-  INLINE void multiply_with_wgmma(u32 rows, u32 strips) {
+  INLINE void multiply_with_wgmma(uint4 (&first)[4], u32 rows, u32 strips) {
     constexpr int MIDDLE = (LEAST + MOST) / 32 * 16;
-    if constexpr (LEAST == MOST) multiply_with_wgmma<LEAST>(strips);
-    else if (rows <= MIDDLE) multiply_with_wgmma<LEAST, MIDDLE>(rows, strips);
-    else multiply_with_wgmma<MIDDLE + 16, MOST>(rows, strips);
+    if constexpr (LEAST == MOST) multiply_with_wgmma<LEAST>(first, strips);
+    else if (rows <= MIDDLE) multiply_with_wgmma<LEAST, MIDDLE>(first, rows, strips);
+    else multiply_with_wgmma<MIDDLE + 16, MOST>(first, rows, strips);
   }
 
   INLINE void multiply_with_mma(u32 rows, u32 strips) {
@@ -179,8 +178,13 @@ struct Gemm {
     u32 first_row = job.first_row, rows = uniform(job.rows);
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
-    if constexpr (HAS_WGMMA) multiply_with_wgmma(rows, uniform(job.strips));
-    else multiply_with_mma(rows, uniform(job.strips));
+    if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA) {
+      uint4 first[4];
+      take_weights(first, 0, strips), worker.take_input(worker.inputs);
+      multiply_with_wgmma(first, rows, strips);
+    } else {
+      multiply_with_mma(rows, strips);
+    }
     if (uniform(job.parts) > 1) exchange_sums(job, first_row, rows);
 #pragma unroll 1
     for (u32 done = 0; done < rows; done += STAGED_ROWS) {
