@@ -1,79 +1,101 @@
 """The GPU accuracy gate: at most 1.5 times the error of transformers' own bfloat16."""
 
-from contextlib import closing
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
-import torch
 
-import mpkspec
-from mpkspec.checkpoint.names import renamed
-from mpkspec.checkpoint.weights import Weights
-from mpkspec.device.open import open_executor
-from mpkspec.engine.request import Request
-from mpkspec.lower.pipeline import lower
+from mpkspec.engine.costs import StepCosts
+from mpkspec.ir.step_tables import TOKEN_DROPPED
 from tests import plain, reference
+from tests.engine.scripts import new_tokens
+from tests.gpu.loaded import memory_full_of, read_experts
+from tests.gpu.references import Question
 
 GATE = 1.5
-STEPS = ("decode", "prefill")
 NEAR_TIE = 0.02  # between logits of about 1, which another kernel may round the other way
+_TOP_P_SLACK = 0.05  # of the mass: rounding may move a token across the cut
 
 
-class LiveWeights(Weights):
-    """Those of a bfloat16 model in memory, for sizes at which a file would take minutes."""
-
-    def __init__(self, model, rules):
-        self.tensors = {renamed(name, rules.rename): t for name, t in model.state_dict().items()}
-        for name, stack in list(self.tensors.items()):
-            for end, parts in ((e, p) for e, p in rules.unstack.items() if name.endswith(e)):
-                for expert, whole in enumerate(stack):
-                    for part, rows in zip(parts, whole.chunk(len(parts)), strict=True):
-                        own = name.removesuffix(end) + part.replace("$expert", str(expert))
-                        self.tensors[own] = rows
-
-    def rows(self, tensor, first, last):
-        bits = self.tensors[tensor.name][first:last].view(torch.int16)
-        return bits.cpu().numpy().view(ml_dtypes.bfloat16)
+class Step(NamedTuple):
+    bucket: str
+    chunks: list[int]  # the rows of each
 
 
-def run_steps(executor, tokens, steps=None):
-    """The logits and each route's experts, by default for each kind of step that `bench` takes.
+@dataclass
+class Run:
+    plan: object
+    sequences: list = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    experts: dict = field(default_factory=dict)  # by the sequence's number and the position
 
-    Wide steps give no logits. Theirs are those of the last tokens, over the cache that they fill.
-    """
-    found, tokens = {}, np.array(tokens)
-    for step in steps or executor.kinds_for(Request(np.zeros(192), 128)):
-        after = len(tokens) - min(64, len(tokens) // 8)
-        how = {"wide": ("decode", after), "wide, then long": ("long", after)}.get(step, (step,))
-        (logits, experts), again = (executor.teacher_force(tokens, *how) for _ in "12")
-        assert np.array_equal(logits, again[0]) and np.array_equal(experts, again[1])
-        found[step] = logits, plain.experts_by_route(executor.lowered.plan, experts)
+    def experts_of(self, sequence, tokens):
+        """[tokens, choices]. Those of a cache that it took over were chosen for another."""
+        if not (self.plan.choices and tokens):
+            return np.zeros((tokens, self.plan.choices), np.int64)
+        reused = min(sequence.reused_tokens, tokens)
+        own = [self.experts[sequence.number, position] for position in range(reused, tokens)]
+        return np.array([*self.experts_of(sequence.request.continues, reused), *own])
+
+
+@contextmanager
+def _watching(backend, found):
+    """Notes each step's chunks, and the experts of all its rows, even those without logits."""
+    read = backend.rings.read
+
+    def read_and_note():
+        result = read()
+        pairs = zip(result.orders, result.tokens, strict=True) if result else ()
+        if ran := [order for order, token in pairs if token != TOKEN_DROPPED]:
+            found.steps.append(Step(result.bucket, [order.rows for order in ran]))
+            if found.plan.choices:
+                rows = [(o.request, o.position + result.step + i) for o in ran for i in range(o.rows)]
+                found.experts.update(zip(rows, read_experts(backend, result.bucket), strict=False))
+        return result
+
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(backend.rings, "read", read_and_note))
+        if found.plan.choices:  # the device keeps the experts of only a few steps
+            patches.enter_context(mock.patch.object(StepCosts, "command_steps", lambda *_: 1))
+        yield
+
+
+def run_once(engine, workload, byte=0xFF):
+    """Over memory that is full of NaN. `workload` takes the engine, and gives its sequences."""
+    found = Run(engine.backend.lowered.plan)
+    with memory_full_of(engine, byte), _watching(engine.backend, found):
+        found.sequences = workload(engine)
+    for sequence in found.sequences:
+        if sequence.error:
+            raise sequence.error
+        if sequence.logits:
+            lost = np.flatnonzero(~np.isfinite(np.concatenate(sequence.logits)).all(axis=1))
+            assert not len(lost), f"{_describe(sequence, lost[0])} is the first that is not finite"
     return found
 
 
-def ratio(logits, rounded, exact):
-    """Over the last positions, as many as `logits` has."""
-    rounded, exact = rounded[-len(logits) :], exact[-len(logits) :]
-    allowed = reference.error(rounded, exact)
-    found = reference.error(logits, exact) / allowed
-    print(f"bfloat16's error {allowed:.4f}; ours over it {found:.2f}")
-    return found
+def run_twice(engine, workload):
+    """The second time over zeros, and that must change no bit."""
+    first, second = run_once(engine, workload), run_once(engine, workload, 0)
+    for one, other in zip(first.sequences, second.sequences, strict=True):
+        assert one.tokens == other.tokens, f"the tokens of {_describe(one, 0)} do not repeat"
+        if one.logits:
+            differs = (np.concatenate(one.logits) != np.concatenate(other.logits)).any(axis=1)
+            assert not differs.any(), f"{_describe(one, differs.argmax())} does not repeat"
+            assert np.array_equal(np.concatenate(one.experts), np.concatenate(other.experts))
+    return first
 
 
-def _forced(model, tokens, ours, experts):
-    """The logits with each router made to choose `experts`, and what the routers ranked."""
-    ranks, routes = [], list(experts.values())
+def _first_output(sequence):
+    logits = sequence.request.logits
+    return logits.first if logits else len(sequence.request.prompt) - 1
 
-    def topk(scores, k, dim):
-        chosen = torch.tensor(routes[len(ranks)], device=scores.device)
-        ranks.append(scores.float().cpu().numpy())
-        return scores.gather(dim, chosen), chosen
 
-    with mock.patch("torch.topk", topk):
-        logits = reference.logits(model, tokens, len(ours))
-    assert len(ranks) == len(routes)
-    return logits, ranks
+def _describe(sequence, output):
+    position, request = _first_output(sequence) + output, sequence.request
+    return f"position {position} of a request of {len(request.prompt)} with {request.logits}"
 
 
 def assert_near_the_top(chosen, rounded_ranks, exact_ranks):
@@ -84,35 +106,77 @@ def assert_near_the_top(chosen, rounded_ranks, exact_ranks):
     assert shortfall.max() <= 2 * np.abs(rounded_ranks - exact_ranks).max()
 
 
-def ratios(ours, bf16_model, make_float32, tokens):
-    """Printed too, for `pytest -rP`."""
-    rounded = {step: _forced(bf16_model, tokens, *ours[step]) for step in ours}
-    float32_model, found = make_float32(), {}
-    for step, (logits, experts) in ours.items():
-        exact, exact_ranks = _forced(float32_model, tokens, logits, experts)
-        for route in zip(experts.values(), rounded[step][1], exact_ranks, strict=True):
-            assert_near_the_top(*route)
-        print(step, end=": ")
-        found[step] = ratio(logits, rounded[step][0], exact)
-    return found.values()
+def _could_be_drawn(sampling, token, position, logits, slack):
+    """From logits of which any two may have moved by `slack` against each other."""
+    if not sampling.temperature:
+        return logits[token] >= logits.max() - slack
+    wide, narrow = (
+        replace(sampling, top_p=sampling.top_p + more * (sampling.top_p < 1))
+        for more in (_TOP_P_SLACK, -_TOP_P_SLACK)
+    )
+    surely_kept = logits >= logits[narrow.kept(logits)].min() + slack
+    noise = sampling._noise(np.arange(len(logits)), position)
+    scores = logits - sampling.temperature * np.log(noise)
+    may_be_kept = logits[token] >= logits[wide.kept(logits)].min() - slack
+    return may_be_kept and scores[token] >= scores[surely_kept].max(initial=-np.inf) - slack
 
 
-def ratios_from_files(spec, folder, tokens, steps=None, **options):
-    with mpkspec.load(spec, folder, "cuda", **options) as model:
-        ours = run_steps(model._executor, tokens, steps)
-    bf16_model = reference.load(folder, torch.bfloat16, "cuda")
-    return ratios(ours, bf16_model, lambda: reference.load(folder, torch.float32, "cuda"), tokens)
+class _Compared(NamedTuple):
+    sequence: object
+    rounded: np.ndarray
+    exact: np.ndarray
 
 
-def ratios_in_memory(spec, tokens, settings=None, steps=None, sms=None, **ranks):
-    """`settings` are for transformers, where the spec's params would not do."""
-    lowered = lower(spec, ranks=ranks.get("tensor_parallel"))
-    family, settings = lowered.spec.model_type, settings or lowered.spec.values
-    model = reference.initialise(family, settings, "cuda", torch.bfloat16)
-    with closing(open_executor(lowered, "cuda", sms, 10, ranks.get("share_gpu"))) as executor:
-        executor.load(LiveWeights(model, lowered.spec.weights))
-        ours = run_steps(executor, tokens, steps)
-    return ratios(ours, model, model.float, tokens)
+class Comparison:
+    """Checks a run's experts and new tokens against a reference, and measures its logits."""
+
+    def __init__(self, run, against):
+        sequences = [s for s in run.sequences if s.logits or new_tokens(s)]
+        questions = [self._question(run, sequence) for sequence in sequences]
+        rounded, exact = (against.answer(questions, exactly) for exactly in (False, True))
+        for number, route in enumerate(questions[0].experts):
+            ranks = (np.concatenate([a.ranks[number] for a in own]) for own in (rounded, exact))
+            assert_near_the_top(np.concatenate([q.experts[route] for q in questions]), *ranks)
+        logits = ([answer.logits for answer in own] for own in (rounded, exact))
+        self._all = list(map(_Compared, sequences, *logits))
+        self._check_new_tokens()
+
+    @staticmethod
+    def _question(run, sequence):
+        first = _first_output(sequence)
+        end = first + (sum(map(len, sequence.logits)) or len(new_tokens(sequence)))
+        experts = run.experts_of(sequence, end)
+        if sequence.logits:
+            assert np.array_equal(np.concatenate(sequence.experts), experts[first:])
+        return Question(sequence.tokens[:end], first, plain.experts_by_route(run.plan, experts))
+
+    def _check_new_tokens(self):
+        slack = 2 * max(np.abs(own.rounded - own.exact).max() for own in self._all)
+        for sequence, _, exact in self._all:
+            sampling, start = sequence.request.sampling, len(sequence.request.prompt)
+            for number, token in enumerate(new_tokens(sequence)):
+                could = _could_be_drawn(sampling, token, start + number, exact[number], slack)
+                assert could, f"{token} after {_describe(sequence, number)} and {sampling}"
+
+    def ratio(self, where=lambda logits: True):
+        """Over the requests whose Logits are such. It prints too, for a failure or `pytest -rP`."""
+        chosen = [c for c in self._all if c.sequence.logits and where(c.sequence.request.logits)]
+        ours = np.concatenate([step for own in chosen for step in own.sequence.logits])
+        exact = np.concatenate([own.exact for own in chosen])
+        allowed = reference.error(np.concatenate([own.rounded for own in chosen]), exact)
+        found = reference.error(ours, exact) / allowed
+        print(f"over {len(ours)} rows, bfloat16's error is {allowed:.4f}, and ours {found:.2f} of it")
+        if not found <= GATE:
+            places = [(own.sequence, n) for own in chosen for n in range(len(own.exact))]
+            errors = np.std(ours - exact, axis=1) / np.std(exact, axis=1)
+            print(f"the median row is off by {np.median(errors):.4f}")
+            for row in np.argsort(-errors)[:8]:
+                print(f"{_describe(*places[row])} is off by {errors[row]:.4f}")
+        return found
+
+
+def ratio(engine, against, workload):
+    return Comparison(run_twice(engine, workload), against).ratio()
 
 
 def shortfall(model, prompt, new):

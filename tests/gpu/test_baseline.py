@@ -6,10 +6,9 @@ import re
 import numpy as np
 import pytest
 
-import mpkspec
 from mpkspec.device.cuda.baseline import one_kernel_per_op
-from tests.families import FAMILIES
-from tests.shapes import AWKWARD, some_tokens, write_spec
+from tests.gpu.loaded import memory_full_of
+from tests.gpu.models import WITH_BASELINE, on
 
 # The two are compiled apart, so may fuse a multiply and an add differently. Where that tips a
 # rounding to bfloat16, a position's logits move by about this much of their size.
@@ -23,45 +22,41 @@ def assert_alike(found, expected):
     assert np.array_equal(experts, usual_experts) and errors.max() <= ROUNDING
 
 
-@pytest.mark.parametrize(
-    "shape", [AWKWARD["head-128"], FAMILIES["qwen3_moe"]], ids=["dense", "experts"]
-)
-def test_the_tokens_and_logits_are_the_megakernels(tmp_path, shape):
-    tokens = some_tokens(70, 331)
+@on(*WITH_BASELINE)
+def test_the_tokens_and_logits_are_the_megakernels(loaded):
+    model, engine, tokens = loaded.model, loaded.engine, loaded.tokens(70)
 
     def generated():
         """Of lengths that end at each step of a graph."""
         greedy = [model.generate(tokens[:1], n).token_ids for n in (1, 2, 3, 4, 5, 6, 70)]
         return [*greedy, model.generate(tokens[:9], 30, temperature=1.0, seed=1).token_ids]
 
-    with mpkspec.load(write_spec(tmp_path, *shape), device="cuda", deadline_s=2) as model:
-        executor = model._executor
-        expected, usual = generated(), executor.teacher_force(np.array(tokens), "decode")
-        with one_kernel_per_op(executor, 80) as launcher:
-            executor.cuda.fill(executor.pages.address, executor.pages.page_bytes, 0xFF)
-            assert_alike(executor.teacher_force(np.array(tokens), "decode"), usual)
-            assert generated() == expected
-            with model.stream(tokens[:1], 70) as stream:  # is cancelled with graphs still queued
-                next(stream)
-            launcher.tuning = launcher.tuning.but(tiles_in_flight=4, prefetch_tiles=8)
-            assert generated() == expected
-            assert launcher.graphs(executor.kinds["decode"]).blocks_an_sm == 2
+    expected, usual = generated(), engine.teacher_force(np.array(tokens), "decode")
+    with memory_full_of(engine, 0xFF), one_kernel_per_op(loaded.backend, 80) as launcher:
+        assert_alike(engine.teacher_force(np.array(tokens), "decode"), usual)
         assert generated() == expected
+        with model.stream(tokens[:1], 70) as stream:  # is cancelled with graphs still queued
+            next(stream)
+        launcher.tuning = launcher.tuning.but(tiles_in_flight=4, prefetch_tiles=8)
+        assert generated() == expected
+        assert launcher.graphs("decode").blocks_an_sm == 2
+    assert generated() == expected
 
 
-def test_it_goes_on_to_split_attention(tmp_path):
-    with mpkspec.load(write_spec(tmp_path, *AWKWARD["head-128"]), device="cuda") as model:
-        executor = model._executor
-        tokens = np.array(some_tokens(count := executor.long_from + 21, 331))
-        expected = model.generate([1], count).token_ids
-        usual = executor.teacher_force(tokens, "long")
-        with one_kernel_per_op(executor, count):
-            assert_alike(executor.teacher_force(tokens, "long"), usual)
-            assert model.generate([1], count).token_ids == expected
+@on("dense")
+def test_it_goes_on_to_split_attention(loaded):
+    count = loaded.backend.long_from + 21
+    tokens, expected = np.array(loaded.tokens(count)), loaded.model.generate([1], count).token_ids
+    usual = loaded.engine.teacher_force(tokens, "long")
+    with one_kernel_per_op(loaded.backend, count):
+        assert_alike(loaded.engine.teacher_force(tokens, "long"), usual)
+        assert loaded.model.generate([1], count).token_ids == expected
 
 
-def test_bench_gives_both(cli, tmp_path):
-    spec = write_spec(tmp_path, *AWKWARD["head-128"])
+@pytest.mark.alone
+@on("dense", quick=False)
+def test_bench_gives_both(loaded, cli):
+    spec = loaded.spec
     options = "--baseline", "--prompt-tokens", 9, "--new-tokens", 40
     baseline = json.loads(cli("bench", spec, *options, "--json")[1])["baseline"]
     assert baseline["ms_per_step"] == sorted(baseline["runs_ms"])[2] > 0

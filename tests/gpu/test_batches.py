@@ -1,181 +1,106 @@
-"""Batches and wide steps on a GPU."""
+"""Requests that join, end and are cancelled while others run on."""
 
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-from mpkspec.runtime.gpu_batch import GpuBatch
 
-import mpkspec
-from mpkspec.checkpoint.random_weights import RandomWeights
-from mpkspec.engine.request import Request
-from mpkspec.engine.scheduler import run_batch
-from mpkspec.ir.records import CLAIMS_ATTENTION, CLAIMS_EXPERTS
+from mpkspec import InputError
+from mpkspec.engine.request import NanError, Request
 from mpkspec.ir.sampling import Sampling
-from mpkspec.trace.file import load_trace
-from tests import plain, reference
-from tests.families import FAMILIES, TOKENS
+from tests.engine import scripts
+from tests.engine.scripts import new_tokens
 from tests.gpu import gate
-from tests.shapes import REAL, some_tokens, write_spec
+from tests.gpu.loaded import Loaded
+from tests.gpu.models import NAN_TOKEN, on
+from tests.gpu.workloads import ragged_requests, together
 
 
-@pytest.mark.parametrize(
-    ("name", "step", "sms"),
-    [
-        ("gemma2", "batch32", None),
-        ("gpt2", "batch8", None),
-        ("gpt_neox", "batch32", 7),
-        ("gpt_oss", "batch32", None),
-        ("qwen3_moe", "batch8", 1),
-    ],
-)
-def test_batches_of_awkward_shapes(family_checkpoint, name, step, sms):
-    folder, tokens = family_checkpoint(name), some_tokens(TOKENS, 331)
-    assert max(gate.ratios_from_files(folder, folder, tokens, [step], sms=sms)) <= gate.GATE
+def assert_scripts_hold_the_gate(loaded):
+    def workload(engine):
+        buckets = list(engine.backend.buckets.values())
+        played = (scripts.make_script(seed, loaded.vocabulary, buckets, 40) for seed in range(4))
+        return [sequence for script in played for sequence in scripts.run_script(engine, script)]
+
+    run = gate.run_once(loaded.engine, workload)
+    scripts.assert_nothing_leaks(loaded.engine)
+    assert gate.Comparison(run, loaded.reference).ratio() <= gate.GATE
+    return run
 
 
-@pytest.mark.parametrize("name", ["qwen3-8b", "qwen3-30b-a3b"])
-def test_four_layers_at_full_width(tmp_path, name):
-    spec = tmp_path / "spec.yaml"
-    spec.write_text(f"extends: {name}\nparams: {{num_hidden_layers: 4}}\n")
-    ratios = gate.ratios_in_memory(spec, some_tokens(150, 49152), steps=["batch8", "batch32"])
-    assert max(ratios) <= gate.GATE
+@on("dense", "gemma2", "gpt_oss", "mixtral", "fp8", "two-ranks", "four-ranks", "rtx3090")
+def test_scripts(loaded):
+    run = assert_scripts_hold_the_gate(loaded)
+    assert any(sequence.reused_tokens for sequence in run.sequences)
 
 
-def test_wide_steps_over_a_long_prompt(tmp_path):
-    """Two steps, of which the second has a history, and rows that fill no block."""
-    family, params = REAL["Qwen3-4B"]
-    spec = write_spec(tmp_path, family, params | {"num_hidden_layers": 3, "vocab_size": 4099})
-    assert max(gate.ratios_in_memory(spec, some_tokens(2400, 4099), steps=["wide"])) <= gate.GATE
+@on("dense", "gemma2", "two-ranks")
+def test_scripts_with_too_few_pages(loaded, monkeypatch):
+    """Not with experts: a sequence that is computed again may choose others at a near tie."""
+    cache_gb, preempted = scripts.scarce_cache_gb(loaded.engine), []
+    with closing(Loaded(loaded.case, loaded.folder, loaded.gpu, cache_gb)) as scarce:
+        residents = scarce.engine.scheduler.residents
+        preempt = residents.preempt_youngest
+        monkeypatch.setattr(residents, "preempt_youngest", lambda: preempted.append(preempt()))
+        assert_scripts_hold_the_gate(scarce)
+        # Each is admitted with pages to spare for only 64 new tokens, and needs more.
+        requests = [replace(r, new_tokens=200) for r in ragged_requests(loaded.vocabulary, 30)]
+        run = gate.run_once(scarce.engine, together([r for r in requests if r.max_length <= 256]))
+        gate.Comparison(run, scarce.reference)
+    assert preempted
 
 
-def test_wide_steps_with_sinks_and_a_window(tmp_path, spec_file):
-    """No dense family has sinks, so a plain evaluation in bfloat16 sets the bound."""
-    write_spec(tmp_path, *FAMILIES["mistral"])
-    attend = "{op: attention, q: q, k: k, v: v, head_dim: head_dim, window: 70, sinks: sinks}"
-    spec = spec_file(f"extends: model.yaml\nblocks: {{attend: [a: {attend}]}}\n")
-    tokens = some_tokens(300, 331)
-    with mpkspec.load(spec, device="cuda", max_context=400) as model:
-        logits, _ = gate.run_steps(model._executor, tokens, ["wide"])["wide"]
-    rounded, exact = (
-        plain.Evaluation(model._lowered.used, RandomWeights(0), tokens, bf16=bf16).logits
-        for bf16 in (True, False)
-    )
-    assert gate.ratio(logits, rounded, exact) <= gate.GATE
-
-
-@pytest.fixture(scope="module")
-def model(saved):
-    folder = saved("head-128")
-    with mpkspec.load(folder / "model.yaml", folder, "cuda", deadline_s=5) as loaded:
-        yield loaded
-
-
-def run(model, requests, rows, byte=0):
-    """Over memory that is full of `byte`."""
-    batch, found = model._executor.open_batch(requests, rows, None), [[] for _ in requests]
-    executor = model._executor
-    executor.cuda.fill(
-        executor.pages.address, executor.pages.count * executor.pages.page_bytes, byte
-    )
-    executor.cuda.fill(executor.launcher.arguments["activations"], executor.activation_bytes, byte)
-    for number, token in run_batch(batch, requests):
-        found[number] += [] if token is None else [token]
-    assert sorted(batch.free_pages) == list(range(batch.pages))
-    return found
-
-
-def mixed_requests(count, **more):
-    random = np.random.default_rng(0)
-    sizes = zip(random.integers(1, 150, count), random.integers(1, 40, count), strict=True)
-    return [Request(random.integers(2049, size=length), int(new), **more) for length, new in sizes]
-
-
-def test_a_thousand_mixed_requests(model, saved):
-    stop_tokens = frozenset(range(0, 2049, 50))
-    requests = mixed_requests(1000, stop_tokens=stop_tokens)
-    first = run(model, requests, 32)
-    owned = len(model._executor.cuda.first._owned)
-    assert (
-        run(model, requests, 32, 0xFF) == first and len(model._executor.cuda.first._owned) == owned
-    )
-    folder = saved("head-128")
-    references = [reference.load(folder, kind, "cuda") for kind in (torch.bfloat16, torch.float32)]
-    for request, new in zip(requests, first, strict=True):
+@on("dense", quick=False)
+def test_a_thousand_ragged_requests(loaded):
+    stop_tokens = frozenset(range(0, loaded.vocabulary, 50))
+    workload = together(ragged_requests(loaded.vocabulary, 1000, stop_tokens=stop_tokens))
+    first, owned = gate.run_once(loaded.engine, workload), len(loaded.backend.cuda.first._owned)
+    scripts.assert_nothing_leaks(loaded.engine)
+    assert max(len(step.chunks) for step in first.steps) == 256
+    for sequence in first.sequences:
+        new = new_tokens(sequence)
         assert stop_tokens.isdisjoint(new[:-1])
-        assert len(new) == request.new_tokens or new[-1] in stop_tokens
-        tokens, start = [*request.prompt, *new], len(request.prompt) - 1
-        tokens += [0] * (200 - len(tokens))  # torch plans attention anew for each length
-        rounded, exact = (reference.logits(r, tokens)[start : start + len(new)] for r in references)
-        gate.assert_near_the_top(np.array(new)[:, None], rounded, exact)
+        assert len(new) == sequence.request.new_tokens or new[-1] in stop_tokens
+    gate.Comparison(first, loaded.reference)
+    again = gate.run_once(loaded.engine, workload, 0)
+    assert [s.tokens for s in again.sequences] == [s.tokens for s in first.sequences]
+    assert len(loaded.backend.cuda.first._owned) <= owned + len(loaded.backend.kernels)
 
 
-def test_claimed_jobs_give_the_same_tokens_as_dealt_ones(model, monkeypatch):
-    requests, found = mixed_requests(50), []
-    requests[::7] = [Request(np.array(some_tokens(900, 2049)), 20)] * 8
-    for claims in (0, CLAIMS_ATTENTION):
-        monkeypatch.setattr(GpuBatch, "claims_jobs", lambda *_, claims=claims: claims)
-        found.append(run(model, requests, 32))
-    assert found[0] == found[1]
-
-
-def test_experts_claimed_and_dealt(family_checkpoint, monkeypatch):
-    requests, found = [replace(r, prompt=r.prompt[:60] % 331) for r in mixed_requests(50)], []
-    with mpkspec.load(family_checkpoint("gpt_oss"), device="cuda", deadline_s=5) as model:
-        for claims in (0, CLAIMS_EXPERTS):
-            monkeypatch.setattr(GpuBatch, "claims_jobs", lambda *_, claims=claims: claims)
-            found.append(run(model, requests, 32))
-    assert found[0] == found[1] and len(set(map(tuple, found[0]))) > 40
-
-
-def test_a_sampled_batch_draws_as_a_sequence_alone_does(model):
+@on("dense", "gpt_oss", "two-ranks")
+def test_a_sampled_batch_draws_as_a_sequence_alone_does(loaded):
     """With a flat distribution the noise decides, and rounding does not."""
     seeds = (Sampling(1e6, seed=(1 << 63) + i) for i in range(40))
-    requests = [replace(request, sampling=next(seeds)) for request in mixed_requests(40)]
-    alone = [list(model._executor.generate(request, None)) for request in requests]
-    assert run(model, requests, 20) == alone
+    requests = [replace(r, sampling=next(seeds)) for r in ragged_requests(loaded.vocabulary, 40)]
+    alone = [scripts.run_alone(loaded.engine, request).tokens for request in requests]
+    assert [sequence.tokens for sequence in together(requests)(loaded.engine)] == alone
 
 
-def test_a_request_that_cannot_fit_leaves_the_others_to_finish(model, monkeypatch):
-    executor, requests = model._executor, mixed_requests(9)
-    expected = run(model, requests, 32)
+def run_to_their_ends(engine, requests):
+    sequences = engine.submit(requests)
+    engine.run_until(lambda: all(sequence.has_ended for sequence in sequences))
+    return sequences
+
+
+@on("dense")
+def test_a_request_that_cannot_fit_fails_alone(loaded, monkeypatch):
+    requests = ragged_requests(loaded.vocabulary, 9)
+    expected = [sequence.tokens for sequence in together(requests)(loaded.engine)]
     requests.insert(3, Request(np.array([1]), 16_000_000))
-    monkeypatch.setattr(executor.cuda, "free_bytes", lambda: 10**9)
-    found = run(model, requests, 32)
-    (error,) = found.pop(3)
-    assert "would take 32.77 GB, but" in str(error) and found == expected
+    monkeypatch.setattr(loaded.backend.cuda, "free_bytes", lambda: 10**9)
+    found = run_to_their_ends(loaded.engine, requests)
+    error = found.pop(3).error
+    assert isinstance(error, InputError) and "would take 32.77 GB, but" in str(error)
+    assert [sequence.tokens for sequence in found] == expected
 
 
-def test_a_list_of_prompts_is_traced(model, cli, tmp_path):
-    prompts = [request.prompt.tolist() for request in mixed_requests(12)]
-    results = model.generate(prompts, 9, trace=tmp_path / "t")
-    assert [r.token_ids for r in model.generate(prompts, 9)] == [r.token_ids for r in results]
-    steps = {t.kind.name: t.steps for t in load_trace(tmp_path / "t").timelines}
-    assert steps["batch32"].rows.tolist() == [12] * 8
-    for kind in ("batch32", "wide"):
-        assert f"{kind} steps" in cli("report", tmp_path / "t", "--kind", kind)[1]
-
-
-def test_a_batch_repeats_while_another_process_shares_the_gpu(spec_file):
-    """Each switch delays loads from global memory, and the reads of tiles behind them."""
-    spec = spec_file("extends: qwen3-8b\nparams: {num_hidden_layers: 4, vocab_size: 2048}")
-    request = Request(np.zeros(0, np.int64), 64)
-    other = [sys.executable, "-m", "mpkspec", "run", spec, "--weights=random", "--device=cuda"]
-    other += ["--prompt-ids=1", "--max-new-tokens=40000"]
-    with mpkspec.load(spec, "random", "cuda") as model:
-        executor = model._executor
-        with closing(executor.open_batch([request] * 32, 32, None)) as batch:
-            rows = [batch.admit(number, request) for number in range(32)]
-            for row in rows:
-                row.tokens.append(row.number)
-            expected, _ = executor.look(batch.kernel, batch._start(rows), 48)
-            with subprocess.Popen(other, stdout=subprocess.PIPE) as process:
-                assert process.stdout.read(1)
-                found = [executor.look(batch.kernel, batch._start(rows), 48)[0] for _ in range(5)]
-                was_running = process.poll() is None
-                process.kill()
-    assert was_running and all(np.array_equal(logits, expected) for logits in found)
+@pytest.mark.parametrize("others", [0, 5, 40])
+@on("last-id-wins")
+def test_a_request_whose_logits_are_nan_fails_alone(loaded, others):
+    """The others' logits are all negative, and the last id wins."""
+    prompts = [[0]] * (others // 2) + [[NAN_TOKEN]] + [[1, 2]] * (others - others // 2)
+    found = run_to_their_ends(loaded.engine, [Request(np.array(own), 3) for own in prompts])
+    assert isinstance(found.pop(others // 2).error, NanError)
+    assert [new_tokens(sequence) for sequence in found] == [[50256] * 3] * others
+    assert loaded.model.generate([0], 3).token_ids == [50256] * 3

@@ -1,88 +1,81 @@
-"""A GPU that is full, shared or busy for long gives a right result or a clear error."""
+"""A GPU that hangs, is shared or is busy for long gives a right result or a clear error."""
 
 import hashlib
 import subprocess
-import sys
 import time
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
-import mpkspec
+from mpkspec.device.cuda.faults import DeadlineError
+from mpkspec.engine.request import Request
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED
-from tests.shapes import AWKWARD, write_spec
+from tests.gpu import workloads
+from tests.gpu.injector import losing
+from tests.gpu.loaded import memory_full_of, read_pages
+from tests.gpu.models import on
+from tests.gpu.test_memory import RUN
 
 WRAP_S = 2**32 / 1e9  # of the timer's low word
-COMMAND = (sys.executable, "-m", "mpkspec", "run", "--weights=random", "--device=cuda")
+PROMPT_LENGTHS = {"decode": [1], "rows16": [3, 4, 5], "rows128": [8] * 12, "rows2048": [25] * 12}
 
 
-@pytest.fixture
-def spec(tmp_path):
-    return write_spec(tmp_path, *AWKWARD["head-128"])
+@pytest.mark.alone
+@pytest.mark.parametrize("bucket", PROMPT_LENGTHS)
+@on("dense", "gpt_oss", "two-ranks", "two-cards", "rtx3090")
+def test_after_a_missed_deadline_the_next_requests_are_served(loaded, bucket):
+    """A task keeps its signals, so loaders are stopped with full rings and in their own waits."""
+    engine, program = loaded.engine, loaded.backend.program(bucket)
+    requests = [Request(np.array(loaded.tokens(30)[:n]), 5) for n in PROMPT_LENGTHS[bucket]]
+    expected = [sequence.tokens for sequence in workloads.together(requests)(engine)]
+    signalling = np.unique(program.counted.signal_task)
+    with losing(engine, bucket, signalling[len(signalling) // 2], "signalling"):
+        sequences = engine.submit(requests)
+        engine.run_until(lambda: all(sequence.has_ended for sequence in sequences))
+    assert all(isinstance(sequence.error, DeadlineError) for sequence in sequences)
+    assert [sequence.tokens for sequence in workloads.together(requests)(engine)] == expected
 
 
-@contextmanager
-def all_memory_taken(device):
-    taken, size_bytes = [], device.free_bytes()
-    while size_bytes >= 1 << 20:
+@pytest.mark.alone
+@on("dense", "two-ranks", "qwen3-8b-4-layers", quick=False)
+def test_steps_repeat_while_another_process_shares_the_gpu(loaded):
+    """Each switch delays loads from global memory, and the reads of tiles behind them."""
+    one_row = workloads.teacher_forced(loaded.tokens(300), loaded.backend.buckets["decode"])
+    batch = workloads.decoding_together(loaded.vocabulary, "rows128", 32, steps=48)
+
+    def logits():
+        sequences = [*one_row(loaded.engine), *batch(loaded.engine)]
+        return np.concatenate([step for sequence in sequences for step in sequence.logits])
+
+    expected = logits()
+    other = [*RUN, loaded.spec, "--prompt-ids=1", "--temperature=1"]
+    other += ["--max-context=500000", "--max-new-tokens=400000"]
+    other += ["--tensor-parallel=2", "--share-gpu"] * bool(loaded.case.ranks)
+    with subprocess.Popen(other, stdout=subprocess.PIPE) as process:
         try:
-            taken.append(device.allocate(size_bytes))
-        except mpkspec.RunError:
-            size_bytes //= 2
-    try:
-        yield
-    finally:
-        for address in taken:
-            device.free(address)
-
-
-def test_a_gpu_that_is_out_of_memory(spec, device, tmp_path):
-    with mpkspec.load(spec, device="cuda") as model:
-        expected = model.generate([1, 2], 9).token_ids
-        model._executor.pages.reserve(8001)
-        with all_memory_taken(device):
-            with pytest.raises(mpkspec.InputError, match="the model would take"):
-                mpkspec.load(spec, device="cuda")
-            with pytest.raises(mpkspec.InputError, match="KV cache of 30,002 tokens"):
-                model.generate([1, 2], 30_000)
-            with pytest.raises(mpkspec.RunError, match="out of memory"):
-                model.logits([1] * 8000)
-            other = subprocess.run([*COMMAND, spec], capture_output=True, text=True, timeout=60)
-        assert model.generate([1, 2], 9).token_ids == expected
-    assert other.returncode == 1 and "out of memory" in other.stderr
-    assert "Traceback" not in other.stderr
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_decoding_beside_another_process(spec, ranks):
-    other = [*COMMAND, spec, "--temperature=1", "--max-new-tokens=32000"]
-    options = {"overrides": {"intermediate_size": 334}, "tensor_parallel": 2, "share_gpu": True}
-    with mpkspec.load(spec, device="cuda", **options if ranks == 2 else {}) as model:
-        tokens = list(range(300))
-        expected = model.logits(tokens, kind="decode")
-        with subprocess.Popen(other, stdout=subprocess.PIPE) as process:
             assert process.stdout.read(1)
-            found = [model.logits(tokens, kind="decode") for _ in range(5)]
-            was_running = process.poll() is None
+            found = [logits() for _ in range(5)]
+            assert process.poll() is None
+        finally:
             process.kill()
-    assert was_running and all(np.array_equal(logits, expected) for logits in found)
+    assert all(np.array_equal(own, expected) for own in found)
 
 
-def test_a_hundred_thousand_tokens_repeat_across_the_timers_wrap(spec, tmp_path):
+@pytest.mark.alone
+@on("dense", quick=False)
+def test_a_hundred_thousand_tokens_repeat_across_the_timers_wrap(loaded, tmp_path):
     """Every key and value is compared too, since a token hides most of its logits' bits."""
 
     def request(seed, trace):
-        pages.cuda.fill(pages.address, pages.count * pages.page_bytes, 0)
-        new = model.generate([seed], 20_000, temperature=1, seed=seed, trace=trace).token_ids
-        cache = pages.cuda.read(pages.address, np.empty(pages.count * pages.page_bytes, np.uint8))
+        with memory_full_of(model._engine, 0):
+            new = model.generate([seed], 20_000, temperature=1, seed=seed, trace=trace).token_ids
+        cache = read_pages(model._engine)
         assert len(new) == 20_000 and cache.any()
         return new, hashlib.sha256(cache).digest()
 
-    with mpkspec.load(spec, device="cuda", deadline_s=2) as model:
-        (pages := model._executor.pages).reserve(20_001)
-        first, began = [request(0, None)], time.monotonic()  # which compiles
+    with loaded.load_afresh(deadline_s=2) as model:
+        first, began = [request(0, None)], time.monotonic()  # which loads a kernel
         while len(first) < 5 or time.monotonic() - began < WRAP_S:
             first.append(request(len(first), None))
         traces = [tmp_path / "t", *[None] * (len(first) - 1)]

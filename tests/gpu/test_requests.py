@@ -1,138 +1,125 @@
-"""Long contexts, sampling and a kept cache, on a GPU."""
+"""One sequence: its tokens follow its logits, and it stops, resumes and keeps its cache."""
 
-from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-import mpkspec
+from mpkspec.checkpoint.random_weights import RandomWeights
+from mpkspec.checkpoint.weights import Weights
 from mpkspec.engine.request import Request
-from mpkspec.ir.sampling import Sampling
-from mpkspec.trace.file import load_trace
-from tests.families import FAMILIES
+from tests.engine.scripts import new_tokens
 from tests.gpu import gate
-from tests.shapes import AWKWARD, some_tokens, write_spec
-
-LONG = {
-    "group of 7, sinks": ("gpt_oss", {"head_dim": 64}, 700, None),
-    "a long window, a soft cap": ("gemma2", {"head_dim": 256, "sliding_window": 500}, 900, None),
-    "group of 12 on 7 SMs": (
-        "llama-llama3-rope",
-        {"num_attention_heads": 12, "hidden_size": 72},
-        300,
-        7,
-    ),
-    "no groups": ("gpt_neox", {"hidden_size": 240}, 1500, None),
-}
+from tests.gpu.loaded import idle, read_cursors, short_launches
+from tests.gpu.models import on
+from tests.gpu.workloads import together
 
 
-@pytest.mark.parametrize("name", LONG)
-def test_split_attention(tmp_path, name):
-    """From the first token on, so also where most parts are empty."""
-    entry, changes, count, sms = LONG[name]
-    family, params = FAMILIES[entry]
-    params = params | changes | {"max_position_embeddings": 2000}
-    spec, tokens = write_spec(tmp_path, family, params), some_tokens(count, 331)
-    assert max(gate.ratios_in_memory(spec, tokens, params, ["long"], sms)) <= gate.GATE
+@pytest.mark.parametrize("length", [1, 2, 16, 17, 65, 129])
+@on("dense")
+def test_generation_follows_the_logits(loaded, length):
+    prompt = loaded.tokens(130)[:length]
+    new = loaded.model.generate(prompt, 80).token_ids
+    assert gate.shortfall(loaded.model, prompt, new) <= (gate.NEAR_TIE if length > 1 else 0)
 
 
-def test_llama_over_a_long_context():
-    assert (
-        max(gate.ratios_in_memory("llama-3.2-1b", some_tokens(2100, 49152), steps=["long"]))
-        <= gate.GATE
-    )
+@on("two-ranks", "two-cards", "rtx3090", "rtx5090")
+def test_a_launch_of_many_steps_reads_the_cache_that_it_wrote(loaded):
+    """From a prompt of one token, so that only the decode kernel runs, and rounds as it will again."""
+    new = loaded.model.generate([5], 150).token_ids
+    assert gate.shortfall(loaded.model, [5], new) == 0
 
 
-def test_four_layers_of_qwen3_8b_over_32768_tokens(tmp_path, monkeypatch):
-    # Given grouped heads in float32, torch would form every score at once.
-    monkeypatch.setattr(
-        "transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_, **__: False
-    )
-    spec = tmp_path / "spec.yaml"
-    spec.write_text("extends: qwen3-8b\nparams: {num_hidden_layers: 4}\n")
-    ratios = gate.ratios_in_memory(spec, some_tokens(32_768 + 64, 49152), steps=["wide, then long"])
-    assert max(ratios) <= gate.GATE
+@on("dense")
+def test_generation_changes_kernel_as_the_context_grows(loaded):
+    switch = loaded.backend.long_from
+    request = Request(np.array(loaded.tokens(switch - 10)), 31)
+    run = gate.run_twice(loaded.engine, together([request]))
+    assert [step.bucket for step in run.steps][-30:] == ["decode"] * 10 + ["long"] * 20
+    gate.Comparison(run, loaded.reference)
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    spec = write_spec(tmp_path_factory.mktemp("model"), *AWKWARD["head-128"])
-    with mpkspec.load(spec, device="cuda", deadline_s=2) as loaded:
-        yield loaded
+@on("dense", "gpt_oss", "two-ranks", "two-cards")
+def test_short_launches_resume(loaded):
+    def tokens():
+        prompts = [loaded.tokens(70)[:length] for length in (3, 70, 20)]
+        batch = loaded.model.generate(prompts, 30, temperature=1, seed=5)
+        return [own.token_ids for own in (loaded.model.generate(prompts[1], 40), *batch)]
+
+    expected = tokens()
+    with short_launches(loaded.backend, 3):
+        assert tokens() == expected
 
 
-def test_generation_changes_kernel_as_the_context_grows(model, tmp_path):
-    switch = model._executor.long_from
-    prompt = some_tokens(switch - 10, 2049)
-    new = model.generate(prompt, 31, trace=tmp_path / "t").token_ids
-    assert gate.shortfall(model, prompt, new) <= gate.NEAR_TIE
-    steps = {t.kind.name: t.steps for t in load_trace(tmp_path / "t").timelines}
-    assert steps["wide"].rows.tolist() == [switch - 11] and steps["long"].position[0] == switch
-    positions = [*steps["decode"].position, *steps["long"].position]
-    assert positions == list(range(switch - 11, switch + 20))
+@on("dense")
+def test_a_kept_cache_survives_growth_and_a_cancel(loaded):
+    prompt, found = np.array(loaded.tokens(150)), []
+
+    def begin(request, tokens):
+        (sequence,) = engine.submit([request])
+        engine.run_until(lambda: len(sequence.times_s) >= tokens or sequence.has_ended)
+        sequence.cancel()
+        engine.run_until(lambda: sequence.has_ended)
+        return sequence
+
+    with loaded.load_afresh(max_context=100_000) as model:
+        engine, pages = model._engine, model._engine.backend.pages
+        for grows in (True, False):
+            earlier = begin(Request(prompt[:104], 500, keeps_pages=True), 1)
+            sizes = len(pages), pages.table_pages
+            later = begin(Request(prompt, 90_000, continues=earlier), 20)
+            assert later.reused_tokens == 104
+            assert (len(pages) > sizes[0], pages.table_pages > sizes[1]) == (grows, grows)
+            found.append(new_tokens(later)[:20])
+        assert found[0] == found[1]
+        assert gate.shortfall(model, prompt.tolist(), found[0]) <= gate.NEAR_TIE
 
 
-def test_a_kept_cache_survives_growth_and_a_cancel(model):
-    executor, prompt, found = model._executor, np.array(some_tokens(150, 2049)), []
-    for grows in (True, False):
-        with closing(executor.generate(Request(prompt[:104], 500), None)) as tokens:
-            next(tokens)
-        longer = Request(prompt, 20_000 - 150, cached=executor.reusable(prompt))
-        assert longer.cached == 104 and (executor.pages.count * 64 < longer.max_length) == grows
-        with closing(executor.generate(longer, None)) as tokens:
-            found.append([next(tokens) for _ in range(20)])
-    assert found[0] == found[1]
-    assert gate.shortfall(model, prompt.tolist(), found[0]) <= gate.NEAR_TIE
+@on("dense")
+def test_a_stop_token_ends_the_sequence_on_the_device(loaded):
+    """It may take one more step, which was planned before the token was chosen."""
+    request = Request(np.array(loaded.tokens(59)), 200)
+    free = new_tokens(together([request])(loaded.engine)[0])
+    for stop in (free[0], free[7]):
+        stopping = replace(request, stop_tokens=frozenset({2050, stop}))
+
+        def workload(engine, stopping=stopping):
+            sequences = together([stopping])(engine)
+            with idle(engine):
+                return sequences
+
+        run = gate.run_once(loaded.engine, workload)
+        assert new_tokens(run.sequences[0]) == free[: free.index(stop) + 1]
+        assert len(run.steps) <= free.index(stop) + 2
 
 
-def test_a_stop_string_keeps_the_trace_of_the_steps_that_ran(model, tmp_path):
-    new = model.generate([1, 2, 3], 8).token_ids
-    stopped = model.generate([1, 2, 3], 9000, stop=f" {new[5]} ", trace=tmp_path / "t")
-    assert stopped.finish_reason == "stop" and stopped.token_ids == new[: len(stopped.token_ids)]
-    assert 1 <= len(load_trace(tmp_path / "t").timelines[0].steps) < 9000
+@on("dense", "rtx3090", "two-ranks", "two-cards")
+def test_an_interrupt_stops_every_rank_soon(loaded):
+    model, pieces = loaded.model, []
+
+    def interrupt(piece):
+        pieces.append(piece)
+        if len(pieces) == 3:
+            raise KeyboardInterrupt
+
+    expected = model.generate([*range(20)], 9).token_ids
+    for prompts in ([*range(20)], [[1, 2], [3]]) * 5:
+        pieces.clear()
+        before = read_cursors(loaded.engine)[0]
+        with pytest.raises(KeyboardInterrupt):
+            model.generate(prompts, 4000, on_text=interrupt)
+        cursors = read_cursors(loaded.engine)
+        assert len(set(cursors.tolist())) == 1 and cursors["serial"][0] - before["serial"] < 1000
+    assert model.generate([*range(20)], 9).token_ids == expected
 
 
-def test_a_seed_gives_the_same_text_streamed_or_not(model):
-    options = {"top_k": 50, "top_p": 0.9, "seed": 7}
-    text = model.generate([1, 2, 3], 40, **options).text
-    assert "".join(model.stream([1, 2, 3], 40, **options)) == text
-    assert model.generate([1, 2, 3], 40, **options | {"seed": 8}).text != text
+@on("dense", "four-ranks", "four-cards")
+def test_the_device_makes_the_same_random_weights_as_the_host(loaded):
+    class FromTheHost(Weights):
+        rows = staticmethod(RandomWeights(0).rows)
 
-
-def _fixed_logits(folder, logits):
-    """A spec whose logits are the same after every token, and exact in float32."""
-    size = len(logits)
-    tensors = {"table.weight": np.zeros((size, 1), np.float32), "logits": logits}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "spec.yaml").write_text(
-        "checkpoint: .\nweights: {ignore: [table.weight]}\nmodel:\n"
-        f"  - x: {{op: embed, in: tokens, weight: table, rows: {size}, size: 1}}\n"
-        f"  - logits: {{op: weight, name: logits, size: {size}}}\n"
-    )
-    return folder / "spec.yaml"
-
-
-SAMPLINGS = [
-    Sampling(1.0),
-    Sampling(0.7, 50, 0.9, seed=(1 << 63) + 5),
-    Sampling(1.0, 1),
-    Sampling(2.0, 3000, seed=1),
-    Sampling(1.0, 10**9, 0.5, seed=2),
-    Sampling(1.3, 0, 1e-300),
-    Sampling(1e-6, seed=3),
-    Sampling(1e6, 5, seed=4),
-]
-
-
-@pytest.mark.parametrize("size", [5, 1025, 50257, 151936])
-def test_the_device_draws_the_tokens_that_numpy_does(tmp_path, size):
-    """tests/test_sampling.py holds NumPy's draws to the exact distribution."""
-    logits = np.random.default_rng(size).normal(-20, 3, size).astype(np.float32)
-    logits[::3] = np.round(logits[::3])  # ties
-    logits[1] = -np.inf
-    with mpkspec.load(_fixed_logits(tmp_path, logits), device="cuda", deadline_s=2) as model:
-        for sampling in SAMPLINGS:
-            request = Request(np.array([0, 1, 2]), 60, sampling=sampling)
-            drawn = list(model._executor.generate(request, None))
-            assert drawn == [sampling.draw(logits, 3 + i) for i in range(60)], sampling
+    with loaded.load_afresh() as model:
+        expected = model.logits(loaded.tokens(59))
+        with idle(model._engine) as backend:
+            backend.load(FromTheHost())
+        assert np.array_equal(model.logits(loaded.tokens(59)), expected)

@@ -1,0 +1,247 @@
+"""The models that the GPU tests run. Each costs up to five compiles, so each serves many tests."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from mpkspec.api.model import settle_context
+from mpkspec.ir.bucket import BUCKET_NAMES
+from mpkspec.ir.gpu import CARDS
+from mpkspec.lower.pipeline import lower
+from tests.families import DIVISIBLE, FAMILIES
+from tests.random_specs import SEEDS, write_random_spec
+from tests.shapes import AWKWARD, REAL, UNUSUAL, WIDE
+from tests.test_experts import UNUSUAL_EXPERTS, equal_logits_spec, unusual_experts_spec
+
+CONTEXT = 4096
+NAN_TOKEN = 7  # of the model "last-id-wins"
+_FP8 = "quantize: {format: fp8}\n"
+_AT_LOAD = ("decode", "rows16", "rows128")  # the buckets that every model compiles
+
+
+@dataclass(frozen=True)
+class Case:
+    """A spec, and where it runs."""
+
+    extends: str = ""  # a family or a shipped spec, with these params and sections:
+    params: dict | None = None
+    sections: str = ""
+    write: Callable[[Path], Path] | None = None  # or else what puts a spec into a folder
+    in_transformers: bool = True  # which then gives the weights and the reference
+    buckets: tuple[str, ...] = BUCKET_NAMES
+    sms: int | None = None
+    ranks: int | None = None
+    share_gpu: bool = True
+    card: str | None = None  # whose code it runs
+    is_large: bool = False  # so that its tests need the GPU to themselves
+
+    def write_spec(self, folder):
+        if self.write:
+            return self.write(folder)
+        text = f"extends: {self.extends}\nparams: {json.dumps(self.params or {})}\n{self.sections}"
+        return _write_text(text, folder)
+
+    def lower(self, spec):
+        """With its context limit."""
+        return settle_context(lower(spec, ranks=self.ranks), None)
+
+    def sms_on(self, gpu):
+        """Those of the card, which ranks that share it divide between them."""
+        return min(self.sms or gpu.sms, gpu.sms, CARDS[self.card].sms if self.card else gpu.sms)
+
+
+def _write_text(text, folder):
+    (folder / "model.yaml").write_text(text)
+    return folder / "model.yaml"
+
+
+def _own(write, **fields):
+    return Case(write=write, in_transformers=False, **fields)
+
+
+def _tiny(entry, **changes):
+    """An entry of tests/families.py, with room for a long context."""
+    family, params = entry
+    hugging_face = {"n_embd": "hidden_size", "n_head": "num_attention_heads"}
+    hugging_face |= {"n_layer": "num_hidden_layers", "n_positions": "max_position_embeddings"}
+    params = {hugging_face.get(name, name): value for name, value in params.items()}
+    return Case(family, params | {"max_position_embeddings": CONTEXT} | changes)
+
+
+def _wide(entry, layers, **changes):
+    """A published model's widths, with few layers."""
+    family, params = entry
+    params = params | {"num_hidden_layers": min(layers, params["num_hidden_layers"])}
+    return Case(family, params | {"max_position_embeddings": CONTEXT} | changes, is_large=True)
+
+
+def fixed_logits(size):
+    logits = np.random.default_rng(size).normal(-20, 3, size).astype(np.float32)
+    logits[::3] = np.round(logits[::3])  # ties
+    logits[1] = -np.inf
+    return logits
+
+
+def _write_fixed_logits(size, folder):
+    """They are the same after every token, and exact in float32."""
+    tensors = {"table.weight": np.zeros((size, 1), np.float32), "logits": fixed_logits(size)}
+    save_file(tensors, folder / "model.safetensors")
+    return _write_text(
+        "checkpoint: .\nweights: {ignore: [table.weight]}\nmodel:\n"
+        f"  - x: {{op: embed, in: tokens, weight: table, rows: {size}, size: 1}}\n"
+        f"  - logits: {{op: weight, name: logits, size: {size}}}\n",
+        folder,
+    )
+
+
+def _write_last_id_wins(folder):
+    """Of 50,257 logits that are all negative. After NAN_TOKEN they are NaN."""
+    table, head = np.ones((50257, 3), np.float32), np.full((50257, 3), -2, np.float32)
+    table[NAN_TOKEN], head[-1] = -1, -1
+    save_file({"table.weight": table, "head.weight": head}, folder / "model.safetensors")
+    return _write_text(
+        "checkpoint: .\nmodel:\n"
+        "  - x: {op: embed, in: tokens, weight: table, rows: 50257, size: 3}\n"
+        "  - logits: {op: linear, in: sqrt(x), weight: head, size: 50257}\n",
+        folder,
+    )
+
+
+def _sampler(size):
+    return _own(partial(_write_fixed_logits, size), buckets=_AT_LOAD)
+
+
+def _first_of_each_family():
+    firsts = {}
+    for name, (family, _) in FAMILIES.items():
+        firsts.setdefault(family, name)
+    return firsts
+
+
+_FIRSTS = _first_of_each_family()
+_FEW_LAYERS = {"num_hidden_layers": 4, "vocab_size": 4099}
+_MIXED_LAYERS = {"mlp_only_layers": [0]}  # one dense, and one with experts
+_SMALLER = {"vocab_size": 4099, "intermediate_size": 2113}  # which fills neither a tile nor a job
+# K of 1.5, 6 and 9.5 slices, padded: under one tile, and over one with a half slice.
+_FP8_SIZES = {"hidden_size": 180, "head_dim": 128, "intermediate_size": 1163}
+
+# Those that go through the whole gate.
+_GATED = {
+    "dense": Case(*AWKWARD["head-128"]),
+    **{family: _tiny(FAMILIES[name]) for family, name in _FIRSTS.items()},
+    "gpt_oss-7-sms": replace(_tiny(FAMILIES["gpt_oss"], head_dim=64), sms=7),
+    "fp8": replace(
+        _tiny(FAMILIES["qwen3_moe"], moe_intermediate_size=139, **_FP8_SIZES, **_MIXED_LAYERS),
+        sections=_FP8,
+    ),
+    "two-ranks": replace(
+        _tiny(DIVISIBLE["divisible-qwen3"], max_position_embeddings=32768), ranks=2
+    ),
+    "four-ranks": replace(_tiny(DIVISIBLE["divisible-gpt_oss"]), ranks=4),
+    "rtx3090": replace(
+        _wide(REAL["Qwen3-30B-A3B"], 2, num_experts=24, **_SMALLER, **_MIXED_LAYERS),
+        card="rtx3090",
+        is_large=False,
+    ),
+    "rtx5090": replace(_wide(REAL["Qwen3-4B"], 3, **_SMALLER), card="rtx5090", is_large=False),
+    "qwen3-8b-4-layers": Case("qwen3-8b", _FEW_LAYERS),
+    "qwen3-8b-fp8-4-layers": Case("qwen3-8b-fp8", _FEW_LAYERS),
+    "qwen3-30b-a3b-2-layers": Case("qwen3-30b-a3b", _FEW_LAYERS | {"num_hidden_layers": 2}),
+    "llama-3.2-1b": Case("llama-3.2-1b", is_large=True),
+}
+_SPECIAL = {
+    "unusual": _own(lambda _: UNUSUAL, buckets=_AT_LOAD),
+    "sample-1025": _sampler(1025),
+    "sample-151936": _sampler(151936),
+    "last-id-wins": _own(_write_last_id_wins, buckets=_AT_LOAD),
+}
+
+# From here on, only for `--extended`.
+_WINDOWS = [(64, 1), (64, 150), (256, 65), (96, 600)]
+_LONG_CONTEXTS = {
+    "gemma2-long-window": _tiny(FAMILIES["gemma2"], head_dim=256, sliding_window=500),
+    "group-of-12-on-7-sms": replace(
+        _tiny(FAMILIES["llama-llama3-rope"], num_attention_heads=12, hidden_size=72), sms=7
+    ),
+    "no-groups": _tiny(FAMILIES["gpt_neox"], hidden_size=240),
+}
+_SCHEDULES = {
+    "qwen3_moe": "schedule: {handoff: counters, attention_parts: 3}\n",
+    "gemma2": "schedule: {register_tiles: 8, ring_tiles: 3, tiles_in_flight: 13}\n",
+    "gpt_oss": "schedule: {register_tiles: 8, attention_parts: 64}\n" + _FP8,
+}
+_ON_FOUR_RANKS = ["qwen3", "qwen3_moe", "gpt2", "gpt_neox", "gemma2", "olmo2"]
+_WIDE_RANKS = [("Qwen3-4B", 2), ("Qwen3-4B", 4), ("Qwen3-30B-A3B", 2), ("Qwen3-30B-A3B", 4)]
+_MORE_GATED = {
+    **{name: _tiny(entry) for name, entry in FAMILIES.items() if name not in _FIRSTS.values()},
+    **{name: _tiny(entry) for name, entry in AWKWARD.items() if name != "head-128"},
+    **{name: _wide(entry, 4) for name, entry in (REAL | WIDE).items()},
+    **{name: Case(name, is_large=True) for name in ("smollm2-135m", "qwen3-0.6b", "qwen3-8b")},
+    **{
+        f"{name}-on-{sms}-sms": replace(_tiny((AWKWARD | FAMILIES)[name]), sms=sms)
+        for name, counts in [
+            ("hidden-576-vocabulary-50257", (1, 7, 108)),
+            *((name, (1,)) for name in ("gpt_oss", "qwen3_moe")),
+            ("gpt_neox", (7,)),
+        ]
+        for sms in counts
+    },
+    **{
+        f"head-{dim}-window-{size}": _tiny(FAMILIES["mistral"], head_dim=dim, sliding_window=size)
+        for dim, size in _WINDOWS
+    },
+    **_LONG_CONTEXTS,
+    **{f"{f}-4-ranks": replace(_tiny(DIVISIBLE[f"divisible-{f}"]), ranks=4) for f in _ON_FOUR_RANKS},
+    "qwen3_moe-2-ranks": replace(_tiny(DIVISIBLE["divisible-qwen3_moe"]), ranks=2),
+    **{
+        f"{name}-{ranks}-ranks": replace(_wide((REAL | WIDE)[name], 4), ranks=ranks)
+        for name, ranks in [*_WIDE_RANKS, ("70b", 8)]
+    },
+    "two-cards": replace(_GATED["two-ranks"], share_gpu=False),
+    "four-cards": replace(_GATED["four-ranks"], share_gpu=False),
+}
+# transformers has no such models, so a plain evaluation is their reference.
+_PLAIN = {
+    **{
+        f"random-{seed}": _own(partial(write_random_spec, seed=seed), sms=(None, 1, 7)[seed % 3])
+        for seed in SEEDS
+    },
+    **{
+        f"experts-{name}": _own(partial(_write_text, unusual_experts_spec(name)))
+        for name in UNUSUAL_EXPERTS
+    },
+    **{
+        f"{name}-rescheduled": replace(_tiny(FAMILIES[name]), sections=own, in_transformers=False)
+        for name, own in _SCHEDULES.items()
+    },
+}
+_MORE_SPECIAL = {
+    "sample-5": _sampler(5),
+    "sample-50257": _sampler(50257),
+    "equal-router-logits": _own(equal_logits_spec, buckets=_AT_LOAD),
+}
+
+CASES = _GATED | _SPECIAL | _MORE_GATED | _PLAIN | _MORE_SPECIAL
+GATED, PLAIN = [*_GATED, *_MORE_GATED], list(_PLAIN)
+USUAL = [*_GATED, *_SPECIAL]
+# Between them they include every header.
+QUICK = ["dense", "gpt_oss", "fp8", "two-ranks", "rtx3090", "sample-1025", "last-id-wins"]
+WITH_BASELINE, WITH_DELAYS = ["dense", "qwen3_moe"], ["llama-3.2-1b"]
+
+
+def on(*names, quick=True):
+    """Runs a test on each of these, as its `loaded` fixture. A slow test is not `quick`."""
+
+    def marks(name):
+        has = {"quick": quick and name in QUICK, "alone": CASES[name].is_large}
+        has["extended"] = name not in USUAL
+        return [getattr(pytest.mark, mark) for mark in has if has[mark]]
+
+    cases = [pytest.param(name, marks=marks(name)) for name in names]
+    return pytest.mark.parametrize("loaded", cases, indirect=True)

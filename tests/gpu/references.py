@@ -1,0 +1,143 @@
+"""What a kernel's logits are held to: each reference gives its own in bfloat16, and exactly.
+
+Near ties between experts flip, so a reference is made to choose those that the kernel chose.
+"""
+
+import copy
+from collections import defaultdict
+from typing import NamedTuple
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from mpkspec.checkpoint.names import renamed
+from mpkspec.checkpoint.weights import Weights
+from mpkspec.ir.layout import round_up
+from tests import fp8, plain, reference
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_BATCH_TOKENS = 8192
+
+
+class Question(NamedTuple):
+    tokens: list[int]
+    first: int  # the position from which logits are wanted
+    experts: dict  # by route, [tokens, top]
+
+
+class Answer(NamedTuple):
+    logits: np.ndarray
+    ranks: list[np.ndarray]  # for each route, what it ranked the experts by: [tokens, experts]
+
+
+class LiveWeights(Weights):
+    """Those of a bfloat16 model in memory, for sizes at which a file would take minutes."""
+
+    def __init__(self, model, rules):
+        self.tensors = {renamed(name, rules.rename): t for name, t in model.state_dict().items()}
+        for name, stack in list(self.tensors.items()):
+            for end, parts in ((e, p) for e, p in rules.unstack.items() if name.endswith(e)):
+                for expert, whole in enumerate(stack):
+                    for part, rows in zip(parts, whole.chunk(len(parts)), strict=True):
+                        own = name.removesuffix(end) + part.replace("$expert", str(expert))
+                        self.tensors[own] = rows
+
+    def rows(self, tensor, first, last):
+        bits = self.tensors[tensor.name][first:last].view(torch.int16)
+        return bits.cpu().numpy().view(ml_dtypes.bfloat16)
+
+
+def _as_fp8(name, weight):
+    """An expert's gate and up matrices are stacked here, and are quantised apart."""
+    matrices = weight.chunk(2 if name.endswith("gate_up_proj") else 1, dim=-2)
+    return torch.cat([fp8.dequantise(*fp8.quantise(matrix)) for matrix in matrices], dim=-2)
+
+
+def _batches(questions):
+    """Their numbers, in groups of like lengths."""
+    by_length = defaultdict(list)
+    for number, question in enumerate(questions):
+        by_length[max(64, 1 << (len(question.tokens) - 1).bit_length())].append(number)
+    for length, numbers in by_length.items():
+        size = max(1, _BATCH_TOKENS // length)
+        yield from (numbers[start : start + size] for start in range(0, len(numbers), size))
+
+
+def _answer_batch(model, questions):
+    """Padded to few lengths, since torch plans attention anew for each."""
+    end = max(len(question.tokens) for question in questions)
+    first, length = min(question.first for question in questions), round_up(end, 64)
+
+    def padded(arrays):
+        rows = [[(0, length - len(own)), *[(0, 0)] * (own.ndim - 1)] for own in arrays]
+        together = np.stack([np.pad(*own, "edge") for own in zip(arrays, rows, strict=True)])
+        return torch.tensor(together, dtype=torch.int64, device=model.device)
+
+    routes = [padded([q.experts[route] for q in questions]) for route in questions[0].experts]
+    ranks = []
+
+    def topk(scores, k, dim):
+        chosen = routes[len(ranks)].reshape(*scores.shape[:-1], k)
+        ranks.append(scores.float().reshape(len(questions), length, -1).cpu().numpy())
+        return scores.gather(dim, chosen), chosen
+
+    ids, kept = padded([np.array(q.tokens) for q in questions]), torch.arange(first, end)
+    with torch.no_grad(), mock.patch("torch.topk", topk):
+        logits = model(ids, logits_to_keep=kept.to(model.device), use_cache=False).logits
+    assert len(ranks) == len(routes)
+    for number, (tokens, own_first, _) in enumerate(questions):
+        own = logits[number, own_first - first : len(tokens) - first].float().cpu().numpy()
+        yield Answer(own, [of_route[number, : len(tokens)] for of_route in ranks])
+
+
+class TransformersReference:
+    def __init__(self, rounded, exact, weights=None):
+        self.models, self._weights = (rounded, exact), weights
+
+    @staticmethod
+    def with_random_weights(case, lowered):
+        """Where the spec quantises at load, both models hold the dequantised weights."""
+        family = lowered.spec.model_type
+        settings = case.params if case.extends == family else lowered.spec.values
+        model = reference.initialise(family, settings, DEVICE, torch.bfloat16)
+        models = copy.deepcopy(model) if lowered.spec.quantize else model, copy.deepcopy(model)
+        models[1].float()
+        for name, weight in model.state_dict().items():
+            if lowered.spec.quantize and fp8.is_quantised(name, weight):
+                for own in models:
+                    own.state_dict()[name].copy_(_as_fp8(name, weight))
+        return TransformersReference(*models, LiveWeights(model, lowered.spec.weights))
+
+    @staticmethod
+    def of_checkpoint(folder):
+        types = torch.bfloat16, torch.float32
+        return TransformersReference(*(reference.load(folder, own, DEVICE) for own in types))
+
+    def weights(self):
+        return self._weights
+
+    def answer(self, questions, exactly):
+        answers = {}
+        for numbers in _batches(questions):
+            own = _answer_batch(self.models[exactly], [questions[number] for number in numbers])
+            answers.update(zip(numbers, own, strict=True))
+        return [answers[number] for number in range(len(questions))]
+
+
+class PlainReference:
+    """For specs that transformers has no model of."""
+
+    def __init__(self, lowered, weights):
+        self._graph, self._weights = lowered.used, weights
+
+    def weights(self):
+        return self._weights
+
+    def answer(self, questions, exactly):
+        answers = []
+        for tokens, first, experts in questions:
+            done = plain.Evaluation(self._graph, self._weights, tokens, experts, not exactly)
+            answers.append(Answer(done.logits[first:], [done.ranks[own] for own in done.forced]))
+        return answers
