@@ -11,8 +11,8 @@ import mpkspec
 from mpkspec import InputError
 from mpkspec.api.options import Options
 from mpkspec.checkpoint.open import Checkpoint
-from mpkspec.checkpoint.text import NoTokenizer
 from mpkspec.ir.sampling import Sampling
+from mpkspec.text.tokenizer import NoTokenizer
 
 LOGITS = np.random.default_rng(0).normal(size=24).astype(np.float32)
 DRAWS = 2_500
@@ -118,7 +118,7 @@ BAD = {
 
 @pytest.mark.parametrize("name", BAD)
 def test_bad_values_are_refused_before_anything_runs(tiny, name):
-    tiny._executor.order = pytest.fail
+    tiny._engine.backend.order = pytest.fail
     for value in BAD[name]:
         for call in (tiny.generate, tiny.stream, tiny.chat):
             with pytest.raises(InputError, match=name.replace("_", ".")):

@@ -130,9 +130,10 @@ def test_each_choice_of_kernel_changes_what_runs(spec_file, name, values):
 def test_the_section_reaches_the_launch(card, spec_file):
     with mpkspec.load(spec_file(scheduled(OTHER)), device="cuda") as model:
         model.generate([1], 12)
+        assert model._engine.backend.kernels["decode"].steps_run == OTHER.long_from
     assert [name for name, _, _ in card.launches] == ["mpk_decode", "mpk_long"]
     _, source, launch = card.launches[0]
-    assert "RING_SLOTS = 5;" in source and "POLLS = 0;" in source and launch["max_steps"] == 9
+    assert "RING_SLOTS = 5;" in source and "POLLS = 0;" in source
     pacing = [launch[name] for name in ("tiles_in_flight", "prefetch_bytes", "prefetch_gap_cycles")]
     assert pacing == [5, 3 * 16384, 77]
 
@@ -209,7 +210,7 @@ def test_the_short_list_keeps_the_defaults_the_present_section_and_both_kinds(sp
     candidates = shortlist(space, load_profile("h100")).candidates
     assert candidates[:2] == [LIGHT, OTHER]
     assert len(set(map(space.identity, candidates))) == len(candidates)
-    others = [s.program.kind.name for t in candidates[2:] for s in space.stretches(t)]
+    others = [s.program.bucket.name for t in candidates[2:] for s in space.stretches(t)]
     assert set(others) == {"decode", "long"}
 
 
@@ -227,8 +228,8 @@ def test_the_defaults_suit_the_model_and_give_way_to_its_section(spec_file, name
 def test_long_from_is_left_alone_beyond_the_case(spec_file):
     space = Space(lower(spec_file(scheduled(OTHER.but(long_from=5000)))), H100, 8, Case(20, 10))
     assert space.defaults == LIGHT.but(long_from=5000)
-    assert [tuning.long_from for tuning in space.other_kinds(space.defaults)] == [19]
-    assert [tuning.long_from for tuning in space.other_kinds(OTHER.but(long_from=25))] == [19, 30]
+    assert [tuning.long_from for tuning in space.other_buckets(space.defaults)] == [19]
+    assert [tuning.long_from for tuning in space.other_buckets(OTHER.but(long_from=25))] == [19, 30]
 
 
 @pytest.mark.parametrize(("prompt_tokens", "new_tokens"), [(1, 2), (9, 5), (5, 40), (100, 20)])

@@ -1,12 +1,13 @@
 """Turns one sequence's tokens into text, and at their end into a Generation."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from mpkspec.checkpoint.text import Codec, TextStream
 from mpkspec.engine.request import Sequence
+from mpkspec.text.detokenize import TextStream
 from mpkspec.text.stop_strings import StopFilter
+from mpkspec.text.tokenizer import Codec
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -36,14 +37,13 @@ class Transcript:
     def __init__(
         self, sequence: Sequence, codec: Codec, stops: Collection[str], device: str
     ) -> None:
-        self._sequence, self._request, self._device = (
-            sequence,
-            (request := sequence.request),
-            device,
-        )
+        self._sequence, self._device = sequence, device
+        self._request = request = replace(sequence.request, continues=None)
         self._text, self._special = TextStream(codec, request.prompt.tolist()), codec.special_tokens
         self._filter = StopFilter(list(stops), self._special.values())
+        self._filters = bool(stops)  # most calls have none, and each token's time counts
         self._ids: list[int] = []
+        self._position = len(request.prompt)  # of the next token to take
         self.pieces: list[str] = []
 
     @property
@@ -51,16 +51,17 @@ class Transcript:
         return self._filter.stopped
 
     def _say(self, piece: str, last: bool = False, special: bool = False) -> None:
-        if safe := self._filter.push(piece, last, special):
+        if safe := self._filter.push(piece, last, special) if self._filters or special else piece:
             self.pieces.append(safe)
 
     @property
     def is_behind(self) -> bool:
-        return len(self._request.prompt) + len(self._ids) < len(self._sequence.tokens)
+        return self._position < len(self._sequence.tokens)
 
     def take_token(self) -> None:
         """The sequence's next. It must be behind."""
-        self._ids.append(token := self._sequence.tokens[len(self._request.prompt) + len(self._ids)])
+        self._ids.append(token := self._sequence.tokens[self._position])
+        self._position += 1
         if token in self._special:
             self._say(self._special[token], special=True)
         elif token not in self._request.stop_tokens:

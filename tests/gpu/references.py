@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from mpkspec.checkpoint.names import renamed
+from mpkspec.checkpoint.matching.names import renamed
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.ir.layout import round_up
 from tests import fp8, plain, reference

@@ -18,7 +18,7 @@ def test_it_times_other_kernels_and_leaves_the_model_as_it_was(loaded, monkeypat
         owned = model._engine.backend.cuda.first._owned
         held, tuned = len(owned), tune_model(model, 20, 40)
         timed = [trial.tuning for trial in tuned.tried if trial.measured_ms]
-        assert tuned.defaults in timed and any(tuning.long_from for tuning in timed)
+        assert tuned.defaults in timed and any(tuning.long_from == 19 for tuning in timed)
         assert 0 < tuned.ms_per_step <= tuned.defaults_ms_per_step
         assert len(owned) == held
         assert np.array_equal(*(own.logits(tokens, kind="decode") for own in (model, untouched)))
