@@ -12,7 +12,9 @@ from benchmarks import kernels
 from benchmarks.first_token import PROMPT_TOKENS
 from benchmarks.subject import EXPERTS, QWEN, Subject
 from benchmarks.table import Table
+from mpkspec.ir.bucket import DECODE
 from mpkspec.tools import bench
+from mpkspec.trace.analysis.selection import counterpart
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.format import Trace
 
@@ -32,11 +34,11 @@ def _times(rig, subject):
 
 
 def record(model, prompt, new_tokens, path):
-    """Saves only the decode steps. Those of the prompt would take seconds to write."""
+    """Saves only the decode steps, so that the simulator finds them first."""
     with mock.patch("mpkspec.api.model.save_trace") as unsaved:
         model.generate(prompt, new_tokens, ignore_eos=True, trace=path)
     trace, _ = unsaved.call_args.args
-    decode = trace.counterpart("decode")
+    decode = counterpart(trace, DECODE)
     save_trace(Trace(trace.manifest.model_copy(update={"kinds": (decode.kind,)}), (decode,)), path)
 
 

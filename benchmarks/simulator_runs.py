@@ -7,8 +7,6 @@ from unittest import mock
 from benchmarks.subject import DENSE, EXPERTS, LLAMA, QWEN, QWEN_SMALL, SMOL, Subject
 from benchmarks.table import Table
 from mpkspec.tools.bench import backend_of, random_prompt
-from mpkspec.trace.file import load_trace, save_trace
-from mpkspec.trace.format import Steps
 
 CALIBRATING = (
     *(replace(subject, sms=sms) for subject in (LLAMA, QWEN_SMALL) for sms in (None, 33)),
@@ -21,14 +19,8 @@ DELAYED = (LLAMA, QWEN)
 
 
 def record(model, lowered, path):
-    """Keeps the last step of the prompt, and a few decode steps at the usual mean context."""
+    """One step of prefill, and a few decode steps at the usual mean context."""
     model.generate(random_prompt(lowered, 252), 6, ignore_eos=True, trace=path)
-    trace = load_trace(path)
-    decode, *others = trace.timelines
-    for number, steps in enumerate(timeline.steps for timeline in others):
-        last = Steps(steps.position[-1:], steps.rows[-1:], steps.times[-1:], steps.experts[-1:])
-        others[number] = replace(others[number], steps=last)
-    save_trace(replace(trace, timelines=(decode, *others)), path)
 
 
 def measure(rig, subject):
