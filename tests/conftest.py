@@ -12,6 +12,24 @@ from tests.families import DIVISIBLE, FAMILIES
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def shard(text):
+    number, count = map(int, text.split("/"))
+    if not 1 <= number <= count:
+        raise ValueError(text)
+    return number, count
+
+
+def pytest_addoption(parser):
+    """tests/gpu/conftest.py reads these, but pytest finds it too late for options."""
+    group = parser.getgroup("GPU tests")
+    group.addoption(
+        "--shard", type=shard, default=(1, 1), metavar="I/N", help="part I of N, from 1"
+    )
+    group.addoption(
+        "--extended", action="store_true", help="also the models that are usually left out"
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_kernel_cache(tmp_path_factory):
     os.environ.setdefault("MPKSPEC_CACHE", str(tmp_path_factory.mktemp("kernels")))
