@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import replace
-from unittest import mock
 
+from benchmarks import kernels
 from benchmarks.subject import DENSE, EXPERTS, LLAMA, QWEN, QWEN_SMALL, SMOL, Subject
 from benchmarks.table import Table
+from mpkspec.ir.bucket import DECODE
 from mpkspec.tools.bench import backend_of, random_prompt
 
 CALIBRATING = (
@@ -24,28 +25,38 @@ def record(model, lowered, path):
 
 
 def measure(rig, subject):
+    from tests.gpu import injector  # which imports torch, and most tables do without it
+
     def recorded(name):
         record(model, subject.lowered(), path := rig.folder / f"{name}.mpktrace")
         return {"trace": path.name, "ms": rig.time_thrice(subject).ms_per_step}
 
-    kernel = backend_of(model := rig.model(subject)).kernels["decode"]
-    program, changed = kernel.program, subject.schedule + subject.overrides
+    model = rig.model(subject)
+    program, changed = backend_of(model).program(DECODE), subject.schedule + subject.overrides
     run = {"sms": program.bucket.sms, "calibrates": subject in CALIBRATING}
     run |= {"schedule": dict(subject.schedule)} if subject.schedule else {}
     run |= {"overrides": dict(subject.overrides)} if subject.overrides else {}
     name = "-".join([subject.spec, str(run["sms"]), *(f"{k}-{v}" for k, v in changed)])
     yield run | recorded(name)
-    labels = [(op.name, op.main.origin.layer) for op in program.plan.ops]
     for op_name, layer, delay_ns in DELAYS if subject in DELAYED else ():
-        task = program.tasks.of_op(labels.index((op_name, layer))).start + 7
-        with mock.patch.dict(kernel.arguments):  # so that no later table meets the delay
-            kernel.inject_delay(task, delay_ns)
+        task = injector.task_of(program, op_name, layer, 7)
+        with injector.delayed(model._engine, DECODE, task, delay_ns):
             delayed = recorded(f"{name}-slow-{op_name}")
         yield run | {"calibrates": False, "task": task, "delay_ns": delay_ns} | delayed
+
+
+def sources(subject, gpu):
+    from tests.gpu import injector
+
+    yield from kernels.for_request(subject, gpu)
+    if subject in DELAYED:
+        lowered = subject.lowered()
+        decode = next(bucket for bucket in lowered.buckets(gpu.sms) if bucket.name == DECODE)
+        yield injector.source_with_a_delay(lowered.program(decode), gpu).listing.text
 
 
 def write_runs(folder, rows):
     (folder / "runs.json").write_text(json.dumps(rows, indent=1))
 
 
-SIMULATOR = Table("simulator", CALIBRATING + PREDICTED, measure, publish=write_runs)
+SIMULATOR = Table("simulator", CALIBRATING + PREDICTED, measure, sources, publish=write_runs)
