@@ -88,7 +88,7 @@ def test_a_shared_expert_and_a_dense_first_layer_match_transformers(tmp_path, sp
     with mpkspec.load(spec_file(SHARED_EXPERT), tmp_path, "cpu", sms=7) as model:
         assert reference.error(model.logits(tokens), reference.logits(theirs, tokens)) < 1e-4
         names = {op.name for op in model._lowered.plan.ops}
-    assert {"mlp.down_proj", "experts.down_proj", "shared_expert.down_proj"} <= names
+    assert {"mlp.down_proj", "experts.down_proj", "shared_expert.down_proj+combine"} <= names
 
 
 def test_a_nan_score_reaches_the_logits(tmp_path):

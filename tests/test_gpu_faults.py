@@ -25,11 +25,11 @@ def test_running_out_of_memory_at_any_allocation_leaves_the_model_usable(card, t
         with mpkspec.load(tiny_spec, device="cuda") as model:
             card.allocate, calls = partial(fail_once, failing), itertools.count()
             try:
-                model.generate([1] * 70, 3)
+                model.generate([1] * 200, 3)
                 break
             except mpkspec.RunError as error:
                 assert str(error) == "out of memory"
-            assert model.generate([1] * 70, 3).token_ids == [1, 1, 1]
+            assert model.generate([1] * 200, 3).token_ids == [1, 1, 1]
     assert failing > 8
 
 

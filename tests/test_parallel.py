@@ -164,7 +164,8 @@ def test_the_verifier_needs_each_event_that_is_shared(tmp_path, bucket):
             verify(replace(program, events=local))
 
 
-def test_the_verifier_catches_a_put_over_what_a_peer_may_be_reading(tmp_path):
+def test_the_verifier_catches_a_put_over_what_a_peer_may_be_reading(tmp_path, monkeypatch):
+    monkeypatch.setattr("mpkspec.lower.schedule.place._WAVES_BEFORE_REUSE", 99)
     program = program_of(lower(spec_of(tmp_path, DENSE), ranks=2), "rows128", 3)
     first, second = [value for value in program.plan.buffers if value.ranks > 1][1:3]
     buffers = program.plan.buffers | {second: program.plan.buffers[first]}

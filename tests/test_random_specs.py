@@ -36,6 +36,6 @@ def test_every_bucket_agrees_with_a_plain_evaluation(tmp_path, seed):
 def test_the_seeds_reach_every_op(tmp_path):
     graphs = [lower(write_random_spec(tmp_path, seed)).plan.graph.source for seed in SEEDS]
     ops = {value.op for graph in graphs for value in graph.definitions}
-    assert ops == {*OPS, "experts", "expression"}
+    assert ops == {*OPS, "experts", "share", "expression"}
     splits = [r for g in graphs for v, r in g.definitions.items() if v.op == "split"]
     assert {type(root) for root in splits} == {expr.Read, expr.Pick}  # folded, and not

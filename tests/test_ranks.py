@@ -129,8 +129,8 @@ def test_no_kernel_starts_before_every_card_is_filled(machine, load):
     with load(tensor_parallel=2) as model:
         model.generate([1], 3)
     start = machine.log.index(("launch", 0))
-    calls = [(call, card) for call in ("fill", "synchronize", "launch") for card in (0, 1)]
-    assert machine.log[start - 4 : start + 2] == calls
+    order = "fill", "synchronize", "synchronize", "launch"  # the first step's plan lies between
+    assert machine.log[start - 6 : start + 2] == [(call, card) for call in order for card in (0, 1)]
 
 
 def test_ranks_that_share_a_card_are_one_launch(machine, load):

@@ -85,7 +85,12 @@ def test_any_order_gives_the_same_bits(deep_spec, spec_file, unusual, handoff):
 
 def test_an_order_that_events_forbid_gives_another_result(tiny):
     expected = tiny.logits([1, 2])
-    tiny._engine.backend.order = lambda program: reversed(range(len(program.tasks)))
+    tiny.logits([3, 4])  # or the buffers would hold the right values already
+
+    def backwards(program):  # but for the last, which needs the next step to have been planned
+        return [*reversed(range(len(program.tasks) - 1)), len(program.tasks) - 1]
+
+    tiny._engine.backend.order = backwards
     assert not np.array_equal(tiny.logits([1, 2]), expected)
 
 
