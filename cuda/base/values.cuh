@@ -37,10 +37,11 @@ LIFT_BINARY(operator-, x - y)
 LIFT_BINARY(operator*, x * y)
 LIFT_BINARY(operator/, x / y)
 
-// Into [-pi, pi], where the hardware's sine is accurate. Rope angles reach a million radians.
+// Into about [-pi, pi], where the hardware's sine is accurate. Rope angles reach a million radians, so 2 pi is taken in
+// two parts, whose products fma does not round.
 INLINE float reduce_angle(float radians) {
-  double turns = radians * 0.15915494309189535;
-  return float(turns - rint(turns)) * 6.2831853f;
+  const float turns = fmaf(radians, 0.159154943f, 0x1.8p23f) - 0x1.8p23f;  // the sum rounds it to a whole number
+  return fmaf(turns, 1.74845560e-7f, fmaf(turns, -6.28318548f, radians));
 }
 
 namespace fn {

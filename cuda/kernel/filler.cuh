@@ -3,6 +3,9 @@
 #pragma once
 #include "kernel/control.cuh"
 
+#ifndef V_SLEEP
+#define V_SLEEP 0
+#endif
 template <class TileRing>
 struct Filler {
   const Launch& launch;
@@ -40,7 +43,7 @@ struct Filler {
   template <class... Prefetch>
   INLINE void send(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy, Prefetch... prefetch) {
     Mbarrier& empty = ring.empty[head.slot];
-    wait_until([&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
+    wait_until([&]() INLINED { return sizeof...(Prefetch) && !V_SLEEP ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
     if (stopped) return;
     Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
     if (in_flight == most_in_flight) retire_oldest();

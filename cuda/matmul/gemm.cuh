@@ -8,6 +8,9 @@
 #include "kernel/columns.cuh"
 #include "matmul/result.cuh"
 
+#ifndef V_MMA
+#define V_MMA 0
+#endif
 template <class Format>
 struct Gemm {
   static constexpr int STRIPS = Format::SLICE_STRIPS, OCTETS = TILE_ROWS / 8, SUMS = 4 * OCTETS;
@@ -178,7 +181,7 @@ struct Gemm {
     u32 first_row = job.first_row, rows = uniform(job.rows);
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
-    if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA) {
+    if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA && !V_MMA) {
       uint4 first[4];
       take_weights(first, 0, strips), worker.take_input(worker.inputs);
       multiply_with_wgmma(first, rows, strips);

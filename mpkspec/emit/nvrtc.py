@@ -135,11 +135,19 @@ def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
         return list(pool.map(lambda source: compile_cubin(source, arch), sources))
 
 
+def _with_included(source: str) -> list[str]:
+    """A source, and each header that it leads to."""
+    unread, texts = headers(), [source]
+    for text in texts:
+        texts += [unread.pop(name) for name in re.findall(r'#include "(.*)"', text) if name in unread]
+    return texts
+
+
 def compile_cubin(source: str, arch: str) -> Cubin:
     flags = [*_FLAGS, f"--gpu-architecture={arch}"]
     # Without comments, which cite a spec's lines, and so move with any edit.
-    code = [re.sub(r"\s*//.*", "", text) for text in (source, *headers().values())]
-    key = json.dumps([code, list(headers()), flags, _library()[1]])
+    code = [re.sub(r"\s*//.*", "", text) for text in _with_included(source)]
+    key = json.dumps([code, flags, _library()[1]])
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
     if (cubin := _read_entry(path)) is None:
         with compile_pool(1) as pool:  # a thread that is inside NVRTC cannot hear Ctrl-C
