@@ -64,7 +64,7 @@ class Log:
         return self.chunks[self._first_chunk[entry] :][: self.chunk_count[entry]]
 
     def sum_by_step(self, of_chunks: Array) -> Array:
-        return np.add.reduceat(of_chunks, self._first_chunk)
+        return np.asarray(np.add.reduceat(of_chunks, self._first_chunk))
 
     @cached_property
     def contents(self) -> list[Contents]:

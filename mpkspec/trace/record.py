@@ -19,7 +19,7 @@ from mpkspec.schema.spec import Spec
 from mpkspec.trace import format as parts
 from mpkspec.trace.format import BEGAN, STAMPS, MeasuredOn, Steps, Timeline, Trace
 from mpkspec.trace.log import POSITION, REQUEST_EVENTS, ROWS, Log, Requests
-from mpkspec.trace.work.accounting import FLOPS, MEMORY, Accountant, route_of
+from mpkspec.trace.work.accounting import FLOPS, MEMORY, Accountant, Work, route_of
 from mpkspec.version import __version__
 
 # Each bucket keeps its latest steps within these, so that a trace stays within the reader's limits.
@@ -79,37 +79,34 @@ class _Kept:
     timed: deque[_Timed] = field(default_factory=deque)
 
 
-def _timed_steps(timed: Sequence[_Timed], accountant: Accountant, start_ns: int) -> Steps:
+def _timed_steps(timed: Sequence[_Timed], work: dict[int, Work], start_ns: int) -> Steps:
     position, rows = np.array([step.chunks[:, [POSITION, ROWS]].sum(axis=0) for step in timed]).T
     times = np.array([step.times for step in timed], np.int64)
     times[..., STAMPS] -= start_ns
     experts = np.zeros((len(timed), rows.max(), timed[0].experts.shape[1]), np.int64)
     for step, into in zip(timed, experts, strict=True):
         into[: len(step.experts)] = step.experts
-    work = np.stack([accountant.by_task(step.chunks, step.experts) for step in timed], axis=1)
-    return Steps(position, rows, times, experts, np.array([step.number for step in timed]), *work)
+    numbers = [step.number for step in timed]
+    by_task = np.stack([work[number].by_task for number in numbers], axis=1)
+    return Steps(position, rows, times, experts, np.array(numbers), *by_task)
 
 
-def _log(kept: _Kept, most: int, accountant: Accountant, ranks_on_a_gpu: int) -> Log:
-    """The latest steps, and any earlier ones that have times."""
-    known: dict[int, tuple[Array, Array | None]] = {
-        number: (chunks, None) for number, chunks in islice(reversed(kept.counted), most)
-    }
-    known |= {step.number: (step.chunks, step.experts) for step in kept.timed}
-    steps = [known[number] for number in sorted(known)]
-    work = np.stack([accountant.by_op(*step) for step in steps], axis=1)
+def _log(chunks: dict[int, Array], work: dict[int, Work], ranks_on_a_gpu: int) -> Log:
+    numbers = sorted(chunks)
+    by_op = np.stack([work[number].by_op for number in numbers], axis=1)
     return Log(
-        number=np.array(sorted(known)),
-        chunk_count=np.array([len(chunks) for chunks, _ in steps]),
-        chunks=np.concatenate([chunks for chunks, _ in steps]),
-        floor_bytes=ranks_on_a_gpu * np.array([accountant.floor_bytes(*step) for step in steps]),
-        op_bytes=work[MEMORY],
-        op_flops=work[FLOPS],
+        number=np.array(numbers),
+        chunk_count=np.array([len(chunks[number]) for number in numbers]),
+        chunks=np.concatenate([chunks[number] for number in numbers]),
+        floor_bytes=ranks_on_a_gpu * np.array([work[number].floor_bytes for number in numbers]),
+        op_bytes=by_op[MEMORY],
+        op_flops=by_op[FLOPS],
     )
 
 
 class Recorder:
     def __init__(self, spec: Spec, kernels: Sequence[RecordedKernel], clock: Clock) -> None:
+        """The first kernel is for one row."""
         self._spec, self._kernels = spec, dict[str, RecordedKernel]()
         self._kinds: list[parts.Kind] = []
         self._kept: dict[str, _Kept] = defaultdict(_Kept)
@@ -266,9 +263,14 @@ class Recorder:
         program, log, nothing = kernel.program, Log(), np.zeros(0, np.int64)
         steps = Steps(nothing, nothing, nothing.reshape(0, len(program.tasks), 4))
         if kept.counted:
-            accountant = Accountant(program, kernel.tile_rows, kernel.input_slot_bytes)
-            log = _log(kept, _steps_logged(program), accountant, manifest.ranks // manifest.gpus)
-            steps = _timed_steps(kept.timed, accountant, start_ns) if kept.timed else steps
+            sizes = kernel.tile_rows, kernel.input_slot_bytes
+            accountant = Accountant(program, self._plan.graph.source, *sizes)
+            chunks = dict(islice(reversed(kept.counted), _steps_logged(program)))
+            chunks |= {step.number: step.chunks for step in kept.timed}
+            experts = {step.number: step.experts for step in kept.timed}
+            work = {n: accountant.work(own, experts.get(n)) for n, own in chunks.items()}
+            log = _log(chunks, work, manifest.ranks // manifest.gpus)
+            steps = _timed_steps(kept.timed, work, start_ns) if kept.timed else steps
         return Timeline(manifest.seen_from(kind), kind, program.tasks, program.events, steps, log)
 
     def finish(self) -> Trace:

@@ -1,14 +1,14 @@
 // Runs cuda/kernel/dispatcher.cuh on the host. Each line of input is an op in a step, and gives a line of its jobs.
 // The test puts the constants, the records and the headers in place of the markers.
-#include <algorithm>
 #include <iostream>
 #include <vector>
-using std::max, std::min;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using bf16 = short;
 #define INLINE inline
 #define INLINED
+auto min(auto a, auto b) { return a < b ? a : b; }
+auto max(auto a, auto b) { return a < b ? b : a; }
 constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
 constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
 // CONSTANTS

@@ -90,10 +90,10 @@ def test_the_log_orders_the_steps_of_all_buckets_and_places_the_events(trace):
 
 
 def test_preemption_cancelling_and_failure_are_events(tiny_spec, tmp_path):
-    three_pages_gb = 3.5 * 2 * lower(tiny_spec).plan.page_bytes / 2**30
-    model = mpkspec.load(tiny_spec, device="cpu", cache_gb=three_pages_gb, max_context=400)
+    four_pages_gb = 4.5 * 2 * lower(tiny_spec).plan.page_bytes / 2**30
+    model = mpkspec.load(tiny_spec, device="cpu", cache_gb=four_pages_gb, max_context=400)
     with model, model._tracing(tmp_path / "t"):
-        requests = [Request(np.ones(n, int), 40) for n in (30, 30, 5, 300)]
+        requests = [Request(np.ones(n, int), 130) for n in (3, 3, 5, 260)]
         sequences = model._engine.submit(requests)
         sequences[2].cancel()
         model._engine.finish(sequences[:2])
@@ -136,10 +136,12 @@ def test_a_step_without_outputs_reads_no_head(tiny_spec, tmp_path):
     with mpkspec.load(tiny_spec, device="cpu", max_context=600) as model:
         model.generate([1] * 514, 1, trace=tmp_path / "t")
     first, last = (choose_timeline(load_trace(tmp_path / "t"), k) for k in ("rows2048", "rows16"))
-    graph, head_bytes = lower(tiny_spec).plan.graph.source, 2 * 48 * 301
+    graph = lower(tiny_spec).plan.graph.source
     assert last.log.floor_bytes.tolist() == [floor_bytes(graph, 512)]
-    assert 0 <= floor_bytes(graph, 0) - head_bytes - first.log.floor_bytes[0] <= 2 * 48
-    head = [op.name for op in first.manifest.ops].index("logits")
+    # All that follows the last attention: o_proj, the MLP, two norms and the head.
+    unread_bytes = 2 * 48 * (64 + 3 * 100 + 2 + 301)
+    assert first.log.floor_bytes.tolist() == [floor_bytes(graph, 0) - unread_bytes]
+    head = [op.name for op in first.manifest.ops].index("lm_head")
     assert first.log.op_flops[0, head] == first.log.op_bytes[0, head] == 0
 
 
@@ -192,7 +194,9 @@ def test_the_report_says_what_a_step_holds(cli, path, mixed):
 
 def test_pictures_and_perfetto(cli, path, tmp_path):
     for level in ("op", "task"):
-        assert cli("graph", path, "--kind", "wide", "--level", level, "-o", tmp_path / "g.dot")[0] == 0
+        assert (
+            cli("graph", path, "--kind", "wide", "--level", level, "-o", tmp_path / "g.dot")[0] == 0
+        )
         assert "2 prompts, 149 rows; 2 decoding" in (tmp_path / "g.dot").read_text()
     cli("report", path, "--kind", "prefill", "--perfetto", tmp_path / "p.json")
     events = json.loads((tmp_path / "p.json").read_text())["traceEvents"]

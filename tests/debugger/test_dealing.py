@@ -30,8 +30,14 @@ def dispatch(tmp_path_factory):
     numbers = {name: n for name, n in vars(records).items() if name.isupper() and type(n) is int}
     shared = records.MANY_ROWS_FETCH, step_tables.PIECE, step_tables.STEP_HEAD
     inserted = {
-        "CONSTANTS": [*layout_constants(), *(f"constexpr u32 {k} = {numbers[k]};" for k in numbers)],
-        "RECORDS": [*(line for record in shared for line in record.cuda()), header("kernel/job.cuh")],
+        "CONSTANTS": [
+            *layout_constants(),
+            *(f"constexpr u32 {k} = {numbers[k]};" for k in numbers),
+        ],
+        "RECORDS": [
+            *(line for record in shared for line in record.cuda()),
+            header("kernel/job.cuh"),
+        ],
         "DISPATCHER": [
             header("attention/cache.cuh", r"struct Slabs .*?\n};"),
             *map(header, ("matmul/tiling.cuh", "kernel/dispatcher.cuh")),
@@ -102,7 +108,10 @@ def test_the_pieces_are_the_planner_s():
         chunks = np.zeros(len(rows), step_tables.CHUNK.dtype)
         chunks["position"], chunks["rows"] = position, rows
         planned, of_prompts = _pieces(chunks, parts)
-        table, ours = np.array(planned, step_tables.PIECE.dtype), dealing.pieces(position, rows, parts)
+        table, ours = (
+            np.array(planned, step_tables.PIECE.dtype),
+            dealing.pieces(position, rows, parts),
+        )
         assert np.sum(~ours.decodes) == of_prompts
         for name in ("position", "rows", "part", "parts"):
             assert np.array_equal(getattr(ours, name), table[name])

@@ -173,7 +173,8 @@ def test_a_trace_from_the_cpu_adds_up(tmp_path):
     assert_adds_up(totals := Totals(choose_timeline(trace)))
     prompt = Totals(choose_timeline(trace, "prefill"))
     assert_adds_up(prompt)
-    assert prompt.overlap().bytes == 3 * totals.overlap().bytes > 0
+    # The embedding is put for all three rows, and what follows the last attention for one.
+    assert prompt.overlap().bytes == totals.overlap().bytes + 2 * 64 * 4
 
 
 @pytest.mark.parametrize("source", ["real", "simulated"])
@@ -295,7 +296,7 @@ async def test_the_viewer_groups_lanes_by_rank(real):
 
 @in_a_loop
 async def test_every_tab_opens_with_more_gpus_than_rows():
-    trace = simulate_spec(lower(SPEC, SHORT, 8), H100, what_if="sms=2")
+    trace = simulate_spec(lower(SPEC, SHORT, 8), H100, what_if="sms=2,link=0.25x")
     async with Viewer(trace).run_test(size=(80, 24)) as pilot:
         assert "GPU 7" in await press(pilot, "c")
         assert "≈" in await press(pilot, "2")

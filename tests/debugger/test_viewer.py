@@ -132,7 +132,7 @@ async def test_tokens_step_back_into_the_prompt():
     async with viewing() as pilot:
         assert "decode 5/6, token 255" in await press(pilot, "enter left_square_bracket")
         screen = await press(pilot, "left_square_bracket " * 9 + "3")
-        assert "wide 1/1: 1 prompt, 252 rows" in screen and "wide step 1 of 1" in screen
+        assert "wide 1/1: 1 prompt, 251 rows" in screen and "wide step 1 of 1" in screen
 
 
 @in_a_loop

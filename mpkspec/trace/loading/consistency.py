@@ -86,6 +86,7 @@ def _check_timeline(timeline: Timeline, ops: int) -> Checks:
 
     awaited = np.isin(events.signal_event, events.wait[events.wait != 0])
     has_successor = np.bincount(events.signal_task[awaited], minlength=count) > 0
+    has_successor[tasks.before[tasks.turn > 0]] = True  # the next on its SM
     closes = events.producers(0).tolist() == [*range(count - ranks, count)]
     yield closes and has_successor[:-ranks].all(), "the last task does not close the step"
     yield np.array_equal(tasks.rank[-ranks:], np.arange(ranks)), "a rank has no last task"

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +15,33 @@ from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.cores.paged_attention import PagedAttention
 from mpkspec.ir.cost import cached_token_bytes, copy_bytes, distinct_experts, floor_bytes
+from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BF16_BYTES, SLAB_TOKENS, STRIP_K
 from mpkspec.ir.program import Plan, Program
-from mpkspec.ir.values import Array, RowSet, Stack, Value
-from mpkspec.trace.log import OUTPUTS, POSITION, ROWS
+from mpkspec.ir.values import Array, RowSet, Stack, Tensor, Value
+from mpkspec.trace.log import OUTPUTS, POSITION, ROWS, empty
 from mpkspec.trace.work import dealing
 
 MEMORY, STREAMED, FLOPS = range(3)  # the first axis of any work
+
+
+class Work(NamedTuple):
+    floor_bytes: int  # that a rank must read, unpadded
+    by_op: Array  # [3, ops], of one rank
+    by_task: Array  # [3, tasks]; empty for a step that has no times
 
 
 def route_of(plan: Plan, rows: RowSet) -> Value | None:
     """The one whose (row, choice) pairs these are."""
     node = plan.graph.source.definitions[rows.table] if rows.table else None
     return node.first_choice.value if isinstance(node, expr.SortPairs) else None
+
+
+def _whole_weights(core: Core) -> set[Tensor]:
+    """Of the checkpoint's, without any table that it only looks rows up in."""
+    vectors = (n.tensor for n in expr.walk(*core.expressions) if isinstance(n, expr.Vector))
+    matrices = core.pack.tensors if isinstance(core, Matmul) else ()
+    return {tensor for tensor in (*vectors, *matrices) if tensor.data is None}
 
 
 def _cached_tokens(position: Array, window: int | None) -> int:
@@ -47,7 +62,7 @@ def _scores(position: Array, rows: Array, window: int | None) -> int:
 def _apportion(total: int, shares: Array) -> Array:
     """In whole numbers that add up to it."""
     so_far = np.rint(np.cumsum(shares) * (total / max(1, shares.sum()))).astype(np.int64)
-    return np.diff(so_far, prepend=0)
+    return np.asarray(np.diff(so_far, prepend=0))
 
 
 class _Step:
@@ -117,22 +132,26 @@ class _Gemm(_Model):
     rows: str | _Route
 
     def work(self, step: _Step) -> Array:
+        sizes = self.shape, self.slice_bytes, self.elements
         if isinstance(self.rows, _Route):
-            return _gemm_work(self, tuple(step.expert_rows(self.rows).tolist()))
-        return _gemm_work(self, (step.live[self.rows],))
+            return _gemm_work(*sizes, tuple(step.expert_rows(self.rows).tolist()), of_pairs=True)
+        return _gemm_work(*sizes, (step.live[self.rows],), of_pairs=False)
 
 
 @lru_cache(maxsize=1024)
-def _gemm_work(gemm: _Gemm, rows: tuple[int, ...]) -> Array:
-    shape = gemm.shape
+def _gemm_work(
+    shape: dealing.MatmulShape,
+    slice_bytes: int,
+    elements: int,
+    rows: tuple[int, ...],
+    of_pairs: bool,
+) -> Array:
     if not sum(rows):
         return np.zeros((3, 1))
-    jobs = dealing.matmul_jobs(shape, np.array(rows), isinstance(gemm.rows, _Route))
-    weights = jobs.blocks * jobs.slices * gemm.slice_bytes
+    jobs = dealing.matmul_jobs(shape, np.array(rows), of_pairs)
+    weights = jobs.blocks * jobs.slices * slice_bytes
     inputs = (jobs.rows + -jobs.rows % 8) * jobs.strips * STRIP_K * BF16_BYTES
-    flops = (
-        jobs.rows * jobs.blocks * jobs.strips * (2 * gemm.elements / shape.blocks / shape.strips)
-    )
+    flops = jobs.rows * jobs.blocks * jobs.strips * (2 * elements / shape.blocks / shape.strips)
     of_jobs = weights / jobs.sharers, weights + inputs, flops
     return np.array([np.bincount(jobs.worker, own, shape.workers) for own in of_jobs])
 
@@ -159,25 +178,27 @@ class _PagedAttention(_Model):
 class Accountant:
     """For the steps of one bucket. Only matmuls and attention count."""
 
-    def __init__(self, program: Program, tile_rows: int, input_slot_bytes: int) -> None:
-        """`program` is spread over its ranks."""
+    def __init__(
+        self, program: Program, one_row: Graph, tile_rows: int, input_slot_bytes: int
+    ) -> None:
+        """`program` is spread over its ranks. A floor starts from that of `one_row`."""
         self._plan, self._tasks = program.plan, program.tasks
         self._tile_rows, self._input_slot_bytes = tile_rows, input_slot_bytes
+        self._weight_bytes, self._token_bytes = floor_bytes(one_row, 0), cached_token_bytes(one_row)
+        self._units = np.array([op.core.units for op in self._plan.ops])
         self._ops_of: dict[_Model, list[int]] = defaultdict(list)
-        # Of the weights in a one-row step's floor, those that depend on what a step holds.
-        self._output_bytes, self._expert_bytes = 0, defaultdict[_Route, int](int)
+        weights: dict[_Route | str, set[Tensor]] = defaultdict(set)  # by the rows that read them
         for number, core in enumerate(op.core for op in self._plan.ops):
             if model := self._model(core):
                 self._ops_of[model].append(number)
-            tensors = [tensor for pack in core.packs for tensor in pack.tensors]
-            if route := self._route(core.rows):
-                stacks = (tensor for tensor in tensors if isinstance(tensor, Stack))
-                self._expert_bytes[route] += sum(map(copy_bytes, stacks))
-            elif core.rows.kind == "outputs" and program.bucket.rows > 1:
-                self._output_bytes += sum(copy_bytes(t) for t in tensors if t.data is None)
-        self._units = np.array([op.core.units for op in self._plan.ops])
-        self._weight_bytes = floor_bytes(self._plan.graph.source, 0)
-        self._token_bytes = cached_token_bytes(self._plan.graph.source)
+            weights[self._route(core.rows) or core.rows.kind] |= _whole_weights(core)
+        for_outputs = weights["outputs"] - weights["step"] if program.bucket.rows > 1 else ()
+        self._output_bytes = sum(map(copy_bytes, for_outputs))
+        self._expert_bytes = {
+            route: sum(copy_bytes(tensor) for tensor in own if isinstance(tensor, Stack))
+            for route, own in weights.items()
+            if isinstance(route, _Route)
+        }
 
     def _route(self, rows: RowSet) -> _Route | None:
         route = route_of(self._plan, rows)
@@ -204,29 +225,27 @@ class Accountant:
         shape = dealing.AttentionShape(core.units, *heads, *cuts)
         return _PagedAttention(shape, cache.slab_bytes, score_flops)
 
-    def floor_bytes(self, chunks: Array, experts: Array | None) -> int:
-        """What a rank must read, unpadded. `experts` is [live rows, choices], if recorded."""
-        step, size = _Step(chunks, experts), self._weight_bytes
-        size -= 0 if step.live["outputs"] else self._output_bytes
+    def _floor_bytes(self, step: _Step) -> int:
+        size = self._weight_bytes - (0 if step.live["outputs"] else self._output_bytes)
         for route, expert_bytes in self._expert_bytes.items():
             size += (len(step.expert_rows(route)) - route.top) * expert_bytes
         cached = (n * _cached_tokens(step.position, w) for w, n in self._token_bytes.items())
         return round(size + sum(cached))
 
-    def by_op(self, chunks: Array, experts: Array | None) -> Array:
-        """[3, ops], for one rank."""
-        step, work = _Step(chunks, experts), np.zeros((3, len(self._units)))
+    def _by_task(self, of_units: dict[_Model, Array]) -> Array:
+        tasks, work = self._tasks, np.zeros((3, len(self._tasks)))
         for model, ops in self._ops_of.items():
-            work[:, ops] = model.work(step).mean(axis=1)[:, None]
-        return np.rint(work * self._units).astype(np.int64)
-
-    def by_task(self, chunks: Array, experts: Array | None) -> Array:
-        """[3, tasks]"""
-        step, tasks = _Step(chunks, experts), self._tasks
-        work = np.zeros((3, len(tasks)))
-        for model, ops in self._ops_of.items():
-            of_units = model.work(step)
+            each = of_units[model]
             for own in map(tasks.of_op, ops):
-                is_alike = of_units.shape[1] == 1
-                work[:, own] = of_units if is_alike else of_units[:, tasks.first[own]]
-        return np.rint(work * (tasks.last - tasks.first)).astype(np.int64)
+                work[:, own] = each if each.shape[1] == 1 else each[:, tasks.first[own]]
+        return np.asarray(np.rint(work * (tasks.last - tasks.first)), np.int64)
+
+    def work(self, chunks: Array, experts: Array | None) -> Work:
+        """`experts` is [live rows, choices], or None for a step that has no times."""
+        step, mean_unit = _Step(chunks, experts), np.zeros((3, len(self._units)))
+        of_units = {model: model.work(step) for model in self._ops_of}
+        for each, ops in zip(of_units.values(), self._ops_of.values(), strict=True):
+            mean_unit[:, ops] = each.sum(axis=1, keepdims=True) / each.shape[1]
+        by_op = np.rint(mean_unit * self._units).astype(np.int64)
+        by_task = empty() if experts is None else self._by_task(of_units)
+        return Work(self._floor_bytes(step), by_op, by_task)
