@@ -51,7 +51,9 @@ def _watching(backend, found):
         if ran := [order for order, token in pairs if token != TOKEN_DROPPED]:
             found.steps.append(Step(result.bucket, [order.rows for order in ran]))
             if found.plan.choices:
-                rows = [(o.request, o.position + result.step + i) for o in ran for i in range(o.rows)]
+                rows = [
+                    (o.request, o.position + result.step + i) for o in ran for i in range(o.rows)
+                ]
                 found.experts.update(zip(rows, read_experts(backend, result.bucket), strict=False))
         return result
 
@@ -165,7 +167,9 @@ class Comparison:
         exact = np.concatenate([own.exact for own in chosen])
         allowed = reference.error(np.concatenate([own.rounded for own in chosen]), exact)
         found = reference.error(ours, exact) / allowed
-        print(f"over {len(ours)} rows, bfloat16's error is {allowed:.4f}, and ours {found:.2f} of it")
+        print(
+            f"over {len(ours)} rows, bfloat16's error is {allowed:.4f}, and ours {found:.2f} of it"
+        )
         if not found <= GATE:
             places = [(own.sequence, n) for own in chosen for n in range(len(own.exact))]
             errors = np.std(ours - exact, axis=1) / np.std(exact, axis=1)

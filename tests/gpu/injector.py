@@ -1,4 +1,4 @@
-"""Faults for a loaded model: a task that starts late, and one that loses its signal or its result."""
+"""Faults to inject: a task that starts late, and one that loses its signal or its result."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -19,7 +19,7 @@ _WITH_A_DELAY = Frame(
         "  if (is_delayed)",
         "    for (const u32 began_ns = stamp_ns(); stamp_ns() - began_ns < injected[1];) {}",
         "}",
-        "#define AFTER_WAIT(worker) delay_if((worker).index == injected[0] && !(worker).inputs_ready)",
+        "#define AFTER_WAIT(own) delay_if((own).index == injected[0] && !(own).inputs_ready)",
     )
 )
 

@@ -197,7 +197,9 @@ _MORE_GATED = {
         for dim, size in _WINDOWS
     },
     **_LONG_CONTEXTS,
-    **{f"{f}-4-ranks": replace(_tiny(DIVISIBLE[f"divisible-{f}"]), ranks=4) for f in _ON_FOUR_RANKS},
+    **{
+        f"{f}-4-ranks": replace(_tiny(DIVISIBLE[f"divisible-{f}"]), ranks=4) for f in _ON_FOUR_RANKS
+    },
     "qwen3_moe-2-ranks": replace(_tiny(DIVISIBLE["divisible-qwen3_moe"]), ranks=2),
     **{
         f"{name}-{ranks}-ranks": replace(_wide((REAL | WIDE)[name], 4), ranks=ranks)

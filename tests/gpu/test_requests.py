@@ -25,7 +25,7 @@ def test_generation_follows_the_logits(loaded, length):
 
 @on("two-ranks", "two-cards", "rtx3090", "rtx5090")
 def test_a_launch_of_many_steps_reads_the_cache_that_it_wrote(loaded):
-    """From a prompt of one token, so that only the decode kernel runs, and rounds as it will again."""
+    """After a prompt of one token, one kernel gives both the tokens and the logits."""
     new = loaded.model.generate([5], 150).token_ids
     assert gate.shortfall(loaded.model, [5], new) == 0
 

@@ -17,7 +17,7 @@ from tests.gpu.models import on
 
 
 def _read_state(backend):
-    """What the device keeps from step to step: for each rank, its sequences, page tables, cursor."""
+    """Each rank's sequences, page tables and cursor, which last from step to step."""
     cuda, pages, at = backend.cuda, backend.pages, backend.arguments
     shape = MAX_SEQUENCES * len(backend.lowered.plan.page_windows), pages.table_pages
     return (

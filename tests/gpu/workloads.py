@@ -24,7 +24,9 @@ def together(requests):
 
 def teacher_forced(tokens, bucket, first=0):
     """One sequence, in the largest chunks that the bucket returns logits for."""
-    return together([Request(np.array(tokens), 0, logits=Logits(first, bucket.chunks, bucket.name))])
+    return together(
+        [Request(np.array(tokens), 0, logits=Logits(first, bucket.chunks, bucket.name))]
+    )
 
 
 def decoding_together(vocabulary, bucket, count, longest=150, steps=6):
@@ -32,7 +34,9 @@ def decoding_together(vocabulary, bucket, count, longest=150, steps=6):
     random = np.random.default_rng(count)
     return together(
         [
-            Request(random.integers(vocabulary, size=first + steps), 0, logits=Logits(first, 1, bucket))
+            Request(
+                random.integers(vocabulary, size=first + steps), 0, logits=Logits(first, 1, bucket)
+            )
             for first in random.integers(min(longest, 2000 // count), size=count).tolist()
         ]
     )
@@ -55,7 +59,9 @@ def mixed(vocabulary):
     def workload(engine):
         random = np.random.default_rng(0)
         tokens = [random.integers(vocabulary, size=n + _DECODED) for n in _CONTEXTS]
-        requests = [Request(own, 0, logits=Logits(len(own) - _DECODED, 1, DECODE)) for own in tokens]
+        requests = [
+            Request(own, 0, logits=Logits(len(own) - _DECODED, 1, DECODE)) for own in tokens
+        ]
         requests += [
             Request(random.integers(vocabulary, size=21), _DECODED, sampling=sampling)
             for sampling in _SAMPLINGS
@@ -75,4 +81,6 @@ def mixed(vocabulary):
 def ragged_requests(vocabulary, count, **more):
     random = np.random.default_rng(0)
     sizes = zip(random.integers(1, 150, count), random.integers(1, 40, count), strict=True)
-    return [Request(random.integers(vocabulary, size=size), int(new), **more) for size, new in sizes]
+    return [
+        Request(random.integers(vocabulary, size=size), int(new), **more) for size, new in sizes
+    ]
