@@ -1,18 +1,25 @@
 """FP8: a byte in e4m3 for each weight, and a scale for each 128 x 128 block."""
 
 import math
+from functools import cache
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from mpkspec.errors import InputError
 from mpkspec.ir.formats.base import Array, Coded, CodedFormat, PackingKernels
 
 _BLOCK = 128
-_NUMBERS = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 _LARGEST = np.float32(448)
 _LEAST_SCALE = np.finfo(np.float32).smallest_normal  # which a block of zeros gets
 _SCALE_LIMIT = 256  # a scale is packed times 2^120, which bfloat16 must still hold
+
+
+@cache
+def _dtype(name: str) -> Any:
+    import ml_dtypes  # slow to import, and the debugger reads no weights
+
+    return getattr(ml_dtypes, name)
 
 
 def _bands(matrix: Array) -> list[Array]:
@@ -25,7 +32,7 @@ class Fp8(CodedFormat):
     def encode(self, name: str, matrix: Array) -> Coded:
         """The same bits as the kernel `encode_rows`. Scales round up, so nothing saturates."""
         starts = np.arange(0, matrix.shape[1], _BLOCK)
-        codes = np.empty(matrix.shape, ml_dtypes.float8_e4m3fn)
+        codes = np.empty(matrix.shape, _dtype("float8_e4m3fn"))
         scales = np.empty((math.ceil(len(matrix) / _BLOCK), len(starts)), np.float32)
         for stored, into, own in zip(_bands(matrix), _bands(codes), scales, strict=True):
             band = stored.astype(np.float32)
@@ -38,7 +45,8 @@ class Fp8(CodedFormat):
         return Coded(codes.view(np.uint8), scales)
 
     def decode(self, coded: Coded) -> Array:
-        numbers = _NUMBERS[coded.codes]
+        of_code = np.arange(256, dtype=np.uint8).view(_dtype("float8_e4m3fn")).astype(np.float32)
+        numbers = of_code[coded.codes]
         with np.errstate(over="ignore", invalid="ignore"):
             for band, scales in zip(_bands(numbers), coded.scales, strict=True):
                 band *= np.repeat(scales, _BLOCK)[: band.shape[1]]
@@ -48,7 +56,7 @@ class Fp8(CodedFormat):
         """Rounded to bfloat16, which changes only those that a checkpoint stores more finely."""
         if not np.isfinite(scales).all():
             raise InputError(f"`{name}` holds a NaN or an infinity, so a scale of it is not finite")
-        rounded = scales.astype(ml_dtypes.bfloat16).astype(np.float32)
+        rounded = scales.astype(_dtype("bfloat16")).astype(np.float32)
         if (largest := np.abs(rounded).max()) >= _SCALE_LIMIT:
             raise InputError(
                 f"`{name}` has a block with a scale of {largest:g}, and FP8 scales must be under "
