@@ -69,6 +69,29 @@ def test_an_unusual_spec(spec_file, ranks):
     assert sum("all_reduce" in op.name for op in lowered.plan.ops) == 4  # x, two means, and y
 
 
+NORM_OF_DIVIDED_COLUMNS = """\
+model:
+  - x: {op: embed, in: tokens, weight: table, rows: 331, size: 24}
+  - h: {op: linear, in: x, weight: h, size: 32}
+  - r: {op: route, in: x, top: 2}
+  - y:
+      op: experts
+      route: r
+      prefix: experts.$expert
+      steps:
+        - n: {op: layer_norm, in: h, weight: norm, eps: 0.01}
+        - out: {op: linear, in: n, weight: out, size: 24}
+  - logits: {op: linear, in: y, weight: head, size: 331}
+"""
+
+
+def test_experts_that_read_a_sum_over_the_ranks(spec_file):
+    lowered = lower(spec_file(NORM_OF_DIVIDED_COLUMNS), ranks=2)
+    expected = plain.Evaluation(lowered.used, RandomWeights(0), np.array(TOKENS)).logits
+    for logits in in_every_bucket(engine_of(lowered, 3), TOKENS).values():
+        assert reference.error(logits, expected) < GATE
+
+
 def test_random_specs_are_divided_or_refused(tmp_path):
     divided = 0
     for seed in SEEDS:

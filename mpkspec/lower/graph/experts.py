@@ -11,6 +11,7 @@ from mpkspec.ir import expr, records
 from mpkspec.ir.expr import Column, Expr, Route
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import RowSet, Value
+from mpkspec.lower.graph.many_rows import received_first
 
 SHARE = "share"  # the op of an expert's result times its weight, which ends its steps
 
@@ -65,7 +66,9 @@ class _Roller:
             elif isinstance(node, expr.Position):
                 loads[node] = Column(table, records.PAIR_POSITION)
             elif isinstance(node, expr.Activation):
-                loads[node] = expr.with_source(node, self.for_pairs(node.value, table))
+                is_gathered = node.value not in self.of_pairs
+                load = received_first(node, self.definitions) if is_gathered else node
+                loads[node] = expr.with_source(load, self.for_pairs(load.value, table))
         own = replace(value, rows=replace(table.rows, table=table))
         self.of_pairs[value] = self.define(own, expr.substitute(root, loads))
         if value.op == SHARE:  # the first choice's now stands for the sum of them all

@@ -18,6 +18,16 @@ def _needed_for_every_row(graph: Graph) -> set[Value]:
     return needed
 
 
+def received_first(node: expr.Activation, definitions: dict[Value, Expr]) -> expr.Activation:
+    """A load whose rows can be gathered. A gather sees one rank's part of what the ranks put."""
+    if not isinstance(node, expr.Total | expr.Joined):
+        return node
+    name = node.value.name.removesuffix("_put")
+    whole = replace(node.value, name=name, size=node.size, op="expression", ranks=1)
+    definitions[whole] = node
+    return Read(whole)
+
+
 def keep_to_outputs(graph: Graph) -> Graph:
     """What follows the last attention and experts is computed only for rows that give logits."""
     every_row, definitions = _needed_for_every_row(graph), dict[Value, Expr]()
@@ -33,8 +43,10 @@ def keep_to_outputs(graph: Graph) -> Graph:
         if value in every_row:
             definitions[value] = root
             continue
-        loads = (node for node in expr.walk(root) if isinstance(node, expr.Activation))
-        moved: dict[Expr, Expr] = {n: expr.with_source(n, for_outputs(n.value)) for n in loads}
+        moved: dict[Expr, Expr] = {}
+        for node in (node for node in expr.walk(root) if isinstance(node, expr.Activation)):
+            load = received_first(node, definitions) if node.value in every_row else node
+            moved[node] = expr.with_source(load, for_outputs(load.value))
         of_outputs[value] = replace(value, rows=OUTPUT_ROWS)
         definitions[of_outputs[value]] = expr.substitute(root, moved)
     return replace(graph, logits=for_outputs(graph.logits), definitions=definitions)
