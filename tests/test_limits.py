@@ -223,14 +223,14 @@ def test_a_trace_whose_compression_has_no_bound(tmp_path):
     assert_refused(tmp_path, "not by deflate", "report", with_zeros(tmp_path, zipfile.ZIP_BZIP2, 1))
 
 
-def test_a_trace_with_many_kinds_of_step(tmp_path):
+def test_a_trace_with_many_buckets(tmp_path):
     path = shutil.copy(TRACE, tmp_path)
     rewrite(
         path,
         "manifest.json",
         lambda data: json.dumps((m := json.loads(data)) | {"kinds": m["kinds"] * 17}),
     )
-    assert_refused(tmp_path, "16 kinds of step", "report", path)
+    assert_refused(tmp_path, "16 buckets", "report", path)
 
 
 def test_a_trace_with_a_million_mistakes(tmp_path):
