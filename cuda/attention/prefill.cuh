@@ -12,19 +12,19 @@ struct Prefill {
   static_assert(PREFILL_QUERIES == WARPS * 16);
 
   // A lane follows two queries, eight apart. Scores and sums are laid out as mma() gives them.
-  uint4 queries[DIMS / 16];
-  float scores[TOKENS / 2], sums[DIMS / 2], top[2], total[2];
+  uint4 queries[DIMS / 16], weights[TOKENS / 16];
+  float scores[TOKENS / 2], sums[DIMS / 2], top[2], total[2], rescale[2];
   int position[2];
 
+  // With wgmma, these two only start the work.
   INLINE void multiply_keys(const bf16* tile) {
     if constexpr (HAS_WGMMA) {
       const u64 keys = describe_matrices(tile, MATRIX_BYTES, OCTET_BYTES);
       pin<TOKENS / 2>(scores);
       fence_wgmma();
 #pragma unroll
-      for (int s = 0; s < DIMS / 16; s++) start_wgmma<TOKENS>(scores, queries[s], keys + s * 2 * MATRIX_BYTES / 16, s > 0);
-      commit_wgmmas(), await_wgmmas<0>();
-      pin<TOKENS / 2>(scores);
+      for (int s = 0; s < DIMS / 16; s++) start_wgmma<TOKENS>(scores, queries[s], moved_on(keys, s * 2 * MATRIX_BYTES), s > 0);
+      commit_wgmmas();
     } else {
       auto& octets = reinterpret_cast<float (&)[TOKENS / 8][4]>(scores);
       const bf16* own = tile + key_index<DIMS>(lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2 * 8);
@@ -41,12 +41,6 @@ struct Prefill {
   }
 
   INLINE void multiply_values(const bf16* tile) {
-    uint4 weights[TOKENS / 16];
-#pragma unroll
-    for (int s = 0; s < TOKENS / 16; s++) {
-      const float* own = scores + 8 * s;
-      weights[s] = {pack_bf16(own[0], own[1]), pack_bf16(own[2], own[3]), pack_bf16(own[4], own[5]), pack_bf16(own[6], own[7])};
-    }
     if constexpr (HAS_WGMMA) {
       const u64 values = describe_matrices(tile + value_index<DIMS>(0, 0), OCTET_BYTES, MATRIX_BYTES);
 #pragma unroll
@@ -54,9 +48,8 @@ struct Prefill {
       pin<DIMS / 2>(sums);
       fence_wgmma();
 #pragma unroll
-      for (int s = 0; s < TOKENS / 16; s++) start_wgmma<DIMS, true>(sums, weights[s], values + s * 2 * OCTET_BYTES / 16);
-      commit_wgmmas(), await_wgmmas<0>();
-      pin<DIMS / 2>(sums);
+      for (int s = 0; s < TOKENS / 16; s++) start_wgmma<DIMS, true>(sums, weights[s], moved_on(values, s * 2 * OCTET_BYTES));
+      commit_wgmmas();
     } else {
       auto& octets = reinterpret_cast<float (&)[DIMS / 8][4]>(sums);
       const bf16* own = tile + value_index<DIMS>(lane_id() % 16, lane_id() / 16 * 8);
@@ -90,16 +83,32 @@ struct Prefill {
       best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
       best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2));
       const float base = Shape::window && best == minus_infinity() ? 0.0f : best;  // a window may hide a whole tile
-      const float rescale = fast_exp2((top[half] - base) * factor), offset = -base * factor;
+      const float offset = -base * factor;
+      rescale[half] = fast_exp2((top[half] - base) * factor);
       float sum = 0.0f;
 #pragma unroll
       for (int i = 2 * half; i < TOKENS / 2; i += 4) {
         scores[i] = fast_exp2(fmaf(scores[i], factor, offset)), scores[i + 1] = fast_exp2(fmaf(scores[i + 1], factor, offset));
         sum += scores[i] + scores[i + 1];
       }
-      top[half] = best, total[half] = total[half] * rescale + sum;
+      top[half] = best, total[half] = total[half] * rescale[half] + sum;
+    }
+  }
+
+  // Waits until at most PENDING of the multiplications are running, after which `results` are there.
+  template <int PENDING, int COUNT>
+  INLINE static void await(float (&results)[COUNT]) {
+    if constexpr (HAS_WGMMA) await_wgmmas<PENDING>(), pin<COUNT>(results);
+  }
+
+  // Once the last tile's values have been added.
+  INLINE void take_up_weights() {
 #pragma unroll
-      for (int i = 2 * half; i < DIMS / 2; i += 4) sums[i] *= rescale, sums[i + 1] *= rescale;
+    for (int i = 0; i < DIMS / 2; i++) sums[i] *= rescale[i / 2 % 2];
+#pragma unroll
+    for (int s = 0; s < TOKENS / 16; s++) {
+      const float* own = scores + 8 * s;
+      weights[s] = {pack_bf16(own[0], own[1]), pack_bf16(own[2], own[3]), pack_bf16(own[4], own[5]), pack_bf16(own[6], own[7])};
     }
   }
 
@@ -131,19 +140,32 @@ struct Prefill {
 #pragma unroll
     for (uint4& own : queries) pin(own);
     const float factor = Shape::has_plain_scores ? settings.scale * LOG2_E : LOG2_E;
-#pragma unroll 1
-    for (int first = uniform(job.first_slab), last = uniform(job.last_slab); first < last; first += Shape::tile_slabs) {
-      const bf16* tile = reinterpret_cast<const bf16*>(worker.take_input(worker.inputs));
+    auto take_tile = [&](u32 later) INLINED {
+      const bf16* tile = reinterpret_cast<const bf16*>(worker.take_input(worker.inputs.after(later)));
       __syncwarp();
-      multiply_keys(tile);
+      return tile;
+    };
+    auto weigh_tile = [&](int first_slab) INLINED {
       if constexpr (!Shape::has_plain_scores)
 #pragma unroll
         for (float& score : scores) score = rate(score * settings.scale);
-      hide_unseen(first * SLAB_TOKENS);
+      hide_unseen(first_slab * SLAB_TOKENS);
       weigh(factor);
-      multiply_values(tile);
-      worker.free_input();
+    };
+    // The tensor cores add one tile's values while the next tile's scores are weighed.
+    const int first = uniform(job.first_slab), last = uniform(job.last_slab);
+    const bf16* tile = take_tile(0);
+    multiply_keys(tile), await<0>(scores);
+    weigh_tile(first), take_up_weights();
+#pragma unroll 1
+    for (int slab = first + Shape::tile_slabs; slab < last; slab += Shape::tile_slabs) {
+      const bf16* next = take_tile(1);
+      multiply_keys(next), multiply_values(tile);
+      await<1>(scores), weigh_tile(slab);
+      await<0>(sums), worker.free_input();
+      take_up_weights(), tile = next;
     }
+    multiply_values(tile), await<0>(sums), worker.free_input();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const float sink = Shape::has_sinks ? fast_exp2(settings.sinks[head_of(half)] * LOG2_E - top[half] * factor) : 0.0f;

@@ -11,6 +11,9 @@ INLINE u64 describe_matrices(const void* start, u64 k_stride_bytes, u64 n_stride
 // Describes one that is stored as rows of 128 bytes with the 128-byte swizzle, from an address aligned to 1,024.
 INLINE u64 describe_swizzled_rows(const void* start) { return describe_matrices(start, 16, 1024) | 1ull << 62; }
 
+// The same operand, so many bytes on. The address has 14 bits to itself, so nothing carries.
+INLINE u64 moved_on(u64 descriptor, u32 bytes) { return descriptor & ~0ull << 32 | u32(descriptor) + bytes / 16; }
+
 // clang-format off
 #define SUMS_AT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                    "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])

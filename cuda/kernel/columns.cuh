@@ -56,7 +56,7 @@ struct Span {
   template <int TOP, class Buffer, int STRIDE>
   INLINE Values<N> combine(Buffer shares, Rows<float, STRIDE> pairs) const {
     Values<N> sums = {};
-#pragma unroll(N <= 16 ? 8 : N <= 32 ? 4 : 2)
+#pragma unroll(N <= 16 ? 8 : 2)
     for (int choice = 0; choice < TOP; choice++) sums = sums + gather(shares, pairs[row * TOP + choice][PAIR_PLACE]);
     return sums;
   }

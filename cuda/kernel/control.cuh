@@ -27,6 +27,7 @@ struct Control {
   u32 steps_noted;   // steps whose tables the loader, or the dispatcher, has done with
   u32 began_ns[TASK_SLOTS];
   u32 ready_ns[TASK_SLOTS], ended_ns[TASK_SLOTS];  // for each of `task`, stamped by whichever warp comes last
+  u32 weight_tiles_sent;
   u32 stop;          // the workers have left
   Job job[larger(JOB_SLOTS, 1)];
 };
@@ -40,9 +41,9 @@ extern __shared__ __align__(TILE_ALIGN_BYTES) char tiles_and_scratch[];
 INLINE void set_up_control() {
   control.weights.init(Transport::LANES, WARPS);
   control.inputs.init(Transport::LANES, WARPS);
-  control.jobs.init(1, WARPS + 2);  // the two loaders read jobs too
+  control.jobs.init(1, WARPS + 3);  // the two loaders and the prefetcher read jobs too
   if (thread_id() < 32) Transport::fence_shared();  // copies must see the barriers initialised
-  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.stop = 0;
+  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.weight_tiles_sent = control.stop = 0;
   __syncthreads();
 }
 

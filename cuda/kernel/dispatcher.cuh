@@ -29,6 +29,22 @@ struct Dispatcher {
     head.advance();
   }
 
+  // The worker's own blocks, in as few equal jobs as hold them.
+  INLINE void give_thin_jobs(const Fetch& fetch) {
+    const u32 rows = fetch.row_set == ROWS_OF_OUTPUTS ? live_outputs() : live_rows();
+    const u32 last = u64(fetch.blocks) * (fetch.worker + 1) / fetch.workers;
+#pragma unroll 1
+    for (u32 first = u64(fetch.blocks) * fetch.worker / fetch.workers; first < last && rows && !stopped;) {
+      const u32 blocks = ceil_div(last - first, ceil_div(last - first, THIN_BLOCKS));
+      give(Job::THIN_MATMUL, fetch, [&](Job& job) INLINED {
+        const char* weights = launch.weights + u64(fetch.offset) * ALIGN_BYTES + u64(first) * fetch.block_bytes;
+        job.matmul = {weights, launch.activations + u64(fetch.input) * ALIGN_BYTES, blocks, fetch.block_bytes, fetch.slice_bytes,
+                      u32(ceil_div(fetch.strips, fetch.slice_strips)), fetch.strips, ROWS * STRIP_K * sizeof(bf16), first, 0, rows};
+      });
+      first += blocks;
+    }
+  }
+
   // Rows come in groups that share a matrix: equal runs of the live rows, or those that chose one expert.
   INLINE void give_matmul_jobs(const Fetch& fetch) {
     const bool of_pairs = CHOICES && fetch.row_set == ROWS_OF_PAIRS;
@@ -115,7 +131,9 @@ struct Dispatcher {
       for (u32 index = queue_first; index < queue_last && !stopped; index++) {
         const Fetch& fetch = launch.fetches[index];
         if (!fetch.source) continue;
-        fetch.source == FETCH_HISTORY ? give_attention_jobs(fetch) : give_matmul_jobs(fetch);
+        if (fetch.source == FETCH_HISTORY) give_attention_jobs(fetch);
+        else if (ROWS == THIN_ROWS && (!CHOICES || fetch.row_set != ROWS_OF_PAIRS)) give_thin_jobs(fetch);
+        else give_matmul_jobs(fetch);
         give(Job::END, fetch, [](Job&) {});
       }
       release_shared(&control.steps_noted, step + 1);

@@ -3,17 +3,9 @@
 #pragma once
 #include "kernel/control.cuh"
 
-#ifndef V_SLEEP
-#define V_SLEEP 0
-#endif
-template <class TileRing>
-struct Filler {
+struct Waiter {
   const Launch& launch;
-  TileRing& ring;
-  const u32 most_in_flight;
-  u32 in_flight = 0;
   bool stopped = false;
-  typename TileRing::Cursor head, oldest;  // the next tile to send, and the oldest that may not have landed
 
   INLINE bool told_to_stop() { return stopped = stopped || Transport::any(workers_have_left()); }
 
@@ -28,6 +20,14 @@ struct Filler {
     for (u32 due = clock() + launch.prefetch_gap_cycles / 2; !Transport::all(done()) && !told_to_stop();)
       if (Transport::all(has_reached(clock(), due)) && prefetch()) due = clock() + launch.prefetch_gap_cycles;
   }
+};
+
+template <class TileRing>
+struct Filler : Waiter {
+  TileRing& ring;
+  const u32 most_in_flight;
+  u32 in_flight = 0;
+  typename TileRing::Cursor head, oldest;  // the next tile to send, and the oldest that may not have landed
 
   INLINE void retire_oldest() {
     // Should the tile never land, the workers miss it too, and report it. However short the user's
@@ -43,7 +43,7 @@ struct Filler {
   template <class... Prefetch>
   INLINE void send(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy, Prefetch... prefetch) {
     Mbarrier& empty = ring.empty[head.slot];
-    wait_until([&]() INLINED { return sizeof...(Prefetch) && !V_SLEEP ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
+    wait_until([&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
     if (stopped) return;
     Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
     if (in_flight == most_in_flight) retire_oldest();

@@ -3,7 +3,8 @@
 #pragma once
 #include "base/ptx.cuh"
 
-// Up to WARPS blocks of a matrix, times up to TILE_ROWS rows, over all of K or one of `parts` parts of it.
+// Up to WARPS blocks of a matrix, times up to TILE_ROWS rows, over all of K or one of `parts` parts of it. A thin
+// one is up to THIN_BLOCKS blocks, times all the rows, over all of K.
 struct MatmulJob {
   const char *weights, *input;  // where the job's first strip of each begins
   u32 blocks, block_bytes, slice_bytes, slices;
@@ -25,7 +26,7 @@ struct AttentionJob {
 };
 
 struct Job {
-  enum Kind : u32 { END, MATMUL, PREFILL, DECODE };
+  enum Kind : u32 { END, MATMUL, THIN_MATMUL, PREFILL, DECODE };
 
   Kind kind;                     // END closes each task
   u32 step, event, event_count;  // the job's input is written once that event has had so many signals

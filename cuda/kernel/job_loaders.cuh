@@ -1,63 +1,79 @@
-// In steps of many rows, one loader keeps the ring of weights full and another the ring of inputs. Both follow the jobs
-// that the dispatcher gives out, ahead of the workers.
+// In steps of many rows, one loader keeps the ring of weights full, another the ring of inputs, and a prefetcher pulls
+// later weights into L2. All follow the jobs that the dispatcher gives out, ahead of the workers.
 #pragma once
 #include "kernel/dispatcher.cuh"
 #include "kernel/filler.cuh"
 
-template <class TileRing, class Load>
-INLINE void load_each_job(Filler<TileRing>& filler, Load load) {
+// Until the workers have left.
+template <class Run>
+INLINE void follow_jobs(Waiter& waiter, Run run) {
   for (JobRing::Cursor at;; at.advance()) {
-    filler.wait_until([&]() INLINED { return control.jobs.full[at.slot].try_wait(at.parity); });
-    if (filler.stopped) return filler.finish();
-    load(control.job[at.slot], at);
+    waiter.wait_until([&]() INLINED { return control.jobs.full[at.slot].try_wait(at.parity); });
+    if (waiter.stopped) return;
+    run(control.job[at.slot]);
     Transport::gather();
     if (Transport::leads()) control.jobs.empty[at.slot].arrive();
   }
 }
 
-// A tile is one slice of each of a job's blocks. While the ring is full, later tiles are pulled into L2, so that memory
-// stays busy through a hand-off.
-struct WeightLoader {
-  const Launch& launch;
-  Filler<WeightRing> filler{launch, control.weights, launch.tiles_in_flight};
-  JobRing::Cursor ahead_job;
-  u32 ahead_slice = 0;
-  int lead_tiles = 0;  // from the next tile to send up to the next to prefetch
+// Calls visit(source, bytes, pieces, stride_bytes) for each of a job's tiles of weights, in the order that they are used.
+// For gemm() a tile is one slice of each block, and for thin_matmul() WARPS slices of one block.
+template <class Visit>
+INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) {
+  if (job.kind != Job::MATMUL && job.kind != Job::THIN_MATMUL) return;
+  const MatmulJob own = job.matmul;
+  const bool is_thin = ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL;
+  const u32 step_bytes = own.slice_bytes * (is_thin ? WARPS : 1), end = own.slices * own.slice_bytes;
+#pragma unroll 1
+  for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
+#pragma unroll 1
+    for (u32 block = 0; block < (is_thin ? own.blocks : 1); block++)
+      visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at), is_thin ? 1 : own.blocks, own.block_bytes);
+}
 
-  INLINE bool prefetch_tile() {
-    if (lead_tiles * TILE_BYTES >= int(launch.prefetch_bytes)) return false;
-    if (!Transport::all(control.jobs.full[ahead_job.slot].test(ahead_job.parity))) return false;
-    const Job& job = control.job[ahead_job.slot];
-    if (job.kind != Job::MATMUL || ahead_slice >= job.matmul.slices) return ahead_job.advance(), ahead_slice = 0, false;
-    const MatmulJob& own = job.matmul;
-    const u32 blocks = own.shares_weights ? 0 : own.blocks, block_bytes = own.block_bytes, bytes = own.slice_bytes;
-    const char* first = own.weights + ahead_slice * bytes;
-#pragma unroll
-    for (u32 block = 0; block < WARPS; block++)
-      if (block < blocks) Transport::prefetch_to_l2(first + u64(block) * block_bytes, bytes);
-    ahead_slice++, lead_tiles++;
-    return true;
-  }
-
-  INLINE void run() {
-    load_each_job(filler, [&](const Job& job, JobRing::Cursor at) INLINED {
-      if (job.kind != Job::MATMUL) return;
-      const MatmulJob own = job.matmul;
-      const auto policy = own.shares_weights ? Transport::read_again() : Transport::read_once();
-      for (u32 slice = 0; slice < own.slices && !filler.stopped; slice++) {
-        if (!lead_tiles) ahead_job = at, ahead_slice = slice;
-        filler.send(own.weights + slice * own.slice_bytes, own.slice_bytes, own.blocks, own.block_bytes, policy,
-                    [&]() INLINED { return prefetch_tile(); });
-        lead_tiles = max(0, lead_tiles - 1);
-      }
+INLINE void load_weights(const Launch& launch) {
+  Filler<WeightRing> filler{{launch}, control.weights, launch.tiles_in_flight};
+  u32 sent = 0;
+  follow_jobs(filler, [&](const Job& job) INLINED {
+    const auto policy = job.matmul.shares_weights ? Transport::read_again() : Transport::read_once();
+    each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
+      filler.send(source, bytes, pieces, stride_bytes, policy);
+      *static_cast<volatile u32*>(&control.weight_tiles_sent) = ++sent;
     });
-  }
-};
+  });
+  filler.finish();
+}
 
-// A tile is one strip of a matmul's input rows, or some slabs of KV.
+// Once the loader stalls, as it does through a hand-off, this goes on at about the SM's share of the bandwidth, until the
+// loader has caught up with it again. So memory stays busy while the workers wait, and while they then drain L2.
+INLINE void prefetch_weights(const Launch& launch) {
+  Waiter waiter{launch};
+  const u32 gap = launch.prefetch_gap_cycles;
+  const int most_lead = launch.prefetch_bytes / TILE_BYTES;
+  u32 tile = 0, due = clock();
+  follow_jobs(waiter, [&](const Job& job) INLINED {
+    const bool is_shared = job.matmul.shares_weights;  // then another SM is as likely to have asked for it
+    each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
+      int lead;
+      waiter.wait_until([&]() INLINED {
+        lead = Transport::from_leader(tile - *static_cast<volatile u32*>(&control.weight_tiles_sent));
+        const bool goes_on = lead < 0 || (lead < most_lead && due - u32(clock()) > 2 * gap);
+        if (!goes_on) __nanosleep(100);
+        return goes_on;
+      });
+      tile++;
+      if (lead < 0 || is_shared) return void(due = clock() + 3 * gap / 2);
+#pragma unroll 1
+      for (u32 piece = 0; piece < pieces; piece++) Transport::prefetch_to_l2(source + u64(piece) * stride_bytes, bytes);
+      due = u32(clock()) - due < gap ? due + gap : clock() + gap;
+    });
+  });
+}
+
+// A tile is one strip of a matmul's input rows, or WARPS strips of a thin one's, or some slabs of KV.
 struct InputLoader {
   const Launch& launch;
-  Filler<InputRing> filler{launch, control.inputs, INPUT_SLOTS};
+  Filler<InputRing> filler{{launch}, control.inputs, INPUT_SLOTS};
   u32 step = ~0u, known_event = STEP_EVENT;  // the latest that is known to have fired in that step
 
   // The acquire orders the input's stores before this thread's accesses, and the fence before its copies.
@@ -71,11 +87,14 @@ struct InputLoader {
 
   INLINE void send_rows(const Job& job) {
     const MatmulJob own = job.matmul;
-    const u32 bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16);
+    const bool is_thin = ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL;
+    const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16);
     const auto policy = Transport::read_again();
     await_input(job);
-    for (u32 strip = 0; strip < own.strips && !filler.stopped; strip++)
+    for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += is_thin ? WARPS : 1) {
+      const u32 bytes = is_thin ? min(WARPS, own.strips - strip) * own.input_stride_bytes : strip_bytes;
       filler.send(own.input + u64(strip) * own.input_stride_bytes, bytes, 1, 0, policy);
+    }
   }
 
   // What earlier steps appended is sent without waiting for this step's appends.
@@ -92,17 +111,19 @@ struct InputLoader {
   }
 
   INLINE void run() {
-    load_each_job(filler, [&](const Job& job, JobRing::Cursor) INLINED {
+    follow_jobs(filler, [&](const Job& job) INLINED {
       // The job comes after the workers' acquire of the last step's end, and the fence carries that over to the copies.
       if (job.step != step) step = job.step, known_event = STEP_EVENT, Transport::fence_global();
-      if (job.kind == Job::MATMUL) send_rows(job);
+      if (job.kind == Job::MATMUL || job.kind == Job::THIN_MATMUL) send_rows(job);
       else if (job.kind != Job::END) send_slabs(job);
     });
+    filler.finish();
   }
 };
 
 INLINE void feed_workers(const Launch& launch, u32 helper_warp, u32 queue_first, u32 queue_last) {
-  if (helper_warp == 0 && Transport::takes_part()) WeightLoader{launch}.run();
+  if (helper_warp == 0 && Transport::takes_part()) load_weights(launch);
   if (helper_warp == 1 && Transport::takes_part()) InputLoader{launch}.run();
   if (helper_warp == 2 && lane_id() == 0) Dispatcher{launch}.run(queue_first, queue_last);
+  if (helper_warp == 3 && Transport::takes_part()) prefetch_weights(launch);
 }

@@ -133,7 +133,7 @@ struct Worker {
 
   INLINE void await_tile(Mbarrier& full, u32 parity) {
     if (full.test(parity)) return;
-    const bool timed = tracing() && warp_id() == LEAD_WARP;
+    const bool timed = tracing();
     if (timed) starved_ns -= stamp_ns();
     if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(parity); })) missed = FAULT_RING;
     if (timed) starved_ns += stamp_ns();
@@ -152,9 +152,9 @@ struct Worker {
     return tile_at(at);
   }
 
-  INLINE void free_input() {
+  INLINE void free_input(u32 loaded = 0) {  // see free_tiles
     __syncwarp();
-    if (is_first_lane) control.inputs.empty[inputs.slot].arrive();
+    if (is_first_lane) control.inputs.empty[inputs.slot + (loaded & launch.zero)].arrive();
     inputs.advance();
   }
 

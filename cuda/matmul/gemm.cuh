@@ -8,9 +8,6 @@
 #include "kernel/columns.cuh"
 #include "matmul/result.cuh"
 
-#ifndef V_MMA
-#define V_MMA 0
-#endif
 template <class Format>
 struct Gemm {
   static constexpr int STRIPS = Format::SLICE_STRIPS, OCTETS = TILE_ROWS / 8, SUMS = 4 * OCTETS;
@@ -26,12 +23,20 @@ struct Gemm {
   const u32 warp = warp_id(), lane = lane_id();
   float sums[SUMS];  // four for each octet of rows, as mma() lays them out
 
-  INLINE void take_weights(uint4 (&fragments)[4], u32 strip, u32 strips) {
+  INLINE Format take_weights(u32 strip) {
     Format weights;
     weights.load(worker.take_tile(), warp * STRIPS + strip % STRIPS, lane);
+    return weights;
+  }
+
+  INLINE void free_weights(u32 strip, u32 strips, u32 loaded = 0) {
+    if (strip % STRIPS == STRIPS - 1 || strip + 1 == strips) worker.free_tile(loaded);
+  }
+
+  INLINE void take_fragments(uint4 (&fragments)[4], u32 strip) {
+    const Format weights = take_weights(strip);
 #pragma unroll
     for (int i = 0; i < 4; i++) fragments[i] = weights.fragment(i);
-    if (strip % STRIPS == STRIPS - 1 || strip + 1 == strips) worker.free_tile(weights.loaded());
   }
 
   // The next strip's weights are read while this one's wgmmas run, and the other four warps' wgmmas fill the gap between
@@ -45,16 +50,17 @@ struct Gemm {
       const u32 zero = worker.launch.zero;  // a plain copy would be dropped, and `next` loaded over operands in use
 #pragma unroll
       for (int i = 0; i < 4; i++) fragments[i] = {next[i].x ^ zero, next[i].y ^ zero, next[i].z ^ zero, next[i].w ^ zero};
-      const u64 rows = describe_swizzled_rows(worker.tile_at(worker.inputs));
+      const u64 rows = describe_swizzled_rows(worker.take_input(worker.inputs));
 #pragma unroll
       for (uint4& fragment : fragments) pin(fragment);
       pin<N / 2>(sums);
       __syncwarp();
       fence_wgmma();
 #pragma unroll
-      for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], rows + 2 * i);  // a descriptor counts 16 bytes
+      for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(rows, 16 * i * sizeof(bf16)));
       commit_wgmmas();
-      if (strip + 1 < strips) take_weights(next, strip + 1, strips), worker.take_input(worker.inputs.after(1));
+      free_weights(strip, strips);  // the wgmmas have had to wait for their loads
+      if (strip + 1 < strips) take_fragments(next, strip + 1);
       __syncwarp();
       await_wgmmas<0>();
       pin<N / 2>(sums);
@@ -75,8 +81,9 @@ struct Gemm {
     auto& octets = reinterpret_cast<float (&)[OCTETS][4]>(sums);
 #pragma unroll 1
     for (u32 strip = 0; strip < strips; strip++) {
-      uint4 fragments[4];
-      take_weights(fragments, strip, strips);
+      const Format weights = take_weights(strip);
+      const uint4 fragments[] = {weights.fragment(0), weights.fragment(1), weights.fragment(2), weights.fragment(3)};
+      free_weights(strip, strips, weights.loaded());
       // One load gives the B operands of eight rows for half of the strip.
       const Operands<STRIP_K, TILE_ROWS> input{const_cast<bf16*>(reinterpret_cast<const bf16*>(worker.take_input(worker.inputs)))};
       __syncwarp();
@@ -150,12 +157,12 @@ struct Gemm {
     sync_workers();
   }
 
-  // Shape gives columns and panes, as for Matvec. A team of threads takes a row.
+  // Shape gives columns and panes, as for Matvec, and packet: the columns that fill a store of 16 bytes. A team of threads takes a row.
   template <class Shape, class Output>
   INLINE void write_staged(Output output, int first_block, int first_row, int rows) {
     constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, COLUMNS = WARPS * BLOCK_COLUMNS;
-    constexpr int PACKETS = STAGED_ROWS < 64 ? 1 : 4, TEAM = COLUMNS / 4 / PACKETS;
-    using Columns = Span<TEAM, 4, PACKETS>;
+    constexpr int EACH = STAGED_ROWS < 64 ? Shape::packet : 16, TEAM = COLUMNS / EACH;
+    using Columns = Span<TEAM, Shape::packet, EACH / Shape::packet>;
     const int first = first_block * BLOCK_COLUMNS;
 #pragma unroll 1
     for (int row = thread_id() / TEAM; row < rows; row += WORKERS / TEAM) {
@@ -181,9 +188,9 @@ struct Gemm {
     u32 first_row = job.first_row, rows = uniform(job.rows);
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
-    if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA && !V_MMA) {
+    if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA) {
       uint4 first[4];
-      take_weights(first, 0, strips), worker.take_input(worker.inputs);
+      take_fragments(first, 0);
       multiply_with_wgmma(first, rows, strips);
     } else {
       multiply_with_mma(rows, strips);

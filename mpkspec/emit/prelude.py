@@ -9,7 +9,7 @@ from mpkspec.ir.program import Program
 
 _LAYOUT = (
     *("WARPS", "STRIP_K", "BLOCK_ROWS", "TILE_BYTES", "ALIGN_BYTES", "SLAB_TOKENS"),
-    *("PAGE_TOKENS", "MAX_SEQUENCES", "PIECE_ROWS", "PREFILL_QUERIES"),
+    *("PAGE_TOKENS", "MAX_SEQUENCES", "PIECE_ROWS", "PREFILL_QUERIES", "THIN_ROWS", "THIN_BLOCKS"),
 )
 
 

@@ -58,7 +58,7 @@ class Resources:
     def threads(self) -> int:
         """It takes four warps to trade registers. Otherwise only those that feed are launched."""
         trades = self.worker_registers > EVEN_REGISTERS
-        return WORKERS + 32 * (4 if trades else 3 if self.job_slots else 1)
+        return WORKERS + 32 * (4 if trades or self.job_slots else 1)
 
 
 def divide_sm(
@@ -73,7 +73,7 @@ def divide_sm(
     input_slots = 0
     if has_jobs:
         fit = (room - 3 * slot_bytes) // input_bytes
-        input_slots = max(LEAST_RING_SLOTS, min(fit, 5 if input_bytes == TILE_BYTES else 4))
+        input_slots = max(LEAST_RING_SLOTS, min(fit, 5 if bucket.rows == 128 else 4))
     return Resources(
         worker_registers=worker_registers(bucket, gpu),
         tile_rows=tile_rows(bucket, gpu),

@@ -1,4 +1,4 @@
-"""How a step of many rows runs a matmul. The device side is cuda/matmul/gemm.cuh."""
+"""How a step of many rows runs a matmul. The device side is in cuda/matmul/."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,7 +7,7 @@ from mpkspec.ir.cores.base import DeviceBody, Mismatch, Stream
 from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.expr import Expr, reads
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, WARPS, ceil_div
+from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, ceil_div
 from mpkspec.ir.values import Value
 
 _STAGED_ROWS = 64
@@ -17,6 +17,7 @@ _LEAST_PART_K = 2 * STRIP_K  # as in cuda/matmul/tiling.cuh
 @dataclass(frozen=True, eq=False)
 class Gemm(Matmul):
     copies: float = 1  # the distinct experts that a full step is expected to choose
+    is_thin: bool = False  # each worker has whole blocks, and its warps split K
 
     @classmethod
     def match(cls, output: Value, root: Expr) -> Self:
@@ -25,6 +26,8 @@ class Gemm(Matmul):
         return core
 
     def most_workers(self, capacity: int) -> int:
+        if self.is_thin:
+            return self.pack.blocks
         tiles = ceil_div(self.pack.blocks, WARPS) * ceil_div(capacity, 8 if self.expert else 128)
         return tiles * ceil_div(self.k, _LEAST_PART_K)
 
@@ -34,7 +37,7 @@ class Gemm(Matmul):
 
     @property
     def uses_partial_sums(self) -> bool:
-        return self.workers > 1
+        return self.workers > 1 and not self.is_thin
 
     @property
     def stream(self) -> Stream:
@@ -52,13 +55,16 @@ class Gemm(Matmul):
         )
 
     def scratch_bytes(self, rows: int) -> int:
+        if self.is_thin:
+            return WARPS // 2 * rows * (THIN_BLOCKS * BLOCK_ROWS + 4) * 4
         return min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        shape, format = (
-            {"columns": self.output.size, "panes": len(self.pack.tensors)},
-            self.pack.format,
-        )
-        lines = [*self.print_epilogue(printer), Line("use(Shape{}, output);")]
-        headers = format.header, "matmul/gemm.cuh"
-        return DeviceBody(shape, lines, headers, driver=f"gemm<{format.device_type}>")
+        shape = {"columns": self.output.size, "panes": len(self.pack.tensors)}
+        format, lines = self.pack.format, self.print_epilogue(printer)
+        if self.is_thin:
+            call = Line(f"thin_matmul<Shape, {format.device_type}>(worker, output);")
+            return DeviceBody(shape, [*lines, call], (format.header, "matmul/thin.cuh"))
+        shape["packet"] = 8 if printer.buffers[self.output].dtype == "bf16" else 4
+        headers, driver = (format.header, "matmul/gemm.cuh"), f"gemm<{format.device_type}>"
+        return DeviceBody(shape, [*lines, Line("use(Shape{}, output);")], headers, driver)

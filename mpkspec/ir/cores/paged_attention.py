@@ -85,7 +85,7 @@ class PagedAttention(Core):
         return self.attention.vectors
 
     def list_accesses(self) -> Iterator[Access]:
-        yield Access("read", *reads(self.attention.node.query), as_bf16=True)
+        yield Access("read", reads(self.attention.node.query)[0], as_bf16=True)
         yield Access("read", self.attention.node.cache)
         yield Access("write", self.parts)
         yield Access("write", self.attention.output)

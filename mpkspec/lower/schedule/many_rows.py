@@ -10,7 +10,7 @@ from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.paged_attention import Append, PagedAttention
 from mpkspec.ir.cost import distinct_experts
-from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.layout import MAX_SEQUENCES, THIN_ROWS
 from mpkspec.ir.program import FusedOp, Plan
 from mpkspec.ir.values import RowSet, Value
 from mpkspec.lower.schedule.place import with_ops
@@ -39,6 +39,8 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
         elif isinstance(core, Gemm) and core.expert and (rows := core.rows).table:
             copies = distinct_experts(rows.experts, rows.top, bucket.rows)
             yield replace(op, core=replace(core, copies=copies))
+        elif isinstance(core, Gemm) and bucket.rows == THIN_ROWS and not core.rows.table:
+            yield replace(op, core=replace(core, is_thin=True))
         else:
             yield op
 

@@ -7,6 +7,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from mpkspec.ir.bucket import DECODE, Bucket
+from mpkspec.ir.cores.gemm import Gemm
+from mpkspec.ir.cores.paged_attention import Append
+from mpkspec.ir.cores.rowwise import Rowwise
+from mpkspec.ir.expr import gathers, sources
 from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, Buffer, Pack, round_up
 from mpkspec.ir.program import OpGraph, Plan
 from mpkspec.ir.state import State
@@ -29,12 +33,21 @@ def _end_to_end(items: Iterable[Item], size: Callable[[Item], int]) -> tuple[dic
 
 
 def _read_exactly(graph: OpGraph) -> set[Value | State]:
-    """The others are only ever rounded, so they are kept in bfloat16."""
+    """The others are kept in bfloat16. Their readers only round them, or copy them for such a one.
+
+    So is a plain result of a matmul of many rows, if all that is made of it is rounded: a query
+    before its rope, say. Writing it is a large part of that matmul's time.
+    """
+    gemms = (op.core for op in graph.ops if isinstance(op.core, Gemm))
+    plain = {core.output for core in gemms if core.output.ranks == 1 and not sources(core.epilogue)}
     exact: set[Value | State] = set()
     for op in reversed(graph.ops):
-        rounded = None if op.members[-1] in exact else op.core.copied
-        reads = (a for a in op.core.accesses if a.mode == "read" and not a.as_bf16)
-        exact.update(access.target for access in reads if access.target is not rounded)
+        rounds = isinstance(op.core, Rowwise | Append) and op.members[-1] not in exact
+        whole = set(gathers(*op.core.expressions))
+        for access in (a for a in op.core.accesses if a.mode == "read" and not a.as_bf16):
+            may_round = access.target is op.core.copied or (access.target in plain and access.target not in whole)
+            if not (rounds and may_round):
+                exact.add(access.target)
     return exact
 
 
@@ -71,12 +84,22 @@ def place(graph: OpGraph, earlier_packs: Iterable[Pack] = ()) -> Plan:
     packs = (*earlier_packs, *(pack for core in cores for pack in core.packs))
     states = (a.target for core in cores for a in core.accesses if isinstance(a.target, State))
     routes = {op.members[-1]: op.core.choices for op in graph.ops if op.core.choices}
+    counted = Bucket(DECODE, 1, 1, tuning=Tuning(handoff="counters"))
+    buffers, activation_bytes = _place_activations(graph, counted)
+    weight_offsets, weight_bytes = _end_to_end(packs, lambda pack: pack.bytes)
+    state_places, page_windows, page_bytes = place_states(states)
+    choice_starts, choices = _end_to_end(routes, routes.__getitem__)
     return Plan(
-        graph,
-        *_place_activations(graph, Bucket(DECODE, 1, 1, tuning=Tuning(handoff="counters"))),
-        *_end_to_end(packs, lambda pack: pack.bytes),
-        *place_states(states),
-        *_end_to_end(routes, routes.__getitem__),
+        graph=graph,
+        buffers=buffers,
+        activation_bytes=activation_bytes,
+        weight_offsets=weight_offsets,
+        weight_bytes=weight_bytes,
+        state_places=state_places,
+        page_windows=page_windows,
+        page_bytes=page_bytes,
+        choice_starts=choice_starts,
+        choices=choices,
     )
 
 
