@@ -61,7 +61,8 @@ class Log:
         return np.cumsum(self.chunk_count) - self.chunk_count
 
     def chunks_of(self, entry: int) -> Array:
-        return self.chunks[self._first_chunk[entry] :][: self.chunk_count[entry]]
+        first = int(self._first_chunk[entry])
+        return self.chunks[first : first + int(self.chunk_count[entry])]
 
     def sum_by_step(self, of_chunks: Array) -> Array:
         return np.asarray(np.add.reduceat(of_chunks, self._first_chunk))
