@@ -15,6 +15,7 @@ from typing import Any
 
 from mpkspec.errors import RunError
 from mpkspec.files import shipped, write_file
+from mpkspec.ir.formats import FORMATS
 
 _FLAGS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 
@@ -47,10 +48,19 @@ def cache_folder() -> Path:
 
 
 @cache
-def headers() -> dict[str, str]:
-    """By the names under which they are included."""
+def _shipped_headers() -> dict[str, str]:
     paths = sorted((folder := shipped("cuda")).glob("*/*.cuh"))
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def headers() -> dict[str, str]:
+    """By the names under which they are included: ours, and those of formats kept elsewhere."""
+    found = dict(_shipped_headers())
+    for format in FORMATS.values():
+        if format.header_folder:
+            names = [format.header, *([format.kernels.header] if format.kernels else [])]
+            found |= {name: (format.header_folder / name).read_text("utf-8") for name in names}
+    return found
 
 
 @cache
@@ -125,11 +135,19 @@ def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
         return list(pool.map(lambda source: compile_cubin(source, arch), sources))
 
 
+def _with_included(source: str) -> list[str]:
+    """A source, and each header that it leads to."""
+    unread, texts = headers(), [source]
+    for text in texts:
+        texts += [unread.pop(name) for name in re.findall(r'#include "(.*)"', text) if name in unread]
+    return texts
+
+
 def compile_cubin(source: str, arch: str) -> Cubin:
     flags = [*_FLAGS, f"--gpu-architecture={arch}"]
     # Without comments, which cite a spec's lines, and so move with any edit.
-    code = [re.sub(r"\s*//.*", "", text) for text in (source, *headers().values())]
-    key = json.dumps([code, list(headers()), flags, _library()[1]])
+    code = [re.sub(r"\s*//.*", "", text) for text in _with_included(source)]
+    key = json.dumps([code, flags, _library()[1]])
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.kernel"
     if (cubin := _read_entry(path)) is None:
         with compile_pool(1) as pool:  # a thread that is inside NVRTC cannot hear Ctrl-C
