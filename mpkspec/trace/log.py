@@ -58,7 +58,7 @@ class Log:
 
     @cached_property
     def _first_chunk(self) -> Array:
-        return np.cumsum(self.chunk_count) - self.chunk_count
+        return np.asarray(np.cumsum(self.chunk_count) - self.chunk_count)
 
     def chunks_of(self, entry: int) -> Array:
         first = int(self._first_chunk[entry])
