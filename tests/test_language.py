@@ -22,7 +22,8 @@ END = "  - logits: {op: linear, in: x, weight: head, size: 10}\n"
 
 
 def fused(lowered):
-    return [[value.name for value in op.members] for op in lowered.plan.ops[:-2]]
+    ops = (op for op in lowered.plan.ops[:-2] if op.name != "plan")
+    return [[value.name for value in op.members] for op in ops]
 
 
 @pytest.mark.parametrize(
