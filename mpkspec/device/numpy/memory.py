@@ -71,7 +71,7 @@ class StepMemory:
 
     def received(self, value: Value, first: int, last: int) -> Array:
         self._admit("read", value, first, last)
-        return self._buffers[value][self.rank][self._index, :, first:last]
+        return np.asarray(self._buffers[value][self.rank][self._index, :, first:last])
 
     def read(self, value: Value, first: int, last: int) -> Array:
         self._admit("read", value, first, last)
