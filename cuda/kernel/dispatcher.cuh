@@ -1,4 +1,4 @@
-// One thread on each SM, which turns the SM's matmul and attention tasks into jobs, from the step's tables.
+// One warp on each SM, which turns the SM's matmul and attention tasks into jobs, from the step's tables.
 //
 // Such an op runs as a fixed pool of workers, one task each. Every dispatcher works out the same list of jobs, and takes
 // its own worker's share, so they need no word with each other and a step repeats bit for bit.
@@ -123,20 +123,34 @@ struct Dispatcher {
     }
   }
 
+  INLINE void give_jobs(const Fetch& fetch) {
+    if (!fetch.source) return;
+    if (fetch.source == FETCH_HISTORY) give_attention_jobs(fetch);
+    else if (ROWS == THIN_ROWS && (!CHOICES || fetch.row_set != ROWS_OF_PAIRS)) give_thin_jobs(fetch);
+    else give_matmul_jobs(fetch);
+    give(Job::END, fetch, [](Job&) {});
+  }
+
+  // A whole warp calls it. While its first lane works on one task's record, each lane loads a word of the next.
   INLINE void run(u32 queue_first, u32 queue_last) {
-    for (;; step++) {
-      wait_until([&]() INLINED { return has_reached(acquire_shared(&control.steps_opened), step + 1); });
-      if (stopped || !control.step.rows) return;
-#pragma unroll 1
-      for (u32 index = queue_first; index < queue_last && !stopped; index++) {
-        const Fetch& fetch = launch.fetches[index];
-        if (!fetch.source) continue;
-        if (fetch.source == FETCH_HISTORY) give_attention_jobs(fetch);
-        else if (ROWS == THIN_ROWS && (!CHOICES || fetch.row_set != ROWS_OF_PAIRS)) give_thin_jobs(fetch);
-        else give_matmul_jobs(fetch);
-        give(Job::END, fetch, [](Job&) {});
+    static_assert(sizeof(Fetch) <= 32 * sizeof(u32));
+    const u32 word = min(lane_id(), int(sizeof(Fetch) / sizeof(u32)) - 1);
+    auto load = [&](u32 index) INLINED { return reinterpret_cast<const u32*>(launch.fetches + index)[word]; };
+    for (u32 upcoming = load(queue_first);; step++) {
+      if (lane_id() == 0) {
+        wait_until([&]() INLINED { return has_reached(acquire_shared(&control.steps_opened), step + 1); });
+        stopped = stopped || !control.step.rows;
       }
-      release_shared(&control.steps_noted, step + 1);
+#pragma unroll 1
+      for (u32 index = queue_first; index < queue_last; index++) {
+        if (uniform(stopped)) return;
+        reinterpret_cast<u32*>(&control.fetch)[word] = upcoming;
+        __syncwarp();
+        upcoming = load(index + 1 == queue_last ? queue_first : index + 1);
+        if (lane_id() == 0) give_jobs(control.fetch);
+        __syncwarp();
+      }
+      if (lane_id() == 0) release_shared(&control.steps_noted, step + 1);
     }
   }
 };

@@ -39,14 +39,18 @@ struct Filler : Waiter {
     in_flight--;
   }
 
-  // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart, as one tile.
+  // Waits until the next tile may be sent.
   template <class... Prefetch>
-  INLINE void send(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy, Prefetch... prefetch) {
+  INLINE void take_slot(Prefetch... prefetch) {
     Mbarrier& empty = ring.empty[head.slot];
     wait_until([&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
-    if (stopped) return;
     Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
     if (in_flight == most_in_flight) retire_oldest();
+  }
+
+  // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart, as that tile.
+  INLINE void fill(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy) {
+    if (stopped) return;
     Transport::copy(tiles_and_scratch + head.offset_bytes(), source, bytes, pieces, stride_bytes, ring.full[head.slot], policy);
     head.advance();
     in_flight++;

@@ -37,35 +37,36 @@ INLINE void load_weights(const Launch& launch) {
   follow_jobs(filler, [&](const Job& job) INLINED {
     const auto policy = job.matmul.shares_weights ? Transport::read_again() : Transport::read_once();
     each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
-      filler.send(source, bytes, pieces, stride_bytes, policy);
+      filler.take_slot();
+      filler.fill(source, bytes, pieces, stride_bytes, policy);
       *static_cast<volatile u32*>(&control.weight_tiles_sent) = ++sent;
     });
   });
   filler.finish();
 }
 
-// Once the loader stalls, as it does through a hand-off, this goes on at about the SM's share of the bandwidth, until the
-// loader has caught up with it again. So memory stays busy while the workers wait, and while they then drain L2.
+// Keeps memory busy once the loader has stalled, as it does through a hand-off, at about the SM's share of the bandwidth.
+// It rests as soon as the loader goes on: prefetching beside it made streaming several percent slower.
 INLINE void prefetch_weights(const Launch& launch) {
   Waiter waiter{launch};
   const u32 gap = launch.prefetch_gap_cycles;
   const int most_lead = launch.prefetch_bytes / TILE_BYTES;
-  u32 tile = 0, due = clock();
+  u32 tile = 0, sent = 0, idle_since = clock(), patience = 2 * gap;
   follow_jobs(waiter, [&](const Job& job) INLINED {
     const bool is_shared = job.matmul.shares_weights;  // then another SM is as likely to have asked for it
     each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
-      int lead;
       waiter.wait_until([&]() INLINED {
-        lead = Transport::from_leader(tile - *static_cast<volatile u32*>(&control.weight_tiles_sent));
-        const bool goes_on = lead < 0 || (lead < most_lead && due - u32(clock()) > 2 * gap);
+        const u32 now_sent = Transport::from_leader(*static_cast<volatile u32*>(&control.weight_tiles_sent));
+        if (now_sent != sent) sent = now_sent, idle_since = clock(), patience = 2 * gap;
+        const int lead = tile - sent;
+        const bool goes_on = lead < 0 || (lead < most_lead && u32(clock()) - idle_since >= patience);
         if (!goes_on) __nanosleep(100);
         return goes_on;
       });
-      tile++;
-      if (lead < 0 || is_shared) return void(due = clock() + 3 * gap / 2);
+      if (int(tile++ - sent) < 0 || is_shared) return;
 #pragma unroll 1
       for (u32 piece = 0; piece < pieces; piece++) Transport::prefetch_to_l2(source + u64(piece) * stride_bytes, bytes);
-      due = u32(clock()) - due < gap ? due + gap : clock() + gap;
+      idle_since = clock(), patience = gap;
     });
   });
 }
@@ -90,10 +91,14 @@ struct InputLoader {
     const bool is_thin = ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL;
     const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16);
     const auto policy = Transport::read_again();
-    await_input(job);
     for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += is_thin ? WARPS : 1) {
       const u32 bytes = is_thin ? min(WARPS, own.strips - strip) * own.input_stride_bytes : strip_bytes;
-      filler.send(own.input + u64(strip) * own.input_stride_bytes, bytes, 1, 0, policy);
+      filler.take_slot(), await_input(job);
+#ifdef V_HALF
+      filler.fill(own.input + u64(strip) * own.input_stride_bytes, bytes / 2, 1, 0, policy);
+#else
+      filler.fill(own.input + u64(strip) * own.input_stride_bytes, bytes, 1, 0, policy);
+#endif
     }
   }
 
@@ -105,8 +110,9 @@ struct InputLoader {
     for (u32 slab = own.first_slab, page = page_of(slab); slab < own.last_slab && !filler.stopped; slab += own.tile_slabs) {
       const char* source = page_address(launch, page) + own.head_offset_bytes + slab % PAGE_SLABS * own.slab_bytes;
       page = page_of(slab + own.tile_slabs);  // under way while this tile waits for a slot
+      filler.take_slot();
       if (slab + own.tile_slabs > own.first_new_slab) await_input(job);
-      filler.send(source, min(own.tile_slabs, own.last_slab - slab) * own.slab_bytes, 1, 0, policy);
+      filler.fill(source, min(own.tile_slabs, own.last_slab - slab) * own.slab_bytes, 1, 0, policy);
     }
   }
 
@@ -124,6 +130,6 @@ struct InputLoader {
 INLINE void feed_workers(const Launch& launch, u32 helper_warp, u32 queue_first, u32 queue_last) {
   if (helper_warp == 0 && Transport::takes_part()) load_weights(launch);
   if (helper_warp == 1 && Transport::takes_part()) InputLoader{launch}.run();
-  if (helper_warp == 2 && lane_id() == 0) Dispatcher{launch}.run(queue_first, queue_last);
+  if (helper_warp == 2) Dispatcher{launch}.run(queue_first, queue_last);
   if (helper_warp == 3 && Transport::takes_part()) prefetch_weights(launch);
 }

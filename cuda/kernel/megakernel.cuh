@@ -14,7 +14,7 @@ INLINE void work(Worker& worker, u32 queue_first, u32 queue_last) {
   for (;; worker.step++) {
 #pragma unroll 1
     for (worker.index = queue_first; worker.index < queue_last; worker.index++, worker.which = worker.next_slot()) {
-      if (worker.tracing() && worker.leads()) control.began_ns[worker.which] = stamp_ns(), worker.starved_ns = 0;
+      if (worker.tracing() && worker.leads()) control.began_ns[worker.which] = stamp_ns(), control.starved_ns[worker.which] = 0;
       worker.request_task(worker.index + 1 == queue_last ? queue_first : worker.index + 1);
       if (worker.index == queue_first && !worker.open_step(queue_last)) return;
       worker.inputs_ready = false;

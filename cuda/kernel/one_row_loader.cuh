@@ -18,9 +18,6 @@ struct OneRowLoader {
   u32 step = 0, steps_seen = 0;
   u32 known_event = STEP_EVENT;  // the latest that is known to have fired in this step
   Prefetcher ahead;
-#ifdef V_PACE
-  u32 last = 0;
-#endif
 
   INLINE u32 after(u32 index) const { return index + 1 == queue_last ? queue_first : index + 1; }
 
@@ -42,9 +39,6 @@ struct OneRowLoader {
     }
     u32 bytes = min(ahead.left_bytes, u64(TILE_BYTES));
     Transport::prefetch_to_l2(ahead.next, bytes);
-#ifdef V_PACE
-    last = clock();
-#endif
     ahead.next += bytes, ahead.left_bytes -= bytes, ahead.lead_bytes += bytes;
     return true;
   }
@@ -55,10 +49,8 @@ struct OneRowLoader {
   }
 
   INLINE void send(const char* source, u32 bytes, Transport::Policy policy) {
-    filler.send(source, bytes, 1, 0, policy, [&]() INLINED { return prefetch_tile(); });
-#ifdef V_PACE
-    if (ahead.lead_bytes > 2 * TILE_BYTES && u32(clock()) - last > launch.prefetch_gap_cycles) prefetch_tile();
-#endif
+    filler.take_slot([&]() INLINED { return prefetch_tile(); });
+    filler.fill(source, bytes, 1, 0, policy);
   }
 
   // Waits for the workers to open this step, so that its row may be read. They acquired the end of the last step

@@ -33,7 +33,6 @@ struct Worker {
   WeightRing::Cursor ring;
   InputRing::Cursor inputs;
   JobRing::Cursor jobs;
-  u32 starved_ns = 0;  // in the running task, where it is traced
   u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
 
   INLINE const Task& task() const { return control.task[which]; }
@@ -133,10 +132,9 @@ struct Worker {
 
   INLINE void await_tile(Mbarrier& full, u32 parity) {
     if (full.test(parity)) return;
-    const bool timed = tracing();
-    if (timed) starved_ns -= stamp_ns();
+    if (tracing() && leads()) control.starved_ns[which] -= stamp_ns();
     if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(parity); })) missed = FAULT_RING;
-    if (timed) starved_ns += stamp_ns();
+    if (tracing() && leads()) control.starved_ns[which] += stamp_ns();
   }
 
   template <class Cursor>
@@ -228,7 +226,7 @@ struct Worker {
     if (tracing() && leads()) {
       auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
       const u32 began_ns = control.began_ns[which], ready_ns = not_before(control.ready_ns[which], began_ns);
-      const TaskRecord record{began_ns, ready_ns, starved_ns, not_before(control.ended_ns[which], ready_ns)};
+      const TaskRecord record{began_ns, ready_ns, control.starved_ns[which], not_before(control.ended_ns[which], ready_ns)};
       launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
     }
   }

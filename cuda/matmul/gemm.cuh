@@ -11,7 +11,7 @@
 template <class Format>
 struct Gemm {
   static constexpr int STRIPS = Format::SLICE_STRIPS, OCTETS = TILE_ROWS / 8, SUMS = 4 * OCTETS;
-  static constexpr int STAGED_ROWS = smaller(TILE_ROWS, 64), TILE_COLUMNS = WARPS * BLOCK_ROWS;
+  static constexpr int STAGED_ROWS = smaller(TILE_ROWS, 32), TILE_COLUMNS = WARPS * BLOCK_ROWS;
   static_assert(INPUT_SLOTS >= 2 && INPUT_SLOT_BYTES >= TILE_ROWS * STRIP_K * sizeof(bf16));
 
   struct Scratch {
@@ -147,13 +147,16 @@ struct Gemm {
     first_row += first * 8, rows = own ? min(own * 8, rows - first * 8) : 0;
   }
 
-  // Turns the sums of the first STAGED_ROWS rows about, through shared memory, and moves the others up.
-  INLINE void stage() {
+  // Turns the sums of the STAGED_ROWS rows from `first` about, through shared memory.
+  INLINE void stage(u32 first) {
+    float* own = &scratch.staged[lane % 4 * 2][warp * BLOCK_ROWS + lane / 4];
 #pragma unroll
-    for (int i = 0; i < STAGED_ROWS / 2; i++)
-      scratch.staged[i / 4 * 8 + lane_id() % 4 * 2 + i % 2][warp_id() * BLOCK_ROWS + i % 4 / 2 * 8 + lane_id() / 4] = sums[i];
+    for (int start = 0; start < TILE_ROWS; start += STAGED_ROWS)
+      if (start == first) {
 #pragma unroll
-    for (int i = STAGED_ROWS / 2; i < SUMS; i++) sums[i - STAGED_ROWS / 2] = sums[i];
+        for (int i = 0; i < STAGED_ROWS / 2; i++) own[(i / 4 * 8 + i % 2) * (TILE_COLUMNS + 4) + i % 4 / 2 * 8] = sums[start / 2 + i];
+        asm volatile("");  // or the stores would be shared, and each sum picked out of them all
+      }
     sync_workers();
   }
 
@@ -161,11 +164,10 @@ struct Gemm {
   template <class Shape, class Output>
   INLINE void write_staged(Output output, int first_block, int first_row, int rows) {
     constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, COLUMNS = WARPS * BLOCK_COLUMNS;
-    constexpr int EACH = STAGED_ROWS < 64 ? Shape::packet : 16, TEAM = COLUMNS / EACH;
-    using Columns = Span<TEAM, Shape::packet, EACH / Shape::packet>;
+    constexpr int TEAM = WORKERS / STAGED_ROWS, PACKET = smaller(Shape::packet, COLUMNS / TEAM);
+    using Columns = Span<TEAM, PACKET, COLUMNS / TEAM / PACKET>;
     const int first = first_block * BLOCK_COLUMNS;
-#pragma unroll 1
-    for (int row = thread_id() / TEAM; row < rows; row += WORKERS / TEAM) {
+    if (const int row = thread_id() / TEAM; row < rows) {
       const Columns span{first_row + row, first, Shape::columns % COLUMNS ? Shape::columns - first : COLUMNS};
       output(span, [&]() INLINED {
         MatmulResult<Shape::panes, 0, Columns::N> result;
@@ -199,7 +201,7 @@ struct Gemm {
 #pragma unroll 1
     for (u32 done = 0; done < rows; done += STAGED_ROWS) {
       if (done) sync_workers();  // the last rows have been read
-      stage();
+      stage(done);
       with_output([&](auto shape, auto output) INLINED {
         write_staged<decltype(shape)>(output, job.first_block, first_row + done, min(STAGED_ROWS, rows - done));
       });

@@ -24,7 +24,7 @@ INLINE void advance(Worker& worker, TokenOf token_of) {
     for (u32 stop_token : stop_tokens) stops |= token == stop_token;
     const u32 next_token = token == TOKEN_NAN ? 0 : token;
     sequence.token = next_token;
-    if (stops) sequence.has_ended = true;
+    if (stops && !sequence.has_ended) sequence.has_ended = true, sequence.ended_serial = head.serial;
     if (planned_serial != head.serial) launch.steps[(worker.step + 1) % 2].row[planned_row].token = next_token;
   }
   worker.publish();

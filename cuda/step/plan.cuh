@@ -2,6 +2,7 @@
 //
 // It runs beside the step's last matmul, so that nothing waits for the host's memory. The tokens that this step will
 // choose are not known by then, and advance() fills them in. So a sequence that a stop token ends takes one more step.
+// It does so even where the next step begins a launch, since a step's rows must not depend on when a command came.
 #pragma once
 #include "kernel/worker.cuh"
 
@@ -91,7 +92,7 @@ struct Planner {
     const Order order = has_order ? load_from_host(command.order[thread_id()]) : Order{};
     if (cursor.step == 0) apply(command, wanted);
     Sequence& sequence = launch.sequences[order.slot];
-    const bool lives = has_order && !sequence.has_ended;
+    const bool lives = has_order && (!sequence.has_ended || sequence.ended_serial == cursor.serial);
     const u32 result = (cursor.command % COMMAND_SLOTS * COMMAND_STEPS + cursor.step) * MAX_SEQUENCES + thread_id();
     if (has_order && !lives) report(launch, result, TOKEN_DROPPED);
     const PrefixSum chunks(lives, scratch.of_warp), rows(lives ? order.rows : 0, scratch.of_warp);

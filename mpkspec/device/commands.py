@@ -69,7 +69,7 @@ def _sequence_record(admission: Admission) -> tuple[Any, ...]:
     how, stops = admission.sampling, sorted(t for t in admission.stop_tokens if 0 <= t < NOTHING)
     stops = (stops + [NOTHING] * STOP_TOKENS)[:STOP_TOKENS]
     sampling = how.seed, how.temperature, how.top_p, how.top_k, 0
-    return sampling, admission.slot, admission.position, stops, 0, 0, 0, 0
+    return sampling, admission.slot, admission.position, stops, *[0] * 6
 
 
 class Rings:

@@ -1,14 +1,15 @@
 """Divides an SM's shared memory and registers between a kernel's rings, scratch and warps."""
 
+import os
 from dataclasses import dataclass
 
 from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.gpu import Gpu
-from mpkspec.ir.layout import BF16_BYTES, STRIP_K, TILE_BYTES, WORKERS, round_up
+from mpkspec.ir.layout import BF16_BYTES, STRIP_K, THIN_ROWS, TILE_BYTES, WORKERS, round_up
 
 EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
 LEAST_RING_SLOTS = 2  # with one, no tile could land while another is in use
-_CONTROL_BYTES = 480  # of barriers and flags, beside the tasks and jobs
+_CONTROL_BYTES = 608  # of barriers and flags, beside the tasks and jobs
 _JOB_SLOTS, _JOB_BYTES = 10, 88 + 16
 
 
@@ -72,8 +73,9 @@ def divide_sm(
     room = gpu.shared_bytes - control_bytes - scratch_bytes
     input_slots = 0
     if has_jobs:
-        fit = (room - 3 * slot_bytes) // input_bytes
-        input_slots = max(LEAST_RING_SLOTS, min(fit, 5 if bucket.rows == 128 else 4))
+        # Few rows are bound by the weights, so those get most of the room.
+        wanted = 2 if bucket.rows == THIN_ROWS else int(os.environ.get("INP", 3)) if bucket.rows <= 128 else 4
+        input_slots = max(LEAST_RING_SLOTS, min(wanted, (room - 3 * slot_bytes) // input_bytes))
     return Resources(
         worker_registers=worker_registers(bucket, gpu),
         tile_rows=tile_rows(bucket, gpu),

@@ -47,4 +47,4 @@ class Bucket:
 
     def tiles_in_flight(self, wanted: int, ring_slots: int) -> int:
         """With many rows a tile takes longer to use, and hand-offs count for less."""
-        return min(ring_slots, wanted if self.rows == 1 else max(wanted, 4))
+        return min(ring_slots, wanted)

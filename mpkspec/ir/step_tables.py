@@ -44,6 +44,8 @@ SEQUENCE = Record(
         Field("u32", "stop_token", "or NOTHING", STOP_TOKENS),
         Field("u32", "token", "the last that it chose"),
         Field("u32", "has_ended", "at a stop token or a NaN"),
+        Field("u32", "ended_serial", "of the step in which it did"),
+        Field("u32", "unused"),
         Field("u32", "planned_serial", "of the latest step that it is planned for"),
         Field("u32", "planned_row", "its first in that step"),
     ),

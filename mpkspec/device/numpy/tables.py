@@ -75,7 +75,8 @@ class Planner:
         for result, (slot, count, first_token, own_outputs, returns) in enumerate(
             orders, first_result
         ):
-            if (sequence := self.sequences[slot])["has_ended"]:
+            sequence = self.sequences[slot]
+            if sequence["has_ended"] and (int(sequence["ended_serial"]) + 1) % _WRAP != self.serial:
                 self.rings.results.flat[result] = records.TOKEN_DROPPED
                 continue
             is_given = first_token != NOTHING and (self.step == 0 or returns)
@@ -119,7 +120,8 @@ class Planner:
                     records.TOKEN_NAN if token is None else token,
                     token or 0,
                 )
-                sequence["has_ended"] |= token is None or token in sequence["stop_token"]
+                if not sequence["has_ended"] and (token is None or token in sequence["stop_token"]):
+                    sequence["has_ended"], sequence["ended_serial"] = 1, tables["head"]["serial"]
                 if sequence["planned_serial"] != tables["head"]["serial"]:
                     following["row"]["token"][sequence["planned_row"]] = sequence["token"]
             self.rings.results.flat[chunk["result"]] = result

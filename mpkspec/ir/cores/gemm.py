@@ -10,7 +10,7 @@ from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, ceil_div
 from mpkspec.ir.values import Value
 
-_STAGED_ROWS = 64
+_STAGED_ROWS = 32
 _LEAST_PART_K = 2 * STRIP_K  # as in cuda/matmul/tiling.cuh
 
 
