@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,12 +13,14 @@ from safetensors.numpy import save_file
 
 from mpkspec.api.model import settle_context
 from mpkspec.ir.bucket import BUCKET_NAMES
+from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.gpu import CARDS
 from mpkspec.lower.pipeline import lower
 from tests.families import DIVISIBLE, FAMILIES
 from tests.random_specs import SEEDS, write_random_spec
 from tests.shapes import AWKWARD, REAL, UNUSUAL, WIDE
 from tests.test_experts import UNUSUAL_EXPERTS, equal_logits_spec, unusual_experts_spec
+from tests.toy_format import TOY
 
 CONTEXT = 4096
 NAN_TOKEN = 7  # of the model "last-id-wins"
@@ -49,7 +52,8 @@ class Case:
 
     def lower(self, spec):
         """With its context limit."""
-        return settle_context(lower(spec, ranks=self.ranks), None)
+        with mock.patch.dict(FORMATS, {TOY.name: TOY}):
+            return settle_context(lower(spec, ranks=self.ranks), None)
 
     def sms_on(self, gpu):
         """Those of the card, which ranks that share it divide between them."""
@@ -117,6 +121,11 @@ def _sampler(size):
     return _own(partial(_write_fixed_logits, size), buckets=_AT_LOAD)
 
 
+def _in_the_toy_format(family, params):
+    sections = "quantize: {format: toy}\n"
+    return Case(family, params, sections, in_transformers=False, buckets=_AT_LOAD)
+
+
 def _first_of_each_family():
     firsts = {}
     for name, (family, _) in FAMILIES.items():
@@ -157,6 +166,7 @@ _GATED = {
 }
 _SPECIAL = {
     "unusual": _own(lambda _: UNUSUAL, buckets=_AT_LOAD),
+    "toy-qwen3": _in_the_toy_format("qwen3", AWKWARD["head-128"][1] | {"intermediate_size": 1163}),
     "sample-1025": _sampler(1025),
     "sample-151936": _sampler(151936),
     "last-id-wins": _own(_write_last_id_wins, buckets=_AT_LOAD),
@@ -224,6 +234,7 @@ _PLAIN = {
     },
 }
 _MORE_SPECIAL = {
+    "toy-gpt2": _in_the_toy_format("gpt2", _tiny(FAMILIES["gpt2"], hidden_size=192).params),
     "sample-5": _sampler(5),
     "sample-50257": _sampler(50257),
     "equal-router-logits": _own(equal_logits_spec, buckets=_AT_LOAD),
