@@ -102,8 +102,9 @@ class TransformersReference:
         family = lowered.spec.model_type
         settings = case.params if case.extends == family else lowered.spec.values
         model = reference.initialise(family, settings, DEVICE, torch.bfloat16)
-        models = copy.deepcopy(model) if lowered.spec.quantize else model, copy.deepcopy(model)
-        models[1].float()
+        exact = reference.initialise(family, settings, DEVICE)  # whose constants are not rounded
+        exact.load_state_dict(model.state_dict())
+        models = copy.deepcopy(model) if lowered.spec.quantize else model, exact
         for name, weight in model.state_dict().items():
             if lowered.spec.quantize and fp8.is_quantised(name, weight):
                 for own in models:
