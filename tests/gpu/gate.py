@@ -30,6 +30,7 @@ class Run:
     sequences: list = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     experts: dict = field(default_factory=dict)  # by the sequence's number and the position
+    continued: dict = field(default_factory=dict)  # for each sequence, any whose cache it may have
 
     def experts_of(self, sequence, tokens):
         """[tokens, choices]. Those of a cache that it took over were chosen for another."""
@@ -37,13 +38,19 @@ class Run:
             return np.zeros((tokens, self.plan.choices), np.int64)
         reused = min(sequence.reused_tokens, tokens)
         own = [self.experts[sequence.number, position] for position in range(reused, tokens)]
-        return np.array([*self.experts_of(sequence.request.continues, reused), *own])
+        return np.array([*self.experts_of(self.continued[sequence], reused), *own])
 
 
 @contextmanager
-def _watching(backend, found):
+def _watching(engine, found):
     """Notes each step's chunks, and the experts of all its rows, even those without logits."""
-    read = backend.rings.read
+    backend = engine.backend
+    read, submit = backend.rings.read, engine.submit
+
+    def submit_and_note(requests):
+        sequences = submit(requests := list(requests))
+        found.continued.update(zip(sequences, (own.continues for own in requests), strict=True))
+        return sequences
 
     def read_and_note():
         result = read()
@@ -59,6 +66,7 @@ def _watching(backend, found):
 
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(backend.rings, "read", read_and_note))
+        patches.enter_context(mock.patch.object(engine, "submit", submit_and_note))
         if found.plan.choices:  # the device keeps the experts of only a few steps
             patches.enter_context(mock.patch.object(StepCosts, "command_steps", lambda *_: 1))
         yield
@@ -67,7 +75,7 @@ def _watching(backend, found):
 def run_once(engine, workload, byte=0xFF):
     """Over memory that is full of NaN. `workload` takes the engine, and gives its sequences."""
     found = Run(engine.backend.lowered.plan)
-    with memory_full_of(engine, byte), _watching(engine.backend, found):
+    with memory_full_of(engine, byte), _watching(engine, found):
         found.sequences = workload(engine)
     for sequence in found.sequences:
         if sequence.error:
