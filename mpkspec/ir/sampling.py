@@ -32,7 +32,8 @@ class Sampling:
             falling = falling[falling >= falling[self.top_k - 1]]
         if self.top_p < 1:
             mass = np.exp((falling - falling[0]) / self.temperature)
-            falling = falling[np.cumsum(mass) - mass < self.top_p * mass.sum()]
+            count = np.count_nonzero(np.cumsum(mass) - mass < self.top_p * mass.sum())
+            falling = falling[: max(1, count)]  # a tiny top-p reaches the device as 0
         return np.flatnonzero(logits >= falling[-1])
 
     def _noise(self, tokens: Array, position: int) -> Array:
