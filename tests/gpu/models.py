@@ -1,5 +1,6 @@
 """The models that the GPU tests run. Each costs up to five compiles, so each serves many tests."""
 
+import copy
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from mpkspec.api.model import settle_context
+from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.ir.bucket import BUCKET_NAMES
 from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.gpu import CARDS
@@ -53,7 +55,7 @@ class Case:
     def lower(self, spec):
         """With its context limit."""
         with mock.patch.dict(FORMATS, {TOY.name: TOY}):
-            return settle_context(lower(spec, ranks=self.ranks), None)
+            return settle_context(lower(resolve_spec(spec), ranks=self.ranks), None)
 
     def sms_on(self, gpu):
         """Those of the card, which ranks that share it divide between them."""
@@ -76,6 +78,19 @@ def _tiny(entry, **changes):
     hugging_face |= {"n_layer": "num_hidden_layers", "n_positions": "max_position_embeddings"}
     params = {hugging_face.get(name, name): value for name, value in params.items()}
     return Case(family, params | {"max_position_embeddings": CONTEXT} | changes)
+
+
+def _write_config(case, folder):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(case.extends, **copy.deepcopy(case.params)).save_pretrained(folder)
+    return folder
+
+
+def _imported(entry):
+    """Through config.json, since some of its settings have other names in a spec."""
+    case = _tiny(entry)
+    return replace(case, write=partial(_write_config, case))
 
 
 def _wide(entry, layers, **changes):
@@ -162,7 +177,7 @@ _GATED = {
     "qwen3-8b-4-layers": Case("qwen3-8b", _FEW_LAYERS),
     "qwen3-8b-fp8-4-layers": Case("qwen3-8b-fp8", _FEW_LAYERS),
     "qwen3-30b-a3b-2-layers": Case("qwen3-30b-a3b", _FEW_LAYERS | {"num_hidden_layers": 2}),
-    "llama-3.2-1b": Case("llama-3.2-1b", is_large=True),
+    "llama-3.2-1b": Case("llama-3.2-1b"),
 }
 _SPECIAL = {
     "unusual": _own(lambda _: UNUSUAL, buckets=_AT_LOAD),
@@ -189,7 +204,7 @@ _SCHEDULES = {
 _ON_FOUR_RANKS = ["qwen3", "qwen3_moe", "gpt2", "gpt_neox", "gemma2", "olmo2"]
 _WIDE_RANKS = [("Qwen3-4B", 2), ("Qwen3-4B", 4), ("Qwen3-30B-A3B", 2), ("Qwen3-30B-A3B", 4)]
 _MORE_GATED = {
-    **{name: _tiny(entry) for name, entry in FAMILIES.items() if name not in _FIRSTS.values()},
+    **{name: _imported(own) for name, own in FAMILIES.items() if name not in _FIRSTS.values()},
     **{name: _tiny(entry) for name, entry in AWKWARD.items() if name != "head-128"},
     **{name: _wide(entry, 4) for name, entry in (REAL | WIDE).items()},
     **{name: Case(name, is_large=True) for name in ("smollm2-135m", "qwen3-0.6b", "qwen3-8b")},

@@ -10,6 +10,8 @@ from mpkspec.trace.step import Step
 from tests.gpu.injector import delayed, losing, task_of
 from tests.gpu.models import WITH_DELAYS, on
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.mark.parametrize(
     ("op", "layer", "written"),

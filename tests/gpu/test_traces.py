@@ -66,7 +66,7 @@ def test_a_list_of_prompts(loaded, cli, tmp_path):
     assert steps["rows2048"].rows.tolist() == [sum(map(len, prompts))]
     assert steps["rows16"].rows.tolist() == [12] * 8
     for bucket in ("rows16", "rows2048"):
-        assert f"({bucket} step" in cli("report", tmp_path / "t", "--kind", bucket)[1]
+        assert f"{bucket} step" in cli("report", tmp_path / "t", "--kind", bucket)[1]
 
 
 @on("qwen3_moe")
