@@ -27,8 +27,9 @@ static_assert(HAS_BULK_COPIES && ROWS == 1 && RANKS == 1 && !POLLS && WORKER_REG
 // The host writes it where it would launch the megakernel, so that a graph is captured only once.
 __constant__ Launch request;
 
-// Before its wait, a block reads the step's tables, and its loader reads routes and the KV of earlier steps. So the launch
-// that follows the writer of any of these lets the next one start only after its own wait, and holds its loader back too.
+// Before its wait, a block reads the step's tables, and its loader reads routes and the KV of earlier steps. So the
+// launch that follows the writer of any of these lets the next one start only after its own wait, and holds its loader
+// back too.
 enum Follows { FOLLOWS_OP, FOLLOWS_ROUTE, FOLLOWS_STEP };
 
 // Shares the step's number and the head of its tables with the block. Returns whether there is work to do. A step with
@@ -61,7 +62,8 @@ INLINE void load_one_step(u32 queue_first, u32 queue_last) {
 template <Follows FOLLOWS, class RunTask>
 INLINE void run_wave(u32 queues, RunTask run_task) {
   if (FOLLOWS == FOLLOWS_OP) admit_next_launch();
-  const u32 queue_first = request.queue_start[queues + blockIdx.x], queue_last = request.queue_start[queues + blockIdx.x + 1];
+  const u32 queue_first = request.queue_start[queues + blockIdx.x],
+            queue_last = request.queue_start[queues + blockIdx.x + 1];
   if (queue_first == queue_last) return await_last_launch();
   set_up_control();
 
