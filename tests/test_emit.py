@@ -119,9 +119,16 @@ def test_the_cache_is_keyed_on_all_that_matters(tmp_path, monkeypatch):
     assert not nvrtc.compile_cubin(SMALL + " ", "sm_90a").cached
     assert not nvrtc.compile_cubin(SMALL, "sm_90").cached
     library, _ = nvrtc._library()
-    for name, other in (("headers", {"a.cuh": ""}), ("_library", (library, (99, 0)))):
-        monkeypatch.setattr(nvrtc, name, lambda other=other: other)
-        assert not nvrtc.compile_cubin(SMALL, "sm_90a").cached
+    monkeypatch.setattr(nvrtc, "_library", lambda: (library, (99, 0)))
+    assert not nvrtc.compile_cubin(SMALL, "sm_90a").cached
+    for included, unused, is_cached in (
+        ("int a;", "", False),
+        ("int b;", "", False),
+        ("int b;", "int c;", True),
+    ):
+        headers = {"base/a.cuh": included, "base/b.cuh": unused}
+        monkeypatch.setattr(nvrtc, "headers", headers.copy)
+        assert nvrtc.compile_cubin(f'#include "base/a.cuh"\n{SMALL}', "sm_90a").cached == is_cached
 
 
 def test_a_damaged_entry_is_compiled_again(tmp_path, monkeypatch):
