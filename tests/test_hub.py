@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 import mpkspec
 from mpkspec import InputError, RunError
 from mpkspec.checkpoint.repository import Hub
+from mpkspec.text.added_tokens import read_added_tokens
 
 COMMIT = "a" * 40
 INDEX = "model.safetensors.index.json"
@@ -74,6 +75,14 @@ def test_offline_only_a_file_that_may_exist_gets_a_warning(hub, caplog):
     assert repository.find_optional("tokenizer.json") is None and not caplog.text
     assert repository.json("generation_config.json") == {}
     assert "generation_config.json of owner/model is not in the cache" in caplog.text
+
+
+def test_offline_a_tokenizer_s_older_files_are_read_if_cached_and_not_missed(hub, caplog):
+    assert read_added_tokens(hub(SHARDED), {}, {}).listed_ids == {}
+    assert read_added_tokens(hub({"added_tokens.json": {"<x>": 9}}), {}, {}).listed_ids == {
+        "<x>": 9
+    }
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("filename", ["generation_config.json", "tokenizer.json"])

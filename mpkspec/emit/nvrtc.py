@@ -139,7 +139,9 @@ def _with_included(source: str) -> list[str]:
     """A source, and each header that it leads to."""
     unread, texts = headers(), [source]
     for text in texts:
-        texts += [unread.pop(name) for name in re.findall(r'#include "(.*)"', text) if name in unread]
+        texts += [
+            unread.pop(name) for name in re.findall(r'#include "(.*)"', text) if name in unread
+        ]
     return texts
 
 

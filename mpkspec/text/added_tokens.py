@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from mpkspec.files import read_json_object
+
 Token = dict[str, Any]  # the arguments of `tokenizers.AddedToken`
 
 _LISTED = "added_tokens_decoder"
@@ -18,6 +20,8 @@ class TokenizerFiles(Protocol):
     name: str
 
     def find_optional(self, filename: str) -> Path | None: ...
+
+    def find_if_reachable(self, filename: str) -> Path | None: ...
 
     def json(self, filename: str) -> dict[str, Any]: ...
 
@@ -49,13 +53,19 @@ def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, Token], list[To
     return named, [token for entry in extra if (token := _token(entry, special=True))]
 
 
+def _older_file(repository: TokenizerFiles, filename: str) -> dict[str, Any]:
+    """Many checkpoints lack these, and in most others they only repeat the newer files."""
+    path = repository.find_if_reachable(filename)
+    return read_json_object(path) if path else {}
+
+
 def read_added_tokens(
     repository: TokenizerFiles, settings: dict[str, Any], tokenizer: dict[str, Any]
 ) -> AddedTokens:
     """`settings` is what tokenizer_config.json holds, and `tokenizer` what tokenizer.json does."""
     own = {entry["content"]: _token(entry) for entry in tokenizer.get("added_tokens", ())}
     if is_older := _LISTED not in settings:
-        settings = settings | repository.json("special_tokens_map.json")
+        settings = settings | _older_file(repository, "special_tokens_map.json")
     if padding := tokenizer.get("padding"):
         settings = {"pad_token": padding["pad_token"]} | settings
     named, unnamed = _special_tokens(settings)
@@ -64,7 +74,7 @@ def read_added_tokens(
         special = {token["content"] for token in declared}
         listed = {
             int(number): own.get(text) or _token(text, special=text in special)
-            for text, number in repository.json("added_tokens.json").items()
+            for text, number in _older_file(repository, "added_tokens.json").items()
         }
     else:
         listed = {int(number): _token(entry) for number, entry in (settings[_LISTED] or {}).items()}

@@ -196,7 +196,9 @@ def team_shape(columns: int, aligned_to: int, rows: int, *roots: expr.Expr) -> d
     With few rows, large teams end soonest. With many, small ones keep more loads under way.
     """
     swaps = any(isinstance(node, expr.Swap) for node in expr.walk(*roots))
-    loads = expr.count_loads(*roots) + 6 * any(isinstance(n, expr.Combine) for n in expr.walk(*roots))
+    loads = expr.count_loads(*roots) + 6 * any(
+        isinstance(n, expr.Combine) for n in expr.walk(*roots)
+    )
     most = min(8 if rows <= 128 else 16 if swaps else 32, 128 // max(1, loads))
     teams = (team for team in (8, 16, 32, 64, 128) if team * max(4, most) >= columns)
     team = min(next(teams, WORKERS), 32 if swaps else WORKERS)

@@ -79,7 +79,12 @@ class Rowwise(Core):
 
     def _team(self, rows: int) -> dict[str, int]:
         if rows > 1:
-            return team_shape(min(self.segment, self.output.size), self.segment, rows * max(1, self.rows.top), self.root)
+            return team_shape(
+                min(self.segment, self.output.size),
+                self.segment,
+                rows * max(1, self.rows.top),
+                self.root,
+            )
         team = 32 if self.segment <= _WIDEST_FOR_A_WARP else WORKERS
         swaps = any(isinstance(node, Swap) for node in walk(self.root))
         return {"team": team, "swaps": int(swaps), **packets_for(self.segment, self.segment, team)}

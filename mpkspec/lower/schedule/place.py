@@ -45,7 +45,9 @@ def _read_exactly(graph: OpGraph) -> set[Value | State]:
         rounds = isinstance(op.core, Rowwise | Append) and op.members[-1] not in exact
         whole = set(gathers(*op.core.expressions))
         for access in (a for a in op.core.accesses if a.mode == "read" and not a.as_bf16):
-            may_round = access.target is op.core.copied or (access.target in plain and access.target not in whole)
+            may_round = access.target is op.core.copied or (
+                access.target in plain and access.target not in whole
+            )
             if not (rounds and may_round):
                 exact.add(access.target)
     return exact
