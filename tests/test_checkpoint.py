@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
 
 import mpkspec
 from mpkspec import InputError, RunError
@@ -223,6 +224,16 @@ def test_the_generation_config_s_eos_replaces_the_config_s(folder, replaced):
     edit_json(folder / "generation_config.json", eos_token_id=unseen if replaced else None)
     with mpkspec.load(folder, device="cpu") as model:
         assert model.generate(TOKENS, 6).token_ids == (free if replaced else free[:1])
+
+
+@pytest.mark.parametrize(("of_config", "stops"), [(9, {2, 3}), (8, {2, 3, 9})])
+def test_a_replaced_eos_does_not_return_as_the_tokenizer_s(folder, of_config, stops):
+    Tokenizer(models.BPE({str(n): n for n in range(10)}, [])).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "9"}')
+    edit_json(folder / "config.json", eos_token_id=of_config)
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 3])
+    with mpkspec.load(folder, device="cpu") as model:
+        assert model._checkpoint.stop_tokens == stops
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])

@@ -61,6 +61,18 @@ def _end_tokens(owner: str, *listings: dict[str, Any]) -> set[int]:
     return {int(token) for token in given if _is_id(token)}
 
 
+def _stop_tokens(
+    owner: str, config: dict[str, Any], generation_config: dict[str, Any], codec: Codec
+) -> set[int]:
+    """The generation config's ids replace the config's, even one that is the tokenizer's EOS.
+
+    An EOS that only the tokenizer names is kept, as a fine-tune often updates no other file.
+    """
+    of_config = _end_tokens(owner, config, text_config(config))
+    listed = _end_tokens(owner, generation_config) or of_config
+    return listed | (set(codec.stop_tokens) - of_config)
+
+
 def random_seed(reference: object) -> int | None:
     """Of `random` or `random:SEED`, and None for anything else."""
     match = isinstance(reference, str) and re.fullmatch(r"random(?::([0-9]{1,18}))?", reference)
@@ -115,8 +127,7 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
         log.warning("%s", difference)
     codec = _codec(repository, spec.tokenizer)
     generation_config = repository.json("generation_config.json")
-    stops = _end_tokens(repository.name, generation_config)
-    stops = stops or _end_tokens(repository.name, config, text_config(config))
-    known = frozenset(t for t in (*stops, *codec.stop_tokens) if 0 <= t < graph.vocabulary)
+    stops = _stop_tokens(repository.name, config, generation_config, codec)
+    known = frozenset(t for t in stops if 0 <= t < graph.vocabulary)
     open_weights = partial(_stored, repository, config, spec, graph)
     return Checkpoint(repository.name, open_weights, codec, known, generation_config)
