@@ -33,6 +33,13 @@ FILES = {
     "every name": {SETTINGS: {f"{name}_token": f"<{name}>" for name in reversed(NAMES)}},
     "named as a mapping": {SETTINGS: {"sep_token": {"__type": "AddedToken", "content": "<x>"}}},
     "named among the extra ones": {SETTINGS: {"extra_special_tokens": {"image_token": "<y>"}}},
+    "named for the model": {SETTINGS: {"model_specific_special_tokens": {"image_token": "<y>"}}},
+    "named and unnamed": {
+        SETTINGS: {
+            "extra_special_tokens": {"image_token": "<x>"},
+            "additional_special_tokens": ["<y>"],
+        }
+    },
     "unnamed": {SETTINGS: {"additional_special_tokens": ["<y>", "<x>"]}},
     "added_tokens.json": {"added_tokens.json": {"<y>": 130, "<x>": 129}},
     "special_tokens_map.json": {
@@ -67,6 +74,21 @@ def test_ids_text_and_templates_are_those_of_transformers(tmp_path, caplog, name
     messages = [{"role": "user", "content": "hi"}]
     assert ours.encode_chat(messages) == theirs.apply_chat_template(messages)["input_ids"]
     assert ("as id 140, but it gets id 129" in caplog.text) == ("gap" in name)
+
+
+@pytest.mark.parametrize("given", [{}, {"unk_token": None, "eos_token": "<s>"}])
+@pytest.mark.parametrize("maker", [None, "GPT2", "GPTNeoX", "Qwen2", "Llama", "Gemma"])
+def test_special_tokens_that_only_the_class_names(tmp_path, maker, given):
+    tokenizer = Tokenizer(models.BPE({chr(n): n for n in range(128)}, []))
+    names = ("|endoftext|", "|padding|", "s", "/s", "unk", "bos", "eos", "pad", "mask")
+    tokenizer.add_special_tokens([f"<{name}>" for name in names])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    if maker:
+        given = given | {"tokenizer_class": f"{maker}TokenizerFast"}
+    else:
+        (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / SETTINGS).write_text(json.dumps(given))
+    assert read(tmp_path)._special == AutoTokenizer.from_pretrained(tmp_path).special_tokens_map
 
 
 @pytest.mark.hub

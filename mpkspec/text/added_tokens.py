@@ -10,8 +10,18 @@ Token = dict[str, Any]  # the arguments of `tokenizers.AddedToken`
 
 _LISTED = "added_tokens_decoder"
 _EXTRA, _OLDER_EXTRA = "extra_special_tokens", "additional_special_tokens"
+_MODEL_SPECIFIC = "model_specific_special_tokens"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _STANDARD = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_END = "<|endoftext|>"
+# The special tokens that a class of transformers has where its files do not name them.
+_CLASS_DEFAULTS = {
+    "GPT2Tokenizer": {"bos": _END, "eos": _END, "unk": _END},
+    "GPTNeoXTokenizer": {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"},
+    "Qwen2Tokenizer": {"eos": _END, "unk": _END, "pad": _END},
+    "LlamaTokenizer": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
+    "GemmaTokenizer": {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
+}
 
 
 class TokenizerFiles(Protocol):
@@ -46,11 +56,20 @@ def _token(entry: Any, **forced: bool) -> Token:
 def _special_tokens(settings: dict[str, Any]) -> tuple[dict[str, Token], list[Token]]:
     """Those that have a name, such as `sep_token` or `image_token`, and the others."""
     entries = dict.fromkeys(_STANDARD) | {k: v for k, v in settings.items() if k.endswith("_token")}
-    extra = settings.get(_EXTRA) or settings.get(_OLDER_EXTRA) or []
-    if isinstance(extra, dict):
-        entries, extra = entries | extra, []
+    groups = [settings.get(key) for key in (_MODEL_SPECIFIC, _EXTRA, _OLDER_EXTRA)]
+    for group in groups:
+        if isinstance(group, dict):
+            entries |= group
+    extra = next((group for group in groups if group and isinstance(group, list)), [])
     named = {key: token for key, entry in entries.items() if (token := _token(entry, special=True))}
     return named, [token for entry in extra if (token := _token(entry, special=True))]
+
+
+def _class_defaults(settings: dict[str, Any], own: dict[str, Token]) -> dict[str, str]:
+    """Only those among tokenizer.json's `own` added tokens. GPT-2's own files name no class."""
+    name = str(settings.get("tokenizer_class") or "GPT2Tokenizer").removesuffix("Fast")
+    defaults = _CLASS_DEFAULTS.get(name, {})
+    return {f"{role}_token": text for role, text in defaults.items() if text in own}
 
 
 def _older_file(repository: TokenizerFiles, filename: str) -> dict[str, Any]:
@@ -68,7 +87,7 @@ def read_added_tokens(
         settings = settings | _older_file(repository, "special_tokens_map.json")
     if padding := tokenizer.get("padding"):
         settings = {"pad_token": padding["pad_token"]} | settings
-    named, unnamed = _special_tokens(settings)
+    named, unnamed = _special_tokens(_class_defaults(settings, own) | settings)
     declared = [*named.values(), *unnamed]
     if is_older:
         special = {token["content"] for token in declared}
