@@ -12,8 +12,8 @@ import transformers
 
 import mpkspec
 from mpkspec.schema.config import config_keys, rope_keys
-from mpkspec.schema.config.families import family_files, load_family
-from mpkspec.schema.config.hf_config import is_known
+from mpkspec.schema.config.families import family_files, fixed_in_transformers, load_family
+from mpkspec.schema.config.hf_config import is_ignored, is_known
 from tests import reference
 from tests.families import FAMILIES
 from tests.test_checkpoint import edit_json
@@ -65,6 +65,9 @@ def test_a_family_accounts_for_every_key_that_transformers_reads(
     keys = (read - ONLY_VALIDATED) | declared_keys(config_class)
     keys -= {*config_keys.READ_FOR_ANY_FAMILY, *READ_BY_OUR_CODE, *WITHOUT_EFFECT}
     assert sorted(key for key in keys if not is_known(family, key)) == []
+    biases = {key: True for key in family.params if key.endswith("_bias")}
+    unread = {key for key in biases.keys() - keys if not is_ignored(family, key)}
+    assert fixed_in_transformers(family, biases).keys() == unread
 
 
 @pytest.mark.parametrize("kind", ["linear", "llama3", "yarn", "longrope"])
@@ -92,6 +95,10 @@ def edited(family_checkpoint, tmp_path):
         ("llama-llama3-rope", {"output_multiplier": 2, "use_sliding_window": True}, "output_mul"),
         ("qwen3_moe", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size"),
         ("gpt2", {"rope_theta": 5, rope_keys.ORIGINAL: 8}, "rope_theta"),
+        ("mistral", {"attention_bias": True, "mlp_bias": False}, "attention_bias"),
+        ("qwen2-yarn", {"mlp_bias": True, "qkv_bias": False}, "qkv_bias"),
+        ("llama-linear-rope", {"qkv_bias": False}, "qkv_bias"),
+        ("llama-linear-rope", {"qkv_bias": True}, None),
         ("gpt_neox", {"head_dim": 24}, "head_dim"),
         ("qwen2-yarn", {"rope_parameters": YARN | {"attn_factor": 0.5}}, "attn_factor"),
         (

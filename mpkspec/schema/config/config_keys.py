@@ -49,6 +49,13 @@ READ_FOR_ANY_FAMILY = (
     *("decoder", "generator"),  # which it takes for nested configs
 )
 
+# Params that these model_types inherit from llama.yaml, and that transformers fixes for them.
+FIXED_PARAMS = {
+    "qkv_bias": ("*",),
+    "attention_bias": ("mistral", "mixtral", "phi3"),
+    "mlp_bias": ("gemma*", "gpt_oss", "mistral", "mixtral", "olmo*", "phi3", "qwen*"),
+}
+
 # The ends of the class names under `architectures`.
 GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMaskedLM")

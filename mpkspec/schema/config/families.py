@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,20 @@ def unread_by_transformers(family: Spec, config: Mapping[str, Any], reading: Rea
         if reading.unknown["head_dim"] == values["hidden_size"] / values["num_attention_heads"]:
             read -= {"head_dim"} - family.params.keys()  # it only repeats what the sizes imply
     return [key for key in reading.unknown if key not in read and not is_known(shipped_family, key)]
+
+
+def fixed_in_transformers(family: Spec, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config's keys that would change a shipped family's param, and nothing in transformers."""
+    model_type = family.model_type or ""
+    if family.sources[0].path != family_files().get(model_type) or foreign_type(family, config):
+        return {}
+    settings = text_config(config)
+    return {
+        key: settings[key]
+        for key, patterns in config_keys.FIXED_PARAMS.items()
+        if key in settings and key in family.params
+        if any(fnmatchcase(model_type, pattern) for pattern in patterns)
+    }
 
 
 def family_for(config: Mapping[str, Any]) -> Spec:

@@ -15,7 +15,7 @@ from mpkspec.errors import InputError
 from mpkspec.files import KeyPath, key_lines
 from mpkspec.schema.config import config_keys, rope_keys
 from mpkspec.schema.config.config_lines import citations
-from mpkspec.schema.config.families import GUIDE, unread_by_transformers
+from mpkspec.schema.config.families import GUIDE, fixed_in_transformers, unread_by_transformers
 from mpkspec.schema.config.hf_config import (
     Reading,
     Settings,
@@ -157,6 +157,10 @@ def _ignoring(family: Spec, patterns: Sequence[str]) -> Spec:
                 f"`--ignore {pattern}` would drop {key}, which has an effect in {family.name}\n"
                 "  To compute something else, import without it and edit the spec"
             )
+    return _without_keys(family, patterns)
+
+
+def _without_keys(family: Spec, patterns: Sequence[str]) -> Spec:
     rules = family.config.model_copy(update={"ignore": [*family.config.ignore, *patterns]})
     claimed = (key for key in family.claimed if not any(fnmatchcase(key, p) for p in patterns))
     return replace(family, config=rules, claimed=frozenset(claimed))
@@ -171,17 +175,20 @@ def spec_text(
     file: Path | None = None,
 ) -> SpecText:
     """`origin` names the config, and `file` holds it. `header` has `extends` and the like."""
-    family = _ignoring(family, ignore)
+    fixed = fixed_in_transformers(family, config)
+    family = _ignoring(_without_keys(family, list(fixed)), ignore)
     reading = read_config(family, config, {name: p.node for name, p in family.params.items()})
+    overruled = {key: value for key, value in fixed.items() if value != reading.values.get(key)}
     in_config = key_lines(file, config_keys.NESTED) if file and file.is_file() else {}
-    skipped = unread_by_transformers(family, config, reading)
+    unread = unread_by_transformers(family, config, reading)
+    skipped = {key: reading.unknown[key] for key in unread} | overruled
     unknown = {key: value for key, value in reading.unknown.items() if key not in skipped}
     _refuse_unknown(family, unknown, origin, in_config)
     notices = list(reading.notices)
     if foreign := foreign_type(family, config):
         notices.append(f"{foreign}reading it as {family.name} all the same")
     if skipped:
-        shown = _listed({key: reading.unknown[key] for key in skipped}, in_config)
+        shown = _listed(skipped, in_config)
         hint = _hint(skipped, {*family.params, *family.config.aliases} - text_config(config).keys())
         notices.append(
             f"skipping the config's {shown}, which transformers does not read for "
@@ -200,7 +207,7 @@ def spec_text(
     if params := _own_params(family, reading):
         lines.append("params:  # where they differ from the family's")
         lines += [line for name, value in params.items() for line in entry_lines(name, value, "  ")]
-    if ignored := [*ignore, *map(glob.escape, reading.unknown)]:
+    if ignored := [*ignore, *map(glob.escape, reading.unknown), *overruled]:
         lines += ["config:  # keys that are taken to have no effect"]
         lines += entry_lines("ignore", ignored, "  ")
     text = "\n".join(lines) + "\n"
