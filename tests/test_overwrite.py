@@ -83,6 +83,15 @@ def test_a_checkpoint_that_the_command_does_not_read(refused):
     refused("simulate", "llama.yaml", "-o", "m/model.safetensors")
 
 
+@pytest.mark.parametrize(
+    "name", ["original/consolidated.00.pth", "templates/tools.jinja", "tokenizer.model.v3"]
+)
+def test_files_that_only_other_programs_read(refused, name):
+    (path := Path("m", name)).parent.mkdir(exist_ok=True)
+    path.write_text("theirs")
+    refused(*COMMANDS["simulate"], path)
+
+
 def test_the_hub_s_cache(refused):
     (blobs := Path("models--owner--model/blobs")).mkdir(parents=True)
     (blobs / "0a1b").write_text("weights")
@@ -94,6 +103,7 @@ def test_specs_and_traces_that_a_command_reads(refused, cli):
     Path("child.yaml").write_text("extends: base.dot")
     assert cli("simulate", "child.yaml", "--context", 9, "-o", "trace.dot")[0] == 0
     refused("graph", "child.yaml", "-o", "base.dot")
+    refused("tune", "child.yaml", "--device", "cpu", "-o", "base.dot")
     refused("graph", "trace.dot", "-o", "trace.dot")
     refused("report", "trace.dot", "--against", "child.yaml", "--perfetto", "base.dot")
     refused("verify", "child.yaml", "--dump", "logits", "-o", "base.dot")

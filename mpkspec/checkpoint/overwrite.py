@@ -19,7 +19,7 @@ _OTHER_FILES = (
     *("*_config.json", "*.index.json", "*.bin", "*.pt", "*.pth", "*.onnx", "*.model", "*.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "params.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.tiktoken"),
-    *("readme*", "license*", "*.py"),
+    *("readme*", "license*", "*.py", "tokenizer.model*", "configuration.json", ".gitattributes"),
 )
 _CACHED_MODEL = "models--"  # starts the name of each model's folder in the Hub's cache
 
@@ -33,7 +33,8 @@ def _checkpoint_files(folder: Path) -> list[Path]:
     files: list[Path] = []
     with suppress(OSError, ValueError):  # a folder or an index that cannot be read
         if any(_matches(path, _MAIN_FILES) for path in folder.iterdir()):
-            files = [p for p in folder.iterdir() if _matches(p, _MAIN_FILES + _OTHER_FILES)]
+            nearby = (*folder.iterdir(), *folder.glob("*/*"))  # such as original/tokenizer.model
+            files = [path for path in nearby if _matches(path, _MAIN_FILES + _OTHER_FILES)]
         if (folder / INDEX).is_file():
             files += [folder / name for name in shard_names(folder / INDEX)]
     return files
@@ -65,7 +66,8 @@ def check_output(
     check_writable(path, *shipped("cuda").glob("*.cuh"))
     # A checkpoint's files may be links to files elsewhere, and `path` may be a link to one of its.
     named = (spec.checkpoint, spec.tokenizer) if spec else ()
-    for folder in _folders(path, path.resolve(), weights, *named):
+    around = (path.absolute().parent.parent, path.resolve().parent.parent)
+    for folder in _folders(path, path.resolve(), *around, weights, *named):
         if any(holds(file.exists) and file.samefile(path) for file in _checkpoint_files(folder)):
             raise InputError(
                 f"{path} is a file of the checkpoint {folder}; name another file to write"

@@ -191,6 +191,7 @@ def _destination(reference: str, spec: Spec, output: Path | None) -> Destination
 def choose_destination(reference: str, spec: Spec, output: Path | None) -> Destination:
     """The user's own file, unless `output` names another. It is shown to be writable."""
     if output:
-        check_output(output, *(source.imported_from for source in spec.sources))
+        parents = (source.path for source in spec.sources[1:])
+        check_output(output, *parents, *(source.imported_from for source in spec.sources))
     (destination := _destination(reference, spec, output)).rehearse()
     return destination
