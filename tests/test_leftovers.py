@@ -71,6 +71,7 @@ def test_a_tied_head_of_another_shape(folder):
     [
         ("model.layers.0.self_attn.rotary_emb.cos_cached", False),
         ("model.rotary_emb.sin_cached", False),
+        ("model.rotary_emb.emb_cached", False),
         ("model.layers.1.mlp.up_proj._extra_state", False),
         ("score.weight", True),
         ("v_head.summary.bias", True),
@@ -118,7 +119,9 @@ def test_a_head_saved_inside_the_base_model(folder):
     assert_as_in_transformers(logits_of(folder), folder)
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+)
 def test_an_adapter_is_pointed_out_once(folder, cli, name):
     (folder / name).write_text("{}")
     (folder / "model.safetensors").rename(folder / "part-1.safetensors")
@@ -163,3 +166,11 @@ def test_weights_in_another_format_are_named(cli, tiny_spec, tmp_path, name, wor
         for command in (("check",), ("import",), weighted):
             status, _, errors = cli(*command, given)
             assert status == 2 and words in errors and name in errors
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "Q4_K_M/m-00001-of-00002.gguf"])
+def test_gguf_weights_are_blamed_and_not_their_lack_of_a_tokenizer(cli, tiny_spec, tmp_path, name):
+    (path := tmp_path / "other" / name).parent.mkdir(parents=True)
+    path.touch()
+    status, _, errors = cli("run", tiny_spec, "--weights", tmp_path / "other", "--device", "cpu")
+    assert status == 2 and f"{name} is in the GGUF format" in errors

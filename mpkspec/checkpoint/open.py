@@ -120,7 +120,8 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
     if isinstance(reference, str) and reference.partition(":")[0] == "random":
         return _random(reference, graph, "")
     repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
-    config = repository.json(CONFIG)
+    if not (config := repository.json(CONFIG)):
+        repository.refuse_other_format()  # or the lack of a tokenizer would be blamed
     refuse_quantised(repository, config)
     warn_of_adapter(repository)
     for difference in disagreements(spec, config):

@@ -81,6 +81,11 @@ class Repository(ABC):
             return InputError(f"{self.name} cannot be loaded: {found}; it has no {what}")
         return InputError(f"{self.name} has no {what}{otherwise}")
 
+    def refuse_other_format(self) -> None:
+        names = self.filenames()
+        if other_format(names) and not any(name.endswith(".safetensors") for name in names):
+            raise self.lacks(_WEIGHTS)
+
     def json(self, filename: str) -> dict[str, Any]:
         """Empty if there is no such file."""
         path = self.find_optional(filename)
@@ -128,7 +133,8 @@ class Folder(Repository):
         return path if holds(path.is_file) else None
 
     def filenames(self) -> list[str]:
-        return [path.name for path in self.path.glob("[!.]*")]
+        paths = (*self.path.glob("[!.]*"), *self.path.glob("*/*.gguf"))  # a folder for each size
+        return [path.relative_to(self.path).as_posix() for path in paths]
 
     def unlisted_shards(self) -> list[Path]:
         shards = self.path.glob("[!.]*.safetensors")

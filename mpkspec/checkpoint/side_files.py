@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from mpkspec.checkpoint.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Folder, Repository
+from mpkspec.checkpoint.repository import ADAPTER_CONFIG, Folder, Repository
 from mpkspec.errors import InputError
 from mpkspec.files import read_json_object
 from mpkspec.schema.config import quantization_config
@@ -43,7 +43,7 @@ def refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
 
 
 def warn_of_adapter(repository: Repository) -> None:
-    has_weights = isinstance(repository, Folder) and repository.find(ADAPTER_WEIGHTS)
+    has_weights = isinstance(repository, Folder) and any(repository.path.glob("adapter_model.*"))
     if has_weights or repository.find_if_reachable(ADAPTER_CONFIG):
         log.warning(
             "%s holds a LoRA or other PEFT adapter, which is not applied; "

@@ -9,7 +9,7 @@ from mpkspec.schema.document import WeightRules
 
 # What a model computes from its config, and older code saved all the same.
 _BUFFER = re.compile(
-    r"(.+\.)?(_?(original_)?inv_freq|_?(cos|sin)_cached|freqs_cis|position_ids|causal_mask"
+    r"(.+\.)?(_?(original_)?inv_freq|_?(cos|sin|emb|freqs)_cached?|freqs_cis|position_ids|causal_mask"
     r"|masked_bias|_extra_state)"
 )
 _HEAD = re.compile(r"(\w+_)?(head|score|classifier|mtp)s?(_\w+)?")
