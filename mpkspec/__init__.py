@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from mpkspec.api.conversation import Conversation
     from mpkspec.api.model import Model, load
     from mpkspec.api.prompts import ContextFullError
+    from mpkspec.api.results import Generation
     from mpkspec.api.stream import Stream
-    from mpkspec.api.transcript import Generation
     from mpkspec.schema.diagnostics import SpecError
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "ContextFullError": "mpkspec.api.prompts",
     "Conversation": "mpkspec.api.conversation",
-    "Generation": "mpkspec.api.transcript",
+    "Generation": "mpkspec.api.results",
     "Model": "mpkspec.api.model",
     "SpecError": "mpkspec.schema.diagnostics",
     "Stream": "mpkspec.api.stream",

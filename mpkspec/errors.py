@@ -24,6 +24,7 @@ class InputError(MpkspecError, ValueError):
     """A spec, checkpoint, prompt or option is wrong. Nothing has run."""
 
     exit_status = 2
+    argument: str | None = None  # the keyword that is at fault, where it is known
 
 
 class RunError(MpkspecError, RuntimeError):

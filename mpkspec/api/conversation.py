@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from mpkspec.api.options import Options
+from mpkspec.api.prepared import Prepared
 from mpkspec.api.prompts import Requests, check_new_tokens, check_text
+from mpkspec.api.results import Generation
 from mpkspec.api.stream import Completion, Stream, read_all
-from mpkspec.api.transcript import Generation
 from mpkspec.engine.engine import Engine
 from mpkspec.errors import InputError
 from mpkspec.text.tokenizer import Message
@@ -55,7 +56,7 @@ class Conversation:
         self._engine, self._requests, self._new_tokens = engine, requests, new_tokens
         self._messages = opening(system)
         requests.check_opening(self._messages)
-        self._sampling, self._stop = options.sampling(requests.checkpoint), options.stop
+        self._sampling, self._options = options.sampling(requests.checkpoint), options
         self._latest: Completion | None = None
         self._lock = threading.RLock()
 
@@ -80,11 +81,11 @@ class Conversation:
         earlier = self._latest.sequence if self._latest else None
         request = replace(request, sampling=self._sampling, keeps_pages=True, continues=earlier)
 
-        def remember(answer: str) -> None:
-            history.extend([question, {"role": "assistant", "content": answer}])
+        def remember(answer: Generation) -> None:
+            history.extend([question, {"role": "assistant", "content": answer.text}])
 
-        codec = self._requests.checkpoint.codec
-        self._latest = Completion(self._engine, request, codec, self._stop, on_answer=remember)
+        prepared = Prepared(request, self._requests.checkpoint.codec, self._options)
+        self._latest = Completion(self._engine, prepared, on_answer=remember)
         return Stream(self._latest, self._owner)
 
     def send(self, text: str, *, on_text: Callable[[str], object] | None = None) -> Generation:

@@ -1,17 +1,16 @@
 """The Python API: load a spec, and generate with it."""
 
-import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Self, Unpack, overload
 
 from mpkspec.api.conversation import Conversation
 from mpkspec.api.options import Keywords, Options
+from mpkspec.api.prepared import Prepared, prepare
 from mpkspec.api.prompt_list import PromptList
 from mpkspec.api.prompts import (
     Bounds,
@@ -20,8 +19,8 @@ from mpkspec.api.prompts import (
     check_batch,
     is_one_prompt,
 )
+from mpkspec.api.results import Generation
 from mpkspec.api.stream import Completion, Stream, read_all
-from mpkspec.api.transcript import Generation
 from mpkspec.arguments import check_count
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
@@ -29,7 +28,6 @@ from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.device.backend import Backend
 from mpkspec.device.open import open_backend
 from mpkspec.engine.engine import Engine
-from mpkspec.engine.request import Request
 from mpkspec.errors import InputError
 from mpkspec.ir.bucket import ALIASES, bucket_named
 from mpkspec.ir.values import Array
@@ -130,15 +128,16 @@ class Model:
         The text ends before any of the `stop` strings.
         """
         single, checked, rows = is_one_prompt(prompt), Options(**options), check_batch(batch)
-        prompts = [prompt] if single else prompt
-        requests = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
+        prompts: Sequence[object] = [prompt] if single else prompt
+        prepared = prepare(
+            self._requests, prompts, max_new_tokens, checked, chat=chat, ignore_eos=ignore_eos
+        )
         if trace is not None:
             check_output(Path(trace), spec=self._lowered.spec, weights=self._checkpoint.name)
         with self._tracing(trace):
-            if len(requests) > 1:
-                codec, stops = self._checkpoint.codec, checked.stop
-                return PromptList(self._engine, requests, codec, stops, on_text, on_done).run(rows)
-            result = read_all(self._start(requests[0], checked), on_text)
+            if len(prepared) > 1:
+                return PromptList(self._engine, prepared, on_text, on_done).run(rows)
+            result = read_all(self._start(prepared[0]), on_text)
             if on_done:
                 on_done(result)
             return result if single else [result]
@@ -169,8 +168,10 @@ class Model:
         if not is_one_prompt(prompt):
             raise InputError("`stream` takes one prompt; `generate` takes a list")
         checked = Options(**options)
-        (request,) = self._prepare([prompt], max_new_tokens, chat, ignore_eos, checked)
-        return self._start(request, checked)
+        (prepared,) = prepare(
+            self._requests, [prompt], max_new_tokens, checked, chat=chat, ignore_eos=ignore_eos
+        )
+        return self._start(prepared)
 
     def chat(
         self,
@@ -185,17 +186,8 @@ class Model:
         checked = Options(**options)
         return Conversation(self, self._engine, self._requests, system, max_new_tokens, checked)
 
-    def _prepare(
-        self, prompts: object, new_tokens: int | None, chat: bool, ignore_eos: bool, how: Options
-    ) -> list[Request]:
-        requests = self._requests.make(prompts, new_tokens, chat, ignore_eos)
-        sampling = how.sampling(self._checkpoint)
-        # With one seed, prompts of a length would get the same noise, and drift into the same text.
-        seeds = ((sampling.seed + number) % 2**64 for number in itertools.count())
-        return [replace(r, sampling=replace(sampling, seed=next(seeds))) for r in requests]
-
-    def _start(self, request: Request, how: Options) -> Stream:
-        return Stream(Completion(self._engine, request, self._checkpoint.codec, how.stop), self)
+    def _start(self, prepared: Prepared) -> Stream:
+        return Stream(Completion(self._engine, prepared), self)
 
     def logits(self, tokens: Prompt, *, kind: str = "prefill") -> Array:
         """Teacher-forced float32 logits [tokens, vocabulary], from the bucket that `kind` names."""
@@ -292,7 +284,7 @@ def load_lowered(
         source = Path(weights) if isinstance(weights, PathLike) else weights
         checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
         requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
-        requests.make(prompts, new_tokens, chat)
+        prepare(requests, prompts, new_tokens, Options(), chat=chat)
         if options:
             options.distribution(checkpoint)
         if opening is not None:

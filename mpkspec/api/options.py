@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, TypedDict
 
@@ -32,6 +32,18 @@ class Keywords(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     checkpoint_defaults: bool
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    schema: Mapping[str, Any] | None
+    template_variables: Mapping[str, Any] | None
+    prefix_cache: bool
 
 
 def _is_real(number: Any) -> bool:
@@ -81,7 +93,23 @@ class Options:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         checkpoint_defaults: bool = False,
+        min_p: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        schema: Mapping[str, Any] | None = None,
+        template_variables: Mapping[str, Any] | None = None,
+        prefix_cache: bool = False,
     ) -> None:
+        """`tools` and `tool_choice` are as in OpenAI's chat API. `schema` is a JSON Schema.
+
+        `logprobs` is how many of the likeliest tokens to report beside each chosen one.
+        """
         _check_ranges(temperature, top_k, top_p, seed)
         if not isinstance(checkpoint_defaults, bool | np.bool_):
             raise InputError(

@@ -1,13 +1,14 @@
 """Runs a list of prompts, and reports their text and results in the list's order."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 
-from mpkspec.api.transcript import Generation, Transcript
+from mpkspec.api.prepared import Prepared
+from mpkspec.api.results import Generation
+from mpkspec.api.transcript import Transcript
 from mpkspec.engine.engine import Engine
-from mpkspec.engine.request import NanError, Request, Sequence
+from mpkspec.engine.request import NanError, Sequence
 from mpkspec.errors import InputError, MpkspecError, RunError
-from mpkspec.text.tokenizer import Codec
 
 _FAILURES_NAMED = 10
 
@@ -26,25 +27,23 @@ class PromptList:
     def __init__(
         self,
         engine: Engine,
-        requests: list[Request],
-        codec: Codec,
-        stops: Collection[str],
+        prompts: list[Prepared],
         on_text: Callable[[str], object] | None,
         on_done: Callable[[Generation], object] | None,
     ) -> None:
-        self._engine, self._requests, self._codec, self._stops = engine, requests, codec, stops
+        self._engine, self._prompts = engine, prompts
         self._on_text, self._on_done = on_text, on_done
         self._sequences: list[Sequence] = []  # so far
         self._live: dict[int, Transcript] = {}  # by place in the list
         self._held: dict[int, tuple[Transcript, Generation]] = {}
         self._errors: dict[int, MpkspecError] = {}
         self._reported: list[Generation] = []
-        self._pieces_shown = 0  # of the first that is not reported
+        self._deltas_shown = 0  # of the first that is not reported
 
     def run(self, batch: int) -> list[Generation]:
         """A request that fails alone is raised only after the others have been reported."""
         try:
-            while len(self._reported) < len(self._requests):
+            while len(self._reported) < len(self._prompts):
                 self._submit(batch - len(self._live))
                 self._engine.run_until(self._has_news)
                 self._read(side_by_side=batch > 1)
@@ -57,40 +56,38 @@ class PromptList:
         return self._reported
 
     def _submit(self, count: int) -> None:
-        if requests := self._requests[len(self._sequences) : len(self._sequences) + count]:
-            for sequence in self._engine.submit(requests):
-                own = Transcript(sequence, self._codec, self._stops, self._engine.backend.device)
-                self._live[len(self._sequences)] = own
-                self._sequences.append(sequence)
+        first, device = len(self._sequences), self._engine.backend.device
+        # With one seed, prompts of a length would get the same noise, and drift into the same text.
+        prompts = self._prompts[first : first + count]
+        requests = [prepared.request(number) for number, prepared in enumerate(prompts, first)]
+        for prepared, sequence in zip(prompts, self._engine.submit(requests), strict=True):
+            self._live[len(self._sequences)] = Transcript(sequence, prepared, device)
+            self._sequences.append(sequence)
 
     def _has_news(self) -> bool:
-        return any(own.is_behind or self._sequences[n].has_ended for n, own in self._live.items())
+        return any(own.has_news for own in self._live.values())
 
     def _read(self, side_by_side: bool) -> None:
         began_s = self._sequences[0].began_s if side_by_side else None
         for number, own in list(self._live.items()):
-            sequence = self._sequences[number]
-            has_ended = sequence.has_ended  # first, as another thread may be adding its last token
-            while own.is_behind and not own.met_stop_string:
-                own.take_token()
-            if not (has_ended or own.met_stop_string):
-                continue
-            sequence.cancel()
-            if own.met_stop_string or not (error := sequence.error):
-                result = own.generation(own.finish(), began_s)
-            elif isinstance(error, InputError | NanError):
+            try:
+                while own.has_news and not own.finish_reason:
+                    own.read(1)
+                if not own.finish_reason:
+                    continue
+                result = own.generation(began_s=began_s)
+            except (InputError, NanError) as error:
                 self._errors[number] = error
                 result = replace(own.generation("error", began_s), error=str(error))
-            else:
-                raise error
             self._held[number] = self._live.pop(number), result
 
     def _report(self) -> None:
         while (turn := len(self._reported)) < len(self._sequences):
             own, result = self._held.pop(turn, None) or (self._live[turn], None)
-            for piece in own.pieces[self._pieces_shown :] if self._on_text else ():
-                self._on_text(piece)  # type: ignore[misc]
-            self._pieces_shown = 0 if result else len(own.pieces)
+            for delta in own.deltas[self._deltas_shown :]:
+                if self._on_text and delta.content:
+                    self._on_text(delta.content)
+            self._deltas_shown = 0 if result else len(own.deltas)
             if not result:
                 return
             self._reported.append(result)

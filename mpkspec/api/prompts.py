@@ -69,7 +69,7 @@ def is_one_prompt(prompt: Any) -> bool:
     return not isinstance(_plain(items[0]), str | list | tuple | range)
 
 
-def _each(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
+def each_prompt(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
     check_new_tokens(new_tokens)
     results = []
     for number, prompt in enumerate(prompts, 1):
@@ -119,9 +119,9 @@ class Bounds:
                 )
         return np.array(ids, np.int64)
 
-    def _new_tokens(self, ids: Array, asked: int | None) -> int:
+    def new_tokens(self, ids: Array, asked: int | None, default: int = DEFAULT_NEW_TOKENS) -> int:
         room = self.max_context - len(ids)
-        count = int(asked or max(1, min(DEFAULT_NEW_TOKENS, room)))
+        count = int(asked or max(1, min(default, room)))
         if count > room:
             raise InputError(
                 f"{len(ids):,} prompt tokens and {count:,} new ones are beyond the context of "
@@ -132,14 +132,14 @@ class Bounds:
     def check(self, prompts: Any, new_tokens: int | None, chat: bool) -> None:
         def check_one(prompt: Any) -> None:
             if not isinstance(prompt, str):
-                self._new_tokens(self._ids(prompt, chat), new_tokens)
+                self.new_tokens(self._ids(prompt, chat), new_tokens)
             elif new_tokens and new_tokens >= self.max_context:
                 raise InputError(
                     f"a prompt and {new_tokens:,} new tokens are beyond the context of "
                     f"{self.max_context:,}; ask for fewer, or raise the context"
                 )
 
-        _each(prompts, new_tokens, check_one)
+        each_prompt(prompts, new_tokens, check_one)
 
 
 @dataclass(frozen=True)
@@ -167,17 +167,6 @@ class Requests(Bounds):
         if isinstance(prompt, str):
             return self._ids(self._encode(prompt, chat))
         return self._ids(prompt, chat)
-
-    def make(
-        self, prompts: Any, new_tokens: int | None, chat: bool, ignore_eos: bool = False
-    ) -> list[Request]:
-        stop_tokens = frozenset() if ignore_eos else self.checkpoint.stop_tokens
-
-        def request(prompt: Any) -> Request:
-            ids = self.token_ids(prompt, chat)
-            return Request(ids, self._new_tokens(ids, new_tokens), stop_tokens)
-
-        return _each(prompts, new_tokens, request)
 
     def answer(self, messages: list[Message], new_tokens: int | None) -> Request:
         """The next turn of a conversation, which is given what room the context has."""

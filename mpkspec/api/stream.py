@@ -2,14 +2,14 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
-from mpkspec.api.transcript import FinishReason, Generation, Transcript
+from mpkspec.api.prepared import Prepared
+from mpkspec.api.results import Generation
+from mpkspec.api.transcript import Transcript
 from mpkspec.engine.engine import Engine
-from mpkspec.engine.request import Request
 from mpkspec.errors import InputError, RunError
-from mpkspec.text.tokenizer import Codec
 
 
 class Completion:
@@ -18,40 +18,38 @@ class Completion:
     def __init__(
         self,
         engine: Engine,
-        request: Request,
-        codec: Codec,
-        stops: Collection[str],
-        on_answer: Callable[[str], object] | None = None,
+        prepared: Prepared,
+        on_answer: Callable[[Generation], object] | None = None,
     ) -> None:
-        """`on_answer` gets the text at the end, unless the request failed or gave no token."""
+        """`on_answer` is called at the end, unless the request failed or gave no token."""
         self._engine, self._on_answer = engine, on_answer
-        (self.sequence,) = engine.submit([request])
+        (self.sequence,) = engine.submit([prepared.request()])
         if isinstance(self.sequence.error, InputError):  # refused; any other is for the reader
             raise self.sequence.error
-        self._transcript = Transcript(self.sequence, codec, stops, engine.backend.device)
+        self._transcript = Transcript(self.sequence, prepared, engine.backend.device)
         self._lock, self._is_reading = threading.RLock(), False
-        self.pieces = self._transcript.pieces
+        self.pieces: list[str] = []
         self.error: Exception | None = None  # for the reader, whichever call met it
         self.generation: Generation | None = None  # once it has ended, in any way
 
     def advance(self) -> None:
         """Takes one token, unless the request has ended."""
         sequence, transcript = self.sequence, self._transcript
-        self._engine.run_until(
-            lambda: transcript.is_behind or sequence.has_ended or sequence.is_cancelled
-        )
+        self._engine.run_until(lambda: transcript.has_news or sequence.is_cancelled)
         with self._lock:
-            reason: FinishReason | None = "cancelled"
+            goes_on = False
             try:
                 self._is_reading = True
                 if not (self.generation or sequence.is_cancelled):
-                    reason = self._take()
+                    if piece := transcript.read(1).content:
+                        self.pieces.append(piece)
+                    goes_on = not transcript.finish_reason
             except Exception as error:
                 self.error = error
             finally:
                 self._is_reading = False
-                if reason or sequence.is_cancelled:
-                    self._end(reason or "cancelled")
+                if not goes_on or sequence.is_cancelled:
+                    self._end()
 
     def finish(self) -> None:
         """Runs it to its end. The text waits for its reader."""
@@ -63,26 +61,17 @@ class Completion:
         with self._lock:
             # The garbage collector or a signal handler may get here from inside `advance`.
             if not self._is_reading:
-                self._end("cancelled")
+                self._end()
 
-    def _take(self) -> FinishReason | None:
-        has_ended = self.sequence.has_ended  # first, as another thread may be adding its last token
-        if self._transcript.is_behind:
-            self._transcript.take_token()
-            return "stop" if self._transcript.met_stop_string else None
-        if self.sequence.error:
-            raise self.sequence.error
-        return self._transcript.finish() if has_ended and self.sequence.is_complete else None
-
-    def _end(self, reason: FinishReason) -> None:
+    def _end(self) -> None:
         self.sequence.cancel()
         if not self.generation:
-            generation = self._transcript.generation(reason)
+            generation = self._transcript.generation()
             # A `cancel` from the garbage collector or a signal handler may have ended it by now.
             if not self.generation:
                 self.generation = generation
                 if self._on_answer and generation.token_ids and not self.error:
-                    self._on_answer(generation.text)
+                    self._on_answer(generation)
 
 
 class Stream:

@@ -6,7 +6,7 @@ import typer
 
 if TYPE_CHECKING:
     from mpkspec.api.options import Keywords
-    from mpkspec.api.transcript import Generation
+    from mpkspec.api.results import Generation
 
 WeightsOption = Annotated[
     str | None, typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint.")

@@ -18,7 +18,7 @@ from mpkspec.schema import limits
 from mpkspec.tools.prompts import parse_token_ids, read_prompts
 
 if TYPE_CHECKING:
-    from mpkspec.api.transcript import Generation
+    from mpkspec.api.results import Generation
 
 _DEFAULT_PROMPT = "Once upon a time"
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkspec.api.model import Model
-from mpkspec.api.transcript import Generation
+from mpkspec.api.results import Generation
 from mpkspec.device.cuda.backend import CudaBackend
 from mpkspec.device.cuda.support import Support
 from mpkspec.device.open import open_device

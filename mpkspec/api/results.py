@@ -1,0 +1,69 @@
+"""What a request gives back: deltas as its tokens come, and a Generation at the end."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's natural log-probability, before temperature, penalties, bias and any grammar."""
+
+    token_id: int
+    logprob: float
+    top: list["Logprob"] = field(default_factory=list)  # the likeliest in its place, best first
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON text, which may be unfinished if the reply was cut short
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    index: int  # among the reply's calls
+    name: str | None  # in the first delta of a call
+    arguments: str  # more of their JSON text
+
+
+@dataclass
+class Delta:
+    """What some new tokens add to a reply. Text that is held back comes in a later one."""
+
+    token_ids: list[int] = field(default_factory=list)
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # for each token, if they were asked for
+    finish_reason: FinishReason | None = None  # in the last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """What one prompt gave. `token_ids` are the new ones, with those that stopped it."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    device: str
+    prompt_tokens: int
+    first_token_ms: float  # in a batch, from the batch's start; 0 if it ended before any came
+    ms_per_token: float | None  # from the first new token to the last; None with fewer than two
+    reused_tokens: int = 0  # of the prompt, whose keys and values were already in the cache
+    seed: int | None = None  # None if greedy
+    error: str | None = None  # why one prompt of a list failed
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None  # for each of `token_ids`, if they were asked for
+
+    @property
+    def last_token_ms(self) -> float:
+        """From the same moment as `first_token_ms`."""
+        return self.first_token_ms + (self.ms_per_token or 0) * (len(self.token_ids) - 1)
+
+    @property
+    def cached_tokens(self) -> int:
+        """OpenAI's name for `reused_tokens`."""
+        return self.reused_tokens
