@@ -1,0 +1,52 @@
+"""OpenAI's error object, and the status that goes with each of our errors."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi.responses import JSONResponse
+
+from mpkspec.errors import InputError, MpkspecError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_MOST_CHARACTERS = 2_000  # of a message, which may quote the request
+
+log = logging.getLogger("mpkspec")
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message[:_MOST_CHARACTERS])
+        self.param, self.status, self.code = param and param[:_MOST_CHARACTERS], status, code
+
+    @staticmethod
+    def of(error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, MpkspecError):
+            return ApiError(str(error), status=400 if isinstance(error, InputError) else 500)
+        log.error("a request failed: %r", error, exc_info=error)
+        return ApiError("the server failed on this request; its log says why", status=500)
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+
+
+@contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Names the field of the request from which an InputError comes."""
+    try:
+        yield
+    except InputError as error:
+        raise ApiError(str(error), param) from None

@@ -1,0 +1,99 @@
+"""The fields that several routes share, with OpenAI's ranges, and vLLM's for those that it adds."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from mpkspec.ir.sampling import MOST_BIASES, TOP_LOGPROBS
+from mpkspec.schema.limits import SIZE
+from mpkspec.server import limits
+from mpkspec.server.body import Fields
+
+T = TypeVar("T")
+
+_COLDEST = 1e-6  # below this, sampling is greedy
+
+# Checking ends at the first wrong item, or a body of a million could make a million errors.
+Items = Annotated[list[T], Field(fail_fast=True, max_length=limits.MESSAGES)]
+TokenId = Annotated[int, Field(ge=0, le=SIZE)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+NewTokens = Annotated[int, Field(ge=1, le=SIZE)]
+TopLogprobs = Annotated[int, Field(ge=0, le=TOP_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(max_length=1_000)]],
+    Field(fail_fast=True, max_length=limits.STOP_STRINGS),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+
+
+class StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ModelFields(Fields):
+    model: str | None = None
+
+
+class SamplingFields(ModelFields):
+    harmless = frozenset(
+        {
+            *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id"),
+            *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+        }
+    )
+    idle: ClassVar = {
+        "best_of": (1,),
+        "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
+        "min_tokens": (0,),
+        "priority": (0,),
+        "skip_special_tokens": (True,),
+        "use_beam_search": (False,),
+    }
+
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, le=SIZE)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    stop: StopStrings = Field(default_factory=list)
+    stop_token_ids: Annotated[TokenIds, Field(max_length=limits.STOP_STRINGS)] = Field(
+        default_factory=list
+    )
+    ignore_eos: bool = False
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _has_few_ids_as_keys(cls, biases: Any) -> Any:
+        if isinstance(biases, dict):
+            if len(biases) > MOST_BIASES:
+                raise ValueError(f"it has {len(biases):,} tokens; the most is {MOST_BIASES:,}")
+            if not all(key.isascii() and key.isdigit() and len(key) < 12 for key in biases):
+                raise ValueError("its keys must be token ids")
+        return biases
+
+    def sampling(self) -> dict[str, Any]:
+        """Those that were given, as keywords of `Options`."""
+        keywords = {
+            "temperature": self.temperature and self.temperature * (self.temperature >= _COLDEST),
+            "top_p": None if self.top_p is None else max(self.top_p, 1e-9),
+            "top_k": self.top_k and max(self.top_k, 0),
+            "min_p": self.min_p,
+            "seed": self.seed and self.seed % 2**64,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty,
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()} or None,
+            "stop": list(filter(None, self.stop)),
+        }
+        return {name: value for name, value in keywords.items() if value is not None}

@@ -1,0 +1,64 @@
+"""What `/metrics` reports, in Prometheus's text format."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from mpkspec.api.results import Delta
+from mpkspec.engine.request import Sequence
+from mpkspec.engine.scheduler import Scheduler
+
+_FIRST_TOKEN_S = (0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_TOKEN_S = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 1, 5)
+
+
+class Metrics:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        pool, residents = scheduler.pool, scheduler.residents
+
+        def gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+            Gauge(f"mpkspec_{name}", meaning, registry=registry).set_function(read)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"mpkspec_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"mpkspec_{name}", meaning, buckets=buckets, registry=registry)
+
+        gauge("sequences_waiting", "Sequences in the queue.", lambda: len(residents.waiting))
+        gauge("sequences_running", "Sequences on the device.", lambda: len(residents.running))
+        gauge("kv_pages", "Pages of the KV cache.", lambda: pool.size)
+        gauge("kv_pages_used", "Pages that sequences hold.", lambda: pool.size - pool.free)
+        gauge(
+            "kv_cache_usage_ratio",
+            "The share of the pages that sequences hold.",
+            lambda: 1 - pool.free / pool.size if pool.size else 0,
+        )
+        self._prompt = counter("prompt_tokens", "Prompt tokens.")
+        self._cached = counter("prefix_cache_hit_tokens", "Prompt tokens found in the cache.")
+        self._generated = counter("generated_tokens", "New tokens.")
+        self.ended = counter("sequences_ended", "Sequences that have ended.", "reason")
+        self.refused = counter("requests_refused", "Requests that got an error status.", "status")
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "From a request's arrival.", _FIRST_TOKEN_S
+        )
+        self._token = histogram(
+            "time_per_output_token_seconds", "From one token of a sequence to its next.", _TOKEN_S
+        )
+
+    def count(self, sequence: Sequence, delta: Delta, earlier: int, arrived_s: float) -> None:
+        """`earlier` is the number of the sequence's new tokens before this delta."""
+        times_s = sequence.times_s
+        if not earlier:
+            self._prompt.inc(len(sequence.request.prompt))
+            self._cached.inc(sequence.reused_tokens)
+        for at in range(earlier, earlier + len(delta.token_ids)):
+            if at:
+                self._token.observe(times_s[at] - times_s[at - 1])
+            else:
+                self._first_token.observe(times_s[0] - arrived_s)
+        self._generated.inc(len(delta.token_ids))
+        if delta.finish_reason:
+            self.ended.labels(delta.finish_reason).inc()
