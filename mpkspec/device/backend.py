@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mpkspec.device.commands import Command, Order, Rings, StepResult
+from mpkspec.device.sampling_rings import LogprobRing, MaskRing
 from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir.bucket import DECODE, LONG, Bucket
 from mpkspec.ir.program import Program
-from mpkspec.ir.step_tables import TOKEN_DROPPED
+from mpkspec.ir.step_tables import HAS_MASK, RETURNS_LOGPROBS, TOKEN_DROPPED, TOP_SHIFT
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
@@ -26,7 +27,7 @@ def chunks_of(orders: Iterable[Order], step: int) -> Array:
 
 
 class Backend(ABC):
-    """One thread calls it at a time. The device never waits for the host: without work, it stops."""
+    """One thread calls it at a time. Without work the device stops. It waits only for masks."""
 
     device: str  # "cuda" or "cpu"
     device_name: str
@@ -44,6 +45,7 @@ class Backend(ABC):
         self.lowered, self.cache_bytes = lowered, cache_bytes
         self.buckets = {bucket.name: bucket for bucket in lowered.buckets(sms)}
         self.rings = Rings(len(lowered.plan.page_windows), allocate)
+        self.vocabulary, self._allocate = lowered.graph.logits.size, allocate
         self.recorder: Recorder | None = None
         self._programs: dict[str, Program] = {}
 
@@ -80,6 +82,13 @@ class Backend(ABC):
 
         A command may name any other, which is then readied first.
         """
+
+    def prepare_options(self, options: int) -> None:
+        """Allocates what orders with these options need, but for the logits that they return."""
+        if options & HAS_MASK and not self.rings.masks:
+            self.rings.masks = MaskRing(self.vocabulary, self._allocate)
+        if options & RETURNS_LOGPROBS and not self.rings.logprobs:
+            self.rings.logprobs = LogprobRing(self._allocate)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -131,6 +140,15 @@ class Backend(ABC):
     def _count_step(self, bucket: str) -> None:
         """The results of that bucket's next step have been read."""
 
+    @staticmethod
+    def _read_logprobs(ring: LogprobRing, result: StepResult, ran: list[Order]) -> None:
+        first = 0
+        for order in ran:
+            if order.options & RETURNS_LOGPROBS:
+                outputs, top = slice(first, first + order.outputs), order.options >> TOP_SHIFT
+                result.logprobs[order.slot] = ring.read(result.command, result.step, outputs, top)
+            first += order.outputs
+
     def next_result(self) -> StepResult | None:
         """Of the oldest unfinished command, if its next step has ended. It may wait a moment."""
         if not (result := self.rings.read()):
@@ -143,6 +161,8 @@ class Backend(ABC):
             result.experts = dict(
                 zip((o.slot for o in ran), np.split(experts, ends[:-1]), strict=True)
             )
+        if self.rings.logprobs:
+            self._read_logprobs(self.rings.logprobs, result, ran)
         if ran:
             if self.recorder:
                 self.recorder.count_step(result.bucket, chunks_of(ran, result.step))

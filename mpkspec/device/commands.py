@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpkspec.device.sampling_rings import LogprobRing, MaskRing
 from mpkspec.ir.bucket import BUCKET_NAMES
 from mpkspec.ir.layout import MAX_SEQUENCES
-from mpkspec.ir.sampling import Sampling
+from mpkspec.ir.sampling import Logprob, Sampling
 from mpkspec.ir.step_tables import (
     COMMAND_SLOTS,
     COMMAND_STEPS,
+    HAS_MASK,
     NOTHING,
+    RETURNS_LOGITS,
     STOP_TOKENS,
     TOKEN_UNWRITTEN,
     command_record,
@@ -28,6 +31,7 @@ class Admission(NamedTuple):
     position: int  # of its first token that is not in the cache
     sampling: Sampling
     stop_tokens: Collection[int]
+    penalties: Array | None = None  # its table, as of the tokens that it has so far
 
 
 class Order(NamedTuple):
@@ -35,11 +39,15 @@ class Order(NamedTuple):
 
     slot: int
     rows: int
-    tokens: list[int]  # those of its rows that the host knows
+    tokens: list[int]  # those of its rows that the host knows, and the next if they are scored
     outputs: int
-    returns_logits: bool
+    options: int
     request: int
     position: int
+
+    @property
+    def returns_logits(self) -> bool:
+        return bool(self.options & RETURNS_LOGITS)
 
 
 @dataclass
@@ -51,6 +59,7 @@ class Command:
     grants: list[tuple[int, int, int, int]] = field(
         default_factory=list
     )  # slot, group, index, page
+    masks: dict[int, Array | None] = field(default_factory=dict)  # by order; others come later
 
 
 @dataclass
@@ -63,12 +72,13 @@ class StepResult:
     tokens: list[int]  # for each order: its token, or a TOKEN_ constant
     logits: Array = field(default_factory=lambda: np.empty(0))  # by output, if any returns them
     experts: dict[int, Array] = field(default_factory=dict)  # and [rows, choices] for its slot
+    logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # by slot
 
 
 def _sequence_record(admission: Admission) -> tuple[Any, ...]:
     how, stops = admission.sampling, sorted(t for t in admission.stop_tokens if 0 <= t < NOTHING)
     stops = (stops + [NOTHING] * STOP_TOKENS)[:STOP_TOKENS]
-    sampling = how.seed, how.temperature, how.top_p, how.top_k, 0
+    sampling = how.seed, how.temperature, how.top_p, how.top_k, how.min_p
     return sampling, admission.slot, admission.position, stops, *[0] * 6
 
 
@@ -82,15 +92,26 @@ class Rings:
         self.written = allocate(1, np.uint32)
         shape = COMMAND_SLOTS, COMMAND_STEPS, MAX_SEQUENCES
         self.results = allocate(int(np.prod(shape)), np.uint32).reshape(shape)
+        self.masks: MaskRing | None = None
+        self.logprobs: LogprobRing | None = None
         self.unfinished: deque[tuple[int, Command]] = deque()  # each with its number
         self._step = 0  # of the oldest, whose results come next
         self.written[0] = _WRAP - COMMAND_SLOTS  # so that every run crosses the wrap
 
+    def _begin_mask(self, number: int, command: Command, order: int) -> None:
+        assert self.masks
+        if order in command.masks:
+            self.masks.write(number, order, command.masks[order])
+        else:
+            self.masks.promise(number, order)
+
     def write(self, command: Command, entry_of_page: Callable[[Array], Array]) -> None:
         number = int(self.written[0])
         record, tokens, orders = self.commands[number % COMMAND_SLOTS], list[int](), []
-        for slot, rows, given, outputs, returns_logits, _, _ in command.orders:
-            orders.append((slot, rows, len(tokens) if given else NOTHING, outputs, returns_logits))
+        for slot, rows, given, outputs, options, _, _ in command.orders:
+            if options & HAS_MASK:
+                self._begin_mask(number, command, len(orders))
+            orders.append((slot, rows, len(tokens) if given else NOTHING, outputs, options))
             tokens += given
         counts = len(orders), len(command.admissions), len(command.grants)
         record["head"] = BUCKET_NAMES.index(command.bucket), command.steps, *counts
@@ -133,6 +154,9 @@ class Rings:
         )
 
     def abandon(self) -> None:
+        """No step then waits for the host."""
+        if self.masks:
+            self.masks.abandon()
         self.unfinished.clear()
         self._step = 0
 

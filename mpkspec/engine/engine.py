@@ -117,8 +117,14 @@ class Engine:
             self.scheduler.fail(error)
         self._is_torn = False
 
+    def _is_wanted(self) -> bool:
+        return bool(self._asking) or self._is_closed
+
     def _take_a_step(self) -> None:
-        """Returns with one step's results, or sooner if there is no step or another thread asks."""
+        """Returns with one step's results, or sooner if there is no step or another thread asks.
+
+        It never leaves the device waiting for a grammar's mask.
+        """
         scheduler = self.scheduler
         if self._new:
             now_s = time.perf_counter()
@@ -126,7 +132,7 @@ class Engine:
                 sequence.began_s = now_s
             self._new.clear()
         scheduler.send_commands()
-        while scheduler.unfinished and not (self._asking or self._is_closed):
+        while scheduler.unfinished and (scheduler.masks.owed or not self._is_wanted()):
             if result := self.backend.next_result():
                 scheduler.take(result)
                 return

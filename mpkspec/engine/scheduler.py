@@ -4,26 +4,43 @@ There is no phase of prefill or of decoding: a step gives each sequence a number
 are written ahead of the device, each as an earlier one finishes, from the results up to then.
 """
 
+import math
 import time
 from collections import deque
 from dataclasses import replace
 
 from mpkspec.device.backend import Backend
 from mpkspec.device.commands import Admission, Command, Order, StepResult
+from mpkspec.device.sampling_rings import LateMaskError
 from mpkspec.engine.admission import Residents
 from mpkspec.engine.costs import StepCosts
+from mpkspec.engine.masks import Masks
 from mpkspec.engine.pages import PagePool
 from mpkspec.engine.request import NanError, Request, Sequence
 from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.bucket import DECODE, LONG
 from mpkspec.ir.layout import MAX_SEQUENCES
-from mpkspec.ir.step_tables import COMMANDS_AHEAD, TOKEN_DROPPED, TOKEN_NAN, TOKEN_NONE
+from mpkspec.ir.penalties import penalties_table
+from mpkspec.ir.sampling import Logprob
+from mpkspec.ir.step_tables import (
+    COMMANDS_AHEAD,
+    HAS_MASK,
+    SCORES_PROMPT,
+    TOKEN_DROPPED,
+    TOKEN_NAN,
+    TOKEN_NONE,
+)
 
 Shares = dict[Sequence, int]  # the rows that each has in a step
 
 
 def _returns_logits(sequence: Sequence) -> bool:
-    return bool(sequence.request.logits) and sequence.planned == sequence.next_logits
+    """Or scores them, in its next rows."""
+    return sequence.is_forced and sequence.planned == sequence.next_logits
+
+
+def _has_grammar(shares: Shares) -> bool:
+    return any(sequence.request.grammar is not None for sequence in shares)
 
 
 class Scheduler:
@@ -32,6 +49,7 @@ class Scheduler:
         self.costs = StepCosts.of(plan.graph.source, *backend.rates)
         self.pool = PagePool(plan.page_windows, backend.most_rows)
         self.residents = Residents(self.pool, self._note)
+        self.masks = Masks(backend, self.end)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
         self.steps = 0  # whose results have been taken
         self._unended: dict[Sequence, None] = {}  # oldest first; no interruption loses one of these
@@ -73,9 +91,14 @@ class Scheduler:
     def prepare(self, requests: list[Request]) -> None:
         """Compiles what they need."""
         self.backend.prepare(*self._buckets_for(requests), logits=any(r.logits for r in requests))
+        for request in requests:
+            for is_forced in {False, bool(request.forced)}:
+                self.backend.prepare_options(request.options(is_forced, self.backend.vocabulary))
 
     def _refusal(self, request: Request, most_pages: int) -> str | None:
         backend = self.backend
+        if problem := request.problem(backend.vocabulary):
+            return problem
         if request.logits and request.logits.bucket not in backend.buckets:
             return f"{backend.device_name} has no room for steps of `{request.logits.bucket}`"
         if (pages := self.pool.most_needed(request.cached_tokens)) <= most_pages:
@@ -92,6 +115,8 @@ class Scheduler:
             self._note(sequence, "queued")
             if refusal := self._refusal(sequence.request, most_pages):
                 self.end(sequence, "failed", InputError(refusal))
+            elif sequence.is_complete:  # it asks for nothing
+                self.end(sequence, "finished")
             else:
                 self._unended[sequence] = None
                 self.residents.waiting.append(sequence)
@@ -102,10 +127,11 @@ class Scheduler:
 
     def _prompt_rows(self, sequence: Sequence, most_rows: int, most_outputs: int) -> int:
         rows, logits = min(sequence.rows_left, most_rows), sequence.request.logits
-        if not logits:
+        if not sequence.is_forced:
             return rows if most_outputs else min(rows, sequence.rows_left - 1)
         if _returns_logits(sequence):
-            return min(rows, logits.rows, most_outputs)
+            rows = min(rows, sequence.forced_end - sequence.planned, most_outputs)
+            return min(rows, logits.rows) if logits else rows
         return min(rows, sequence.next_logits - sequence.planned)
 
     def _share_rows(self) -> Shares:
@@ -113,7 +139,7 @@ class Scheduler:
         shares: Shares = {}
         prompts = []
         for sequence in self.residents.running:
-            if (left := sequence.rows_left) == 1 and not sequence.request.logits:
+            if (left := sequence.rows_left) == 1 and not sequence.is_forced:
                 shares[sequence] = 1
             elif left:
                 prompts.append(sequence)
@@ -131,7 +157,7 @@ class Scheduler:
 
     @staticmethod
     def _outputs(sequence: Sequence, rows: int) -> int:
-        if sequence.request.logits:
+        if sequence.is_forced:
             return rows * _returns_logits(sequence)
         return int(rows == sequence.rows_left)
 
@@ -148,14 +174,14 @@ class Scheduler:
         """Several, where the next steps would be just like this one."""
         first, running = next(iter(shares)), self.residents.running
         steps = self.costs.command_steps(sum([sequence.planned for sequence in shares]))
-        if steps == 1:
+        if steps == 1 or _has_grammar(shares):
             return 1
         if any(s.request.logits for s in running):
             # The device keeps few steps' logits, and only with one row are they few enough.
             repeats = bucket in (DECODE, LONG) and len(running) == 1 and _returns_logits(first)
             if not (repeats and first.request.logits and first.request.logits.rows == 1):
                 return 1
-        elif any(s.rows_left > 1 for s in running):
+        elif any(s.rows_left > 1 or s.is_forced for s in running):
             return 1
         if bucket == DECODE and first.planned < self.backend.long_from:
             steps = min(steps, self.backend.long_from - first.planned)
@@ -181,20 +207,33 @@ class Scheduler:
             may_stop = sequence.request.keeps_pages and sequence.awaited
             self.pool.slide(sequence, sequence.cached if may_stop else sequence.planned)
 
+    def _admission(self, sequence: Sequence, slot: int) -> Admission:
+        request, table = sequence.request, None
+        if request.sampling.has_penalties:
+            tokens, prompt = sequence.tokens, len(request.prompt)
+            table = penalties_table(
+                request.sampling, tokens[:prompt], tokens[prompt:], self.backend.vocabulary
+            )
+        return Admission(slot, sequence.planned, request.sampling, request.stop_tokens, table)
+
     def _order(self, sequence: Sequence, rows: int, command: Command) -> None:
         request, slot, start = sequence.request, sequence.slot, sequence.planned
         assert slot is not None
         if not sequence.is_on_device:
-            command.admissions.append(Admission(slot, start, request.sampling, request.stop_tokens))
+            command.admissions.append(self._admission(sequence, slot))
         end = start + rows * command.steps
-        outputs, given = self._outputs(sequence, rows), sequence.tokens[start:end]
-        returns_logits = bool(request.logits and outputs)
-        command.orders.append(
-            Order(slot, rows, given, outputs, returns_logits, sequence.number, start)
-        )
-        sequence.awaited += 0 if request.logits else outputs * command.steps
+        outputs, is_forced = self._outputs(sequence, rows), sequence.is_forced
+        options = request.options(is_forced, self.backend.vocabulary) if outputs else 0
+        given = sequence.tokens[start : end + bool(options & SCORES_PROMPT)]
+        command.orders.append(Order(slot, rows, given, outputs, options, sequence.number, start))
+        if options & HAS_MASK:
+            self.masks.add(command, sequence, end)
+        sequence.awaited += 0 if is_forced else outputs * command.steps
         sequence.is_on_device, sequence.planned = True, end
         sequence.commands += 1
+
+    def _awaits_logits(self) -> bool:
+        return any(s.request.logits for sequences in self.unfinished for s in sequences)
 
     def _next_command(self) -> tuple[Command, Shares] | None:
         residents = self.residents
@@ -203,6 +242,8 @@ class Scheduler:
             return None  # so that what an earlier call left has no bearing on the next
         residents.admit()
         while shares := self._share_rows():
+            if self.unfinished and _has_grammar(shares) and self._awaits_logits():
+                return None  # reading them waits for the kernel, which would wait for a mask
             bucket = self._bucket(shares)
             self.backend.prepare(bucket)  # as when a long sequence is computed again
             if bucket not in self.backend.buckets:  # there was no room for it
@@ -237,6 +278,17 @@ class Scheduler:
 
     # ---- Results
 
+    def _take_logprobs(self, sequence: Sequence, order: Order, logprobs: list[Logprob]) -> None:
+        is_prompt = order.options & SCORES_PROMPT
+        first = sequence.logits_end + 1 if is_prompt else len(sequence.tokens)
+        if nans := [at for at, own in enumerate(logprobs, first) if math.isnan(own.logprob)]:
+            self.end(sequence, "failed", NanError(nans[0]))
+        elif is_prompt:
+            sequence.scores += logprobs
+            sequence.logits_end += len(logprobs)
+        else:
+            sequence.logprobs += logprobs
+
     def take(self, result: StepResult) -> None:
         sequences, now_s, first_output = self.unfinished[0], time.perf_counter(), 0
         for sequence, order, token in zip(sequences, result.orders, result.tokens, strict=True):
@@ -248,6 +300,8 @@ class Scheduler:
                 sequence.logits.append(result.logits[first_output:][: order.outputs])
                 sequence.logits_end += order.outputs
             first_output += order.outputs
+            if order.slot in result.logprobs and token != TOKEN_NAN and not sequence.has_ended:
+                self._take_logprobs(sequence, order, result.logprobs[order.slot])
             if sequence.has_ended:
                 continue
             sequence.cached += order.rows
@@ -263,6 +317,7 @@ class Scheduler:
                 self.end(sequence, "finished")
         if result.is_last:
             self.unfinished.popleft()
+        self.masks.send()
         self.steps += 1
 
     # ---- Failures
@@ -274,17 +329,20 @@ class Scheduler:
             if sequence.has_ended or sequence.is_complete:
                 self.end(sequence, "finished")
         self.unfinished.clear()
+        self.masks.owed.clear()
         self.residents.start_over(self._unended)
         self.backend.reset()
 
     def fail(self, error: Exception) -> None:
         """After a step has failed. The running requests get its error, and no page is trusted."""
+        if isinstance(error, LateMaskError):  # which harmed nothing
+            return self.start_over()
         residents = self.residents
         for sequence in list(residents.running or residents.waiting):
             self.end(sequence, "failed", error)
         for sequence in (*residents.running, *residents.kept):
             sequence.cached = 0
-        self.start_over()
+        return self.start_over()
 
     def abandon(self, error: Exception) -> None:
         """Ends every request, for good."""

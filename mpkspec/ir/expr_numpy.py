@@ -48,6 +48,9 @@ class Memory(Protocol):
     def return_logits(self, first: int, data: Array) -> None:
         """Copies some columns of the outputs whose logits the host wants."""
 
+    def choose_with_options(self, number: int, logits: Array) -> int | None:
+        """The token of the step's output with that number, or None for a NaN."""
+
     def plan_next_step(self) -> None: ...
 
     def advance(self, tokens: list[int | None]) -> None:

@@ -9,6 +9,7 @@ from functools import cache
 from mpkspec.ir.bucket import MOST_ROWS
 from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, PIECE_ROWS, ceil_div
 from mpkspec.ir.records import Field, Record
+from mpkspec.ir.sampling import TOP_LOGPROBS
 
 COMMANDS_AHEAD = 2  # that the host keeps unfinished, so that the device never waits for it
 COMMAND_SLOTS = 4  # of the ring; a slower rank may still be reading a command that has finished
@@ -23,6 +24,17 @@ TOKEN_NAN = 0xFFFFFFFE  # the logits held a NaN
 TOKEN_NONE = 0xFFFFFFFD  # the chunk ran, and chose no token
 TOKEN_DROPPED = 0xFFFFFFFC  # its sequence had ended
 
+# The options of an order's outputs. With none, its one output is just sampled.
+RETURNS_LOGITS = 1
+SCORES_PROMPT = 2  # the token after each row is given, and not chosen
+RETURNS_LOGPROBS = 4
+HAS_PENALTIES = 8
+HAS_MASK = 16
+TOP_SHIFT = 8  # the bits from here on say how many of the likeliest tokens are returned
+CHOOSES_NOTHING = RETURNS_LOGITS | SCORES_PROMPT
+
+MASK_AWAITED, MASK_WRITTEN, MASK_ALLOWS_ALL = range(3)
+
 SAMPLING = Record(
     "Sampling",
     "How a sequence's tokens are chosen.",
@@ -31,7 +43,7 @@ SAMPLING = Record(
         Field("float", "temperature", "0 for the best token"),
         Field("float", "top_p"),
         Field("u32", "top_k", "0 for all"),
-        Field("u32", "unused"),
+        Field("float", "min_p"),
     ),
 )
 SEQUENCE = Record(
@@ -58,7 +70,7 @@ ORDER = Record(
         Field("u32", "rows"),
         Field("u32", "first_token", "among the command's; NOTHING for the last that it chose"),
         Field("u32", "outputs", "its last rows, whose logits are wanted"),
-        Field("u32", "returns_logits", "or else its one output is sampled"),
+        Field("u32", "options"),
     ),
 )
 GRANT = Record(
@@ -119,7 +131,7 @@ CHUNK = Record(
         Field("u32", "first_token", "as in its order"),
         Field("u32", "first_output"),
         Field("u32", "outputs"),
-        Field("u32", "returns_logits"),
+        Field("u32", "options"),
         Field("u32", "result", "where its token goes, in the ring of results"),
     ),
 )
@@ -130,7 +142,21 @@ OUTPUT = Record(
         Field(SAMPLING, "sampling"),
         Field("u32", "row"),
         Field("u32", "position", "of the token to be chosen"),
-        Field("u32", "logits_row", "to which they are copied, or NOTHING"),
+        Field("u32", "options", "without any, the rest is not read"),
+        Field("u32", "logits_row", "to which they are copied"),
+        Field("u32", "next_token", "of a prompt that is scored"),
+        Field("u32", "slot"),
+        Field("u32", "result", "as in its chunk"),
+    ),
+)
+LOGPROBS = Record(
+    "Logprobs",
+    "Of an output's token, and of the likeliest.",
+    (
+        Field("u32", "token"),
+        Field("float", "logprob"),
+        Field("u32", "top_token", "", TOP_LOGPROBS),
+        Field("float", "top", "", TOP_LOGPROBS),
     ),
 )
 PIECE = Record(
@@ -157,9 +183,19 @@ def command_record(page_groups: int) -> Record:
         Field(ORDER, "order", "", MAX_SEQUENCES),
         Field(SEQUENCE, "admission", "", MAX_SEQUENCES),
         Field(GRANT, "grant", "", most_grants),
-        Field("u32", "token", "those that the host gives", MOST_ROWS),
+        Field("u32", "token", "those that the host gives", MOST_ROWS + MAX_SEQUENCES),
     )
     return Record("Command", "A run of steps, and the changes that come before it.", fields)
+
+
+@cache
+def mask_record(vocabulary: int) -> Record:
+    fields = (
+        Field("u32", "state", "a MASK_ constant"),
+        Field("u32", "unused", "so that a warp's words lie in one cache line", 31),
+        Field("u32", "word", "a bit for each token", 32 * ceil_div(vocabulary, 32 * 32)),
+    )
+    return Record("Mask", "The tokens that a grammar allows next.", fields)
 
 
 def most_pieces(rows: int, decode_parts: int) -> int:

@@ -15,6 +15,7 @@ from mpkspec.device.describe import describe_kernel
 from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.device.numpy.memory import DeviceState, Regions, StepMemory
 from mpkspec.device.numpy.pages import Pages
+from mpkspec.device.numpy.sampler import Sampler
 from mpkspec.device.numpy.tables import Planner
 from mpkspec.device.progress import loading
 from mpkspec.emit.source import emit_source
@@ -84,7 +85,8 @@ class NumpyBackend(Backend):
         needed = 4 * sum(t.elements * len(t.copies) * _holders(t, plan.ranks) for t in tensors)
         self.require_memory("the weights in float32", needed, free_host_bytes())
         self.page_bytes = 2 * plan.page_bytes  # in float32
-        self.state = DeviceState(Planner(self.rings, len(plan.page_windows)), Pages(plan))
+        planner = Planner(self.rings, len(plan.page_windows))
+        self.state = DeviceState(planner, Pages(plan), Sampler(self.rings))
         self.order: Callable[[Program], Iterable[int]] = lambda program: range(len(program.tasks))
         self._loaded: dict[str, _Loaded] = {}
         self._planned: tuple[str, Array] | None = None  # the next step's bucket and tables
@@ -132,6 +134,9 @@ class NumpyBackend(Backend):
 
     def submit(self, command: Command) -> None:
         self.prepare(command.bucket)
+        for admission in command.admissions:
+            if admission.penalties is not None:
+                self.state.sampler.penalties[admission.slot] = admission.penalties
         self.rings.write(command, lambda pages: pages)
 
     def _run_tasks(self, loaded: _Loaded) -> None:

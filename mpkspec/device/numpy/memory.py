@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mpkspec.device.numpy.pages import Pages
+from mpkspec.device.numpy.sampler import Sampler
 from mpkspec.device.numpy.tables import Planner
 from mpkspec.errors import RunError
 from mpkspec.ir.program import Program
 from mpkspec.ir.records import PAIR_COUNT
 from mpkspec.ir.state import KvCache, State
-from mpkspec.ir.step_tables import NOTHING
+from mpkspec.ir.step_tables import RETURNS_LOGITS
 from mpkspec.ir.values import Array, RowSet, Tensor, Value
 
 Regions = dict[tuple[str, Value | State], list[tuple[int, int]]]
@@ -23,6 +24,7 @@ class DeviceState:
 
     planner: Planner
     pages: Pages
+    sampler: Sampler
     weights: dict[Tensor, list[Array]] = field(default_factory=dict)  # by rank
     logits: dict[int, Array] = field(default_factory=dict)  # that are returned, by their row
     kept: dict[Value, Array] = field(default_factory=dict)  # by position, to outlast their step
@@ -103,13 +105,18 @@ class StepMemory:
         self.experts[self._index, start : start + experts.shape[1]] = experts
 
     def return_logits(self, first: int, data: Array) -> None:
-        wanted = self.tables["output"]["logits_row"][self.rows].tolist()
+        wanted = self.tables["output"][self.rows][["options", "logits_row"]].tolist()
         size, logits = self._program.plan.graph.source.logits.size, self._state.logits
-        for row, own in zip(wanted, data, strict=True):
-            if row != NOTHING and self.rank == 0:
+        for (options, row), own in zip(wanted, data, strict=True):
+            if options & RETURNS_LOGITS and self.rank == 0:
                 logits.setdefault(row, np.empty(size, np.float32))[first : first + len(own)] = own
 
-    # Every rank of a GPU does these two alike. Here the first does them for all.
+    # Every rank of a GPU does these alike. Here the first does them for all.
+
+    def choose_with_options(self, number: int, logits: Array) -> int | None:
+        if self.rank:
+            return 0
+        return self._state.sampler.choose(number, self.tables["output"][number], logits)
 
     def plan_next_step(self) -> None:
         if self.rank == 0:

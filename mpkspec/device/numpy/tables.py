@@ -49,7 +49,7 @@ class Planner:
         self.page_tables[grants["table"], grants["index"]] = grants["page"]
 
     def _fill_rows(self, command: Array, tables: Array, chunk: Array) -> None:
-        slot, first_row, count, position, first_token, first_output, outputs, returns, _ = (
+        slot, first_row, count, position, first_token, first_output, outputs, options, result = (
             chunk.item()
         )
         sequence, rows = self.sequences[slot], tables["row"][first_row:][:count]
@@ -63,7 +63,10 @@ class Planner:
         first = self.command % COMMANDS_AHEAD * MAX_SEQUENCES + self.step * int(
             tables["head"]["outputs"]
         )
-        own["logits_row"] = first + first_output + numbers if returns else NOTHING
+        own["logits_row"] = first + first_output + numbers
+        own["options"], own["slot"], own["result"] = options, slot, result
+        if options & records.SCORES_PROMPT:
+            own["next_token"] = command["token"][first_token + count + 1 - outputs :][:outputs]
 
     def _plan_step(self, command: Array, tables: Array, decode_parts: int) -> None:
         if self.step == 0:
@@ -72,14 +75,16 @@ class Planner:
         first_result = (self.command % COMMAND_SLOTS * COMMAND_STEPS + self.step) * MAX_SEQUENCES
         rows = outputs = chunks = 0
         orders = command["order"][: command["head"]["orders"]].tolist()
-        for result, (slot, count, first_token, own_outputs, returns) in enumerate(
+        for result, (slot, count, first_token, own_outputs, options) in enumerate(
             orders, first_result
         ):
             sequence = self.sequences[slot]
             if sequence["has_ended"] and (int(sequence["ended_serial"]) + 1) % _WRAP != self.serial:
                 self.rings.results.flat[result] = records.TOKEN_DROPPED
                 continue
-            is_given = first_token != NOTHING and (self.step == 0 or returns)
+            is_given = first_token != NOTHING and (
+                self.step == 0 or options & records.RETURNS_LOGITS
+            )
             where = (
                 slot,
                 rows,
@@ -87,7 +92,7 @@ class Planner:
                 sequence["position"],
                 first_token + self.step if is_given else NOTHING,
             )
-            tables["chunk"][chunks] = *where, outputs, own_outputs, returns, result
+            tables["chunk"][chunks] = *where, outputs, own_outputs, options, result
             sequence["position"] += count
             sequence["planned_row"], sequence["planned_serial"] = rows, self.serial
             rows, outputs, chunks = rows + count, outputs + own_outputs, chunks + 1
@@ -114,7 +119,7 @@ class Planner:
     def advance(self, tables: Array, following: Array, tokens: list[int | None]) -> None:
         for chunk in tables["chunk"][: tables["head"]["chunks"]]:
             sequence, result = self.sequences[chunk["slot"]], records.TOKEN_NONE
-            if chunk["outputs"] and not chunk["returns_logits"]:
+            if chunk["outputs"] and not chunk["options"] & records.CHOOSES_NOTHING:
                 token = tokens[chunk["first_output"]]
                 result, sequence["token"] = (
                     records.TOKEN_NAN if token is None else token,

@@ -11,7 +11,8 @@ from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import WARPS, ceil_div
 from mpkspec.ir.records import CANDIDATE_COLUMNS
 from mpkspec.ir.sampling import Sampling
-from mpkspec.ir.values import OUTPUT_ROWS, RowSet, Value
+from mpkspec.ir.step_tables import RETURNS_LOGITS
+from mpkspec.ir.values import OUTPUT_ROWS, Array, RowSet, Value
 
 SEGMENT = 1024  # logits that one warp searches
 _LISTED = 1024  # contenders that the sampler can keep in shared memory
@@ -84,21 +85,24 @@ class Sample(Core):
         yield from (Access("read", value) for value in self.inputs)
         yield Access("write", self.tokens)
 
+    def _logits(self, memory: Memory, row: int) -> Array:
+        return np.asarray(memory.part(np.array([row])).read(self.logits, 0, self.logits.size)[0])
+
     def choose(self, memory: Memory) -> list[int | None]:
         outputs = memory.tables["output"][memory.rows]
         found = memory.read(self.candidates, 0, self.candidates.size)
         chosen: list[int | None] = []
         for row, output, own in zip(memory.rows, outputs, found, strict=True):
             logits, tokens = own.reshape(-1, CANDIDATE_COLUMNS).T[:2]
-            seed, temperature, top_p, top_k, _ = output["sampling"].item()
-            if np.isnan(logits).any():
+            how = Sampling.of(output["sampling"])
+            if int(output["options"]) & ~RETURNS_LOGITS:
+                chosen.append(memory.choose_with_options(int(row), self._logits(memory, row)))
+            elif np.isnan(logits).any():
                 chosen.append(None)
-            elif not temperature:
+            elif not how.temperature:
                 chosen.append(int(tokens[logits.argmax()]))
             else:
-                (logits,) = memory.part(row[None]).read(self.logits, 0, self.logits.size)
-                how = Sampling(temperature, top_k, top_p, seed)
-                chosen.append(how.draw(logits, int(output["position"])))
+                chosen.append(how.draw(self._logits(memory, row), int(output["position"])))
         return chosen
 
     def run(self, memory: Memory, first: int, last: int) -> None:
