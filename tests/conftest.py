@@ -4,6 +4,7 @@ import os
 import pytest
 
 import mpkspec
+import mpkspec.device.cuda.support  # sizes a buffer by CHUNK_ELEMENTS, before any test patches that
 from mpkspec.cli.app import main
 from tests import shapes
 from tests.fake_card import FakeCard, uncompiled
