@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mpkspec.cli import bench, chat, debug, doctor, import_spec, inspect_spec, run, tune, verify
+from mpkspec.cli import bench, chat, debug, doctor, import_spec, inspect_spec, run, serve, tune, verify
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import MpkspecError
 from mpkspec.version import __version__
@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "default_map": {"help": False}},
 )
 for command in (
-    *(run.run, chat.chat, inspect_spec.check, import_spec.import_, inspect_spec.emit),
+    *(run.run, chat.chat, serve.serve, inspect_spec.check, import_spec.import_, inspect_spec.emit),
     *(debug.simulate, debug.view, debug.report, debug.graph, verify.verify, bench.bench),
     *(tune.tune, inspect_spec.schema, doctor.doctor),
 ):

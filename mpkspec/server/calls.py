@@ -31,8 +31,9 @@ class Choice:
 class Call:
     """One request: `n` choices for each of its prompts. Only the event loop touches it."""
 
-    def __init__(self, prompts: list[Prepared], n: int, streams: bool, arrived_s: float) -> None:
-        self.prompts, self.n, self.streams, self.arrived_s = prompts, n, streams, arrived_s
+    def __init__(self, prompts: list[Prepared], n: int, streams: bool) -> None:
+        self.prompts, self.n, self.streams = prompts, n, streams
+        self.arrived_s = 0.0  # by time.perf_counter
         self.requests: list[Request] = [p.request(number) for p in prompts for number in range(n)]
         self.choices: list[Choice] = []  # once the engine has accepted them all
         self.unfinished = len(self.requests)
@@ -129,7 +130,7 @@ class Calls:
         for choice in call.choices:
             transcript = choice.transcript
             while not transcript.finish_reason and transcript.has_news:
-                delta = transcript.read()
+                delta = transcript.read(most_tokens=1)
                 self._metrics.count(transcript.sequence, delta, choice.new_tokens, call.arrived_s)
                 choice.new_tokens += len(delta.token_ids)
                 if delta.finish_reason:

@@ -1,13 +1,15 @@
 """OpenAI's error object, and the status that goes with each of our errors."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from mpkspec.errors import InputError, MpkspecError
+from mpkspec.api.prompts import ContextFullError
+from mpkspec.errors import FieldError, InputError, MpkspecError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -44,9 +46,16 @@ class ApiError(Exception):
 
 
 @contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """Names the field of the request from which an InputError comes."""
+def blaming(param: str, **renamed: str) -> Iterator[None]:
+    """Names the field that an InputError comes from: its own, or else `param`.
+
+    `renamed` gives the route's names for those of the Python API.
+    """
     try:
         yield
+    except FieldError as error:
+        field = renamed.get(re.split(r"[.\[]", error.field)[0], error.field)
+        raise ApiError(f"`{field}` {error.problem}", field, code="invalid_value") from None
     except InputError as error:
-        raise ApiError(str(error), param) from None
+        code = "context_length_exceeded" if isinstance(error, ContextFullError) else None
+        raise ApiError(str(error), param, code=code) from None

@@ -1,15 +1,17 @@
 """The fields that several routes share, with OpenAI's ranges, and vLLM's for those that it adds."""
 
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from mpkspec.ir.sampling import MOST_BIASES, TOP_LOGPROBS
 from mpkspec.schema.limits import SIZE
 from mpkspec.server import limits
-from mpkspec.server.body import Fields
+from mpkspec.server.body import Fields, Part
+from mpkspec.text.reply.wanted import ANY_OBJECT
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 _COLDEST = 1e-6  # below this, sampling is greedy
 
@@ -19,6 +21,8 @@ TokenId = Annotated[int, Field(ge=0, le=SIZE)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 NewTokens = Annotated[int, Field(ge=1, le=SIZE)]
 TopLogprobs = Annotated[int, Field(ge=0, le=TOP_LOGPROBS)]
+Choices = Annotated[int, Field(ge=1, le=limits.CHOICES)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopStrings = Annotated[
     list[Annotated[str, Field(max_length=1_000)]],
@@ -32,6 +36,34 @@ class StreamOptions(Fields):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class JsonSchema(Part):
+    name: str = "reply"
+    rules: Json = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type json_schema needs a schema, and no other type takes one")
+        return self
+
+    def rules(self) -> Json | None:
+        if self.json_schema:
+            return self.json_schema.rules
+        return ANY_OBJECT if self.type == "json_object" else None
+
+
+def template_variables(given: Json, effort: Effort | None) -> Json:
+    """Some templates read the effort, and others only whether to think."""
+    if effort is None:
+        return given
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | given
 
 
 class ModelFields(Fields):

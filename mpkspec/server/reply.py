@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any
 
 from fastapi import Response
 from pydantic_core import to_json
@@ -13,8 +12,7 @@ from starlette.types import Receive, Scope, Send
 from mpkspec.api.results import Delta
 from mpkspec.server.calls import Call, Calls, Choice
 from mpkspec.server.errors import ApiError
-
-Json = dict[str, Any]
+from mpkspec.server.fields import Json
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

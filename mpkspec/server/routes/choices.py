@@ -6,8 +6,8 @@ from typing import ClassVar
 from mpkspec.api.results import Delta, Logprob
 from mpkspec.server.calls import Call, Choice
 from mpkspec.server.errors import ApiError
-from mpkspec.server.fields import StreamOptions
-from mpkspec.server.reply import Json, Writer, event, new_id
+from mpkspec.server.fields import Json, StreamOptions
+from mpkspec.server.reply import Writer, event, new_id
 from mpkspec.text.tokenizer import Codec
 
 _DONE = b"data: [DONE]\n\n"
@@ -74,7 +74,7 @@ class ChoicesWriter(Writer):
     def whole_choice(self, choice: Choice) -> Json: ...
 
     @abstractmethod
-    def chunk_choices(self, choice: Choice, delta: Delta) -> list[Json]:
+    def chunk_choices(self, choice: Choice, delta: Delta, is_first: bool) -> list[Json]:
         """Each goes in a chunk of its own."""
 
     def whole(self) -> Json:
@@ -86,7 +86,7 @@ class ChoicesWriter(Writer):
         if self._options.include_usage:
             so_far = usage(self.call) if self._options.continuous_usage_stats else None
             head = head | {"usage": so_far}
-        chunks = self.chunk_choices(choice, delta)
+        chunks = self.chunk_choices(choice, delta, delta is choice.transcript.deltas[0])
         return b"".join([event(head | {"choices": [own]}) for own in chunks])
 
     def closing(self) -> bytes:

@@ -1,0 +1,1 @@
+"""A module for each route: its fields, and how it writes its reply."""

@@ -1,0 +1,145 @@
+"""`POST /v1/chat/completions`."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import ConfigDict, Field
+
+from mpkspec.api.results import Delta, Logprob, ToolCallDelta
+from mpkspec.server.body import Part
+from mpkspec.server.calls import Call, Choice
+from mpkspec.server.errors import ApiError, blaming
+from mpkspec.server.fields import (
+    Choices,
+    Effort,
+    Items,
+    Json,
+    NewTokens,
+    ResponseFormat,
+    SamplingFields,
+    TopLogprobs,
+    template_variables,
+)
+from mpkspec.server.reply import Writer, new_id
+from mpkspec.server.routes.choices import ChoicesWriter, token_logprobs
+from mpkspec.server.service import Service
+
+CHAT_NAMES = {"schema": "response_format", "template_variables": "chat_template_kwargs"}
+
+
+class Message(Part):
+    """The rest of it is checked where it is rendered, as for the Python API."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+
+    def for_template(self) -> Json:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, **(self.model_extra or {})}
+
+
+def for_template(messages: list[Message]) -> list[Json]:
+    plain = [message.for_template() for message in messages]
+    for index, message in enumerate(plain):
+        for key in message.keys() & {"audio", "function_call"}:
+            param = f"messages[{index}].{key}"
+            raise ApiError(f"`{param}` is not supported", param, code="unsupported_parameter")
+    return plain
+
+
+class ChatFields(SamplingFields):
+    idle: ClassVar = SamplingFields.idle | {
+        "add_generation_prompt": (True,),
+        "add_special_tokens": (False,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+
+    messages: Items[Message] = Field(min_length=1)
+    n: Choices = 1
+    max_tokens: NewTokens | None = None
+    max_completion_tokens: NewTokens | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Items[Json] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+
+def _reasoning(text: str) -> Json:
+    """Clients know it by either name."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
+def _call(name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": new_id("call_"), "type": "function", "function": function}
+
+
+def _call_delta(call: ToolCallDelta) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    return {"index": call.index} | _call(call.name, call.arguments)
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def _logprobs(self, choice: Choice, logprobs: list[Logprob]) -> Json:
+        return {"content": token_logprobs(choice, logprobs, self.codec), "refusal": None}
+
+    def whole_choice(self, choice: Choice) -> Json:
+        reply = choice.transcript.generation()
+        content = None if reply.tool_calls and not reply.text else reply.text
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if reply.tool_calls:
+            message["tool_calls"] = [_call(call.name, call.arguments) for call in reply.tool_calls]
+        return {
+            "index": choice.index,
+            "message": message | _reasoning(reply.reasoning),
+            "logprobs": self._logprobs(choice, reply.logprobs or []) if self.has_logprobs else None,
+            "finish_reason": reply.finish_reason,
+        }
+
+    def chunk_choices(self, choice: Choice, delta: Delta, is_first: bool) -> list[Json]:
+        said, chunks = _reasoning(delta.reasoning), []
+        empty = {"index": choice.index, "delta": {}, "logprobs": None, "finish_reason": None}
+        if delta.content:
+            said["content"] = delta.content
+        if delta.tool_calls:
+            said["tool_calls"] = list(map(_call_delta, delta.tool_calls))
+        if is_first:
+            chunks.append(empty | {"delta": {"role": "assistant", "content": ""}})
+        if delta.logprobs:
+            logprobs = self._logprobs(choice, delta.logprobs)
+            chunks.append(empty | {"delta": said, "logprobs": logprobs})
+        elif said:
+            chunks.append(empty | {"delta": said})
+        if delta.finish_reason:
+            chunks.append(empty | {"finish_reason": delta.finish_reason})
+        return chunks
+
+
+def begin(service: Service, fields: ChatFields) -> Writer:
+    if fields.top_logprobs and not fields.logprobs:
+        raise ApiError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+    variables = template_variables(fields.chat_template_kwargs, fields.reasoning_effort)
+    with blaming("messages", **CHAT_NAMES):
+        prompts = service.prepare(
+            fields,
+            [for_template(fields.messages)],
+            fields.max_completion_tokens or fields.max_tokens,
+            logprobs=fields.top_logprobs if fields.logprobs else None,
+            tools=fields.tools,
+            tool_choice=fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            schema=fields.response_format and fields.response_format.rules(),
+            template_variables=variables,
+        )
+    call = Call(prompts, fields.n, fields.stream)
+    return ChatWriter(call, service.settings.name, fields.stream_options)

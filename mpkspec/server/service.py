@@ -1,0 +1,125 @@
+"""The model as it is served: its name, its defaults, and the calls in flight."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mpkspec.api.model import Model
+from mpkspec.api.options import Options
+from mpkspec.api.prepared import Prepared, prepare
+from mpkspec.arguments import check_count, shown
+from mpkspec.engine.warm_up import warm_up
+from mpkspec.errors import InputError
+from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.schema.limits import SIZE
+from mpkspec.server import limits
+from mpkspec.server.calls import Calls
+from mpkspec.server.errors import ApiError
+from mpkspec.server.fields import SamplingFields
+from mpkspec.server.metrics import Metrics
+
+_CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+log = logging.getLogger("mpkspec")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked when made, before a model is loaded."""
+
+    name: str
+    answers_to_checkpoint: bool = False  # a request may also name the checkpoint
+    api_key: str | None = None
+    max_sequences: int = MAX_SEQUENCES
+    max_queue: int = limits.QUEUE
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        check_count("the most sequences", self.max_sequences, MAX_SEQUENCES)
+        if self.max_queue != 0:
+            check_count("the queue's length", self.max_queue, SIZE)
+        if not self.name:
+            raise InputError("the served model's name is empty")
+        key = self.api_key
+        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+            raise InputError("the API key must be ASCII without spaces, and not empty")
+
+
+class Service:
+    """Once it is made, no request will wait for a compiler or an allocation."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.settings, self._model, engine = settings, model, model._engine
+        self.checkpoint = model._checkpoint
+        self._defaults = self._read_defaults()
+        self.max_context = warm_up(engine, model.max_context)
+        if self.max_context < model.max_context:
+            log.warning(
+                "the KV cache limits the context to %s tokens; `--cache-gb` sets its size",
+                f"{self.max_context:,}",
+            )
+        self.requests = replace(model._requests, max_context=self.max_context)
+        self._warm_up_text()
+        engine.scheduler.residents.most_running = settings.max_sequences
+        self.metrics = Metrics(engine.scheduler)
+        self.calls = Calls(engine, self.metrics, settings.max_sequences + settings.max_queue)
+
+    def close(self) -> None:
+        self.calls.driver.close()
+        self._model.close()
+
+    def _read_defaults(self) -> dict[str, Any]:
+        """OpenAI's, unless generation_config.json has its own, as in vLLM."""
+        config = self.checkpoint.generation_config
+        own = {key: config[key] for key in _CHECKPOINT_DEFAULTS if config.get(key) is not None}
+        try:
+            Options(**own)
+        except InputError as error:
+            raise InputError(f"generation_config.json of {self.checkpoint.name}: {error}") from None
+        if own:
+            listed = ", ".join(f"{key} {value}" for key, value in own.items())
+            log.info("generation_config.json sets the defaults: %s", listed)
+        return {"temperature": 1.0} | own
+
+    def _warm_up_text(self) -> None:
+        """Starts the template's process, and indexes the vocabulary for grammars."""
+        for prompt, schema in ([{"role": "user", "content": "?"}], None), ([0], {"type": "object"}):
+            with suppress(InputError):  # a request that needs what the model lacks will be told
+                prepare(self.requests, [prompt], 1, Options(schema=schema))
+
+    def check_name(self, name: str | None) -> None:
+        settings = self.settings
+        is_alias = settings.answers_to_checkpoint and name == self.checkpoint.name
+        if name not in (None, settings.name) and not is_alias:
+            message = f"there is no model {shown(name)}; this server has {settings.name!r}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def check_ids(self, param: str, ids: Sequence[int]) -> None:
+        if (largest := max(ids, default=0)) >= (vocabulary := self.requests.vocabulary):
+            raise ApiError(f"`{param}` has the id {largest}; the last is {vocabulary - 1}", param)
+
+    def prepare(
+        self,
+        fields: SamplingFields,
+        prompts: Sequence[Any],
+        new_tokens: int | None,
+        default_tokens: int = SIZE,
+        scores_prompt: bool = False,
+        **keywords: Any,
+    ) -> list[Prepared]:
+        """As the function of that name. `keywords` go to `Options`."""
+        self.check_ids("logit_bias", list(map(int, fields.logit_bias)))
+        self.check_ids("stop_token_ids", fields.stop_token_ids)
+        keywords |= self._defaults | fields.sampling()
+        prepared = prepare(
+            self.requests,
+            prompts,
+            new_tokens,
+            Options(prefix_cache=self.settings.prefix_cache, **keywords),
+            ignore_eos=fields.ignore_eos,
+            default_tokens=default_tokens,
+            scores_prompt=scores_prompt,
+        )
+        return [own.stopping_at(fields.stop_token_ids) for own in prepared]
