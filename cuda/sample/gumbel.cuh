@@ -1,10 +1,9 @@
-// Gumbel-max sampling with temperature, top-k and top-p. mpkspec/ir/sampling.py is the twin, with the same noise.
+// Gumbel-max sampling with temperature, min-p, top-k and top-p. mpkspec/ir/sampling.py is the twin.
 //
 // Each kept token gets exponential noise, and the one with the least noise over probability wins. Kept tokens are those
-// at or above a floor. Masses are added up in integers, so that the order of threads changes nothing.
+// at or above a floor. Masses pass between threads as integers, so that the order of threads changes nothing.
 #pragma once
-#include "base/argmax.cuh"
-#include "kernel/columns.cuh"
+#include "sample/segment.cuh"
 
 // Fixed by the seed, the position and the token.
 struct Noise {
@@ -22,24 +21,13 @@ struct Noise {
   }
 };
 
-// What shortlist() finds in one segment of the vocabulary. The last three are for sampling without top-k, and take the
-// segment's best token to have a probability of 1.
-struct alignas(16) Candidate {
-  float logit, token;  // the best
-  float mass, winner_score, winner;
-};
-
-static_assert(sizeof(Candidate) == CANDIDATE_COLUMNS * sizeof(float));
-
 INLINE float slope_of(float temperature) { return __fdividef(LOG2_E, temperature); }
 INLINE u64 score_and_token(float score, u32 token) { return u64(__float_as_uint(score)) << 32 | token; }
 
-// Shape gives columns and segment, as for shortlist(), and how many contenders can be listed in shared memory.
-template <class Shape>
+// All the workers run it, for one output.
 struct Sampler {
-  static constexpr int SEGMENTS = ceil_div(Shape::columns, Shape::segment), BINS = 256;
+  static constexpr int BINS = 256;
   static constexpr float LEAST_EXPONENT = -30.0f;  // no noise is small enough for a token further down to win
-  using Segment = Span<32, 4, Shape::segment / 128>;
   static_assert(BINS == WORKERS);
 
   struct Round {
@@ -48,7 +36,7 @@ struct Sampler {
   };
 
   struct Scratch {
-    uint2 listed[Shape::listed];  // rank and token
+    uint2 listed[LISTED];  // rank and token
     Round of_warp[WARPS];
     u32 bins[2 + 4][BINS], count;  // for each byte of each keep_top()
   };
@@ -63,29 +51,37 @@ struct Sampler {
   u32 floor;
   Source source;
 
-  // Gives some thread each (rank, token, true) of the source that reaches the floor. Others may come with false, so
+  // These give some thread each (rank, token, true) of the source that reaches the floor. Others may come with false, so
   // that a visitor without branches can work on four at once.
   template <class Visit>
   INLINE void each_contender(Visit visit) const {
-    if (source != ROW) {
+    if (source == ROW) each_in_row([](int) INLINED { return true; }, visit);
+    else each_listed(visit);
+  }
+
+  template <class Visit>
+  INLINE void each_listed(Visit visit) const {
 #pragma unroll 1
-      for (u32 i = thread_id(); i < (source == LIST ? scratch.count : SEGMENTS); i += WORKERS) {
-        const uint2 entry = source == LIST ? scratch.listed[i] : uint2{rank_of(candidates[i].logit), 0};
-        visit(entry.x, entry.y, entry.x >= floor);
-      }
-      return;
+    for (u32 i = thread_id(); i < (source == LIST ? scratch.count : SEGMENTS); i += WORKERS) {
+      const uint2 entry = source == LIST ? scratch.listed[i] : uint2{rank_of(candidates[i].logit), 0};
+      visit(entry.x, entry.y, entry.x >= floor);
     }
+  }
+
+  // In the segments that are wanted.
+  template <class IsWanted, class Visit>
+  INLINE void each_in_row(IsWanted is_wanted, Visit visit) const {
     const float least = logit_of(floor);
 #pragma unroll 1
     for (int base = 0, turn = 0; base < SEGMENTS; base += 32) {
       const int own = base + lane_id();
-      const bool reaches = own < SEGMENTS && rank_of(candidates[own].logit) >= floor;
+      const bool reaches = own < SEGMENTS && rank_of(candidates[own].logit) >= floor && is_wanted(own);
       const u32 live = __ballot_sync(ALL_LANES, reaches), before = turn + __popc(live & ((1u << lane_id()) - 1));
       turn += __popc(live);
 #pragma unroll 1
       for (u32 left = __ballot_sync(ALL_LANES, reaches && before % WARPS == warp_id()); left; left &= left - 1) {
-        const int first = (base + __ffs(left) - 1) * Shape::segment;
-        const Segment span{0, first, min(Shape::segment, Shape::columns - first)};
+        const Segment span = segment_of(base + __ffs(left) - 1);
+        const int first = span.first;
         auto values = span.load(logits + first);
         // The values move down through their registers, which keeps the code to one packet's.
 #pragma unroll 1
@@ -129,10 +125,10 @@ struct Sampler {
   INLINE void list_if_few() {
     source = ROW;
     each_contender([&](u32 rank, u32 token, bool counts) INLINED {
-      if (const u32 at = counts ? atomicAdd(&scratch.count, 1) : ~0u; at < Shape::listed) scratch.listed[at] = {rank, token};
+      if (const u32 at = counts ? atomicAdd(&scratch.count, 1) : ~0u; at < LISTED) scratch.listed[at] = {rank, token};
     });
     sync_workers();
-    if (scratch.count <= Shape::listed) source = LIST;
+    if (scratch.count <= LISTED) source = LIST;
   }
 
   INLINE Round of_all_workers(Round own) {
@@ -151,35 +147,73 @@ struct Sampler {
     return all;
   }
 
-  // Over the tokens at or above the floor. Their mass alone costs far less than their winner.
-  template <bool FINDS_WINNER>
-  INLINE Round over_tokens() {
-    Round own{0, ~0ull};
-    const float slope = slope_of(temperature);
-    each_contender([&](u32 rank, u32 token, bool counts) INLINED {
-      const float chance = counts ? fast_exp2((logit_of(rank) - top) * slope) : 0.0f;
-      own.mass += u64(chance * 0x1p38f);
-      if (FINDS_WINNER) own.winner = min(own.winner, score_and_token(__fdividef(noise.of(token), chance), token));
-    });
-    return of_all_workers(own);
+  INLINE float chance_of(float logit) const { return fast_exp2((logit - top) * slope_of(temperature)); }
+
+  INLINE u64 winner_of(const Candidate& candidate) const {
+    return score_and_token(__fdividef(candidate.winner_score, chance_of(candidate.logit)), candidate.winner);
   }
 
-  // Over the whole vocabulary, from what shortlist() found on many SMs.
-  INLINE Round over_segments() {
+  // From what shortlist() found on many SMs: the mass of the segments that reach the floor, and the best of their
+  // winners. With `checks_winners`, one that is itself under the floor is left out.
+  INLINE Round over_segments(bool checks_winners) {
     Round own{0, ~0ull};
 #pragma unroll 1
     for (int i = thread_id(); i < SEGMENTS; i += WORKERS) {
       const Candidate candidate = candidates[i];
       if (rank_of(candidate.logit) < floor) continue;
-      const float chance = fast_exp2((candidate.logit - top) * slope_of(temperature));
-      own.mass += u64(candidate.mass * chance * 0x1p38f);
-      own.winner = min(own.winner, score_and_token(__fdividef(candidate.winner_score, chance), candidate.winner));
+      own.mass += u64(candidate.mass * chance_of(candidate.logit) * 0x1p38f);
+      if (!checks_winners || rank_of(logits[u32(candidate.winner)]) >= floor) own.winner = min(own.winner, winner_of(candidate));
     }
     return of_all_workers(own);
   }
 
-  INLINE u32 run(u32 top_k, float top_p) {
-    floor = rank_of(fmaxf(top + LEAST_EXPONENT * temperature, -0x1.fffffep127f));
+  // Over the tokens at or above the floor. If one of those is the `known` winner of its segment, only a segment with a
+  // better winner can hold a better token. Few have one, and the mass is then of those alone.
+  INLINE Round over_tokens(u64 known) {
+    Round own{0, known};
+    auto visit = [&](u32 rank, u32 token, bool counts) INLINED {
+      const float chance = counts ? chance_of(logit_of(rank)) : 0.0f;
+      own.mass += u64(chance * 0x1p38f);
+      own.winner = min(own.winner, score_and_token(__fdividef(noise.of(token), chance), token));
+    };
+    auto may_win = [&](int segment) INLINED { return known == ~0ull || winner_of(candidates[segment]) < known; };
+    if (source == ROW) each_in_row(may_win, visit);
+    else each_listed(visit);
+    return of_all_workers(own);
+  }
+
+  // This thread's share. A flat distribution needs every logit, so a warp loads one segment while it sums another.
+  INLINE float mass_in_row() const {
+    float mass = 0.0f;
+#pragma unroll 1
+    for (int base = warp_id(); base < SEGMENTS; base += WORKERS) {
+      const int own = base + lane_id() * WARPS;
+      u32 left = __ballot_sync(ALL_LANES, own < SEGMENTS && rank_of(candidates[own].logit) >= floor);
+      Segment span{0, 0, 0};
+      SegmentValues values{};
+#pragma unroll 1
+      do {
+        const Segment next = left ? segment_of(base + (__ffs(left) - 1) * WARPS) : Segment{0, 0, 0};
+        const SegmentValues loaded = next.load(logits + next.first);
+        mass += mass_in(span, values, logit_of(floor), top, slope_of(temperature));
+        span = next, values = loaded, left &= left - 1;
+      } while (span.count);
+    }
+    return mass;
+  }
+
+  // Of the tokens at or above the floor. It costs far less than their winner.
+  INLINE u64 mass_from_floor() {
+    Round own{0, ~0ull};
+    auto add = [&](u32 rank, u32, bool counts) INLINED { own.mass += counts ? u64(chance_of(logit_of(rank)) * 0x1p38f) : 0; };
+    if (source == ROW) own.mass = mass_in_row() * 0x1p38f;
+    else each_listed(add);
+    return of_all_workers(own).mass;
+  }
+
+  INLINE u32 run(float min_p, u32 top_k, float top_p) {
+    const float least_exponent = fminf(fmaxf(__logf(min_p), LEAST_EXPONENT), 0.0f);
+    floor = rank_of(fmaxf(top + least_exponent * temperature, -LARGEST_FLOAT));
     source = top_k ? SEGMENT_BESTS : ROW;
     if (top_k) {
 #pragma unroll
@@ -197,12 +231,14 @@ struct Sampler {
     float limit = 0.0f;
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
-      const Round round = is_first && !top_k ? over_segments() : over_tokens<true>();
+      const bool is_cut = !is_first || min_p > 0.0f;  // so a segment's winner may be under the floor
+      Round round = top_k ? Round{0, ~0ull} : over_segments(is_cut);
+      if (top_k || is_cut) round = over_tokens(round.winner);
       const u32 token = round.winner;
       if (top_p >= 1.0f) return token;
-      if (is_first) limit = top_p * round.mass;
+      if (is_first) limit = top_p * (is_cut && !top_k ? mass_from_floor() : round.mass);
       floor = rank_of(logits[token]) + 1;
-      if (const u64 mass_above = over_tokens<false>().mass; !mass_above || mass_above < limit) return token;
+      if (const u64 mass_above = mass_from_floor(); !mass_above || mass_above < limit) return token;
     }
   }
 };

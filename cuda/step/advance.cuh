@@ -16,7 +16,7 @@ INLINE void advance(Worker& worker, TokenOf token_of) {
   for (int i = 0; i < STOP_TOKENS; i++) stop_tokens[i] = sequence.stop_token[i];
   worker.wait_for_event();
   const u32 planned_row = sequence.planned_row, planned_serial = sequence.planned_serial;
-  const bool samples = has_chunk && chunk.outputs && !chunk.returns_logits;
+  const bool samples = has_chunk && chunk.outputs && !(chunk.options & CHOOSES_NOTHING);
   const u32 token = token_of(samples ? chunk.first_output : 0);
   if (samples) {
     bool stops = token == TOKEN_NAN;
@@ -41,8 +41,8 @@ INLINE void advance_sampled(Worker& worker, Tokens tokens) {
 }
 
 // With a single output, sampling is fused in, which saves a hand-off.
-template <class Shape, class Logits, class Candidates>
+template <class Logits, class Candidates>
 INLINE void sample_and_advance(Worker& worker, Logits logits, Candidates candidates) {
   const Output output = worker.tables().output[0];
-  advance(worker, [&](u32) INLINED { return live_outputs() ? choose_token<Shape>(worker, output, logits[0], candidates[0]) : 0; });
+  advance(worker, [&](u32) INLINED { return live_outputs() ? choose_token(worker, 0, output, logits[0], candidates[0]) : 0; });
 }

@@ -55,7 +55,8 @@ struct Planner {
       if (own + chunk.outputs < chunk.rows) continue;
       const u32 output = chunk.first_output + own + chunk.outputs - chunk.rows;
       const u32 logits_row = cursor.command % COMMANDS_AHEAD * MAX_SEQUENCES + cursor.step * head.outputs + output;
-      next.output[output] = {sequence.sampling, row, position + 1, chunk.returns_logits ? logits_row : NOTHING};
+      const u32 next_token = chunk.options & SCORES_PROMPT ? load_from_host(command.token[chunk.first_token + own + 1]) : 0;
+      next.output[output] = {sequence.sampling, row, position + 1, chunk.options, logits_row, next_token, chunk.slot, chunk.result};
     }
   }
 
@@ -100,9 +101,9 @@ struct Planner {
     StepHead head{rows.total, outputs.total, chunks.total, ++cursor.serial};
     Chunk chunk{};
     if (lives) {
-      const bool is_given = order.first_token != NOTHING && (cursor.step == 0 || order.returns_logits);
+      const bool is_given = order.first_token != NOTHING && (cursor.step == 0 || order.options & RETURNS_LOGITS);
       const u32 first_token = is_given ? order.first_token + cursor.step : NOTHING;
-      chunk = {order.slot, rows.before, order.rows, sequence.position, first_token, outputs.before, order.outputs, order.returns_logits, result};
+      chunk = {order.slot, rows.before, order.rows, sequence.position, first_token, outputs.before, order.outputs, order.options, result};
       next.chunk[chunks.before] = chunk, scratch.first_rows[chunks.before] = rows.before;
       sequence.position += order.rows, sequence.planned_row = rows.before, sequence.planned_serial = head.serial;
     }

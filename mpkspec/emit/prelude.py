@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from mpkspec.emit.resources import EVEN_REGISTERS, Resources
-from mpkspec.ir import layout, records, step_tables
+from mpkspec.ir import layout, penalties, records, step_tables
 from mpkspec.ir.gpu import Gpu
 from mpkspec.ir.program import Program
 
@@ -35,6 +35,7 @@ def fetch_record(program: Program) -> records.Record:
 
 def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resources) -> list[str]:
     plan, bucket = program.plan, program.bucket
+    vocabulary = plan.graph.source.logits.size
     sizes = {
         "ROWS": bucket.rows,
         "CHUNKS": bucket.chunks,
@@ -44,6 +45,9 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         "CHOICES": plan.choices,
         "RANKS": plan.ranks,
         "PAGE_GROUPS": len(plan.page_windows),
+        "VOCABULARY": vocabulary,
+        "SEGMENT": layout.SEGMENT,
+        "LISTED": layout.LISTED,
         "EVEN_REGISTERS": EVEN_REGISTERS,
         **{name.upper(): size for name, size in asdict(resources).items()},
         **gpu.constants,
@@ -52,7 +56,8 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         *(step_tables.SAMPLING, step_tables.SEQUENCE, step_tables.ORDER, step_tables.GRANT),
         *(step_tables.COMMAND_HEAD, step_tables.command_record(len(plan.page_windows))),
         *(step_tables.CURSOR, step_tables.STEP_HEAD, step_tables.ROW, step_tables.CHUNK),
-        *(step_tables.OUTPUT, step_tables.PIECE),
+        *(step_tables.OUTPUT, step_tables.PIECE, step_tables.LOGPROBS),
+        *(step_tables.mask_record(vocabulary), penalties.penalties_record(vocabulary)),
         step_tables.step_record(bucket.rows, plan.decode_parts),
         *(task, fetch_record(program), records.TASK_TIMES, records.EXIT, records.LAUNCH),
     )
@@ -62,7 +67,8 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         '#include "base/ptx.cuh"',
         "",
         *layout_constants(),
-        *_constants("u32", _numbers_of(records) | _numbers_of(step_tables, *_LAYOUT)),
+        *_constants("u32", _numbers_of(records) | _numbers_of(step_tables, *_LAYOUT, "SEGMENT")),
+        *_constants("u32", _numbers_of(penalties)),
         *_constants("int", sizes),
         *_constants("u64", {"PAGE_BYTES": plan.page_bytes}),
         *(line for record in shared for line in ("", *record.cuda())),

@@ -22,6 +22,8 @@ TILE_BYTES = WARPS * BLOCK_ROWS * STRIP_K * BF16_BYTES
 ALIGN_BYTES = 128  # of every buffer, and the unit of offsets in a task
 SLAB_TOKENS = 16
 PAGE_TOKENS = 64
+SEGMENT = 1024  # logits that one warp searches
+LISTED = 1024  # contenders that the sampler can keep in shared memory
 
 
 def ceil_div(value: int, step: int) -> int:

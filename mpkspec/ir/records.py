@@ -15,6 +15,7 @@ FETCH_MATRIX, FETCH_HISTORY, FETCH_EXPERT = 1, 2, 3
 ROWS_OF_STEP, ROWS_OF_OUTPUTS, ROWS_OF_PAIRS = 0, 1, 2
 # Waiting for a task's event, for the last step, for a tile, or for an input that is polled.
 FAULT_EVENT, FAULT_STEP, FAULT_RING, FAULT_DATA = 1, 2, 3, 4
+FAULT_MASK = 5  # waiting for the host, which is no fault of the kernel
 EXTENTS, EXTENT_SHIFT = 16, 28  # of the pool of pages, and where a page's number names its extent
 CANDIDATE_COLUMNS = 8  # that shortlist() writes for each segment of the vocabulary
 
@@ -198,5 +199,9 @@ LAUNCH = Record(
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
         Field("u32", "zero", "which the compiler cannot know"),
+        Field("Penalties*", "penalties", "by slot; each from here on is null until it is needed"),
+        Field("float*", "adjusted", "[MAX_SEQUENCES outputs, vocabulary]: logits to sample from"),
+        Field("const Mask*", "masks", "[COMMAND_SLOTS, MAX_SEQUENCES orders], in host memory"),
+        Field("Logprobs*", "logprobs", "as `results`, but by output"),
     ),
 )

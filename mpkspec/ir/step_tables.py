@@ -7,7 +7,7 @@ Step after another, and writes a result for each of its orders in each step.
 from functools import cache
 
 from mpkspec.ir.bucket import MOST_ROWS
-from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, PIECE_ROWS, ceil_div
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, PIECE_ROWS, SEGMENT, ceil_div, round_up
 from mpkspec.ir.records import Field, Record
 from mpkspec.ir.sampling import TOP_LOGPROBS
 
@@ -193,7 +193,7 @@ def mask_record(vocabulary: int) -> Record:
     fields = (
         Field("u32", "state", "a MASK_ constant"),
         Field("u32", "unused", "so that a warp's words lie in one cache line", 31),
-        Field("u32", "word", "a bit for each token", 32 * ceil_div(vocabulary, 32 * 32)),
+        Field("u32", "word", "a bit for each token", round_up(vocabulary, SEGMENT) // 32),
     )
     return Record("Mask", "The tokens that a grammar allows next.", fields)
 

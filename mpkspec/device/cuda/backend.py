@@ -24,8 +24,9 @@ from mpkspec.errors import RunError
 from mpkspec.ir import step_tables
 from mpkspec.ir.bucket import DECODE, MOST_ROWS
 from mpkspec.ir.cost import floor_bytes
-from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
-from mpkspec.ir.step_tables import COMMANDS_AHEAD
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, round_up
+from mpkspec.ir.penalties import penalties_record
+from mpkspec.ir.step_tables import COMMANDS_AHEAD, HAS_MASK, HAS_PENALTIES
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema.tuning import Tuning
@@ -84,6 +85,7 @@ class CudaBackend(Backend):
         self.arguments["weights"] = self.cuda.adopt(own, plan.weight_bytes)
 
     def close(self) -> None:
+        self.rings.abandon()
         with suppress(RunError):
             self.cuda.synchronize()
         self.cuda.close()
@@ -108,11 +110,27 @@ class CudaBackend(Backend):
             del self.buckets[name]  # prompts then go in smaller pieces
             new.remove(name)
         self.install(build_kernels(map(self.program, new), self.cuda.gpu) if new else ())
-        if logits and "logits" not in self.arguments:
-            size_bytes = COMMANDS_AHEAD * MAX_SEQUENCES * 4 * self.lowered.graph.logits.size
+        if logits:
+            self._allocate_once("logits", COMMANDS_AHEAD * MAX_SEQUENCES * 4 * self.vocabulary)
+
+    def _allocate_once(self, name: str, size_bytes: int, what: str = "") -> None:
+        if name not in self.arguments:
             self._pause()
-            self.require_memory("the logits", size_bytes, self.cuda.free_bytes())
-            self.arguments["logits"] = self.cuda.allocate(size_bytes)
+            self.require_memory(what or f"the {name}", size_bytes, self.cuda.free_bytes())
+            self.arguments[name] = self.cuda.allocate(size_bytes)
+
+    def prepare_options(self, options: int) -> None:
+        super().prepare_options(options)
+        for name, ring in ("masks", self.rings.masks), ("logprobs", self.rings.logprobs):
+            if ring and name not in self.arguments:
+                self._pause()  # a running kernel would take the next command without it
+                self.arguments[name] = ring.entries.ctypes.data
+        if options & (HAS_MASK | HAS_PENALTIES):
+            size_bytes = MAX_SEQUENCES * 4 * round_up(self.vocabulary, 4)
+            self._allocate_once("adjusted", size_bytes, "the masked or penalised logits")
+        if options & HAS_PENALTIES:
+            table_bytes = penalties_record(self.vocabulary).dtype.itemsize
+            self._allocate_once("penalties", MAX_SEQUENCES * table_bytes)
 
     def install(self, kernels: Iterable[Kernel]) -> None:
         """Each takes the place of its bucket's kernel."""
@@ -201,6 +219,10 @@ class CudaBackend(Backend):
     def submit(self, command: Command) -> None:
         if command.bucket not in self.kernels:
             self.install(build_kernels([self.program(command.bucket)], self.cuda.gpu))
+        for slot, _, _, _, table in command.admissions:
+            if table is not None:
+                self._pause()
+                self.cuda.write(self.arguments["penalties"] + slot * table.nbytes, table)
         self.rings.write(command, self.pages.entries)
         self._keep_running()
 
@@ -224,9 +246,9 @@ class CudaBackend(Backend):
         self.kernels[bucket].steps_read += 1
 
     def reset(self) -> None:
+        self.rings.abandon()
         self._pause()
         self._error = None
-        self.rings.abandon()
         if self.recorder:
             self._collect(self.recorder)
         for kernel in self.kernels.values():

@@ -7,6 +7,7 @@ import numpy as np
 from mpkspec.device.cuda.faults import DeadlineError
 from mpkspec.device.cuda.kernel import LoadedKernel
 from mpkspec.device.cuda.ranks import Ranks
+from mpkspec.device.sampling_rings import LateMaskError
 from mpkspec.ir import records
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.ir.values import Array
@@ -72,6 +73,9 @@ class Launcher:
         if not self.exits["fault"].any():
             kernel.steps_run += int(self.exits["step"].max())
             return
+        if (late := self.exits["step"][self.exits["fault"] == records.FAULT_MASK]).size:
+            kernel.steps_run += int(late.min())
+            raise LateMaskError
         read, events = self.cuda.read_all, len(kernel.program.events.count)
         counters = read(kernel.arguments["events"], (events, records.EVENT_WORDS), np.uint32)[
             ..., 0

@@ -8,14 +8,12 @@ import numpy as np
 from mpkspec.ir.cores.base import Access, Core, DeviceBody
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
-from mpkspec.ir.layout import WARPS, ceil_div
+from mpkspec.ir.layout import LISTED, SEGMENT, WARPS, ceil_div
 from mpkspec.ir.records import CANDIDATE_COLUMNS
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.step_tables import RETURNS_LOGITS
 from mpkspec.ir.values import OUTPUT_ROWS, Array, RowSet, Value
 
-SEGMENT = 1024  # logits that one warp searches
-_LISTED = 1024  # contenders that the sampler can keep in shared memory
 _HEADERS = ("sample/sample.cuh",)
 
 
@@ -56,7 +54,7 @@ class Shortlist(Core):
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         buffers = printer.activations(self.logits, self.candidates)
-        shape = {"columns": self.logits.size, "segment": SEGMENT, "workers": self.workers}
+        shape = {"workers": self.workers}
         return DeviceBody(shape, [Line(f"shortlist<Shape>(worker, {buffers});")], _HEADERS)
 
 
@@ -110,12 +108,8 @@ class Sample(Core):
         memory.write(self.tokens, 0, np.array(tokens, np.float32))
 
     def scratch_bytes(self, rows: int) -> int:
-        return 8 * _LISTED + (7 << 10)  # and the bins
-
-    @property
-    def shape(self) -> dict[str, int]:
-        return {"columns": self.logits.size, "segment": SEGMENT, "listed": _LISTED}
+        return 8 * LISTED + (7 << 10)  # and the bins
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         call = Line(f"sample<Shape>(worker, {printer.activations(*self.inputs, self.tokens)});")
-        return DeviceBody(self.shape | {"workers": self.workers}, [call], _HEADERS)
+        return DeviceBody({"workers": self.workers}, [call], _HEADERS)

@@ -67,7 +67,7 @@ class Advance(Core):
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         if self.samples_itself:
-            call = f"sample_and_advance<Shape>(worker, {printer.activations(*self.sample.inputs)});"
-            return DeviceBody(self.sample.shape, [Line(call)], _HEADERS)
+            call = f"sample_and_advance(worker, {printer.activations(*self.sample.inputs)});"
+            return DeviceBody({}, [Line(call)], _HEADERS)
         call = f"advance_sampled(worker, {printer.activation(self.sample.tokens)});"
         return DeviceBody({}, [Line(call)], _HEADERS)

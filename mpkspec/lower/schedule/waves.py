@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from mpkspec.ir.cores.matmul import Matmul
-from mpkspec.ir.cores.sample import SEGMENT, Sample, Shortlist
+from mpkspec.ir.cores.sample import Sample, Shortlist
 from mpkspec.ir.cores.step import Advance, PlanStep
-from mpkspec.ir.layout import ceil_div
+from mpkspec.ir.layout import SEGMENT, ceil_div
 from mpkspec.ir.program import FusedOp, OpGraph
 from mpkspec.ir.records import CANDIDATE_COLUMNS
 from mpkspec.ir.state import State

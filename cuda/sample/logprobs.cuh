@@ -1,0 +1,76 @@
+// The log-probabilities of an output's token and of the likeliest ones, by the model's own logits.
+#pragma once
+#include "sample/segment.cuh"
+
+INLINE void summarise_raw(const Segment& span, const SegmentValues& logits, Candidate& found) {
+  const Best best = best_in(span, logits);
+  found.raw_logit = best.logit(), found.raw_token = best.token;
+  found.raw_mass = warp_sum(mass_in(span, logits, -LARGEST_FLOAT, best.logit(), LOG2_E));
+}
+
+// Orders tokens by their logits, and ties by the lowest id. No token has 0.
+INLINE u64 key_of(u32 rank, u32 token) { return u64(rank) << 32 | ~token; }
+INLINE u32 token_in(u64 key) { return ~u32(key); }
+INLINE float logit_in(u64 key) { return logit_of(key >> 32); }
+
+// The best of the tokens offered whose keys are under a ceiling. Offer them in rising order.
+struct BestBelow {
+  u64 ceiling;
+  Best best;
+
+  INLINE void offer(float logit, u32 token) {
+    if (key_of(rank_of(logit), token) < ceiling) best.offer(logit, token);
+  }
+  INLINE u64 of_warp() const {
+    const Best all = best.of_warp();
+    return key_of(all.rank, all.token);
+  }
+};
+
+INLINE u64 best_segment_below(const Candidate* candidates, u64 ceiling) {
+  BestBelow next{ceiling};
+#pragma unroll 4
+  for (int i = lane_id(); i < SEGMENTS; i += 32) next.offer(candidates[i].raw_logit, candidates[i].raw_token);
+  return next.of_warp();
+}
+
+// Gives lane i the key of the i-th likeliest token, for i under `count`. Segments are searched in the order of their
+// bests, so at most `count` of them are.
+INLINE u64 likeliest(const float* logits, const Candidate* candidates, u64 best, int count) {
+  u64 own = 0, least = 0;
+#pragma unroll 1
+  for (u64 head = best; head > least; head = best_segment_below(candidates, head)) {
+    const Segment span = segment_of(token_in(head) / SEGMENT);
+    const SegmentValues values = span.load(logits + span.first);
+#pragma unroll 1
+    for (u64 key = head; key > least;) {
+      const u64 before = __shfl_up_sync(ALL_LANES, own, 1);
+      if (own < key) own = lane_id() && before < key ? before : key;
+      least = __shfl_sync(ALL_LANES, own, count - 1);
+      BestBelow next{key};
+#pragma unroll
+      for (int i = 0; i < Segment::N; i++)
+        if (span.holds(i)) next.offer(values.at[i], span.first + span.offset(i));
+      key = next.of_warp();
+    }
+  }
+  return own;
+}
+
+// One warp calls it. `to` is in host memory.
+INLINE void report_logprobs(Logprobs& to, const float* logits, const Candidate* candidates, u32 token, int count) {
+  static_assert(TOP_LOGPROBS <= 32);
+  const u64 best = best_segment_below(candidates, ~0ull);
+  const float top = logit_in(best);
+  float mass = 0.0f;
+#pragma unroll 4
+  for (int i = lane_id(); i < SEGMENTS; i += 32)
+    mass += candidates[i].raw_mass * fast_exp2((candidates[i].raw_logit - top) * LOG2_E);
+  const float log_mass = logf(warp_sum(mass));
+  if (lane_id() == 0) to.token = token, to.logprob = logits[token] - top - log_mass;
+  if (count) {
+    const u64 own = likeliest(logits, candidates, best, count);
+    if (lane_id() < count) to.top_token[lane_id()] = token_in(own), to.top[lane_id()] = logit_in(own) - top - log_mass;
+  }
+  __threadfence_system();  // the host reads these once it has the step's results
+}

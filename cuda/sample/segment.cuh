@@ -1,0 +1,41 @@
+// The vocabulary is cut into segments, each of which a warp holds in its registers.
+#pragma once
+#include "base/argmax.cuh"
+#include "kernel/columns.cuh"
+
+constexpr int SEGMENTS = ceil_div(VOCABULARY, SEGMENT);
+constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
+using Segment = Span<32, 4, SEGMENT / 128>;
+using SegmentValues = Values<Segment::N>;
+
+INLINE Segment segment_of(int number, int row = 0) {
+  return {row, number * SEGMENT, min(SEGMENT, VOCABULARY - number * SEGMENT)};
+}
+
+// What shortlist() finds in one segment. Masses and scores take the segment's best token to have a probability of 1.
+struct alignas(16) Candidate {
+  float logit, token;                    // the best
+  float mass, winner_score, winner;      // for sampling without top-k
+  float raw_logit, raw_token, raw_mass;  // for log-probabilities: before any bias, penalty or mask
+};
+
+static_assert(sizeof(Candidate) == CANDIDATE_COLUMNS * sizeof(float));
+
+INLINE Best best_in(const Segment& span, const SegmentValues& logits) {
+  Best best;
+#pragma unroll
+  for (int i = 0; i < Segment::N; i++)
+    if (span.holds(i)) best.offer(logits.at[i], span.first + span.offset(i));
+  return best.of_warp();
+}
+
+// This lane's share of the mass of the tokens whose logits are at least `least`, where `top` has a mass of 1.
+INLINE float mass_in(const Segment& span, const SegmentValues& logits, float least, float top, float slope) {
+  float mass = 0.0f;
+#pragma unroll
+  for (int i = 0; i < Segment::N; i++) {
+    const float chance = fast_exp2((logits.at[i] - top) * slope);
+    mass += span.holds(i) && logits.at[i] >= least ? chance : 0.0f;
+  }
+  return mass;
+}
