@@ -15,6 +15,7 @@ from benchmarks import (
     older_loader,
     ranks,
     scaling,
+    serving,
     simulator_runs,
     techniques,
     tuning,
@@ -39,6 +40,7 @@ PARTS = {
         first_token.FIRST_TOKEN,
     ),
     "many-rows": (many_rows.MIXED_LOAD, many_rows.PREFILL, many_rows.BATCHES, curve.CURVE),
+    "server": (serving.SERVING,),
     "parallel": (ranks.RANKS,),
     "simulator": (simulator_runs.SIMULATOR, scaling.SCALING),
     "host": (

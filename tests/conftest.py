@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--extended", action="store_true", help="also the models that are usually left out"
     )
+    group.addoption("--soak", action="store_true", help="also the server's five minutes of load")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -113,6 +113,10 @@ def build_app(service: Service) -> FastAPI:
         service.check_name(name)
         return JSONResponse(card)
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return JSONResponse(tokens.tokenizer_info(service))
+
     for path, route in {
         "/v1/chat/completions": _post(service, chat.ChatFields, chat.begin),
         "/v1/completions": _post(service, completions.CompletionFields, completions.begin),

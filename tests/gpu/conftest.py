@@ -9,6 +9,8 @@ import pytest
 
 from mpkspec.device.cuda.driver import Device, NoGpuError
 
+_ON_REQUEST = "extended", "soak"  # each is a mark and an option
+
 
 def _model_of(item):
     """A test that names none goes with the rest of its file."""
@@ -34,7 +36,7 @@ def pytest_collection_modifyitems(config, items):
     yield
     others, own, dropped = [], [], []
     for item in items:
-        is_left_out = item.get_closest_marker("extended") and not config.getoption("extended")
+        is_left_out = any(item.get_closest_marker(t) and not config.getoption(t) for t in _ON_REQUEST)
         (dropped if is_left_out else own if item.get_closest_marker("gpu") else others).append(item)
     shard, shards = config.getoption("shard")
     shard_of = _shard_of_each_model(own, shards)
