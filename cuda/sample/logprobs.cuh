@@ -49,8 +49,7 @@ INLINE u64 likeliest(const float* logits, const Candidate* candidates, u64 best,
       least = __shfl_sync(ALL_LANES, own, count - 1);
       BestBelow next{key};
 #pragma unroll
-      for (int i = 0; i < Segment::N; i++)
-        if (span.holds(i)) next.offer(values.at[i], span.first + span.offset(i));
+      for (int i = 0; i < Segment::N; i++) next.offer(padded(span, values, i), span.first + span.offset(i));
       key = next.of_warp();
     }
   }

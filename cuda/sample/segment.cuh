@@ -21,11 +21,15 @@ struct alignas(16) Candidate {
 
 static_assert(sizeof(Candidate) == CANDIDATE_COLUMNS * sizeof(float));
 
+// Past the vocabulary's end it is minus infinity, which loses every tie. That spares a branch for each logit.
+INLINE float padded(const Segment& span, const SegmentValues& logits, int i) {
+  return span.holds(i) ? logits.at[i] : minus_infinity();
+}
+
 INLINE Best best_in(const Segment& span, const SegmentValues& logits) {
   Best best;
 #pragma unroll
-  for (int i = 0; i < Segment::N; i++)
-    if (span.holds(i)) best.offer(logits.at[i], span.first + span.offset(i));
+  for (int i = 0; i < Segment::N; i++) best.offer(padded(span, logits, i), span.first + span.offset(i));
   return best.of_warp();
 }
 
