@@ -12,6 +12,7 @@ from mpkspec.api.prompts import Requests, check_new_tokens, check_text
 from mpkspec.api.results import Generation
 from mpkspec.api.stream import Completion, Stream, read_all
 from mpkspec.engine.engine import Engine
+from mpkspec.engine.request import Turns
 from mpkspec.errors import InputError
 from mpkspec.text.tokenizer import Message
 
@@ -58,6 +59,7 @@ class Conversation:
         requests.check_opening(self._messages)
         self._sampling, self._options = options.sampling(requests.checkpoint), options
         self._latest: Completion | None = None
+        self._turns = Turns()
         self._lock = threading.RLock()
 
     @property
@@ -78,8 +80,9 @@ class Conversation:
         question = {"role": "user", "content": check_text("a message", text)}
         _check_history(history := self._messages)
         request = self._requests.answer([*history, question], self._new_tokens)
-        earlier = self._latest.sequence if self._latest else None
-        request = replace(request, sampling=self._sampling, keeps_pages=True, continues=earlier)
+        request = replace(
+            request, sampling=self._sampling, shares_prefix=True, conversation=self._turns
+        )
 
         def remember(answer: Generation) -> None:
             history.extend([question, {"role": "assistant", "content": answer.text}])

@@ -35,6 +35,22 @@ class Logits:
     bucket: str  # the smallest to run them in
 
 
+@dataclass(frozen=True, eq=False)
+class PartialPage:
+    """The last page of a turn. This object is its key in the prefix cache."""
+
+    index: int
+    before: list[bytes]  # the key of the page before it, if there is one
+    tokens: list[int]
+
+
+@dataclass(eq=False)
+class Turns:
+    """What the requests of one conversation have in common. The engine fills it in."""
+
+    partial_page: PartialPage | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Array
@@ -42,8 +58,8 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     sampling: Sampling = field(default_factory=Sampling)
     logits: Logits | None = None
-    keeps_pages: bool = False  # once it ends, for as long as nothing else needs them
-    continues: "Sequence | None" = None  # one that kept its pages, and may share a beginning
+    shares_prefix: bool = False  # it takes whole pages from the prefix cache, and adds its own
+    conversation: Turns | None = None  # with that, it also takes the last turn's partial page
     grammar: Grammar | None = None  # its own: no other request may have the same object
     logprobs: int | None = None  # fills `Sequence.logprobs`, with so many top tokens (0 to 20)
     scores_from: int | None = None  # fills `Sequence.scores` from this position, which is 1 or more
@@ -115,7 +131,7 @@ class Sequence:
         self.logits: list[Array] = []  # step by step, where the request asks for them
         self.experts: list[Array] = []
         self.logits_end = request.forced.start  # the position after the logits, or those scored
-        self.reused_tokens = 0
+        self.reused_tokens = 0  # of the prompt, that the prefix cache had
         self.error: Exception | None = None
         self.has_ended = False
         self.is_cancelled = False
@@ -124,6 +140,8 @@ class Sequence:
         self.cached_tokens = request.cached_tokens
         self.forced_end = request.forced.stop
         self.accepted, self.is_accepting = len(self.tokens), False  # by the grammar
+        self.page_keys: list[bytes] = []  # in the prefix cache, as far as they have been needed
+        self.was_preempted = False
         self.slot: int | None = None  # on the device
         self.is_on_device = False  # or else its next command must admit it
         self.planned = 0  # tokens whose rows have been ordered

@@ -7,7 +7,6 @@ are written ahead of the device, each as an earlier one finishes, from the resul
 import math
 import time
 from collections import deque
-from dataclasses import replace
 
 from mpkspec.device.backend import Backend
 from mpkspec.device.commands import Admission, Command, Order, StepResult
@@ -67,8 +66,6 @@ class Scheduler:
             sequence.error, sequence.has_ended = error, True
             self._note(sequence, event)
         self._unended.pop(sequence, None)
-        if sequence.request.continues:  # or the last turn would hold on to all that came before
-            sequence.request = replace(sequence.request, continues=None)
 
     # ---- Arrivals
 
@@ -77,7 +74,8 @@ class Scheduler:
         backend, others = self.backend, sum(not s.is_cancelled for s in self._unended)
         names = [request.logits.bucket for request in requests if request.logits]
         rows = [r.logits.first if r.logits else len(r.prompt) for r in requests]
-        if len(requests) > 1 or others or requests[0].continues:
+        may_reuse = requests[0].shares_prefix and (self.residents.running or self.pool.cache.pages)
+        if len(requests) > 1 or others or may_reuse:
             most = backend.bucket_for(sum(rows) + others).rows
             names += [b.name for b in backend.buckets.values() if 1 < b.rows <= most]
         else:
@@ -121,7 +119,8 @@ class Scheduler:
                 self._unended[sequence] = None
                 self.residents.waiting.append(sequence)
         longest = max((s.request.max_length for s in sequences if not s.has_ended), default=0)
-        self.pool.grow_to(backend.reserve(min(self.residents.wanted_pages(), most_pages), longest))
+        wanted = self.residents.wanted_pages([s for s in sequences if not s.has_ended])
+        self.pool.grow_to(backend.reserve(min(wanted, most_pages), longest))
 
     # ---- Commands
 
@@ -138,7 +137,7 @@ class Scheduler:
         """A row for each sequence that decodes, and then prompts in the order of their arrival."""
         shares: Shares = {}
         prompts = []
-        for sequence in self.residents.running:
+        for sequence in self.residents.ready():
             if (left := sequence.rows_left) == 1 and not sequence.is_forced:
                 shares[sequence] = 1
             elif left:
@@ -191,21 +190,20 @@ class Scheduler:
         """For all its steps, or else none."""
         pool, steps = self.pool, command.steps
         ends = {s: end for s, n in shares.items() if pool.lacking(s, end := s.planned + n * steps)}
-        lacking = sum(pool.lacking(*own) for own in ends.items())
-        while lacking > pool.free and self.residents.evict_one_kept():
-            pass
-        if lacking > pool.free:
+        if sum(pool.lacking(*own) for own in ends.items()) > pool.free:
             return False
-        for sequence, end in ends.items():
+        # One that joins may have pages from the prefix cache, of which the device knows nothing.
+        entries = [(s, pool.entries(s)) for s in shares if not s.is_on_device]
+        for sequence, own in [*entries, *((s, pool.grant(s, end)) for s, end in ends.items())]:
             assert sequence.slot is not None
-            command.grants += ((sequence.slot, *entry) for entry in pool.grant(sequence, end))
+            command.grants += ((sequence.slot, *entry) for entry in own)
         return True
 
     def _slide_windows(self, shares: Shares) -> None:
         for sequence in shares:
-            # A next turn goes on from a stop token, which the steps ordered may have passed.
-            may_stop = sequence.request.keeps_pages and sequence.awaited
-            self.pool.slide(sequence, sequence.cached if may_stop else sequence.planned)
+            # A page can enter the prefix cache only once its step is known to have run.
+            is_shared = sequence.request.shares_prefix
+            self.pool.slide(sequence, sequence.cached if is_shared else sequence.planned)
 
     def _admission(self, sequence: Sequence, slot: int) -> Admission:
         request, table = sequence.request, None
@@ -340,8 +338,9 @@ class Scheduler:
         residents = self.residents
         for sequence in list(residents.running or residents.waiting):
             self.end(sequence, "failed", error)
-        for sequence in (*residents.running, *residents.kept):
+        for sequence in residents.running:
             sequence.cached = 0
+        self.pool.cache.pages.clear()  # `start_over` frees them
         return self.start_over()
 
     def abandon(self, error: Exception) -> None:

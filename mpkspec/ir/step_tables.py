@@ -14,6 +14,7 @@ from mpkspec.ir.sampling import TOP_LOGPROBS
 COMMANDS_AHEAD = 2  # that the host keeps unfinished, so that the device never waits for it
 COMMAND_SLOTS = 4  # of the ring; a slower rank may still be reading a command that has finished
 COMMAND_STEPS = 32  # the most in a command
+ADMITTED_PAGES = 16_384  # of each group, that the sequences which a command admits may have already
 STOP_TOKENS = 8  # that the device knows of; the host checks any more
 LEAST_PART_TOKENS = 256  # of a context that is split between SMs
 NOTHING = 0xFFFFFFFF
@@ -177,7 +178,8 @@ PIECE = Record(
 
 @cache
 def command_record(page_groups: int) -> Record:
-    most_grants = max(1, page_groups) * (2 * MAX_SEQUENCES + MOST_ROWS // PAGE_TOKENS)
+    new_pages = 2 * MAX_SEQUENCES + MOST_ROWS // PAGE_TOKENS
+    most_grants = max(1, page_groups) * (ADMITTED_PAGES + new_pages)
     fields = (
         Field(COMMAND_HEAD, "head"),
         Field(ORDER, "order", "", MAX_SEQUENCES),

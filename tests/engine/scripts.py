@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import mpkspec
-from mpkspec.engine.request import Logits, Request
+from mpkspec.engine.request import Logits, Request, Turns
 from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.step_tables import STOP_TOKENS
@@ -64,6 +64,22 @@ def _rival(random, vocabulary, longest):
     return Request(prompt, min(longest // 2, PAGE_TOKENS) + 3, sampling=_sampling(random))
 
 
+def _with_common_beginnings(script, seed, vocabulary, longest):
+    """Half use the prefix cache. Most of those begin with a stem, or one token away from it."""
+    random = np.random.default_rng([seed, 1])
+    stem, changed = random.integers(vocabulary, size=longest), []
+    for entry in script:
+        request, prompt = entry.request, entry.request.prompt.copy()
+        if random.random() < 0.5:
+            common = int(random.choice([0, PAGE_TOKENS + 5, longest, longest]))
+            prompt[:common] = stem[: min(common, len(prompt))]
+            if random.random() < 0.2:
+                prompt[random.integers(len(prompt))] = random.integers(vocabulary)
+            request = replace(request, prompt=prompt, shares_prefix=True)
+        changed.append(replace(entry, request=request))
+    return changed
+
+
 def make_script(seed, vocabulary, buckets=(), count=12, longest=LONGEST, most_new=24):
     """No sequence passes `longest` tokens. Some requests ask for logits from one of `buckets`."""
     random, buckets = np.random.default_rng(seed), list(buckets)
@@ -85,8 +101,28 @@ def make_script(seed, vocabulary, buckets=(), count=12, longest=LONGEST, most_ne
                 entry = replace(entry, continues=earlier, rewrites=rewrites)
             if random.random() < 0.4:
                 open_ended.append(number)
-                request = replace(request, keeps_pages=True)
+                request = replace(request, shares_prefix=True, conversation=Turns())
         script.append(replace(entry, request=request))
+    return _with_common_beginnings(script, seed, vocabulary, longest)
+
+
+def make_sharing_script(seed, vocabulary, bucket, count=16, longest=LONGEST, most_new=8):
+    """Each prompt begins with some of an earlier one's. Some ask for logits from the `bucket`."""
+    random, script, step = np.random.default_rng(seed), [], 0
+    prompts = [random.integers(vocabulary, size=longest - most_new)]
+    for _ in range(count):
+        step += int(random.choice([0, 0, 2, most_new]))
+        prompt = random.integers(vocabulary, size=random.integers(PAGE_TOKENS, longest - most_new))
+        common = prompts[random.integers(len(prompts))][: len(prompt) - random.choice([0, 1, 30])]
+        prompt[: len(common)] = common
+        prompts.append(prompt)
+        request = Request(prompt, int(random.integers(most_new)) + 1, sampling=_sampling(random))
+        if random.random() < 0.4:
+            request = Request(prompt, 0, logits=Logits(len(prompt) - 5, 4, bucket))
+        request = replace(request, shares_prefix=random.random() < 0.9)
+        script.append(
+            Entry(request, step, int(random.integers(3)) if random.random() < 0.15 else None)
+        )
     return script
 
 
@@ -94,7 +130,8 @@ def _next_turn(entry, earlier, longest):
     request = entry.request
     room = longest - request.max_length
     history = earlier.tokens[: max(0, min(room, len(earlier.tokens) - entry.rewrites))]
-    return replace(request, prompt=np.array([*history, *request.prompt]), continues=earlier)
+    prompt, turns = np.array([*history, *request.prompt]), earlier.request.conversation
+    return replace(request, prompt=prompt, shares_prefix=True, conversation=turns)
 
 
 def take_step(engine, sequences):
@@ -131,8 +168,8 @@ def run_script(engine, script, longest=LONGEST, step=take_step):
 
 
 def run_alone(engine, request):
-    """On an idle engine, and with no pages to take over."""
-    (sequence,) = engine.submit([replace(request, keeps_pages=False, continues=None)])
+    """On an idle engine, and without the prefix cache."""
+    (sequence,) = engine.submit([replace(request, shares_prefix=False)])
     engine.run_until(lambda: sequence.has_ended)
     return sequence
 
@@ -142,16 +179,15 @@ def new_tokens(sequence):
 
 
 def assert_nothing_leaks(engine):
-    """Once every request has ended, each page and slot is free, or kept for a next turn."""
+    """Once every request has ended, each page and slot is free, or idle in the prefix cache."""
     scheduler = engine.scheduler
     with engine.exclusive():
         engine.drain()
         scheduler.residents.retire_ended()
-        while scheduler.residents.evict_one_kept():
-            pass
-    residents = scheduler.residents
+    residents, pool = scheduler.residents, scheduler.pool
     assert not (residents.running or residents.waiting or engine.backend.rings.unfinished)
-    assert sorted(scheduler.pool._free) == list(range(scheduler.pool.size))
+    assert sorted([*pool._free, *pool.cache.idle]) == list(range(pool.size))
+    assert not (pool.cache.users or residents.prefixes._published or residents.prefixes.following)
     assert sorted(residents._free_slots) == list(range(MAX_SEQUENCES))
 
 

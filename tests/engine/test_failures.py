@@ -18,12 +18,13 @@ from mpkspec.ir.layout import PAGE_TOKENS
 from tests.engine.scripts import (
     assert_nothing_leaks,
     make_script,
+    make_sharing_script,
     new_tokens,
     run_alone,
     run_script,
     take_step,
 )
-from tests.engine.test_scheduling import next_turn, run_together
+from tests.engine.test_scheduling import first_turn, next_turn, run_together
 from tests.engine.watch import VOCABULARY, assert_as_alone, before_each_step, request_of
 
 PACKAGE = Path(mpkspec.__file__).parent
@@ -69,7 +70,7 @@ def test_a_request_that_is_too_long_fails_alone(open_engine):
 @pytest.mark.parametrize("error", [RunError("a deadline has passed"), MemoryError()])
 def test_after_a_failed_step_the_running_get_its_error_and_the_next_is_served(open_engine, error):
     engine = open_engine("dense", scarce=True)
-    (kept,) = run_together(engine, [request_of(9, 2, keeps_pages=True)])
+    (kept,) = run_together(engine, [first_turn(9, 2)])
     *running, waiting = sequences = engine.submit([request_of(n, 9) for n in (3, 4, 200)])
     take_step(engine, sequences)
     engine.backend.state.pages.data[:] = np.nan
@@ -84,7 +85,7 @@ def test_after_a_failed_step_the_running_get_its_error_and_the_next_is_served(op
 
 def test_a_failed_step_leaves_no_kept_page_to_be_trusted(open_engine):
     engine = open_engine("dense")
-    (kept,) = run_together(engine, [request_of(9, 2, keeps_pages=True)])
+    (kept,) = run_together(engine, [first_turn(9, 2)])
     raise_once(engine, RunError("broken"))
     assert run_alone(engine, request_of(3, 3)).error
     engine.backend.state.pages.data[:] = np.nan
@@ -94,7 +95,7 @@ def test_a_failed_step_leaves_no_kept_page_to_be_trusted(open_engine):
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), TimeoutError("from a signal handler")])
 def test_an_interruption_reaches_the_caller_and_keeps_the_cache(open_engine, error):
     engine = open_engine("dense")
-    (sequence,) = engine.submit([request_of(PAGE_TOKENS + 9, 90, keeps_pages=True)])
+    (sequence,) = engine.submit([first_turn(PAGE_TOKENS + 9, 90)])
     engine.run_until(lambda: len(new_tokens(sequence)) == 3)
     raise_once(engine, error)
     with pytest.raises(type(error)):
@@ -140,6 +141,7 @@ def test_ctrl_c_at_any_point_of_a_step_loses_no_request(open_engine, name):
     engine, ctrl_c = open_engine(name, scarce=True), CtrlC(0)
     script = make_script(4, VOCABULARY, engine.backend.buckets.values(), count=14)
     sequences = run_script(engine, script, step=ctrl_c.step)
+    sequences += run_script(engine, make_sharing_script(4, VOCABULARY, "rows16"), step=ctrl_c.step)
     assert len(ctrl_c.struck) > 0.9 * len(ctrl_c.passed) > 250
     assert_nothing_leaks(engine)
     with ThreadPoolExecutor(1) as pool:  # which would wait for ever, if the engine were held

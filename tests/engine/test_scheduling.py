@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mpkspec
-from mpkspec.engine.request import Logits, Request
+from mpkspec.engine.request import Logits, Request, Turns
 from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
 from mpkspec.ir.step_tables import COMMAND_STEPS
 from tests.engine.scripts import assert_nothing_leaks, new_tokens, run_alone, take_step
@@ -27,9 +27,13 @@ def run_together(engine, requests):
     return sequences
 
 
+def first_turn(prompt_tokens, new_tokens, seed=0):
+    return request_of(prompt_tokens, new_tokens, seed, shares_prefix=True, conversation=Turns())
+
+
 def next_turn(earlier, new_tokens=4):
     prompt = np.array([*earlier.tokens, 7, 8])
-    return replace(request_of(1, new_tokens), prompt=prompt, keeps_pages=True, continues=earlier)
+    return replace(earlier.request, prompt=prompt, new_tokens=new_tokens, stop_tokens=frozenset())
 
 
 def test_prompts_join_a_step_in_which_another_sequence_decodes(open_engine):
@@ -149,7 +153,7 @@ def test_calls_in_turn_need_the_pages_of_one(open_engine):
 @pytest.mark.parametrize("name", ["dense", "windowed"])
 def test_a_turn_reuses_all_that_came_before_a_stop_token(open_engine, name):
     """Steps are ordered far beyond it, where a window no longer reaches its page."""
-    engine, request = open_engine(name), request_of(PAGE_TOKENS - 4, 150, keeps_pages=True)
+    engine, request = open_engine(name), first_turn(PAGE_TOKENS - 4, 150)
     stop = new_tokens(run_alone(engine, replace(request, new_tokens=3)))[-1]
     # With so many the device does not know of this one, and runs on.
     stops = frozenset({stop, *range(min(stop, 8))})
@@ -159,9 +163,9 @@ def test_a_turn_reuses_all_that_came_before_a_stop_token(open_engine, name):
     assert_as_alone(engine, [second])
 
 
-def test_kept_pages_go_to_a_request_that_needs_them(open_engine):
+def test_cached_pages_go_to_a_request_that_needs_them(open_engine):
     engine = open_engine("dense", scarce=True)
-    (first,) = run_together(engine, [request_of(100, 3, keeps_pages=True)])
+    (first,) = run_together(engine, [first_turn(100, 3)])
     assert len(new_tokens(run_alone(engine, request_of(250, 3)))) == 3
     (second,) = run_together(engine, [next_turn(first)])
     assert second.reused_tokens == 0
@@ -170,7 +174,7 @@ def test_kept_pages_go_to_a_request_that_needs_them(open_engine):
 
 def test_a_turn_that_asks_for_logits_runs_their_rows_again(open_engine):
     engine = open_engine("dense")
-    (first,) = run_together(engine, [request_of(20, 3, keeps_pages=True)])
+    (first,) = run_together(engine, [first_turn(20, 3)])
     wanted = replace(next_turn(first, 0), logits=Logits(6, 16, "rows16"))
     (second,) = run_together(engine, [wanted])
     assert second.reused_tokens == 6
@@ -179,7 +183,7 @@ def test_a_turn_that_asks_for_logits_runs_their_rows_again(open_engine):
 
 def test_a_turn_does_not_hold_on_to_those_before_it(open_engine):
     engine = open_engine("dense")
-    (turn,) = run_together(engine, [request_of(3, 2, keeps_pages=True)])
+    (turn,) = run_together(engine, [first_turn(3, 2)])
     first = weakref.ref(turn)
     (turn,) = run_together(engine, [next_turn(turn)])
     gc.collect()
@@ -188,5 +192,5 @@ def test_a_turn_does_not_hold_on_to_those_before_it(open_engine):
 
 def test_turns_of_a_model_that_has_no_cache(last_token_wins):
     with mpkspec.load(last_token_wins, device="cpu") as model:
-        (first,) = run_together(model._engine, [request_of(3, 2, keeps_pages=True)])
+        (first,) = run_together(model._engine, [first_turn(3, 2)])
         assert_as_alone(model._engine, run_together(model._engine, [next_turn(first)]))

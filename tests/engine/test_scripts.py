@@ -1,12 +1,17 @@
 """What holds for any script of requests."""
 
+from collections import Counter
+from itertools import product
+
 import numpy as np
 import pytest
 
+from mpkspec.ir.layout import PAGE_TOKENS
 from tests.engine.scripts import (
     MODELS,
     assert_nothing_leaks,
     make_script,
+    make_sharing_script,
     new_tokens,
     run_script,
     take_step,
@@ -21,9 +26,16 @@ def script_for(engine, seed, **options):
 def checked_step(engine, sequences):
     take_step(engine, sequences)
     pool, residents = engine.scheduler.pool, engine.scheduler.residents
-    held = [p for own in pool._tables.values() for t in own for p in t.pages[t.first :]]
-    assert sorted(held + pool._free) == list(range(pool.size))
-    slots = [sequence.slot for sequence in (*residents.running, *residents.kept)]
+    tables, cache = [table for own in pool._tables.values() for table in own], pool.cache
+    private = [page for t in tables for page in t.pages[max(t.first, t.shared) :]]
+    assert Counter(page for t in tables for page in t.pages[t.first : t.shared]) == cache.users
+    assert sorted([*private, *cache.users, *cache.idle, *pool._free]) == list(range(pool.size))
+    assert set(cache.idle) == set(cache.pages.values()) - set(cache.users)
+    for sequence in residents.running:  # none writes to a page that another may read
+        assert all(
+            t.shared * PAGE_TOKENS <= sequence.cached for t in pool._tables.get(sequence, ())
+        )
+    slots = [sequence.slot for sequence in residents.running]
     assert len({*slots, *residents._free_slots}) == len(slots) + len(residents._free_slots) == 256
     unended = [s.number for s in (*residents.running, *residents.waiting) if not s.has_ended]
     assert unended == sorted(unended)  # none has passed an older one, so none can starve
@@ -44,6 +56,16 @@ def test_every_request_gets_what_it_gets_alone_and_nothing_leaks(open_engine, na
     assert any(event == "preempted" for _, event in events) == (scarce and name != "experts")
 
 
+@pytest.mark.parametrize(("name", "scarce"), [*product(MODELS, [True]), ("windowed", False)])
+def test_so_it_is_when_most_prompts_begin_alike(open_engine, name, scarce):
+    engine = open_engine(name, scarce)
+    script = make_sharing_script(list(MODELS).index(name), VOCABULARY, "rows16")
+    sequences = run_script(engine, script, step=checked_step)
+    assert_nothing_leaks(engine)
+    assert sum(sequence.reused_tokens >= PAGE_TOKENS for sequence in sequences) > 2
+    assert_as_alone(engine, sequences)
+
+
 def test_tokens_follow_the_logits_of_a_single_step(open_engine):
     """A request alone shares its machinery with the others, so this has a witness that does not."""
     engine = open_engine("windowed", scarce=True)
@@ -62,6 +84,7 @@ def test_the_scripts_reach_what_they_are_for(open_engine):
     commands = commands_of(engine)
     sequences = run_script(engine, script_for(engine, 0, count=40))
     assert any(s.reused_tokens for s in sequences) and any(s.logits for s in sequences)
+    assert any(s.reused_tokens % PAGE_TOKENS for s in sequences)
     assert any(s.is_cancelled and not s.is_complete for s in sequences)
     assert any(s.is_complete and len(s.tokens) < s.request.max_length for s in sequences)
     rows = [[order.rows for order in command.orders] for command in commands]

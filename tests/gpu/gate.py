@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 from mpkspec.engine.costs import StepCosts
+from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.step_tables import TOKEN_DROPPED
 from tests import plain, reference
 from tests.engine.scripts import new_tokens
@@ -30,27 +31,30 @@ class Run:
     sequences: list = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     experts: dict = field(default_factory=dict)  # by the sequence's number and the position
-    continued: dict = field(default_factory=dict)  # for each sequence, any whose cache it may have
 
     def experts_of(self, sequence, tokens):
-        """[tokens, choices]. Those of a cache that it took over were chosen for another."""
+        """[tokens, choices]. Those of pages from the prefix cache were chosen for another."""
         if not (self.plan.choices and tokens):
             return np.zeros((tokens, self.plan.choices), np.int64)
-        reused = min(sequence.reused_tokens, tokens)
-        own = [self.experts[sequence.number, position] for position in range(reused, tokens)]
-        return np.array([*self.experts_of(self.continued[sequence], reused), *own])
+        return np.array([self.experts[sequence.number, position] for position in range(tokens)])
 
 
 @contextmanager
 def _watching(engine, found):
     """Notes each step's chunks, and the experts of all its rows, even those without logits."""
-    backend = engine.backend
-    read, submit = backend.rings.read, engine.submit
+    backend, pool, published = engine.backend, engine.scheduler.pool, {}
+    read, publish, attach = backend.rings.read, pool.publish, pool.attach
 
-    def submit_and_note(requests):
-        sequences = submit(requests := list(requests))
-        found.continued.update(zip(sequences, (own.continues for own in requests), strict=True))
-        return sequences
+    def publish_and_note(sequence, keys):
+        publish(sequence, keys)
+        for at in range(min(sequence.cached, len(keys) * PAGE_TOKENS)):
+            published[keys[at // PAGE_TOKENS], at] = found.experts[sequence.number, at]
+
+    def attach_and_note(sequence, keys, position):
+        is_attached = attach(sequence, keys, position)
+        for at in range(position * is_attached):
+            found.experts[sequence.number, at] = published[keys[at // PAGE_TOKENS], at]
+        return is_attached
 
     def read_and_note():
         result = read()
@@ -66,9 +70,10 @@ def _watching(engine, found):
 
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(backend.rings, "read", read_and_note))
-        patches.enter_context(mock.patch.object(engine, "submit", submit_and_note))
         if found.plan.choices:  # the device keeps the experts of only a few steps
             patches.enter_context(mock.patch.object(StepCosts, "command_steps", lambda *_: 1))
+            patches.enter_context(mock.patch.object(pool, "publish", publish_and_note))
+            patches.enter_context(mock.patch.object(pool, "attach", attach_and_note))
         yield
 
 

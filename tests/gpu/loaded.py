@@ -59,6 +59,13 @@ def idle(engine):
         yield backend
 
 
+def forget_prefixes(engine):
+    with idle(engine):
+        engine.scheduler.residents.retire_ended()
+        engine.scheduler.pool.cache.pages.clear()
+        engine.scheduler.start_over()
+
+
 def _extents(backend):
     sizes = np.diff(backend.pages._starts) * backend.page_bytes
     return list(zip(backend.pages.extents, sizes.tolist(), strict=True))
@@ -70,8 +77,8 @@ def memory_full_of(engine, byte):
 
     0xFF is NaN in every type.
     """
+    forget_prefixes(engine)
     with idle(engine) as backend:
-        engine.scheduler.start_over()
         cuda, grow = backend.cuda, backend.pages.grow
         for kernel in backend.kernels.values():
             sizes = memory_bytes(kernel.program)

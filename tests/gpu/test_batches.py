@@ -29,6 +29,16 @@ def assert_scripts_hold_the_gate(loaded):
     return run
 
 
+@on("dense", "gpt_oss", "two-ranks")
+def test_pages_from_the_prefix_cache(loaded):
+    """Of sequences that run beside it, and of those that have ended."""
+    script = scripts.make_sharing_script(0, loaded.vocabulary, "rows16", 24, longest=600)
+    run = gate.run_twice(loaded.engine, lambda engine: scripts.run_script(engine, script))
+    scripts.assert_nothing_leaks(loaded.engine)
+    assert sum(sequence.reused_tokens > 0 for sequence in run.sequences) > 12
+    assert gate.Comparison(run, loaded.reference).ratio() <= gate.GATE
+
+
 @on("dense", "gemma2", "gpt_oss", "mixtral", "fp8", "two-ranks", "four-ranks", "rtx3090")
 def test_scripts(loaded):
     run = assert_scripts_hold_the_gate(loaded)

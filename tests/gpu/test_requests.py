@@ -7,10 +7,10 @@ import pytest
 
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.weights import Weights
-from mpkspec.engine.request import Request
+from mpkspec.engine.request import Request, Turns
 from tests.engine.scripts import new_tokens
 from tests.gpu import gate
-from tests.gpu.loaded import idle, read_cursors, short_launches
+from tests.gpu.loaded import forget_prefixes, idle, read_cursors, short_launches
 from tests.gpu.models import on
 from tests.gpu.workloads import together
 
@@ -65,9 +65,11 @@ def test_a_kept_cache_survives_growth_and_a_cancel(loaded):
     with loaded.load_afresh(max_context=100_000) as model:
         engine, pages = model._engine, model._engine.backend.pages
         for grows in (True, False):
-            earlier = begin(Request(prompt[:104], 500, keeps_pages=True), 1)
+            forget_prefixes(engine)
+            turn = {"shares_prefix": True, "conversation": Turns()}
+            begin(Request(prompt[:104], 500, **turn), 1)
             sizes = len(pages), pages.table_pages
-            later = begin(Request(prompt, 90_000, continues=earlier), 20)
+            later = begin(Request(prompt, 90_000, **turn), 20)
             assert later.reused_tokens == 104
             assert (len(pages) > sizes[0], pages.table_pages > sizes[1]) == (grows, grows)
             found.append(new_tokens(later)[:20])

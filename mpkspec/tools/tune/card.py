@@ -10,7 +10,7 @@ import numpy as np
 from mpkspec.api.model import Model
 from mpkspec.device.cuda.backend import CudaBackend
 from mpkspec.emit.kernel import Kernel, build_kernels
-from mpkspec.engine.request import Request, Sequence
+from mpkspec.engine.request import Request
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.ir.values import Array
 from mpkspec.schema.tuning import Tuning
@@ -48,7 +48,6 @@ class CardTimer:
         self.most_prefetch_tiles = max(1, self.backend.cuda.most_prefetch_bytes // TILE_BYTES)
         self._steps = max(_LEAST_STEPS, round(_BRIEF_MS / expected_ms))
         self._tokens = np.array(random_prompt(space.lowered, space.case.length), np.int64)
-        self._last: Sequence | None = None  # whose pages hold the prompt
 
     @contextmanager
     def leaving_no_mark(self) -> Iterator[None]:
@@ -70,9 +69,8 @@ class CardTimer:
     def _step_ms(self, prompt: Array, steps: int) -> float:
         """By the host's clock, from the first token to the last."""
         engine = self.model._engine
-        request = Request(prompt, steps + 1, keeps_pages=True, continues=self._last)
+        request = Request(prompt, steps + 1, shares_prefix=True)
         (sequence,) = engine.submit([request])
-        self._last = sequence
         engine.finish([sequence])
         return (sequence.times_s[-1] - sequence.times_s[0]) * 1e3 / steps
 
