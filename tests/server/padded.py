@@ -12,8 +12,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _file(name):
-    """Where there is no Hub, MPKSPEC_TEST_TRAINED names a folder that has it."""
-    folder = os.environ.get("MPKSPEC_TEST_TRAINED")
+    """Where there is no Hub, MPKSPEC_TEST_TOKENIZER names a folder that has it."""
+    folder = os.environ.get("MPKSPEC_TEST_TOKENIZER")
     return Path(folder, name) if folder else Path(hf_hub_download(SMOLLM2, name))
 
 
