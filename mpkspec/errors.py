@@ -26,6 +26,17 @@ class InputError(MpkspecError, ValueError):
     exit_status = 2
 
 
+class FieldError(InputError):
+    """One part of a request is wrong. `field` is its path, such as `messages[0].content`."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field, self.problem = field, problem
+
+    def __str__(self) -> str:
+        return f"`{self.field}` {self.problem}"
+
+
 class RunError(MpkspecError, RuntimeError):
     """The input was accepted, but compiling or running it failed."""
 

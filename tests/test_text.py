@@ -120,8 +120,10 @@ def test_threads_share_a_template_whose_process_ends_with_it():
     template, texts = ChatTemplate("{{ messages[0].content }}", {}), [f"é{n}\n" for n in range(99)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(template.render, ([{"content": text}] for text in texts))) == texts
-    process = template._worker._process
-    del template
+    worker = template._idle.get()
+    template._idle.put(worker)
+    process = worker._process
+    del template, worker
     assert process.returncode is not None
 
 

@@ -18,10 +18,12 @@ from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
 from mpkspec.files import holds, read_text
 from mpkspec.ir.graph import Graph
+from mpkspec.schema.chat import Chat
 from mpkspec.schema.config.disagreements import disagreements
 from mpkspec.schema.config.hf_config import cleaned, foreign_type, text_config
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
+from mpkspec.text.reply.format import ChatFormat
 from mpkspec.text.tokenizer import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 
 _TOKENIZER = "tokenizer.json"
@@ -37,6 +39,12 @@ class Checkpoint:
     codec: Codec
     stop_tokens: frozenset[int] = frozenset()
     generation_config: dict[str, Any] = field(default_factory=dict)
+    chat: Chat = field(default_factory=Chat)  # the spec's section
+    vocabulary: int = 0  # of the model, which may be padded beyond the tokenizer's
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.codec, self.chat, self.vocabulary, self.stop_tokens)
 
     @cached_property
     def generation_defaults(self) -> GenerationDefaults:
@@ -131,4 +139,6 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
     stops = _stop_tokens(repository.name, config, generation_config, codec)
     known = frozenset(t for t in stops if 0 <= t < graph.vocabulary)
     open_weights = partial(_stored, repository, config, spec, graph)
-    return Checkpoint(repository.name, open_weights, codec, known, generation_config)
+    return Checkpoint(
+        repository.name, open_weights, codec, known, generation_config, spec.chat, graph.vocabulary
+    )

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from mpkspec.schema import limits
+from mpkspec.schema.chat import Chat
 from mpkspec.schema.tuning import Tuning
 from mpkspec.schema.validation import Section, not_a_flag
 
@@ -150,6 +151,10 @@ class Document(Section):
     )
     parallel: Parallel | None = Field(
         None, description="Such as `{tensor: 4}`, for four GPUs. `null` goes back to one."
+    )
+    chat: Chat | None = Field(
+        None,
+        description="How replies mark reasoning and tool calls. `null` drops what is inherited.",
     )
     blocks: dict[str, list[Any]] = Field(
         {}, description="Named lists of steps, which an extending spec can replace."

@@ -12,6 +12,7 @@ from mpkspec.schema import limits
 from mpkspec.schema.chain import Reference as Reference
 from mpkspec.schema.chain import last_given, location, read_chain
 from mpkspec.schema.chain import shipped_specs as shipped_specs
+from mpkspec.schema.chat import Chat, merged_chat
 from mpkspec.schema.diagnostics import Report, spec_error
 from mpkspec.schema.document import ConfigRules, Parallel, WeightRules
 from mpkspec.schema.expressions.evaluate import Function
@@ -50,6 +51,7 @@ class Spec:
     config: ConfigRules
     weights: WeightRules
     tuning: Tuning
+    chat: Chat
     quantize: Node | None  # the section, where it is switched on
     ranks: int  # of tensor parallelism
     read: frozenset[str]  # the names that the steps read
@@ -256,6 +258,7 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
         config=_config_rules(chain, report) if shapes_valid else ConfigRules(),
         weights=WeightRules(**_merge_rules(chain, "weights") if shapes_valid else {}),
         tuning=merged_tuning(chain) if shapes_valid else Tuning(),
+        chat=merged_chat(chain) if shapes_valid else Chat(),
         quantize=quantize if quantize and quantize.value else None,
         ranks=_ranks(chain) if shapes_valid else 1,
         read=live_names(chain),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -9,12 +10,15 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from mpkspec.errors import InputError, RunError
+from mpkspec.text.messages import Message
 
 _DEADLINE_S = 5.0
-_ADDED_CHARACTERS = 1_000_000  # that a template may write beyond twice its messages
+_WORKERS = 4
+_PATIENCE_S = 0.25  # for a busy worker, before another is started
 _FAILED = "the checkpoint's chat template failed"
 
 
@@ -27,7 +31,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 class _Worker:
     """A running chat_worker.py, which ends when nothing refers to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, template: str) -> None:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", Path(__file__).with_name("chat_worker.py")],
@@ -39,14 +43,16 @@ class _Worker:
             )
         except OSError as error:
             raise RunError(f"cannot start a process for the chat template: {error}") from None
-        self.parent, self.end = os.getpid(), weakref.finalize(self, _end, self._process)
+        self.end = weakref.finalize(self, _end, self._process)
+        self._unsent = json.dumps(template) + "\n"
 
-    def ask(self, job: dict[str, Any]) -> dict[str, str]:
+    def ask(self, job: str) -> dict[str, str]:
         jobs, answers, began = self._process.stdin, self._process.stdout, time.monotonic()
         assert jobs and answers
         with suppress(BrokenPipeError):
-            jobs.write(json.dumps(job | {"deadline_s": _DEADLINE_S}).encode() + b"\n")
+            jobs.write(f"{self._unsent}{job}\n".encode())
             jobs.flush()
+        self._unsent = ""
         if (line := answers.readline()).endswith(b"\n"):
             return dict(json.loads(line))
         if time.monotonic() - began >= _DEADLINE_S:
@@ -55,27 +61,49 @@ class _Worker:
 
 
 class ChatTemplate:
-    """Any thread may use it. One process serves all its calls, unless one of them ends it."""
+    """Any thread may use it. One process serves all its calls, unless one keeps others waiting."""
 
     def __init__(self, text: str, special_tokens: dict[str, str]) -> None:
-        self._text, self._special_tokens, self._lock = text, special_tokens, threading.Lock()
-        self._worker: _Worker | None = None
+        self.text, self._special_tokens = text, special_tokens
+        self._knows_developer = bool(re.search(r"""["']developer["']""", text))
+        self._start_pool()
 
-    def render(self, messages: list[dict[str, str]]) -> str:
-        job = {
-            "template": self._text,
-            "names": {**self._special_tokens, "messages": messages},
-            "most_characters": _ADDED_CHARACTERS + 2 * sum(len(m["content"]) for m in messages),
-        }
-        with self._lock:
-            worker = self._worker
-            if not (worker and worker.end.alive and worker.parent == os.getpid()):
-                worker = self._worker = _Worker()
-            try:
-                answer = worker.ask(job)
-            except BaseException:  # after Ctrl-C too, or the next call would get this answer
+    def _start_pool(self) -> None:
+        self._idle: SimpleQueue[_Worker | None] = SimpleQueue()  # None is one yet to be started
+        self._idle.put(None)
+        self._spare, self._parent = threading.Semaphore(_WORKERS - 1), os.getpid()
+
+    def _take_worker(self) -> _Worker | None:
+        if self._parent != os.getpid():  # after a fork
+            self._start_pool()
+        try:
+            return self._idle.get(timeout=_PATIENCE_S)
+        except Empty:
+            return None if self._spare.acquire(blocking=False) else self._idle.get()
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        if not self._knows_developer:
+            messages = [
+                m | {"role": "system"} if m.get("role") == "developer" else m for m in messages
+            ]
+        names = {**self._special_tokens, **(variables or {}), "messages": messages, "tools": tools}
+        job = json.dumps({"names": names, "deadline_s": _DEADLINE_S})
+        worker = self._take_worker()
+        try:
+            worker = worker or _Worker(self.text)
+            answer = worker.ask(job)
+        except BaseException:  # after Ctrl-C too, or the next call would get this answer
+            if worker:
                 worker.end()
-                raise
+            worker = None
+            raise
+        finally:
+            self._idle.put(worker)
         if "error" in answer:
             raise InputError(f"{_FAILED}: {answer['error']}")
         return answer["text"]

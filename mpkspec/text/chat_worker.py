@@ -1,6 +1,7 @@
 """The program that renders chat templates, in a sandbox, with what transformers gives them.
 
-It reads a job from each line of stdin, and writes a line with its `text` or an `error`.
+The first line of stdin is the template. For each later line, a job, it writes one with the `text`
+or an `error`.
 """
 
 import faulthandler
@@ -18,6 +19,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _MEMORY_BYTES = 1_000_000_000
+_ADDED_CHARACTERS = 1_000_000  # that a template may write beyond four times what it is given
 _ERROR_CHARACTERS = 500
 
 
@@ -35,26 +37,28 @@ def _refuse(message: str) -> None:
     raise ValueError(message)
 
 
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
 @cache
 def _compiled(template: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
-    environment.filters["tojson"] = lambda x, **options: json.dumps(
-        x, **{"ensure_ascii": False} | options
-    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
     return environment.from_string(template)
 
 
 def _answer(template: str, names: dict[str, Any], most_characters: int) -> dict[str, str]:
     try:
         text = _compiled(template).render(
-            names,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            raise_exception=_refuse,
-            strftime_now=datetime.now().strftime,
+            {"add_generation_prompt": True, "documents": None} | names
         )
         if len(text) > most_characters:
             return {"error": f"it wrote {len(text):,} characters, far more than the messages hold"}
@@ -71,11 +75,13 @@ def _serve() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
+    template = json.loads(sys.stdin.readline())
     for line in sys.stdin:
         job = json.loads(line)
         # This ends the process even inside one long call to C, and even if its parent has gone.
-        faulthandler.dump_traceback_later(job.pop("deadline_s"), exit=True)
-        print(json.dumps(_answer(**job)), flush=True)
+        faulthandler.dump_traceback_later(job["deadline_s"], exit=True)
+        answer = _answer(template, job["names"], _ADDED_CHARACTERS + 4 * len(line))
+        print(json.dumps(answer), flush=True)
         faulthandler.cancel_dump_traceback_later()
 
 

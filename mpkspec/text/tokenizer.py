@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,10 +16,18 @@ from mpkspec.errors import InputError, MpkspecError
 from mpkspec.files import read_text
 from mpkspec.text.added_tokens import TokenizerFiles, read_added_tokens
 from mpkspec.text.chat_template import ChatTemplate
-
-Message = dict[str, str]  # a role and a content
+from mpkspec.text.messages import Message as Message
 
 _TEMPLATE_BYTES = 1_000_000
+_TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# A byte-level vocabulary spells printable bytes as themselves, and the rest in order from U+0100.
+_PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + at): byte for at, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
+}
+
+Tools = list[dict[str, Any]] | None
 
 log = logging.getLogger("mpkspec")
 
@@ -26,6 +35,7 @@ log = logging.getLogger("mpkspec")
 class Codec(ABC):
     stop_tokens: tuple[int, ...] = ()
     special_tokens: Mapping[int, str] = {}  # by id; `decode` leaves them out
+    added_tokens: Mapping[str, int] = {}  # special or not
 
     def most_characters(self, tokens: int) -> float:
         """That so many tokens can stand for."""
@@ -34,9 +44,22 @@ class Codec(ABC):
     @abstractmethod
     def encode(self, text: str, chat: bool) -> list[int]: ...
 
+    def template_text(self, with_tools: bool) -> str:
+        return ""
+
     @abstractmethod
-    def encode_chat(self, messages: list[Message]) -> list[int]:
+    def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         """The prompt for the assistant's next message."""
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        return self.encode(prompt, chat=False)
+
+    def encode_chat(self, messages: list[Message]) -> list[int]:
+        return self.encode_rendered(self.render_chat(messages, None, {}))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be a part of a character."""
+        return self.decode([token]).encode()
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -51,7 +74,7 @@ class NoTokenizer(Codec):
     def encode(self, text: str, chat: bool) -> list[int]:
         raise InputError(f"{self.owner} has no tokenizer.json, so give the prompt as token ids")
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
+    def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         raise InputError(f"{self.owner} has no tokenizer.json, which a chat needs")
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -70,8 +93,8 @@ class ByteStandIn(NoTokenizer):
     def encode(self, text: str, chat: bool) -> list[int]:
         return [byte % self.vocabulary for byte in text.encode()]
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        return self.encode("".join(f"{message['content']}\n" for message in messages), chat=False)
+    def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
+        return "".join(f"{message['content']}\n" for message in messages)
 
 
 def _finished(tokenizer: Any) -> Any:
@@ -91,11 +114,14 @@ class CheckpointTokenizer(Codec):
             tokenizer: Any = Tokenizer.from_str(text)
         self._settings = repository.json("tokenizer_config.json")
         with self._trying("add `eos_token` and the other tokens of tokenizer_config.json to"):
-            added = read_added_tokens(repository, self._settings, json.loads(text))
+            added = read_added_tokens(repository, self._settings, parsed := json.loads(text))
             tokenizer.add_tokens([AddedToken(**token) for token in added.to_add])
             self._tokenizer = _finished(tokenizer)
         id_of, self._special = self._tokenizer.token_to_id, added.named
         self.special_tokens = {id_of(token): token for token in added.special}
+        own = [entry["content"] for entry in parsed.get("added_tokens", ())]
+        self.added_tokens = {t: id_of(t) for t in (*own, *(t["content"] for t in added.to_add))}
+        self._is_byte_level = '"ByteLevel"' in json.dumps(parsed.get("decoder"))
         if eos := added.named.get("eos_token"):
             self.stop_tokens = (id_of(eos),)
         for token, listed_id in added.listed_ids.items():
@@ -125,16 +151,27 @@ class CheckpointTokenizer(Codec):
         return tokens * self._longest_token
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def _templates(self) -> dict[str, ChatTemplate]:
+        """The `default` one, and any `tool_use` one, which replaces it when there are tools."""
+        texts = self._settings.get("chat_template")
         if path := self._repository.find_optional("chat_template.jinja"):
-            return ChatTemplate(read_text(path, _TEMPLATE_BYTES), self._special)
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            named = [t for t in template if isinstance(t, dict) and t.get("name") == "default"]
-            template = named[-1].get("template") if named else None
-        if not isinstance(template, str):
+            texts = {"default": read_text(path, _TEMPLATE_BYTES)}
+            if path := self._repository.find_if_reachable(_TOOL_USE_FILE):
+                texts["tool_use"] = read_text(path, _TEMPLATE_BYTES)
+        elif isinstance(texts, list):
+            texts = {str(t.get("name")): t.get("template") for t in texts if isinstance(t, dict)}
+        else:
+            texts = {"default": texts}
+        return {n: ChatTemplate(t, self._special) for n, t in texts.items() if isinstance(t, str)}
+
+    def _template(self, with_tools: bool) -> ChatTemplate:
+        name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise InputError(f"{self._repository.name} has no chat template; run a plain prompt")
-        return ChatTemplate(template, self._special)
+        return self._templates[name]
+
+    def template_text(self, with_tools: bool) -> str:
+        return self._template(with_tools).text
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         with self._trying("encode the text with"):
@@ -145,9 +182,30 @@ class CheckpointTokenizer(Codec):
             return self.encode_chat([{"role": "user", "content": text}])
         return self._ids(text, add_special_tokens=True)
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        # A template writes its own BOS.
-        return self._ids(self._template.render(messages), add_special_tokens=False)
+    def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
+        return self._template(tools is not None).render(messages, tools, variables)
+
+    def encode_rendered(self, prompt: str) -> list[int]:
+        return self._ids(prompt, add_special_tokens=False)  # a template writes its own BOS
+
+    def token_bytes(self, token: int) -> bytes:
+        """A special token is spelled out. An id beyond the tokenizer's has no bytes."""
+        text: str = self._tokenizer.id_to_token(token) or ""
+        if text in self.added_tokens and not _BYTE_TOKEN.fullmatch(text):
+            return text.encode()
+        if self._is_byte_level:
+            is_spelled = all(character in _BYTE_OF for character in text)
+            return bytes(map(_BYTE_OF.__getitem__, text)) if is_spelled else text.encode()
+        byte = _BYTE_TOKEN.fullmatch(text)
+        return bytes.fromhex(byte[1]) if byte else text.replace("\u2581", " ").encode()
+
+    @cached_property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
+    def as_json(self) -> str:
+        """As a tokenizer.json that has all the added tokens."""
+        return str(self._tokenizer.to_str())
 
     def decode(self, ids: Sequence[int]) -> str:
         with self._trying("decode with"):

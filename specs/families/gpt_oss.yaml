@@ -39,6 +39,29 @@ weights:
     experts.gate_up_proj_bias: [experts.$expert.gate_up_proj.bias]
     experts.down_proj: [experts.$expert.down_proj.weight]
     experts.down_proj_bias: [experts.$expert.down_proj.bias]
+chat:
+  reasoning:
+    - {start: <|channel|>analysis<|message|>, end: <|end|>}
+  channels:
+    - start: <|start|>assistant
+      end: <|end|>
+      content:
+        - <|channel|>final<|message|>
+        - <|channel|>final <|constrain|>json<|message|>
+        - <|channel|>final <|constrain|>JSON<|message|>
+        - <|channel|>final json<|message|>
+        - <|channel|>commentary<|message|>
+  tool_calls:
+    - forms:  # the recipient comes after the channel or before it, and the type is optional
+        - <|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments<|call|>
+        - <|channel|>commentary to=functions.$name json<|message|>$arguments<|call|>
+        - <|channel|>commentary to=functions.$name <|message|>$arguments<|call|>
+        - <|channel|>analysis to=functions.$name <|constrain|>json<|message|>$arguments<|call|>
+        - <|channel|>analysis to=functions.$name <|message|>$arguments<|call|>
+        - to=functions.$name<|channel|>commentary <|constrain|>json<|message|>$arguments<|call|>
+        - to=functions.$name<|channel|>commentary json<|message|>$arguments<|call|>
+        - to=functions.$name<|channel|>commentary <|message|>$arguments<|call|>
+      separator: null
 blocks:
   attend:
     - a: {op: attention, q: q, k: k, v: v, head_dim: head_dim, window: window(layer), sinks: sinks}

@@ -36,6 +36,30 @@ functions:
 weights:
   tie: {lm_head: model.embed_tokens, if: tie_word_embeddings}
   ignore: ["*.rotary_emb.inv_freq"]
+chat:  # the other families inherit these, since fine-tunes of any of them borrow Qwen's forms
+  reasoning:
+    - {when: </think>, start: <think>, end: </think>}
+  tool_calls:
+    - when: <parameter=  # Qwen's XML, as in Qwen3-Coder
+      forms: ["<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>"]
+      parameter: "<parameter=$key>\n$value\n</parameter>\n"
+      separator: "\n"
+    - when: <tool_call>  # Qwen's JSON, as in Qwen2.5, Qwen3, SmolLM3 and Hermes
+      forms:
+        - "<tool_call>\n{\"name\": \"$name\", \"arguments\": $arguments}\n</tool_call>"
+        - '<tool_call> {"arguments": $arguments, "name": "$name"} </tool_call>'
+        - '<tool_call> {"name": "$name"} </tool_call>'
+      separator: "\n"
+    - when: <|start_header_id|>  # Llama 3, whose template takes one call in a turn
+      forms:
+        - '{"name": "$name", "parameters": $arguments}'
+        - '{"name": "$name", "arguments": $arguments}'
+        - '{"type": "function", "name": "$name", "parameters": $arguments}'
+        - '<|python_tag|> {"name": "$name", "parameters": $arguments}'
+        - '<|python_tag|> {"type": "function", "name": "$name", "parameters": $arguments}'
+        - '; {"name": "$name", "parameters": $arguments}'
+      separator: null
+      unmarked: true
 blocks:
   # These two read h, and leave their result in `out`.
   attention:

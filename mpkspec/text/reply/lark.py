@@ -1,0 +1,166 @@
+"""Writes the grammar of a constrained reply, in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mpkspec.arguments import shown
+from mpkspec.errors import FieldError
+from mpkspec.schema.chat import ARGUMENTS, PLACEHOLDER, VALUE, ToolCalls
+from mpkspec.text.reply.parameters import is_bare_text, listed_values, reachable, types_of
+from mpkspec.text.reply.syntax import Syntax
+from mpkspec.text.reply.wanted import Schema, Tool, Wanted
+
+SCHEMA_BYTES = 100_000
+GRAMMAR_BYTES = 2_000_000
+
+# Enough to indent, but not to fill the reply with. This also replaces a schema's own options.
+_JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
+# Of a tool's schema, those that cannot be kept to while parameters are written one by one.
+_WHOLE_OBJECT_KEYWORDS = (
+    *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "dependencies", "propertyNames"),
+)
+
+
+def _check_schema(field: str, schema: Schema) -> None:
+    if (size := len(json.dumps(schema, separators=(",", ":")))) > SCHEMA_BYTES:
+        raise FieldError(field, f"has {size:,} bytes; the limit is {SCHEMA_BYTES:,}")
+    values: list[Any] = [schema]
+    for value in values:  # which grows
+        if isinstance(value, dict):
+            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
+                problem = f"has the $ref {shown(target)}; only those that begin with # are followed"
+                raise FieldError(field, problem)
+            values += value.values()
+        elif isinstance(value, list):
+            values += value
+
+
+def _standing_alone(schema: Any, root: Schema) -> Schema:
+    """A part of `root`, whose references still lead to the same places."""
+    if '"$ref": "#' not in json.dumps(schema):
+        return {"allOf": [schema]}
+    inner = {key: value for key, value in root.items() if key != "$id"}
+    text = json.dumps({"allOf": [schema], "$defs": {"root": inner}})
+    return dict(json.loads(re.sub(r'(?<!\\)("\$ref": "#)(?=[/"])', r"\1/$defs/root", text)))
+
+
+def _regex(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+
+
+class Lark:
+    """`special` has the tokens that match only by id, and never as text."""
+
+    def __init__(self, special: Mapping[str, int], stop_tokens: Collection[int]) -> None:
+        self._special, self._stop_tokens = special, stop_tokens
+        self._rules: dict[str, str] = {}  # names, by what follows them
+        self._size = 0
+
+    def _rule(self, body: str, options: str = "", prefix: str = "rule") -> str:
+        self._size += len(body)
+        if self._size > GRAMMAR_BYTES:
+            raise FieldError("tools", f"would need a grammar of over {GRAMMAR_BYTES:,} bytes")
+        return self._rules.setdefault(f"{options}: {body}", f"{prefix}_{len(self._rules)}")
+
+    def _split(self, text: str) -> list[str]:
+        """Text and special tokens by turns."""
+        present = sorted((token for token in self._special if token in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+
+    def _text(self, form: str, **values: str) -> str:
+        """Up to any stop token, which every grammar ends with. `values` stay plain text."""
+        items = []
+        for at, part in enumerate(self._split(form)):
+            if at % 2 and self._special[part] in self._stop_tokens:
+                break
+            if at % 2:
+                items.append(f"<[{self._special[part]}]>")
+                continue
+            for index, piece in enumerate(part.split("$id")):
+                items += [self._rule("/[a-zA-Z0-9]{9}/", prefix="ID")] if index else []
+                filled = PLACEHOLDER.sub(lambda match: values.get(match[0][1:], match[0]), piece)
+                items += [json.dumps(filled)] if filled else []
+        return " ".join(items)
+
+    def _through(self, marker: str) -> str:
+        """Any text, and then the first `marker`."""
+        if len(self._split(marker)) == 1:
+            return self._rule(f"/(?s:.*){_regex(marker)}/", "[lazy]")
+        # The parser would take the marker for one even if it were spelled in ordinary tokens.
+        free = self._rule(f"/(?s:.*)/ & ~/(?s:.*){_regex(marker)}(?s:.*)/", prefix="FREE")
+        return f"{free} {self._text(marker)}"
+
+    def _json(self, schema: Schema) -> str:
+        return self._rule(f"%json {json.dumps(schema | _JSON_OPTIONS)}")
+
+    def _value(self, schema: Any, root: Schema, closing: str) -> str:
+        """One parameter's, with the text that closes it."""
+        if not is_bare_text(schema, root):
+            return f"{self._json(_standing_alone(schema, root))} {self._text(closing)}"
+        parts = reachable(schema, root)
+        strings = [p for p in parts if "string" in types_of({"type": p.get("type")}, root)]
+        if any(listed_values(p) is None for p in strings) and listed_values(schema) is None:
+            after = closing[len(closing.rstrip()) :]
+            return f"{self._through(closing.strip())} {self._text(after)}"
+        values = listed_values(schema) or [v for p in parts for v in listed_values(p) or ()]
+        values += [None] if any(p.get("type") == "null" for p in parts) else []
+        texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        return self._rule(" | ".join(self._text(VALUE + closing, value=text) for text in texts))
+
+    def _parameters(self, form: str, tool: Tool) -> str:
+        parts = reachable(tool.parameters, tool.parameters)
+        if found := [key for part in parts for key in _WHOLE_OBJECT_KEYWORDS if key in part]:
+            problem = f"has `{found[0]}` at its top, which this model's tool calls cannot follow"
+            raise FieldError(tool.field, problem)
+        required = [key for part in parts for key in part.get("required", ())]
+        properties = {k: v for part in parts for k, v in part.get("properties", {}).items()}
+        others = tool.parameters.get("additionalProperties", True)
+        properties |= {key: others for key in required if key not in properties}
+        opening, _, closing = form.partition(VALUE)
+        items = []
+        for key, schema in properties.items():
+            if not re.fullmatch(r"[^<>\n]{1,256}", key) or key != key.strip():
+                problem = f"has the key {shown(key)}, which this model's tool calls cannot spell"
+                raise FieldError(tool.field, problem)
+            if schema is not False:
+                value = self._value(schema, tool.parameters, closing)
+                rule = self._rule(f"{self._text(opening, key=key)} {value}")
+                items.append(rule if key in required else f"{rule}?")
+        return " ".join(items)
+
+    def _call(self, calls: ToolCalls, tool: Tool) -> str:
+        _check_schema(tool.field, tool.parameters)
+        if "object" not in (types_of(tool.parameters, tool.parameters) or {"object"}):
+            raise FieldError(tool.field, "must describe an object")
+        head, _, tail = calls.forms[0].partition(ARGUMENTS)
+        if calls.parameter:
+            arguments = self._parameters(calls.parameter, tool)
+        else:
+            arguments = self._json(tool.parameters | {"type": "object"})
+        head, tail = self._text(head, name=tool.name), self._text(tail, name=tool.name)
+        return self._rule(f"{head} {arguments} {tail}")
+
+    def _calls(self, calls: ToolCalls, wanted: Wanted) -> str:
+        call = self._rule(" | ".join(self._call(calls, tool) for tool in wanted.tools.values()))
+        several = wanted.several_calls and calls.separator is not None
+        more = f"({self._text(calls.separator or '')} {call})*" if several else ""
+        return self._rule(f"{self._text(calls.start)} {call} {more} {self._text(calls.end)}")
+
+    def write(self, syntax: Syntax, wanted: Wanted) -> str:
+        reasoning, channels = syntax.reasoning, syntax.channels
+        answers = [self._calls(syntax.calls, wanted)] if syntax.calls else []
+        if wanted.schema is not None and not wanted.must_call:
+            _check_schema("schema", wanted.schema)
+            header = self._text(channels.content[0]) if channels else ""
+            answers.append(f"{header} {self._json(wanted.schema)}")
+        start = self._rule(" | ".join(answers))
+        if reasoning:
+            gap = self._text(channels.start) if channels else r"/\n{1,2}/?"
+            thought = f"{self._through(reasoning.end)} {gap}"
+            if not syntax.starts_in_reasoning:
+                thought = f"({self._text(reasoning.start)} {thought})?"
+            start = f"{thought} {start}"
+        return "\n".join([f"start: {start}", *(name + rest for rest, name in self._rules.items())])

@@ -1,0 +1,52 @@
+"""The parts of a reply, as they stream and as a whole."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text, unless the model wrote it wrongly or was cut off
+
+    def as_dict(self) -> dict[str, Any]:
+        """As an entry of a message's `tool_calls`."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More of a reply. A `call` begins a tool call, and `arguments` continue the latest one."""
+
+    kind: Literal["reasoning", "content", "call", "arguments"]
+    text: str  # of a `call`, the tool's name
+    index: int = 0  # of the call
+    id: str = ""  # of a `call`
+
+
+@dataclass(frozen=True)
+class Reply:
+    reasoning: str
+    content: str
+    tool_calls: list[ToolCall]
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+def join(deltas: list[Delta]) -> Reply:
+    def text(kind: str) -> str:
+        return "".join(delta.text for delta in deltas if delta.kind == kind)
+
+    arguments: dict[int, list[str]] = {d.index: [] for d in deltas if d.kind == "call"}
+    for delta in deltas:
+        if delta.kind == "arguments":
+            arguments[delta.index].append(delta.text)
+    calls = [
+        ToolCall(d.id, d.text, "".join(arguments[d.index])) for d in deltas if d.kind == "call"
+    ]
+    return Reply(text("reasoning"), text("content"), calls)

@@ -1,0 +1,96 @@
+"""What a request asks of a reply: the tools that it may or must call, and a schema for its text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpkspec.arguments import shown
+from mpkspec.errors import FieldError, suggest
+from mpkspec.text.messages import expect, json_text
+from mpkspec.text.reply.markers import NAME
+
+Schema = dict[str, Any]
+
+MOST_TOOLS = 512
+ANY_OBJECT: Schema = {"type": "object"}  # the schema of OpenAI's `json_object`
+_NO_PARAMETERS: Schema = {"type": "object", "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    field: str  # that holds the parameters in the request
+
+
+@dataclass(frozen=True)
+class Wanted:
+    listed: list[dict[str, Any]] | None = None  # the tools, as the template gets them
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called
+    must_call: bool = False
+    several_calls: bool = True
+    schema: Schema | None = None
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.must_call or self.schema is not None
+
+
+def _tool(place: str, given: Any) -> Tool:
+    if (kind := expect(place, given, dict).get("type", "function")) != "function":
+        raise FieldError(f"{place}.type", f"is {shown(kind)}; only `function` is supported")
+    function = expect(f"{place}.function", given.get("function"), dict)
+    name = expect(f"{place}.function.name", function.get("name"), str)
+    if not re.fullmatch(NAME, name):
+        problem = 'must have 1 to 128 characters, and no space or any of <>[]{}"\\'
+        raise FieldError(f"{place}.function.name", problem)
+    place, parameters = f"{place}.function.parameters", function.get("parameters")
+    parameters = {} if parameters is None else expect(place, parameters, dict)
+    return Tool(name, parameters or _NO_PARAMETERS, place)
+
+
+def _tools(listed: Any) -> dict[str, Tool]:
+    if len(expect("tools", listed, list)) > MOST_TOOLS:
+        raise FieldError("tools", f"has {len(listed):,} entries; the limit is {MOST_TOOLS}")
+    json_text("tools", listed)
+    tools: dict[str, Tool] = {}
+    for index, given in enumerate(listed):
+        tool = _tool(f"tools[{index}]", given)
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise FieldError(f"tools[{index}].function.name", f"repeats {shown(tool.name)}")
+    return tools
+
+
+def _named(choice: Any, tools: Mapping[str, Tool]) -> Tool:
+    is_function = isinstance(choice, dict) and choice.get("type", "function") == "function"
+    function = choice.get("function") if is_function else None
+    name = function.get("name") if isinstance(function, dict) else choice
+    if not isinstance(name, str):
+        problem = f"must be auto, none, required or one function, not {shown(choice)}"
+        raise FieldError("tool_choice", problem)
+    if name not in tools:
+        problem = f"names {shown(name)}, which is no tool; {suggest(name[:200], tools, 'tools')}"
+        raise FieldError("tool_choice", problem)
+    return tools[name]
+
+
+def check_wanted(
+    tools: Any = None, tool_choice: Any = None, parallel_tool_calls: Any = True, schema: Any = None
+) -> Wanted:
+    """The arguments are as in OpenAI's chat API, but `tool_choice` may also be a tool's name."""
+    known = _tools([] if tools is None else tools)
+    several = parallel_tool_calls is None or expect(
+        "parallel_tool_calls", parallel_tool_calls, bool
+    )
+    if schema is not None:
+        json_text("schema", expect("schema", schema, dict))
+    listed = list(tools) if known else None
+    if tool_choice in (None, "auto", "none"):
+        return Wanted(listed, {} if tool_choice == "none" else known, False, several, schema)
+    if not known:
+        raise FieldError("tool_choice", "can only be auto or none, since there are no `tools`")
+    if tool_choice == "required":
+        return Wanted(listed, known, True, several, schema)
+    tool = _named(tool_choice, known)
+    return Wanted(listed, {tool.name: tool}, True, False, schema)
