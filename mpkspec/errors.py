@@ -32,7 +32,7 @@ class FieldError(InputError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
-        self.field, self.problem = field, problem
+        self.argument, self.field, self.problem = field, field, problem
 
     def __str__(self) -> str:
         return f"`{self.field}` {self.problem}"
