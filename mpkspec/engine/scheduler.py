@@ -51,6 +51,7 @@ class Scheduler:
         self.masks = Masks(backend, self.end)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
         self.steps = 0  # whose results have been taken
+        self.failures = 0  # of steps
         self._unended: dict[Sequence, None] = {}  # oldest first; no interruption loses one of these
 
     @property
@@ -336,6 +337,7 @@ class Scheduler:
         if isinstance(error, LateMaskError):  # which harmed nothing
             return self.start_over()
         residents = self.residents
+        self.failures += 1
         for sequence in list(residents.running or residents.waiting):
             self.end(sequence, "failed", error)
         for sequence in residents.running:
