@@ -34,7 +34,8 @@ log = logging.getLogger("mpkspec")
 
 class Codec(ABC):
     stop_tokens: tuple[int, ...] = ()
-    special_tokens: Mapping[int, str] = {}  # by id; `decode` leaves them out
+    special_tokens: Mapping[int, str] = {}  # by id; `decode` leaves them out by default
+    named_tokens: Mapping[str, str] = {}  # by role, such as `eos_token`
     added_tokens: Mapping[str, int] = {}  # special or not
 
     def most_characters(self, tokens: int) -> float:
@@ -62,7 +63,7 @@ class Codec(ABC):
         return self.decode([token]).encode()
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int], special: bool = False) -> str: ...
 
 
 class NoTokenizer(Codec):
@@ -77,7 +78,7 @@ class NoTokenizer(Codec):
     def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         raise InputError(f"{self.owner} has no tokenizer.json, which a chat needs")
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
         return " ".join(map(str, ids))
 
 
@@ -117,7 +118,7 @@ class CheckpointTokenizer(Codec):
             added = read_added_tokens(repository, self._settings, parsed := json.loads(text))
             tokenizer.add_tokens([AddedToken(**token) for token in added.to_add])
             self._tokenizer = _finished(tokenizer)
-        id_of, self._special = self._tokenizer.token_to_id, added.named
+        id_of, self.named_tokens = self._tokenizer.token_to_id, added.named
         self.special_tokens = {id_of(token): token for token in added.special}
         own = [entry["content"] for entry in parsed.get("added_tokens", ())]
         self.added_tokens = {t: id_of(t) for t in (*own, *(t["content"] for t in added.to_add))}
@@ -162,7 +163,7 @@ class CheckpointTokenizer(Codec):
             texts = {str(t.get("name")): t.get("template") for t in texts if isinstance(t, dict)}
         else:
             texts = {"default": texts}
-        return {n: ChatTemplate(t, self._special) for n, t in texts.items() if isinstance(t, str)}
+        return {n: ChatTemplate(t, self.named_tokens) for n, t in texts.items() if isinstance(t, str)}
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"
@@ -174,8 +175,10 @@ class CheckpointTokenizer(Codec):
         return self._template(with_tools).text
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        """As a batch, since `encode` would hold the GIL and so stall the engine's thread."""
         with self._trying("encode the text with"):
-            return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+            (only,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+            return list(only.ids)
 
     def encode(self, text: str, chat: bool) -> list[int]:
         if chat:
@@ -207,6 +210,6 @@ class CheckpointTokenizer(Codec):
         """As a tokenizer.json that has all the added tokens."""
         return str(self._tokenizer.to_str())
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
         with self._trying("decode with"):
-            return str(self._tokenizer.decode(list(ids), skip_special_tokens=True))
+            return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
