@@ -129,7 +129,9 @@ def measure(rig, subject):
             schema_ms = _token_runs_ms(server, prompt, response_format=_AS_JSON, ignore_eos=False)
             yield _beside("JSON Schema", schema_ms, statistics.median(plain_ms), MOST_TIMES_PLAIN)
             mixed_ms = list(_mixed_runs_ms(server, prompts, vocabulary))
-            yield _beside("mixed load", mixed_ms, load.wall_s * 1e3, MOST_TIMES_ENGINE["mixed load"])
+            yield _beside(
+                "mixed load", mixed_ms, load.wall_s * 1e3, MOST_TIMES_ENGINE["mixed load"]
+            )
             yield _cached(server, "cached prefix, as ids", as_ids=True)
             yield _cached(server, "cached prefix, as text", as_ids=False)
 

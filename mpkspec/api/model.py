@@ -23,7 +23,7 @@ from mpkspec.api.results import Generation
 from mpkspec.api.stream import Completion, Stream, read_all
 from mpkspec.arguments import check_count
 from mpkspec.checkpoint.as_spec import resolve_spec
-from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
+from mpkspec.checkpoint.open import Checkpoint, open_checkpoint, open_tokenizer
 from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.device.backend import Backend
 from mpkspec.device.open import open_backend
@@ -270,6 +270,7 @@ def load_lowered(
     *,
     share_gpu: bool = False,
     cache_gb: float | None = None,
+    tokenizer: str | None = None,
     prompts: Sequence[Prompt] = (),
     new_tokens: int | None = None,
     chat: bool = False,
@@ -279,10 +280,11 @@ def load_lowered(
     """From `prompts` on, keywords describe a call to come, to refuse before the slow work."""
     lowered, max_context = settle_context(lowered, max_context)
     Bounds(lowered.graph.vocabulary, max_context).check(prompts, new_tokens, chat)
+    codec = None if tokenizer is None else open_tokenizer(tokenizer)
     backend = open_backend(lowered, device, sms, deadline_s, share_gpu, cache_gb)
     try:
         source = Path(weights) if isinstance(weights, PathLike) else weights
-        checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
+        checkpoint = open_checkpoint(source, lowered.spec, lowered.graph, codec)
         requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
         prepare(requests, prompts, new_tokens, Options(), chat=chat)
         if options:

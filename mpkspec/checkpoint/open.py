@@ -87,11 +87,15 @@ def random_seed(reference: object) -> int | None:
     return int(match[1] or 0) if match else None
 
 
-def _random(reference: str, graph: Graph, why: str) -> Checkpoint:
+def _random(reference: str, spec: Spec, graph: Graph, codec: Codec | None, why: str) -> Checkpoint:
     if (seed := random_seed(reference)) is None:
         raise InputError(f"`{reference}` has no valid seed; write `random` or `random:7`")
-    log.warning("%susing random weights (seed %d), so the output is token ids", why, seed)
-    return Checkpoint(reference, partial(RandomWeights, seed), ByteStandIn(graph.vocabulary))
+    output = "means nothing" if codec else "is token ids"
+    log.warning("%susing random weights (seed %d), so the output %s", why, seed, output)
+    codec = codec or ByteStandIn(graph.vocabulary)
+    stops = frozenset(token for token in codec.stop_tokens if token < graph.vocabulary)
+    weights = partial(RandomWeights, seed)
+    return Checkpoint(reference, weights, codec, stops, {}, spec.chat, graph.vocabulary)
 
 
 def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: Graph) -> Weights:
@@ -100,6 +104,19 @@ def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: G
         return StoredWeights(repository.shards(), graph, spec.weights)
     except InputError as error:
         raise InputError(f"{foreign_type(spec, config)}{error}") from None
+
+
+def _read_tokenizer(repository: Repository, path: Path) -> Codec:
+    refuse_lfs_pointer(path)
+    return CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
+
+
+def open_tokenizer(reference: str) -> Codec:
+    """Of a folder or a Hub id, to stand in for a checkpoint's own."""
+    repository = open_repository(reference)
+    if not (path := repository.find(_TOKENIZER)):
+        raise InputError(f"{reference} has no {_TOKENIZER}")
+    return _read_tokenizer(repository, path)
 
 
 def _codec(checkpoint: Repository, named: Path | str | None) -> Codec:
@@ -114,19 +131,21 @@ def _codec(checkpoint: Repository, named: Path | str | None) -> Codec:
         repository = open_repository(named)
         if not (path := repository.find(_TOKENIZER)):
             raise InputError(f"the spec's `tokenizer`, {named}, has no {_TOKENIZER}")
-    if path is None:
-        return NoTokenizer(repository.name)
-    refuse_lfs_pointer(path)
-    return CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
+    return _read_tokenizer(repository, path) if path else NoTokenizer(repository.name)
 
 
-def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> Checkpoint:
-    """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own."""
+def open_checkpoint(
+    reference: str | Path | None, spec: Spec, graph: Graph, codec: Codec | None = None
+) -> Checkpoint:
+    """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own.
+
+    `codec` replaces its tokenizer.
+    """
     reference = spec.checkpoint if reference is None else reference
     if reference is None:
-        return _random("random", graph, "the spec names no checkpoint: ")
+        return _random("random", spec, graph, codec, "the spec names no checkpoint: ")
     if isinstance(reference, str) and reference.partition(":")[0] == "random":
-        return _random(reference, graph, "")
+        return _random(reference, spec, graph, codec, "")
     repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
     if not (config := repository.json(CONFIG)):
         repository.refuse_other_format()  # or the lack of a tokenizer would be blamed
@@ -134,7 +153,7 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
     warn_of_adapter(repository)
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
-    codec = _codec(repository, spec.tokenizer)
+    codec = codec or _codec(repository, spec.tokenizer)
     generation_config = repository.json("generation_config.json")
     stops = _stop_tokens(repository.name, config, generation_config, codec)
     known = frozenset(t for t in stops if 0 <= t < graph.vocabulary)

@@ -8,7 +8,18 @@ from typing import Annotated
 
 import typer
 
-from mpkspec.cli import bench, chat, debug, doctor, import_spec, inspect_spec, run, serve, tune, verify
+from mpkspec.cli import (
+    bench,
+    chat,
+    debug,
+    doctor,
+    import_spec,
+    inspect_spec,
+    run,
+    serve,
+    tune,
+    verify,
+)
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import MpkspecError
 from mpkspec.version import __version__

@@ -44,6 +44,10 @@ def serve(
         typer.Option(min=0, max=limits.SIZE, metavar="SECONDS", help="To finish, after SIGTERM."),
     ] = DRAIN_S,
     weights: generating.WeightsOption = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="DIR|HUB_ID", help="Replaces the tokenizer and the chat template."),
+    ] = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
     cache_gb: Annotated[
@@ -84,6 +88,7 @@ def serve(
             deadline,
             share_gpu=share_gpu,
             cache_gb=cache_gb,
+            tokenizer=tokenizer,
         ) as model,
         closing(Service(model, settings)) as service,
     ):

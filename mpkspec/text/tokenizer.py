@@ -163,7 +163,9 @@ class CheckpointTokenizer(Codec):
             texts = {str(t.get("name")): t.get("template") for t in texts if isinstance(t, dict)}
         else:
             texts = {"default": texts}
-        return {n: ChatTemplate(t, self.named_tokens) for n, t in texts.items() if isinstance(t, str)}
+        return {
+            n: ChatTemplate(t, self.named_tokens) for n, t in texts.items() if isinstance(t, str)
+        }
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         name = "tool_use" if with_tools and "tool_use" in self._templates else "default"

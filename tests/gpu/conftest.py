@@ -36,7 +36,9 @@ def pytest_collection_modifyitems(config, items):
     yield
     others, own, dropped = [], [], []
     for item in items:
-        is_left_out = any(item.get_closest_marker(t) and not config.getoption(t) for t in _ON_REQUEST)
+        is_left_out = any(
+            item.get_closest_marker(t) and not config.getoption(t) for t in _ON_REQUEST
+        )
         (dropped if is_left_out else own if item.get_closest_marker("gpu") else others).append(item)
     shard, shards = config.getoption("shard")
     shard_of = _shard_of_each_model(own, shards)

@@ -96,7 +96,9 @@ class Text(Fields):
 
     def echoed(self) -> Json:
         own = self.format.json_schema
-        return {"format": {"type": self.format.type} | (own.model_dump(by_alias=True) if own else {})}
+        return {
+            "format": {"type": self.format.type} | (own.model_dump(by_alias=True) if own else {})
+        }
 
 
 class Reasoning(Fields):
