@@ -1,0 +1,71 @@
+"""The command: its flags, its signals, and a short soak."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+
+from tests.server.process import HOST, serving, wait_for
+from tests.server.scripted import flags
+from tests.server.soak import soak
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, server.port)) != 0
+
+
+def test_sigterm_lets_requests_finish_until_the_drain_timeout(tmp_path):
+    more = "--served-model-name", "m", "--drain-timeout", 2, "--max-context", 200_000
+    environment = os.environ | {"MPKSPEC_API_KEY": "sesame"}
+    with (
+        serving(*flags(tmp_path), *more, "--cache-gb", 0.11, environment=environment) as server,
+        server.client("sesame") as client,
+    ):
+        assert server.ask("/v1/models")[0] == 401
+        request = {"model": "m", "prompt": "?", "stream": True, "extra_body": {"ignore_eos": True}}
+        endless = client.completions.create(**request, max_tokens=100_000)
+        short = client.completions.create(**request, max_tokens=20)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        wait_for(lambda: refuses_connections(server))
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(endless)
+        assert server.process.wait() == 0
+
+
+def test_a_short_soak(tmp_path):
+    more = "--max-context", 512, "--cache-gb", 0.001, "--max-sequences", 32, "--max-queue", 32
+    with serving(*flags(tmp_path), *more) as server:
+        assert soak(server, seconds=3, most_words=40, most_tokens=8)["queue_full"]
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == 130
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (("--api-key", ""), "the API key must be"),
+        (("--max-sequences", 257), "from 1 to 256"),
+        (("--cache-gb", 1e-6), "the smallest KV cache"),
+        (("--tokenizer", "/no/such/folder"), "no folder"),
+    ],
+)
+def test_a_wrong_flag_is_refused(cli, tiny_spec, wrong, message):
+    status, _, errors = cli("serve", tiny_spec, "--device", "cpu", "--port", 0, *wrong)
+    assert status == 2 and message in errors
+
+
+def test_a_port_that_is_taken_is_refused_before_the_model_is_read(cli):
+    with socket.create_server((HOST, 0)) as taken:
+        status, _, errors = cli("serve", "no-such-spec", "--port", taken.getsockname()[1])
+    assert status == 2 and f"cannot listen on {HOST}" in errors
+
+
+def test_the_command_line_starts_without_the_servers_libraries():
+    code = "import sys, mpkspec.cli.app; sys.exit(bool({'fastapi', 'uvicorn'} & sys.modules.keys()))"
+    subprocess.run([sys.executable, "-c", code], check=True)
