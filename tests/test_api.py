@@ -118,7 +118,7 @@ def test_a_callback_may_call_the_model(tiny):
 
 @pytest.mark.parametrize(
     ("kind", "bucket"),
-    [*ALIASES.items(), *((name, name) for name in ("decode", "rows16", "rows128", "rows2048"))],
+    [*ALIASES.items(), *((name, name) for name in ("decode", "rows32", "rows128", "rows2048"))],
 )
 def test_logits_come_from_the_bucket_that_is_named(tiny, kind, bucket):
     commands = commands_of(tiny._engine)
@@ -128,7 +128,7 @@ def test_logits_come_from_the_bucket_that_is_named(tiny, kind, bucket):
 
 @pytest.mark.parametrize("kind", ["rows17", None, ["decode"]])
 def test_an_unknown_bucket(tiny, kind):
-    with pytest.raises(InputError, match=r"one of decode, rows16.*prefill"):
+    with pytest.raises(InputError, match=r"one of decode, rows32.*prefill"):
         tiny.logits([1], kind=kind)
 
 

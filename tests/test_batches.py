@@ -78,7 +78,7 @@ def counting(counter):
 def test_mixed_lengths_give_what_they_give_alone(tmp_path, family):
     prompts = prompts_of(3, 70, 1, 62, 17)
     with mpkspec.load(shapes.write_spec(tmp_path, *family), device="cpu") as model:
-        in_rows = model.logits(prompts[-1], kind="rows16")
+        in_rows = model.logits(prompts[-1], kind="rows32")
         np.testing.assert_allclose(in_rows, model.logits(prompts[-1]), atol=1e-4)
         for options in ({}, SAMPLED):
             seeds = ({"seed": options["seed"] + n} if options else {} for n in range(5))
@@ -232,7 +232,7 @@ def test_the_debugger_reads_batch_steps(cli, tmp_path, name):
     spec, path = shapes.write_spec(tmp_path, *FAMILIES[name]), tmp_path / "t.mpktrace"
     with mpkspec.load(spec, device="cpu", sms=3) as model:
         model.generate(prompts_of(2, 5, 4), 3, batch=2, trace=path)
-    timeline = next(t for t in load_trace(path).timelines if t.kind.name == "rows16")
+    timeline = next(t for t in load_trace(path).timelines if t.kind.name == "rows32")
     assert timeline.steps.position.tolist() == [0, 7, 9, 0]
     assert timeline.steps.rows.tolist() == [7, 2, 2, 4]
     for kind in ((), ("--kind", "batch8")):
@@ -242,7 +242,7 @@ def test_the_debugger_reads_batch_steps(cli, tmp_path, name):
             assert cli("graph", path, "-o", tmp_path / "g.dot", "--level", level, *kind)[0] == 0
             assert "down_proj" in (tmp_path / "g.dot").read_text()
     step = Step(timeline, 1)
-    assert "rows16 2/4" in captions.title(step).plain
+    assert "rows32 2/4" in captions.title(step).plain
     regions = [captions._region(step, task) for task in range(len(timeline.tasks))]
     assert any("streams" in region for region in regions)
     assert any("expert" in region for region in regions) == (name == "mixtral")

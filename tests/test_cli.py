@@ -198,7 +198,7 @@ def reported(source, arch):
     ("options", "buckets"),
     [
         ((), {"decode": "decode", "prefill": "rows128"}),
-        (("--kind=batch8", "--kind=rows16"), {"batch8": "rows16", "rows16": "rows16"}),
+        (("--kind=batch8", "--kind=rows32"), {"batch8": "rows32", "rows32": "rows32"}),
         (("--kind=wide", "--kind=batch32"), {"wide": "rows2048", "batch32": "rows128"}),
     ],
 )

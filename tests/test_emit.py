@@ -25,11 +25,11 @@ SMALL = 'extern "C" __global__ void fill(int* out) { *out = 1; }'
     ("spec", "buckets"),
     [
         ("qwen3-8b", "long rows2048"),
-        ("gpt_oss", "rows16"),
+        ("gpt_oss", "rows32"),
         ("gemma2", "decode"),
         ("llama-3.1-70b", "decode"),
         ("gpt2", "rows128"),
-        (UNUSUAL, "decode rows16"),
+        (UNUSUAL, "decode rows32"),
     ],
     ids=lambda spec: getattr(spec, "stem", spec),
 )

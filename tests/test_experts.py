@@ -187,9 +187,9 @@ def test_unusual_experts(spec_file, name):
     tokens = some_tokens(9, 30)
     with mpkspec.load(path, device="cpu", sms=3) as model:
         expected = plain.Evaluation(model._lowered.used, RandomWeights(0), tokens).logits
-        for step in ("decode", "rows16"):
+        for step in ("decode", "rows32"):
             assert reference.error(model.logits(tokens, kind=step), expected) < 1e-4
-        program = model._engine.backend.program("rows16")
+        program = model._engine.backend.program("rows32")
         assert "sort" in [op.core.name for op in program.plan.ops]
         assert "experts/sort.cuh" in emit_source(program, H100).listing.text
 

@@ -28,7 +28,7 @@ def program_of(spec, bucket, gpu):
     [
         ("a100", "sm_80", "smollm2-135m", "decode"),
         ("rtx3090", "sm_86", "smollm2-135m", "rows2048"),
-        ("rtx4090", "sm_89", "olmoe", "rows16"),
+        ("rtx4090", "sm_89", "olmoe", "rows32"),
         ("b200", "sm_100a", "smollm2-135m", "rows128"),
         ("rtx5090", "sm_120a", "smollm2-135m", "long"),
     ],

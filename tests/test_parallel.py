@@ -104,7 +104,7 @@ def test_random_specs_are_divided_or_refused(tmp_path):
                 continue
             expected = plain.Evaluation(lowered.used, RandomWeights(0), tokens).logits
             engine = engine_of(lowered, 2)
-            for bucket in ("decode", "rows16"):
+            for bucket in ("decode", "rows32"):
                 assert reference.error(engine.teacher_force(tokens, bucket)[0], expected) < GATE
             divided += 1
     assert divided
@@ -175,7 +175,7 @@ def test_the_spec_sets_the_ranks_and_the_caller_overrides_it(spec_file):
         lower(spec_file("extends: qwen3-0.6b\nparallel: {tensor: 9}"))
 
 
-@pytest.mark.parametrize("bucket", ["decode", "rows16"])
+@pytest.mark.parametrize("bucket", ["decode", "rows32"])
 def test_the_verifier_needs_each_event_that_is_shared(tmp_path, bucket):
     program = program_of(lower(spec_of(tmp_path, DENSE), ranks=2), bucket, 3)
     shared, before_sampling = program.events.shared, program.events.wait[-1]

@@ -203,7 +203,7 @@ def test_attention_beside_a_matmul_is_whole_and_has_sms_enough(tmp_path):
     assert "merge" not in names and (program.tasks.last - program.tasks.first)[own].max() <= 4
 
 
-@pytest.mark.parametrize("bucket", ["rows16", "rows2048"])
+@pytest.mark.parametrize("bucket", ["rows32", "rows2048"])
 def test_a_cache_read_that_may_pass_the_same_steps_append_is_rejected(deep_spec, bucket):
     program = program_of(lower(deep_spec), bucket, 12)
     cores = [op.core.name for op in program.plan.ops]
@@ -221,7 +221,7 @@ def test_a_cache_read_that_may_pass_the_same_steps_append_is_rejected(deep_spec,
 
 def test_partial_sums_that_may_be_overwritten_while_in_use_are_rejected(deep_spec):
     """Two matmuls of one wave have slots of their own, and nothing orders them."""
-    program = program_of(lower(deep_spec), "rows16", 12)
+    program = program_of(lower(deep_spec), "rows32", 12)
     ops = list(program.plan.ops)
     first, second = [n for n, op in enumerate(ops) if op.core.uses_partial_sums][:2]
     assert ops[first].wave == ops[second].wave
@@ -231,7 +231,7 @@ def test_partial_sums_that_may_be_overwritten_while_in_use_are_rejected(deep_spe
         verify(replace(program, plan=replace(program.plan, graph=graph)))
 
 
-@pytest.mark.parametrize("bucket", ["rows16", "rows2048"])
+@pytest.mark.parametrize("bucket", ["rows32", "rows2048"])
 def test_any_order_of_workers_gives_the_same_bits(tmp_path, bucket):
     tokens = some_tokens(21, 331)
     with mpkspec.load(write_spec(tmp_path, *FAMILIES["gpt_oss"]), device="cpu", sms=5) as model:

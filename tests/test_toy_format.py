@@ -114,7 +114,7 @@ def test_groups_follow_k_in_only_one_use_of_a_matrix(spec_file):
 def test_its_kernels_compile(spec_file):
     lowered = lower(spec_file(VIEWS))
     buckets = {bucket.name: bucket for bucket in lowered.buckets(H100.sms)}
-    one_row, many = build_kernels([lowered.program(buckets[n]) for n in ("decode", "rows16")], H100)
+    one_row, many = build_kernels([lowered.program(buckets[n]) for n in ("decode", "rows32")], H100)
     assert "matvec<Shape, ToyInt8>" in one_row.source.listing.text
     assert "gemm<ToyInt8>" in many.source.listing.text
     assert all(kernel.cubin.image.startswith(b"\x7fELF") for kernel in (one_row, many))

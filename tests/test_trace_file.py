@@ -53,7 +53,7 @@ def test_a_trace_stands_alone(path, tiny_spec):
     )
     assert manifest.sources[0].text == text and manifest.sources[1].name == "llama.yaml"
     assert (prefill.kind.name, prefill.steps.position.tolist(), prefill.steps.rows.tolist()) == (
-        "rows16",
+        "rows32",
         [0],
         [3],
     )

@@ -3,10 +3,10 @@
 #include "attention/cache.cuh"
 #include "kernel/rowwise.cuh"
 
-// A team takes one head of one row. Shape gives head_dim, kv_heads and tile_slabs, and the rest as for rowwise().
+// A team takes one head of one row. Shape gives head_dim, kv_heads and prefill_slabs, and the rest as for rowwise().
 template <class Shape, class Key, class Value>
 INLINE void append(Worker& worker, CachePlace cache, Key key, Value value) {
-  constexpr int DIMS = round_up(Shape::head_dim, 16), TILE_TOKENS = Shape::tile_slabs * SLAB_TOKENS;
+  constexpr int DIMS = round_up(Shape::head_dim, 16), TILE_TOKENS = Shape::prefill_slabs * SLAB_TOKENS;
   using HeadSpan = Span<Shape::team, Shape::packet, Shape::packets>;
   static_assert(HeadSpan::COLUMNS >= DIMS);
   auto run = [&](u32 item, bool counts, float* scratch) INLINED {

@@ -1,17 +1,22 @@
 // Where keys and values lie in the paged cache. mpkspec/ir/state.py gives the sizes.
 //
-// A page holds PAGE_TOKENS tokens of a group of layers, head after head. A head's share is, for each eight tokens, their
-// keys and then their values, each as [DIMS / 8] matrices of [8 tokens][8 dims]. Both ldmatrix and wgmma read those.
+// A page holds PAGE_TOKENS tokens of a group of layers, head after head. A head's share is, for each eight tokens,
+// their keys and then their values, each as [DIMS / 8] matrices of [8 tokens][8 dims]. Both ldmatrix and wgmma read
+// those.
 #pragma once
 #include "base/ptx.cuh"
 
 constexpr u32 PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS;
 
 template <int DIMS>
-INLINE constexpr u32 key_index(u32 token, u32 dim) { return token / 8 * 16 * DIMS + dim / 8 * 64 + token % 8 * 8 + dim % 8; }
+INLINE constexpr u32 key_index(u32 token, u32 dim) {
+  return token / 8 * 16 * DIMS + dim / 8 * 64 + token % 8 * 8 + dim % 8;
+}
 
 template <int DIMS>
-INLINE constexpr u32 value_index(u32 token, u32 dim) { return 8 * DIMS + key_index<DIMS>(token, dim); }
+INLINE constexpr u32 value_index(u32 token, u32 dim) {
+  return 8 * DIMS + key_index<DIMS>(token, dim);
+}
 
 INLINE const u32* page_table_of(const Launch& launch, u32 slot, u32 page_group) {
   return launch.page_tables + u64(slot * PAGE_GROUPS + page_group) * launch.table_pages;
@@ -35,8 +40,8 @@ struct CachePlace {
   }
 };
 
-// The slabs [first, last) that one of `parts` parts takes, of the tokens before `end` that the token at `position` sees.
-// Parts begin at whole tiles, the first at that in which the window does. A window of 0 is no window.
+// The slabs [first, last) that one of `parts` parts takes, of the tokens before `end` that the token at `position`
+// sees. Parts begin at whole tiles, the first at that in which the window does. A window of 0 is no window.
 struct Slabs {
   u32 first, last;
 

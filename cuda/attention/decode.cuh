@@ -35,26 +35,33 @@ INLINE void join_parts(Worker& worker, const Piece& piece, int first_head, Split
 }
 
 template <class Shape, class QueryPair, class Splits, class Output, class Rate>
-INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSettings settings, QueryPair query_pair, Splits splits, Output output, Rate rate) {
+INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSettings settings, QueryPair query_pair,
+                       Splits splits, Output output, Rate rate) {
   constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16), SLAB = 2 * SLAB_TOKENS * DIMS;
   const Piece piece = job.piece;
   const int first_head = job.kv_head * Shape::group + job.batch * Shape::bundle, last = job.last_slab, warp = warp_id();
   auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
   Softmax<DIMS, Shape::window, Shape::bundle> softmax;
   softmax.begin([&](int query, int dim) INLINED { return query_pair(piece.first_row, first_head + query, dim); });
+  const int old_end = uniform(job.old_end());
 #pragma unroll 1
   for (int first = job.first_slab; first < last; first += Shape::tile_slabs) {
+    const bool is_old = first < old_end;
     const int own = first + u32(warp - first) % WARPS, age = piece.position - own * SLAB_TOKENS;
-    const bf16* slab = reinterpret_cast<const bf16*>(worker.take_input(worker.inputs)) + (own - first) * SLAB;
-    if (own < min(first + Shape::tile_slabs, last)) softmax.fold(slab, age + 1, age, exponent);
-    worker.free_input();
+    const bf16* tile = reinterpret_cast<const bf16*>(is_old ? worker.take_tile() : worker.take_input(worker.inputs));
+    if (own < min(first + Shape::tile_slabs, last)) softmax.fold(tile + (own - first) * SLAB, age + 1, age, exponent);
+    if (is_old) worker.free_tile();
+    else worker.free_input();
   }
-  auto sink_of = [&](int query) INLINED { return Shape::has_sinks && !piece.part ? settings.sinks[first_head + query] : minus_infinity(); };
-  worker.scratch<WarpMerge<Shape>>().template run<true>(softmax, sink_of, [&](int query, int dim, float result, float log_weight) INLINED {
-    if (piece.parts == 1) return output.store(piece.first_row, (first_head + query) * HEAD_DIM + dim, result);
-    float* own = splits.parts[piece.first_part + piece.part] + (first_head + query) * (HEAD_DIM + 1);
-    own[dim] = result;
-    if (dim == 0) own[HEAD_DIM] = log_weight;
-  });
+  auto sink_of = [&](int query) INLINED {
+    return Shape::has_sinks && !piece.part ? settings.sinks[first_head + query] : minus_infinity();
+  };
+  worker.scratch<WarpMerge<Shape>>().template run<true>(
+      softmax, sink_of, [&](int query, int dim, float result, float log_weight) INLINED {
+        if (piece.parts == 1) return output.store(piece.first_row, (first_head + query) * HEAD_DIM + dim, result);
+        float* own = splits.parts[piece.first_part + piece.part] + (first_head + query) * (HEAD_DIM + 1);
+        own[dim] = result;
+        if (dim == 0) own[HEAD_DIM] = log_weight;
+      });
   if (uniform(piece.parts) > 1) join_parts<Shape>(worker, piece, first_head, splits, output);
 }

@@ -27,7 +27,8 @@ INLINE void merge(Worker& worker, Parts parts, Output output) {
           logs[i] = exists ? load_activation(part + Shape::head_dim) : minus_infinity();
         }
 #pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) highest = max(highest, max(__float_as_uint(values[i]), __float_as_uint(logs[i])));
+        for (int i = 0; i < AT_ONCE; i++)
+          highest = max(highest, max(__float_as_uint(values[i]), __float_as_uint(logs[i])));
         return is_written(highest);
       });
 #pragma unroll

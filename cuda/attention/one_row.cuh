@@ -81,7 +81,8 @@ struct OneRowAttention {
     const int history = control.first_row.position, warp = warp_id();
     const int last = slabs.last, end = part ? last : last + Shape::tile_slabs;
     auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
-    softmax.begin([&](int query, int dim) INLINED { return *reinterpret_cast<const u32*>(&scratch.queries[query][dim]); });
+    softmax.begin([&](int query, int dim)
+                      INLINED { return *reinterpret_cast<const u32*>(&scratch.queries[query][dim]); });
 #pragma unroll 1
     for (int first = slabs.first; first < end; first += Shape::tile_slabs) {
       const bool fresh = first >= last;
@@ -89,14 +90,16 @@ struct OneRowAttention {
       const bf16* slab = scratch.fresh;
       if (!fresh) slab = reinterpret_cast<const bf16*>(worker.take_tile()) + (own - first) * SLAB;
       const int age = fresh ? 0 : history - own * SLAB_TOKENS;
-      if (fresh ? warp == last % WARPS : own < min(first + Shape::tile_slabs, last)) softmax.fold(slab, fresh ? 1 : age, age, exponent);
+      if (fresh ? warp == last % WARPS : own < min(first + Shape::tile_slabs, last))
+        softmax.fold(slab, fresh ? 1 : age, age, exponent);
       if (!fresh) worker.free_tile();
     }
   }
 };
 
 template <class Shape, class Output, class Query, class Key, class Value, class Rate>
-INLINE void attention(Worker& worker, CachePlace cache, AttentionSettings settings, Output output, Query query, Key key, Value value, Rate rate) {
+INLINE void attention(Worker& worker, CachePlace cache, AttentionSettings settings, Output output, Query query, Key key,
+                      Value value, Rate rate) {
   using A = OneRowAttention<Shape>;
   A self{worker, worker.scratch<typename A::Scratch>(), cache, settings};
 #pragma unroll 1
@@ -108,11 +111,12 @@ INLINE void attention(Worker& worker, CachePlace cache, AttentionSettings settin
     self.prepare(head, part, query, key, value);
     self.attend(part, slabs, rate);
     auto sink_of = [&](int own) INLINED { return A::BUNDLE > 1 && sinks ? settings.sinks[head + own] : first_sink; };
-    self.scratch.merge.template run<(A::SPLITS > 1)>(self.softmax, sink_of, [&](int own, int dim, float result, float log_weight) INLINED {
-      const int start = (unit * A::BUNDLE + own) * (A::HEAD_DIM + (A::SPLITS > 1));
-      output.store(0, start + dim, result);
-      if (A::SPLITS > 1 && dim == 0) output.store(0, start + A::HEAD_DIM, log_weight);
-    });
+    self.scratch.merge.template run<(A::SPLITS > 1)>(
+        self.softmax, sink_of, [&](int own, int dim, float result, float log_weight) INLINED {
+          const int start = (unit * A::BUNDLE + own) * (A::HEAD_DIM + (A::SPLITS > 1));
+          output.store(0, start + dim, result);
+          if (A::SPLITS > 1 && dim == 0) output.store(0, start + A::HEAD_DIM, log_weight);
+        });
   }
   worker.publish();
 }

@@ -1,23 +1,27 @@
-// Attention in a step of many rows. Even the step's own tokens are read from the cache, once append() has put them there.
-// The dispatcher makes the jobs from the step's table of pieces, so prompts and decoding rows share the op.
+// Attention in a step of many rows. Even the step's own tokens are read from the cache, once append() has put them
+// there. The dispatcher makes the jobs from the step's table of pieces, so prompts and decoding rows share the op.
 #pragma once
 #include "attention/append.cuh"
 #include "attention/decode.cuh"
 #include "attention/prefill.cuh"
 
-// Shape is that of OneRowAttention, with `heads`, and has_plain_scores where the softmax takes them as they are scaled.
+// Shape is that of OneRowAttention, with `heads`, prefill_slabs, and has_plain_scores where the softmax takes them as
+// they are scaled.
 template <class Shape, class Queries, class Parts, class Output, class Rate>
-INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries queries, Parts parts, u32 first_arrival, Output output, Rate rate) {
+INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries queries, Parts parts, u32 first_arrival,
+                            Output output, Rate rate) {
   constexpr int HEAD_DIM = Shape::head_dim;
   auto query_pair = [&](int row, int head, int dim) INLINED -> u32 {
     auto at = [&](int own) INLINED { return queries.address(row, head * HEAD_DIM + own); };
-    if constexpr (HEAD_DIM % 2 == 0) return HEAD_DIM % 16 == 0 || dim < HEAD_DIM ? *reinterpret_cast<const u32*>(at(dim)) : 0;
+    if constexpr (HEAD_DIM % 2 == 0)
+      return HEAD_DIM % 16 == 0 || dim < HEAD_DIM ? *reinterpret_cast<const u32*>(at(dim)) : 0;
     else return (dim < HEAD_DIM ? at(dim)->bits : 0) | (dim + 1 < HEAD_DIM ? u32(at(dim + 1)->bits) << 16 : 0);
   };
   worker.wait();
   worker.each_job([&](const Job& job) INLINED {
     const SplitContexts<Parts> splits{parts, worker.launch.arrivals + first_arrival};
-    if (uniform(job.kind) == Job::DECODE) decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
+    if (uniform(job.kind) == Job::DECODE)
+      decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
     else Prefill<Shape>().run(worker, job.attention, settings, query_pair, output, rate);
   });
   worker.publish();

@@ -7,7 +7,8 @@
 
 template <class Shape>
 struct Prefill {
-  static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16), TOKENS = Shape::tile_slabs * SLAB_TOKENS;
+  static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16),
+                       TOKENS = Shape::prefill_slabs * SLAB_TOKENS;
   static constexpr u32 OCTET_BYTES = key_index<DIMS>(8, 0) * sizeof(bf16), MATRIX_BYTES = 128;
   static_assert(PREFILL_QUERIES == WARPS * 16);
 
@@ -23,7 +24,8 @@ struct Prefill {
       pin<TOKENS / 2>(scores);
       fence_wgmma();
 #pragma unroll
-      for (int s = 0; s < DIMS / 16; s++) start_wgmma<TOKENS>(scores, queries[s], moved_on(keys, s * 2 * MATRIX_BYTES), s > 0);
+      for (int s = 0; s < DIMS / 16; s++)
+        start_wgmma<TOKENS>(scores, queries[s], moved_on(keys, s * 2 * MATRIX_BYTES), s > 0);
       commit_wgmmas();
     } else {
       auto& octets = reinterpret_cast<float (&)[TOKENS / 8][4]>(scores);
@@ -48,7 +50,8 @@ struct Prefill {
       pin<DIMS / 2>(sums);
       fence_wgmma();
 #pragma unroll
-      for (int s = 0; s < TOKENS / 16; s++) start_wgmma<DIMS, true>(sums, weights[s], moved_on(values, s * 2 * OCTET_BYTES));
+      for (int s = 0; s < TOKENS / 16; s++)
+        start_wgmma<DIMS, true>(sums, weights[s], moved_on(values, s * 2 * OCTET_BYTES));
       commit_wgmmas();
     } else {
       auto& octets = reinterpret_cast<float (&)[DIMS / 8][4]>(sums);
@@ -64,7 +67,8 @@ struct Prefill {
   }
 
   INLINE void hide_unseen(int first_token) {
-    const bool sees_all = first_token + TOKENS <= position[0] + 1 && (!Shape::window || position[1] - first_token < Shape::window);
+    const bool sees_all =
+        first_token + TOKENS <= position[0] + 1 && (!Shape::window || position[1] - first_token < Shape::window);
     if (__all_sync(ALL_LANES, sees_all)) return;
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++) {
@@ -88,7 +92,8 @@ struct Prefill {
       float sum = 0.0f;
 #pragma unroll
       for (int i = 2 * half; i < TOKENS / 2; i += 4) {
-        scores[i] = fast_exp2(fmaf(scores[i], factor, offset)), scores[i + 1] = fast_exp2(fmaf(scores[i + 1], factor, offset));
+        scores[i] = fast_exp2(fmaf(scores[i], factor, offset)),
+        scores[i + 1] = fast_exp2(fmaf(scores[i + 1], factor, offset));
         sum += scores[i] + scores[i + 1];
       }
       top[half] = best, total[half] = total[half] * rescale[half] + sum;
@@ -108,7 +113,8 @@ struct Prefill {
 #pragma unroll
     for (int s = 0; s < TOKENS / 16; s++) {
       const float* own = scores + 8 * s;
-      weights[s] = {pack_bf16(own[0], own[1]), pack_bf16(own[2], own[3]), pack_bf16(own[4], own[5]), pack_bf16(own[6], own[7])};
+      weights[s] = {pack_bf16(own[0], own[1]), pack_bf16(own[2], own[3]), pack_bf16(own[4], own[5]),
+                    pack_bf16(own[6], own[7])};
     }
   }
 
@@ -117,24 +123,30 @@ struct Prefill {
 #pragma unroll
     for (int i = 2 * half; i < DIMS / 2; i += 4) {
       const int dim = i / 4 * 8 + lane_id() % 4 * 2, column = head * HEAD_DIM + dim;
-      const Span<1, HEAD_DIM % 2 ? 1 : 2, HEAD_DIM % 2 ? 2 : 1> pair{row, column, HEAD_DIM == DIMS ? 2 : HEAD_DIM - dim, nullptr, 0};
+      const Span<1, HEAD_DIM % 2 ? 1 : 2, HEAD_DIM % 2 ? 2 : 1> pair{row, column, HEAD_DIM == DIMS ? 2 : HEAD_DIM - dim,
+                                                                     nullptr, 0};
       pair.write(output, {sums[i] * share, sums[i + 1] * share});
     }
   }
 
   template <class QueryPair, class Output, class Rate>
-  INLINE void run(Worker& worker, const AttentionJob& job, AttentionSettings settings, QueryPair query_pair, Output output, Rate rate) {
+  INLINE void run(Worker& worker, const AttentionJob& job, AttentionSettings settings, QueryPair query_pair,
+                  Output output, Rate rate) {
     // Queries past the piece's last row repeat that row, and are not written.
-    auto number_of = [&](int half) INLINED { return job.batch * PREFILL_QUERIES + warp_id() * 16 + half * 8 + lane_id() / 4; };
+    auto number_of = [&](int half)
+                         INLINED { return job.batch * PREFILL_QUERIES + warp_id() * 16 + half * 8 + lane_id() / 4; };
     auto row_of = [&](int half) INLINED { return min(number_of(half) / Shape::group, job.piece.rows - 1); };
     auto head_of = [&](int half) INLINED { return job.kv_head * Shape::group + number_of(half) % Shape::group; };
 #pragma unroll
     for (int s = 0; s < DIMS / 16; s++) {
-      auto pair = [&](int half, int dim) INLINED { return query_pair(job.piece.first_row + row_of(half), head_of(half), s * 16 + dim + lane_id() % 4 * 2); };
+      auto pair = [&](int half, int dim) INLINED {
+        return query_pair(job.piece.first_row + row_of(half), head_of(half), s * 16 + dim + lane_id() % 4 * 2);
+      };
       queries[s] = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
     }
 #pragma unroll
-    for (int half = 0; half < 2; half++) position[half] = job.piece.position + row_of(half), top[half] = minus_infinity(), total[half] = 0.0f;
+    for (int half = 0; half < 2; half++)
+      position[half] = job.piece.position + row_of(half), top[half] = minus_infinity(), total[half] = 0.0f;
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
 #pragma unroll
@@ -158,7 +170,7 @@ struct Prefill {
     multiply_keys(tile), await<0>(scores);
     weigh_tile(first), take_up_weights();
 #pragma unroll 1
-    for (int slab = first + Shape::tile_slabs; slab < last; slab += Shape::tile_slabs) {
+    for (int slab = first + Shape::prefill_slabs; slab < last; slab += Shape::prefill_slabs) {
       const bf16* next = take_tile(1);
       multiply_keys(next), multiply_values(tile);
       await<1>(scores), weigh_tile(slab);
@@ -168,9 +180,11 @@ struct Prefill {
     multiply_values(tile), await<0>(sums), worker.free_input();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const float sink = Shape::has_sinks ? fast_exp2(settings.sinks[head_of(half)] * LOG2_E - top[half] * factor) : 0.0f;
+      const float sink =
+          Shape::has_sinks ? fast_exp2(settings.sinks[head_of(half)] * LOG2_E - top[half] * factor) : 0.0f;
       const float share = __fdividef(1.0f, warp_sum<4>(total[half]) + sink);
-      if (number_of(half) / Shape::group < job.piece.rows) write(output, half, job.piece.first_row + row_of(half), head_of(half), share);
+      if (number_of(half) / Shape::group < job.piece.rows)
+        write(output, half, job.piece.first_row + row_of(half), head_of(half), share);
     }
   }
 };

@@ -34,7 +34,8 @@ struct Softmax {
     const bf16* values_start = slab + value_index<DIMS>(matrix / 2 * 8 + lane % 8, matrix % 2 * 8);
     float even[4] = {}, odd[4] = {};
 #pragma unroll
-    for (int s = 0; s < STEPS; s++) mma(s % 2 ? odd : even, load_matrices(keys + key_index<DIMS>(0, s * 16)), query[s][0], query[s][1]);
+    for (int s = 0; s < STEPS; s++)
+      mma(s % 2 ? odd : even, load_matrices(keys + key_index<DIMS>(0, s * 16)), query[s][0], query[s][1]);
 
     float weights[4] = {}, rescale[COLUMNS];
 #pragma unroll
@@ -44,14 +45,16 @@ struct Softmax {
       const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
       float best = fmaxf(top[c], fmaxf(low, high));
 #pragma unroll
-      for (int distance = 4; distance < 32; distance *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
+      for (int distance = 4; distance < 32; distance *= 2)
+        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
       const float base = WINDOW && best == minus_infinity() ? 0.0f : best;  // a window may hide a whole slab
       weights[c] = fast_exp2(low - base), weights[c + 2] = fast_exp2(high - base);
       rescale[c] = fast_exp2(top[c] - base);
       top[c] = best, total[c] = total[c] * rescale[c] + weights[c] + weights[c + 2];
     }
 
-    const u32 low = transpose_8x8(pack_bf16(weights[0], weights[1])), high = transpose_8x8(pack_bf16(weights[2], weights[3]));
+    const u32 low = transpose_8x8(pack_bf16(weights[0], weights[1])),
+              high = transpose_8x8(pack_bf16(weights[2], weights[3]));
     // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
     auto mask = [&](int token) { return (token < tokens ? 0xFFFFu : 0u) | (token + 1 < tokens ? 0xFFFF0000u : 0u); };
     const u32 low_mask = mask(pair), high_mask = mask(pair + 8);

@@ -22,7 +22,8 @@ struct WarpMerge {
       weight_sum += weight * total[warp][query], sum += weight * sums[warp][query][dim];
     }
     if (Shape::has_sinks) weight_sum += fast_exp2(sink - best);
-    write(query, start + dim, is_empty ? 0.0f : __fdividef(sum, weight_sum), is_empty ? best : best + __log2f(weight_sum));
+    write(query, start + dim, is_empty ? 0.0f : __fdividef(sum, weight_sum),
+          is_empty ? best : best + __log2f(weight_sum));
   }
 
   // Calls write(query, dim, result, log2 of the query's total weight) on some thread for each. One part of a split
@@ -42,7 +43,8 @@ struct WarpMerge {
       for (int dim = start; dim < smaller(start + MERGE_DIMS, DIMS); dim += 16)
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          if (int query = pair + i % 2; query < QUERIES) sums[warp][query][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
+          if (int query = pair + i % 2; query < QUERIES)
+            sums[warp][query][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
       sync_workers();
 #pragma unroll 1
       for (int i = thread_id(); i < QUERIES * MERGE_DIMS; i += WORKERS)

@@ -12,8 +12,8 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   INLINE void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
   // Whether the phase of this parity has ended. Never blocks. Before sm_90, ptxas sets a register aside for the whole
   // kernel at each test whose parity is not a constant.
@@ -24,7 +24,9 @@ struct Mbarrier {
   INLINE bool has_ended(u32 parity) {
     u32 ended;
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return ended;
   }
   // As test, but the thread may sleep for a time that the hardware bounds. That came with bulk copies, in sm_90.
@@ -32,7 +34,9 @@ struct Mbarrier {
     if constexpr (!HAS_BULK_COPIES) return test(parity);
     u32 ended;
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity)
+                 : "memory");
     return ended;
   }
 };

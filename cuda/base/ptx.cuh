@@ -39,9 +39,19 @@ INLINE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <int COUNT>
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+INLINE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 template <int COUNT>
-INLINE void leave_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+INLINE void leave_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Copies a word from global to shared memory, by way of no register.
+INLINE void start_copy(u32* shared, const u32* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // ---- Numbers
 
@@ -182,7 +192,9 @@ template <int ID, int THREADS>
 INLINE bool barrier_any(bool vote) {
   u32 any;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p; }"
-               : "=r"(any) : "r"(u32(vote)), "n"(ID), "n"(THREADS) : "memory");
+               : "=r"(any)
+               : "r"(u32(vote)), "n"(ID), "n"(THREADS)
+               : "memory");
   return any;
 }
 
@@ -200,20 +212,27 @@ INLINE void mma(float (&sums)[4], uint4 a, u32 b_low, u32 b_high) {
 INLINE uint4 load_matrices(const bf16* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
   return m;
 }
 
 INLINE uint4 load_transposed_matrices(const bf16* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
   return m;
 }
 
 INLINE uint2 load_two_matrices(const bf16* row) {
   uint2 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];" : "=r"(m.x), "=r"(m.y) : "r"(shared_address(row)) : "memory");
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(m.x), "=r"(m.y)
+               : "r"(shared_address(row))
+               : "memory");
   return m;
 }
 

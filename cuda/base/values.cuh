@@ -9,7 +9,9 @@ struct Values {
 
 INLINE float element(float value, int) { return value; }
 template <int N>
-INLINE float element(const Values<N>& values, int i) { return values.at[i]; }
+INLINE float element(const Values<N>& values, int i) {
+  return values.at[i];
+}
 
 template <int N, class Function, class... Args>
 INLINE Values<N> each(Function function, const Args&... args) {
@@ -20,21 +22,30 @@ INLINE Values<N> each(Function function, const Args&... args) {
 }
 
 // Each function takes floats, Values, or one of each.
-#define LIFT_UNARY(name, body) \
-  template <int N> INLINE Values<N> name(const Values<N>& a) { return each<N>([](float x) { return body; }, a); }
-#define LIFT_PAIR(name, A, B, body) \
-  template <int N> INLINE Values<N> name(const A& a, const B& b) { \
+#define LIFT_UNARY(name, body)                       \
+  template <int N>                                   \
+  INLINE Values<N> name(const Values<N>& a) {        \
+    return each<N>([](float x) { return body; }, a); \
+  }
+#define LIFT_PAIR(name, A, B, body)                              \
+  template <int N>                                               \
+  INLINE Values<N> name(const A& a, const B& b) {                \
     return each<N>([](float x, float y) { return body; }, a, b); \
   }
-#define LIFT_BINARY(name, body) \
-  LIFT_PAIR(name, Values<N>, Values<N>, body) LIFT_PAIR(name, Values<N>, float, body) LIFT_PAIR(name, float, Values<N>, body)
-#define UNARY(name, body) INLINE float name(float x) { return body; } LIFT_UNARY(name, name(x))
-#define BINARY(name, body) INLINE float name(float x, float y) { return body; } LIFT_BINARY(name, name(x, y))
+#define LIFT_BINARY(name, body)               \
+  LIFT_PAIR(name, Values<N>, Values<N>, body) \
+  LIFT_PAIR(name, Values<N>, float, body) LIFT_PAIR(name, float, Values<N>, body)
+#define UNARY(name, body)                     \
+  INLINE float name(float x) { return body; } \
+  LIFT_UNARY(name, name(x))
+#define BINARY(name, body)                             \
+  INLINE float name(float x, float y) { return body; } \
+  LIFT_BINARY(name, name(x, y))
 
 LIFT_UNARY(operator-, -x)
 LIFT_BINARY(operator+, x + y)
 LIFT_BINARY(operator-, x - y)
-LIFT_BINARY(operator*, x * y)
+LIFT_BINARY(operator*, x* y)
 LIFT_BINARY(operator/, x / y)
 
 // Into about [-pi, pi], where the hardware's sine is accurate. Rope angles reach a million radians, so 2 pi is taken in

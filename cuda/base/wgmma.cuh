@@ -97,4 +97,6 @@ INLINE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::
 
 // Until at most PENDING groups are running.
 template <int PENDING>
-INLINE void await_wgmmas() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+INLINE void await_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}

@@ -9,7 +9,9 @@ struct RouterInput {
 };
 
 template <int N>
-INLINE RouterInput<N> router_input(const Values<N>& scores, const Values<N>& ranks) { return {scores, ranks}; }
+INLINE RouterInput<N> router_input(const Values<N>& scores, const Values<N>& ranks) {
+  return {scores, ranks};
+}
 
 template <class Scores>
 INLINE Values<Scores::N> softmax_of(const Scores& span, Values<Scores::N> scores) {
@@ -56,7 +58,8 @@ INLINE void router(Worker& worker, Input input, Output output, u32 first_choice)
     float weight = 0.0f;
 #pragma unroll
     for (int i = 0; i < Scores::N; i++)
-      if (const float found = __shfl_sync(ALL_LANES, weights.at[i], expert % 32); i == expert / 32 && lane < Shape::top) weight = found;
+      if (const float found = __shfl_sync(ALL_LANES, weights.at[i], expert % 32); i == expert / 32 && lane < Shape::top)
+        weight = found;
     if (Shape::normalize) weight /= warp_sum(weight);
     if (lane < Shape::top) {
       const Launch& launch = worker.launch;

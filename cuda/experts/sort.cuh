@@ -1,5 +1,5 @@
-// Sorts a step's (row, choice) pairs by expert, so that each chosen expert's matmul reads adjacent rows, and its weights
-// once. mpkspec/ir/records.py names the columns of the table that it writes.
+// Sorts a step's (row, choice) pairs by expert, so that each chosen expert's matmul reads adjacent rows, and its
+// weights once. mpkspec/ir/records.py names the columns of the table that it writes.
 #pragma once
 #include "kernel/worker.cuh"
 
@@ -8,7 +8,8 @@
 template <class Shape, class Route, class Table>
 INLINE void sort_pairs(Worker& worker, Route route, Table table) {
   constexpr int EXPERTS = Shape::experts, TOP = Shape::top, AT_ONCE = smaller(8, ceil_div(ROWS * TOP, WORKERS));
-  static_assert(Table::COLUMNS == PAIR_STRIDE && PAIR_EXPERT == 0 && PAIR_WEIGHT == 1 && PAIR_ROW == 2 && PAIR_POSITION == 3);
+  static_assert(Table::COLUMNS == PAIR_STRIDE && PAIR_EXPERT == 0 && PAIR_WEIGHT == 1 && PAIR_ROW == 2 &&
+                PAIR_POSITION == 3);
   struct Scratch {
     u32 next[WARPS][EXPERTS];  // a warp's count of each expert's pairs, and then the next place for one
     u32 of_warp[WARPS];
@@ -30,7 +31,8 @@ INLINE void sort_pairs(Worker& worker, Route route, Table table) {
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) {
         const u32 pair = min(base + 32 * i + lane_id(), last - 1), row = pair / TOP;
-        entries[i] = {route[row][pair % TOP], route[row][TOP + pair % TOP], float(row), float(worker.row(row).position)};
+        entries[i] = {route[row][pair % TOP], route[row][TOP + pair % TOP], float(row),
+                      float(worker.row(row).position)};
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE; i++) visit(base + 32 * i + lane_id(), entries[i], base + 32 * i + lane_id() < last);
@@ -50,7 +52,8 @@ INLINE void sort_pairs(Worker& worker, Route route, Table table) {
     for (int warp = 0; warp < WARPS; warp++) count += expert < EXPERTS ? scratch.next[warp][expert] : 0;
     const u32 own_groups = ceil_div(count, TILE_ROWS);
     const PrefixSum octets_and_groups(ceil_div(count, 8) | own_groups << 16, scratch.of_warp);
-    const u32 start = places + octets_and_groups.before % (1 << 16) * 8, first_group = groups + (octets_and_groups.before >> 16);
+    const u32 start = places + octets_and_groups.before % (1 << 16) * 8,
+              first_group = groups + (octets_and_groups.before >> 16);
     places += octets_and_groups.total % (1 << 16) * 8, groups += octets_and_groups.total >> 16;
     if (!count) continue;
 #pragma unroll

@@ -14,8 +14,12 @@ struct Rows {
   INLINE void store(int row, int column, float value) const { store_activation(address(row, column), value); }
 };
 
-// The input of a matmul of many rows, as tensor cores take it: [K / STRIP_K][CAPACITY rows][STRIP_K]. A row's eight
-// runs of 16 bytes are swizzled by its number, so any run of rows from a multiple of 8 can be copied as it is.
+// The input of a matmul of many rows, as tensor cores take it: [K / STRIP_K][CAPACITY / 8] octets of rows, so that any
+// run of rows from a multiple of 8 can be copied as it is. An octet is eight rows, each with its runs of 16 bytes
+// swizzled by its number. In the thin bucket it is eight 8 x 8 matrices, each of which a warp can load straight into a
+// B operand.
+constexpr bool SWIZZLES_OPERANDS = ROWS > THIN_ROWS;
+
 template <int SIZE, int CAPACITY>
 struct Operands {
   using Element = bf16;
@@ -23,7 +27,11 @@ struct Operands {
   bf16* data;
 
   INLINE bf16* address(u32 row, u32 column) const {
-    return data + (column / STRIP_K * CAPACITY + row) * u64(STRIP_K) + (column % STRIP_K ^ row % 8 * 8);
+    if constexpr (SWIZZLES_OPERANDS)
+      return data + (column / STRIP_K * CAPACITY + row) * u64(STRIP_K) + (column % STRIP_K ^ row % 8 * 8);
+    else
+      return data + (column / STRIP_K * CAPACITY + row / 8 * 8) * STRIP_K + column % STRIP_K / 8 * 64 + row % 8 * 8 +
+             column % 8;
   }
   // The padding is multiplied by zero weights, which would not silence a NaN.
   INLINE void store(int row, int column, float value) const {

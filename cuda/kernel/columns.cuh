@@ -39,7 +39,9 @@ struct Span {
   }
 
   template <class T, int STRIDE>
-  INLINE Values<N> read(Rows<T, STRIDE> buffer) const { return load<true>(buffer[row] + first); }
+  INLINE Values<N> read(Rows<T, STRIDE> buffer) const {
+    return load<true>(buffer[row] + first);
+  }
 
   template <int SIZE, int CAPACITY>
   INLINE Values<N> read(Operands<SIZE, CAPACITY> buffer) const {
@@ -82,7 +84,9 @@ struct Span {
   }
 
   template <int STRIDE>
-  INLINE float column(Rows<float, STRIDE> buffer, u32 index) const { return count > 0 ? load_activation(buffer.address(row, index)) : 0.0f; }
+  INLINE float column(Rows<float, STRIDE> buffer, u32 index) const {
+    return count > 0 ? load_activation(buffer.address(row, index)) : 0.0f;
+  }
 
   // The ranks' terms, added in the same order on each. The sums look unwritten while any term does.
   template <int STRIDE>
@@ -100,7 +104,9 @@ struct Span {
 
   // The ranks' pieces of PIECE columns, end to end.
   template <int PIECE, int STRIDE>
-  INLINE Values<N> joined(Exchanged<STRIDE> pieces) const { return pick<0, PIECE, STRIDE>(pieces.from(0)); }
+  INLINE Values<N> joined(Exchanged<STRIDE> pieces) const {
+    return pick<0, PIECE, STRIDE>(pieces.from(0));
+  }
 
   // A weight with an entry for each column, and one that every group of columns shares.
   INLINE Values<N> vector(const float* weight) const { return load(weight + first); }
@@ -185,7 +191,8 @@ struct Span {
     if constexpr (DISTANCE % (TEAM * PACKET) == 0) {  // a thread holds both of each pair
       constexpr int APART = DISTANCE / TEAM;
 #pragma unroll
-      for (int i = 0; i < N; i++) swapped.at[i] = values.at[i >= LIMIT / TEAM ? i : i / APART % 2 ? i - APART : i + APART];
+      for (int i = 0; i < N; i++)
+        swapped.at[i] = values.at[i >= LIMIT / TEAM ? i : i / APART % 2 ? i - APART : i + APART];
     } else {
       __syncwarp();  // the last swap has been read
 #pragma unroll

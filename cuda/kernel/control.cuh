@@ -9,8 +9,8 @@ constexpr int WORKERS = WARPS * 32;
 // The running task, the next, and the last, whose signals one warp may still be sending.
 constexpr int TASK_SLOTS = 3;
 
-// A step of one row has only the ring of weights, which carries its KV too. With many rows, KV and the matmuls' inputs
-// have a ring of their own, so that weights never queue behind something that has yet to be written.
+// The ring of weights carries what never has to be waited for, and so also the older KV of rows that decode. With many
+// rows, a second ring carries the matmuls' inputs, the newest KV, and all the KV of prefill.
 using InputRing = Ring<INPUT_SLOTS, INPUT_SLOT_BYTES>;
 using WeightRing = Ring<RING_SLOTS, SLOT_BYTES, INPUT_SLOTS * INPUT_SLOT_BYTES>;
 using JobRing = Ring<JOB_SLOTS>;
@@ -28,21 +28,22 @@ struct Control {
   u32 began_ns[TASK_SLOTS], starved_ns[TASK_SLOTS];
   u32 ready_ns[TASK_SLOTS], ended_ns[TASK_SLOTS];  // for each of `task`, stamped by whichever warp comes last
   u32 weight_tiles_sent;
-  u32 stop;          // the workers have left
-  Fetch fetch;       // that the dispatcher is working on
+  u32 stop;     // the workers have left
+  Fetch fetch;  // that the dispatcher is working on
   Job job[larger(JOB_SLOTS, 1)];
 };
 
 static_assert(sizeof(Control) <= CONTROL_BYTES);
 
 __shared__ Control control;
-extern __shared__ __align__(TILE_ALIGN_BYTES) char tiles_and_scratch[];
+extern __shared__ __align__(TILE_ALIGN_BYTES)
+char tiles_and_scratch[];
 
 // All of a block's threads call it, first of all.
 INLINE void set_up_control() {
   control.weights.init(Transport::LANES, WARPS);
   control.inputs.init(Transport::LANES, WARPS);
-  control.jobs.init(1, WARPS + 3);  // the two loaders and the prefetcher read jobs too
+  control.jobs.init(1, WARPS + 3);                  // the two loaders and the prefetcher read jobs too
   if (thread_id() < 32) Transport::fence_shared();  // copies must see the barriers initialised
   if (thread_id() == 0) control.steps_opened = control.steps_noted = control.weight_tiles_sent = control.stop = 0;
   __syncthreads();

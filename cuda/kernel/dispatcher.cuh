@@ -1,7 +1,7 @@
 // One warp on each SM, which turns the SM's matmul and attention tasks into jobs, from the step's tables.
 //
-// Such an op runs as a fixed pool of workers, one task each. Every dispatcher works out the same list of jobs, and takes
-// its own worker's share, so they need no word with each other and a step repeats bit for bit.
+// Such an op runs as a fixed pool of workers, one task each. Every dispatcher works out the same list of jobs, and
+// takes its own worker's share, so they need no word with each other and a step repeats bit for bit.
 #pragma once
 #include "attention/cache.cuh"
 #include "kernel/control.cuh"
@@ -38,8 +38,18 @@ struct Dispatcher {
       const u32 blocks = ceil_div(last - first, ceil_div(last - first, THIN_BLOCKS));
       give(Job::THIN_MATMUL, fetch, [&](Job& job) INLINED {
         const char* weights = launch.weights + u64(fetch.offset) * ALIGN_BYTES + u64(first) * fetch.block_bytes;
-        job.matmul = {weights, launch.activations + u64(fetch.input) * ALIGN_BYTES, blocks, fetch.block_bytes, fetch.slice_bytes,
-                      u32(ceil_div(fetch.strips, fetch.slice_strips)), fetch.strips, ROWS * STRIP_K * sizeof(bf16), first, 0, rows};
+        job.matmul = {weights,
+                      launch.activations + u64(fetch.input) * ALIGN_BYTES,
+                      blocks,
+                      fetch.block_bytes,
+                      fetch.slice_bytes,
+                      u32(ceil_div(fetch.strips, fetch.slice_strips)),
+                      fetch.slice_strips,
+                      fetch.strips,
+                      0,
+                      first,
+                      0,
+                      rows};
       });
       first += blocks;
     }
@@ -56,7 +66,8 @@ struct Dispatcher {
       wait_until([&]() INLINED { return has_reached(acquire_global(counter), step + 1); });
     }
     if (stopped || !rows) return;
-    const Tiling tiling = of_pairs ? Tiling(pairs[PAIR_GROUPS], pairs[PAIR_COUNT] / pairs[PAIR_GROUPS], column_tiles, fetch.strips, fetch.workers)
+    const Tiling tiling = of_pairs ? Tiling(pairs[PAIR_GROUPS], pairs[PAIR_COUNT] / pairs[PAIR_GROUPS], column_tiles,
+                                            fetch.strips, fetch.workers)
                                    : Tiling::best(rows, column_tiles, fetch.strips, fetch.workers);
     const u32 last_parts = min(tiling.parts, slices), whole = tiling.whole_tiles;
     const u32 jobs = whole + (tiling.groups * column_tiles - whole) * last_parts;
@@ -77,12 +88,14 @@ struct Dispatcher {
         const u32 first_slice = slices * part / parts, first_strip = first_slice * fetch.slice_strips;
         own.slices = slices * (part + 1) / parts - first_slice;
         own.strips = min(own.slices * fetch.slice_strips, fetch.strips - first_strip);
-        own.blocks = min(WARPS, fetch.blocks - first_block), own.block_bytes = fetch.block_bytes, own.slice_bytes = fetch.slice_bytes;
+        own.blocks = min(WARPS, fetch.blocks - first_block), own.block_bytes = fetch.block_bytes,
+        own.slice_bytes = fetch.slice_bytes;
         own.weights = launch.weights + (fetch.offset + u64(expert) * fetch.expert_stride) * ALIGN_BYTES +
                       u64(first_block) * fetch.block_bytes + first_slice * fetch.slice_bytes;
         constexpr u32 ROW_BYTES = STRIP_K * sizeof(bf16);
         own.input_stride_bytes = fetch.input_rows * ROW_BYTES;
-        own.input = launch.activations + u64(fetch.input) * ALIGN_BYTES + (u64(first_strip) * fetch.input_rows + first_row) * ROW_BYTES;
+        own.input = launch.activations + u64(fetch.input) * ALIGN_BYTES +
+                    (u64(first_strip) * fetch.input_rows + first_row) * ROW_BYTES;
         own.first_block = first_block, own.first_row = first_row, own.rows = own_rows;
         own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + fetch.worker - part;
         own.shares_weights = !of_pairs && tiling.groups > 1;
@@ -93,14 +106,25 @@ struct Dispatcher {
   INLINE void give_attention_job(Job::Kind kind, const Fetch& fetch, const Piece& piece, u32 kv_head, u32 batch) {
     // A prefill job's queries are a run of the piece's (row, head of the group) pairs.
     const u32 first_row = kind == Job::PREFILL ? batch * PREFILL_QUERIES / fetch.group : 0;
-    const u32 last_row = kind == Job::PREFILL ? min(piece.rows, ceil_div((batch + 1) * PREFILL_QUERIES, fetch.group)) : 1;
+    const u32 last_row =
+        kind == Job::PREFILL ? min(piece.rows, ceil_div((batch + 1) * PREFILL_QUERIES, fetch.group)) : 1;
     if (first_row >= last_row) return;
-    Slabs slabs(piece.position + first_row, piece.position + last_row, fetch.window, fetch.tile_slabs, piece.part, piece.parts);
-    if (kind == Job::PREFILL) slabs.last = round_up(slabs.last, fetch.tile_slabs);
+    const u32 tile_slabs = kind == Job::PREFILL ? fetch.prefill_slabs : fetch.decode_slabs;
+    Slabs slabs(piece.position + first_row, piece.position + last_row, fetch.window, tile_slabs, piece.part,
+                piece.parts);
+    if (kind == Job::PREFILL) slabs.last = round_up(slabs.last, tile_slabs);
     give(kind, fetch, [&](Job& job) INLINED {
       const u32 head_offset_bytes = fetch.offset * ALIGN_BYTES + kv_head * PAGE_SLABS * fetch.slab_bytes;
-      job.attention = {page_table_of(launch, piece.slot, fetch.page_group), head_offset_bytes, slabs.first, slabs.last,
-                       fetch.tile_slabs, fetch.slab_bytes, piece.first_new / SLAB_TOKENS, kv_head, batch, piece};
+      job.attention = {page_table_of(launch, piece.slot, fetch.page_group),
+                       head_offset_bytes,
+                       slabs.first,
+                       slabs.last,
+                       tile_slabs,
+                       fetch.slab_bytes,
+                       piece.first_new / SLAB_TOKENS,
+                       kv_head,
+                       batch,
+                       piece};
     });
   }
 
@@ -108,7 +132,8 @@ struct Dispatcher {
   // Half the workers begin with the decoding jobs, so that these use the memory while prefill uses the tensor cores.
   INLINE void give_attention_jobs(const Fetch& fetch) {
     const Step& tables = launch.steps[step % 2];
-    const u32 prefill_pieces = control.step.prefill_pieces, prefill_jobs = prefill_pieces * fetch.kv_heads * fetch.group;
+    const u32 prefill_pieces = control.step.prefill_pieces,
+              prefill_jobs = prefill_pieces * fetch.kv_heads * fetch.group;
     const u32 jobs = prefill_jobs + control.step.decode_pieces * fetch.kv_heads * fetch.bundles;
     const u32 rounds = ceil_div(jobs, fetch.workers);
 #pragma unroll 1
@@ -119,7 +144,8 @@ struct Dispatcher {
       const bool decodes = number >= prefill_jobs;
       const u32 own = decodes ? number - prefill_jobs : number, batches = decodes ? fetch.bundles : fetch.group;
       const Piece piece = tables.piece[(decodes ? prefill_pieces : 0) + own / (fetch.kv_heads * batches)];
-      give_attention_job(decodes ? Job::DECODE : Job::PREFILL, fetch, piece, own / batches % fetch.kv_heads, own % batches);
+      give_attention_job(decodes ? Job::DECODE : Job::PREFILL, fetch, piece, own / batches % fetch.kv_heads,
+                         own % batches);
     }
   }
 

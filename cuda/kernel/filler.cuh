@@ -1,5 +1,5 @@
-// The loader's side of a ring of tiles. A loader is one thread or one warp, as the transport needs, and every lane holds
-// the same state.
+// The loader's side of a ring of tiles. A loader is one thread or one warp, as the transport needs, and every lane
+// holds the same state.
 #pragma once
 #include "kernel/control.cuh"
 
@@ -11,7 +11,8 @@ struct Waiter {
 
   template <class Done>
   INLINE void wait_until(Done done) {
-    while (!Transport::all(done()) && !told_to_stop()) {}
+    while (!Transport::all(done()) && !told_to_stop()) {
+    }
   }
 
   // While it waits, it calls prefetch() at about the SM's share of the bandwidth. Any faster would delay hand-offs.
@@ -43,7 +44,9 @@ struct Filler : Waiter {
   template <class... Prefetch>
   INLINE void take_slot(Prefetch... prefetch) {
     Mbarrier& empty = ring.empty[head.slot];
-    wait_until([&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); }, prefetch...);
+    wait_until(
+        [&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); },
+        prefetch...);
     Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
     if (in_flight == most_in_flight) retire_oldest();
   }
@@ -51,7 +54,8 @@ struct Filler : Waiter {
   // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart, as that tile.
   INLINE void fill(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy) {
     if (stopped) return;
-    Transport::copy(tiles_and_scratch + head.offset_bytes(), source, bytes, pieces, stride_bytes, ring.full[head.slot], policy);
+    Transport::copy(tiles_and_scratch + head.offset_bytes(), source, bytes, pieces, stride_bytes, ring.full[head.slot],
+                    policy);
     head.advance();
     in_flight++;
   }

@@ -7,12 +7,21 @@
 // one is up to THIN_BLOCKS blocks, times all the rows, over all of K.
 struct MatmulJob {
   const char *weights, *input;  // where the job's first strip of each begins
-  u32 blocks, block_bytes, slice_bytes, slices;
+  u32 blocks, block_bytes, slice_bytes, slices, slice_strips;
   u32 strips, input_stride_bytes;
   u32 first_block, first_row, rows;
   u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
   bool shares_weights;             // with the jobs of other rows
 };
+
+// The strips of so many rows that share a slot of the ring of inputs: a power of two.
+INLINE constexpr u32 input_tile_strips(u32 rows) {
+  const u32 strip_bytes = round_up(rows, 16) * STRIP_K * sizeof(bf16);
+  return 8 * strip_bytes <= INPUT_SLOT_BYTES   ? 8
+         : 4 * strip_bytes <= INPUT_SLOT_BYTES ? 4
+         : 2 * strip_bytes <= INPUT_SLOT_BYTES ? 2
+                                               : 1;
+}
 
 // Some queries of one KV head, against the slabs [first_slab, last_slab) of one sequence.
 struct AttentionJob {
@@ -23,6 +32,9 @@ struct AttentionJob {
   u32 kv_head;
   u32 batch;  // which of the head's queries: a bundle of heads when decoding, or else a run of PREFILL_QUERIES
   Piece piece;
+
+  // The end of the tiles that hold nothing of this step's. A tile's slabs are a power of two.
+  INLINE u32 old_end() const { return max(first_slab, min(last_slab, first_new_slab & ~(tile_slabs - 1))); }
 };
 
 struct Job {

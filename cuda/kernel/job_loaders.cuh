@@ -16,26 +16,53 @@ INLINE void follow_jobs(Waiter& waiter, Run run) {
   }
 }
 
-// Calls visit(source, bytes, pieces, stride_bytes) for each of a job's tiles of weights, in the order that they are used.
-// For gemm() a tile is one slice of each block, and for thin_matmul() WARPS slices of one block.
+// Calls visit(source, bytes, first slab) for each tile of a job's slabs [first, last). The next page is looked up
+// meanwhile.
+template <class Visit>
+INLINE void each_kv_tile(const Waiter& waiter, const AttentionJob& job, u32 first, u32 last, Visit visit) {
+  auto page_of = [&](u32 slab) INLINED { return slab < last ? job.page_table[slab / PAGE_SLABS] : 0; };
+#pragma unroll 1
+  for (u32 slab = first, page = page_of(slab); slab < last && !waiter.stopped;) {
+    const char* head = page_address(waiter.launch, page) + job.head_offset_bytes;
+    const u32 page_end = min(last, (slab / PAGE_SLABS + 1) * PAGE_SLABS);
+    page = page_of(page_end);
+#pragma unroll 1
+    for (; slab < page_end; slab += job.tile_slabs)
+      visit(head + slab % PAGE_SLABS * job.slab_bytes, min(job.tile_slabs, last - slab) * job.slab_bytes, slab);
+  }
+}
+
+// Calls visit(source, bytes, pieces, stride_bytes) for each tile that a job takes from the ring of weights, in order.
+// For gemm() a tile is one slice of each block, and for thin_matmul() WARPS strips of as many blocks as a slice has
+// strips.
 template <class Visit>
 INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) {
+  if (job.kind == Job::DECODE) {
+    const AttentionJob own = job.attention;
+    each_kv_tile(waiter, own, own.first_slab, own.old_end(),
+                 [&](const char* source, u32 bytes, u32) INLINED { visit(source, bytes, 1, 0); });
+  }
   if (job.kind != Job::MATMUL && job.kind != Job::THIN_MATMUL) return;
   const MatmulJob own = job.matmul;
   const bool is_thin = ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL;
-  const u32 step_bytes = own.slice_bytes * (is_thin ? WARPS : 1), end = own.slices * own.slice_bytes;
+  const u32 step_bytes = own.slice_bytes * (is_thin ? WARPS / own.slice_strips : 1), end = own.slices * own.slice_bytes;
+  const u32 tile_blocks = is_thin ? own.slice_strips : WARPS;
 #pragma unroll 1
   for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
 #pragma unroll 1
-    for (u32 block = 0; block < (is_thin ? own.blocks : 1); block++)
-      visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at), is_thin ? 1 : own.blocks, own.block_bytes);
+    for (u32 block = 0; block < own.blocks; block += tile_blocks)
+      visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
+            min(tile_blocks, own.blocks - block), own.block_bytes);
 }
+
+INLINE bool shares_weights(const Job& job) { return job.kind == Job::MATMUL && job.matmul.shares_weights; }
 
 INLINE void load_weights(const Launch& launch) {
   Filler<WeightRing> filler{{launch}, control.weights, launch.tiles_in_flight};
-  u32 sent = 0;
+  u32 sent = 0, step = ~0u;
   follow_jobs(filler, [&](const Job& job) INLINED {
-    const auto policy = job.matmul.shares_weights ? Transport::read_again() : Transport::read_once();
+    if (job.step != step) step = job.step, Transport::fence_global();  // for the KV that the last step appended
+    const auto policy = shares_weights(job) ? Transport::read_again() : Transport::read_once();
     each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
       filler.take_slot();
       filler.fill(source, bytes, pieces, stride_bytes, policy);
@@ -45,15 +72,15 @@ INLINE void load_weights(const Launch& launch) {
   filler.finish();
 }
 
-// Keeps memory busy once the loader has stalled, as it does through a hand-off, at about the SM's share of the bandwidth.
-// It rests as soon as the loader goes on: prefetching beside it made streaming several percent slower.
+// Keeps memory busy once the loader has stalled, as it does through a hand-off, at about the SM's share of the
+// bandwidth. It rests as soon as the loader goes on: prefetching beside it made streaming several percent slower.
 INLINE void prefetch_weights(const Launch& launch) {
   Waiter waiter{launch};
   const u32 gap = launch.prefetch_gap_cycles;
   const int most_lead = launch.prefetch_bytes / TILE_BYTES;
   u32 tile = 0, sent = 0, idle_since = clock(), patience = 2 * gap;
   follow_jobs(waiter, [&](const Job& job) INLINED {
-    const bool is_shared = job.matmul.shares_weights;  // then another SM is as likely to have asked for it
+    const bool is_shared = shares_weights(job);  // then another SM is as likely to have asked for it
     each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
       waiter.wait_until([&]() INLINED {
         const u32 now_sent = Transport::from_leader(*static_cast<volatile u32*>(&control.weight_tiles_sent));
@@ -71,7 +98,7 @@ INLINE void prefetch_weights(const Launch& launch) {
   });
 }
 
-// A tile is one strip of a matmul's input rows, or WARPS strips of a thin one's, or some slabs of KV.
+// A tile is some strips of a matmul's input rows, or some slabs of KV.
 struct InputLoader {
   const Launch& launch;
   Filler<InputRing> filler{{launch}, control.inputs, INPUT_SLOTS};
@@ -88,16 +115,16 @@ struct InputLoader {
 
   INLINE void send_rows(const Job& job) {
     const MatmulJob own = job.matmul;
-    const bool is_thin = ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL;
-    const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16);
+    const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16), tile_strips = input_tile_strips(own.rows);
     const auto policy = Transport::read_again();
-    for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += is_thin ? WARPS : 1) {
-      const u32 bytes = is_thin ? min(WARPS, own.strips - strip) * own.input_stride_bytes : strip_bytes;
+    for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += tile_strips) {
       filler.take_slot(), await_input(job);
 #ifdef V_HALF
-      filler.fill(own.input + u64(strip) * own.input_stride_bytes, bytes / 2, 1, 0, policy);
+      filler.fill(own.input + u64(strip) * own.input_stride_bytes, strip_bytes / 2,
+                  min(tile_strips, own.strips - strip), own.input_stride_bytes, policy);
 #else
-      filler.fill(own.input + u64(strip) * own.input_stride_bytes, bytes, 1, 0, policy);
+      filler.fill(own.input + u64(strip) * own.input_stride_bytes, strip_bytes, min(tile_strips, own.strips - strip),
+                  own.input_stride_bytes, policy);
 #endif
     }
   }
@@ -105,23 +132,22 @@ struct InputLoader {
   // What earlier steps appended is sent without waiting for this step's appends.
   INLINE void send_slabs(const Job& job) {
     const AttentionJob own = job.attention;
-    const auto policy = job.kind == Job::DECODE ? Transport::read_once() : Transport::read_again();
-    auto page_of = [&](u32 slab) INLINED { return slab < own.last_slab ? own.page_table[slab / PAGE_SLABS] : 0; };
-    for (u32 slab = own.first_slab, page = page_of(slab); slab < own.last_slab && !filler.stopped; slab += own.tile_slabs) {
-      const char* source = page_address(launch, page) + own.head_offset_bytes + slab % PAGE_SLABS * own.slab_bytes;
-      page = page_of(slab + own.tile_slabs);  // under way while this tile waits for a slot
-      filler.take_slot();
-      if (slab + own.tile_slabs > own.first_new_slab) await_input(job);
-      filler.fill(source, min(own.tile_slabs, own.last_slab - slab) * own.slab_bytes, 1, 0, policy);
-    }
+    const bool decodes = job.kind == Job::DECODE;
+    const auto policy = decodes ? Transport::read_once() : Transport::read_again();
+    each_kv_tile(filler, own, decodes ? own.old_end() : own.first_slab, own.last_slab,
+                 [&](const char* source, u32 bytes, u32 slab) INLINED {
+                   filler.take_slot();
+                   if (slab + own.tile_slabs > own.first_new_slab) await_input(job);
+                   filler.fill(source, bytes, 1, 0, policy);
+                 });
   }
 
   INLINE void run() {
     follow_jobs(filler, [&](const Job& job) INLINED {
       // The job comes after the workers' acquire of the last step's end, and the fence carries that over to the copies.
       if (job.step != step) step = job.step, known_event = STEP_EVENT, Transport::fence_global();
-      if (job.kind == Job::MATMUL || job.kind == Job::THIN_MATMUL) send_rows(job);
-      else if (job.kind != Job::END) send_slabs(job);
+      if (job.kind == Job::MATMUL) send_rows(job);
+      else if (job.kind == Job::PREFILL || job.kind == Job::DECODE) send_slabs(job);
     });
     filler.finish();
   }

@@ -5,7 +5,7 @@
 
 // Pulls weights that the ring has no room for yet into L2, so that memory stays busy through a hand-off.
 struct Prefetcher {
-  u32 index = 0;       // the task that `next` lies in
+  u32 index = 0;  // the task that `next` lies in
   const char* next = nullptr;
   u64 left_bytes = 0;  // in that task
   int lead_bytes = 0;  // past the last tile sent
@@ -72,7 +72,8 @@ struct OneRowLoader {
     for (u32 group = 0; group < blocks && !filler.stopped; group += fetch.group)
       for (u32 panel = 0; panel < fetch.unit_bytes; panel += fetch.panel_bytes)
         for (u32 block = group; block < min(group + fetch.group, blocks); block++)
-          for (u32 at = panel, end = min(panel + fetch.panel_bytes, fetch.unit_bytes); at < end; at += fetch.tile_bytes) {
+          for (u32 at = panel, end = min(panel + fetch.panel_bytes, fetch.unit_bytes); at < end;
+               at += fetch.tile_bytes) {
             u32 bytes = min(end - at, fetch.tile_bytes);
             send(start + u64(block) * fetch.unit_bytes + at, bytes, policy);
             sent_bytes += bytes;
@@ -93,7 +94,8 @@ struct OneRowLoader {
     const float* choice = reinterpret_cast<const float*>(activations_of(launch, step)) + fetch.choice;
     float expert;
     prefetch_until([&]() INLINED { return is_written(expert = load_relaxed(choice)); });
-    if (!filler.stopped) send_matrix(fetch, index, matrix_start(fetch) + u64(expert) * fetch.expert_stride * ALIGN_BYTES);
+    if (!filler.stopped)
+      send_matrix(fetch, index, matrix_start(fetch) + u64(expert) * fetch.expert_stride * ALIGN_BYTES);
   }
 
   // The order that attention() takes tiles in: units, then the slabs of their tokens.

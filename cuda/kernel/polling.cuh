@@ -25,7 +25,9 @@ struct alignas(sizeof(T) * N) Packet {
 };
 
 template <class T, int N>
-INLINE void store_packet(T* to, Packet<T, N> packet) { *reinterpret_cast<Packet<T, N>*>(to) = packet; }
+INLINE void store_packet(T* to, Packet<T, N> packet) {
+  *reinterpret_cast<Packet<T, N>*>(to) = packet;
+}
 
 #define RELAXED_LOAD "ld.relaxed." HANDOFF_SCOPE ".global"
 #define RELAXED_STORE "st.relaxed." HANDOFF_SCOPE ".global"
@@ -41,9 +43,12 @@ INLINE P load_relaxed(const P* from) {
   u32* w = own.words;
   if constexpr (sizeof(P) == 2) asm volatile(RELAXED_LOAD ".u16 %0, [%1];" : "=h"(own.half) : "l"(from));
   if constexpr (sizeof(P) == 4) asm volatile(RELAXED_LOAD ".u32 %0, [%1];" : "=r"(w[0]) : "l"(from));
-  if constexpr (sizeof(P) == 8) asm volatile(RELAXED_LOAD ".v2.u32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  if constexpr (sizeof(P) == 8)
+    asm volatile(RELAXED_LOAD ".v2.u32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   if constexpr (sizeof(P) == 16)
-    asm volatile(RELAXED_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+    asm volatile(RELAXED_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
   if constexpr (sizeof(P) == 32) {
     const auto* halves = reinterpret_cast<const Packet<float, 4>*>(from);
     const auto low = load_relaxed(halves), high = load_relaxed(halves + 1);
@@ -70,4 +75,6 @@ INLINE void store_activation(bf16* to, float value) {
   asm volatile(RELAXED_STORE ".u16 [%0], %1;" ::"l"(to), "h"((unsigned short)pack_bf16(value, 0.0f)));
 }
 
-INLINE char* activations_of(const Launch& launch, u32 step) { return launch.activations + step % 2 * launch.copy_bytes; }
+INLINE char* activations_of(const Launch& launch, u32 step) {
+  return launch.activations + step % 2 * launch.copy_bytes;
+}

@@ -1,7 +1,7 @@
 // All that passes between the ranks of a tensor-parallel model: puts, signals, and the count of commands.
 //
-// Every rank lays its memory out alike, so an offset names the same thing in each. A rank only ever stores to a peer, and
-// only ever loads from itself. The code is the same whether peers are other GPUs, or other blocks of this launch.
+// Every rank lays its memory out alike, so an offset names the same thing in each. A rank only ever stores to a peer,
+// and only ever loads from itself. The code is the same whether peers are other GPUs, or other blocks of this launch.
 #pragma once
 #include "kernel/buffers.cuh"
 #include "kernel/ring.cuh"
@@ -19,9 +19,13 @@ struct Exchanged {
   u64 offset_bytes;
 
   // What this rank has received from one.
-  INLINE Part from(u32 rank) const { return {reinterpret_cast<float*>(launch.activations + offset_bytes) + rank * STRIDE}; }
+  INLINE Part from(u32 rank) const {
+    return {reinterpret_cast<float*>(launch.activations + offset_bytes) + rank * STRIDE};
+  }
   // Where this rank's own part goes.
-  INLINE Part to(u32 rank) const { return {reinterpret_cast<float*>(launch.rank_activations[rank] + offset_bytes) + launch.rank * STRIDE}; }
+  INLINE Part to(u32 rank) const {
+    return {reinterpret_cast<float*>(launch.rank_activations[rank] + offset_bytes) + launch.rank * STRIDE};
+  }
 };
 
 // The fence and each add make a release at system scope. It covers the puts of all the SM's workers, as the caller has
@@ -30,7 +34,8 @@ INLINE void signal_every_rank(const Launch& launch, u32 event) {
   asm volatile("fence.acq_rel.sys;" ::: "memory");
 #pragma unroll
   for (int rank = 0; rank < RANKS; rank++)
-    asm volatile("red.relaxed.sys.global.add.u32 [%0], 1;" ::"l"(launch.rank_events[rank] + event * EVENT_WORDS) : "memory");
+    asm volatile("red.relaxed.sys.global.add.u32 [%0], 1;" ::"l"(launch.rank_events[rank] + event * EVENT_WORDS)
+                 : "memory");
 }
 
 INLINE void signal(const Launch& launch, u32 event) {
@@ -38,14 +43,15 @@ INLINE void signal(const Launch& launch, u32 event) {
   else release_increment(launch.events + event * EVENT_WORDS);
 }
 
-// Ranks may see a command at different times, but must take it up in the same step. So the first rank alone looks at the
-// host's count, and tells the others, in two words beside the step's counter.
+// Ranks may see a command at different times, but must take it up in the same step. So the first rank alone looks at
+// the host's count, and tells the others, in two words beside the step's counter.
 constexpr u32 AGREED_COUNT_WORD = STEP_EVENT * EVENT_WORDS + 1, AGREED_STEP_WORD = AGREED_COUNT_WORD + 1;
 
 // One thread of each rank calls it, once a step. Returns whether it had the count before the deadline.
 INLINE bool agree_on_commands(const Launch& launch, u32 step, u32& commands_written) {
   if (RANKS > 1 && launch.rank != 0) {
-    if (!poll(launch.deadline_ns, [&] { return acquire_at_system_scope(launch.events + AGREED_STEP_WORD) == step + 1; }))
+    if (!poll(launch.deadline_ns,
+              [&] { return acquire_at_system_scope(launch.events + AGREED_STEP_WORD) == step + 1; }))
       return false;
     commands_written = load_at_system_scope(launch.events + AGREED_COUNT_WORD);
     return true;

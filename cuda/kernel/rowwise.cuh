@@ -2,8 +2,8 @@
 #pragma once
 #include "kernel/columns.cuh"
 
-// Calls run(item, counts, scratch) for the items [first, last), `workers` apart by warps or by larger teams. Teams within
-// a warp stay together for its shuffles, so one that has no item repeats the last, which does not count.
+// Calls run(item, counts, scratch) for the items [first, last), `workers` apart by warps or by larger teams. Teams
+// within a warp stay together for its shuffles, so one that has no item repeats the last, which does not count.
 template <class TeamSpan, int TEAM, bool SWAPS, class Run>
 INLINE void each_item(Worker& worker, int first, int last, int workers, Run run) {
   constexpr int TEAMS = WORKERS / TEAM, GANG = larger(TEAM, 32), OF_GANG = GANG / TEAM;
@@ -40,7 +40,8 @@ INLINE void rowwise(Worker& worker, LiveRows rows, Body body) {
     worker.wait();
     // After a missed deadline, tables of pairs may hold anything.
     const int items = barrier_any<1, WORKERS>(worker.missed) ? 0 : rows() * SEGMENTS;
-    each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first * larger(1, 32 / Shape::team), items, Shape::workers, run);
+    each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first * larger(1, 32 / Shape::team), items,
+                                                  Shape::workers, run);
   }
   worker.publish();
 }

@@ -34,16 +34,20 @@ struct BulkTransport {
     return policy;
   }
 
-  // The copy engine is a proxy of its own. These order its copies after the accesses that this thread has made or acquired.
+  // The copy engine is a proxy of its own. These order its copies after the accesses that this thread has made or
+  // acquired.
   INLINE static void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
   INLINE static void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
   // Copies `pieces` runs of `bytes`, which lie `stride_bytes` apart, end to end into `tile`.
-  INLINE static void copy(char* tile, const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Mbarrier& landed, Policy policy) {
+  INLINE static void copy(char* tile, const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Mbarrier& landed,
+                          Policy policy) {
     auto copy_piece = [&](u32 i) INLINED {
-      asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-                   ::"r"(shared_address(tile) + i * bytes), "l"(source + u64(i) * stride_bytes), "r"(bytes),
-                     "r"(shared_address(&landed)), "l"(policy) : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+              "r"(shared_address(tile) + i * bytes),
+          "l"(source + u64(i) * stride_bytes), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+          : "memory");
     };
     landed.arrive_expecting(pieces * bytes);
     if (pieces == WARPS) {
@@ -82,14 +86,17 @@ struct WarpTransport {
   INLINE static void fence_shared() {}
 
   // .cg reads from L2, never from this SM's L1, where another SM's stores do not reach.
-  INLINE static void copy(char* tile, const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Mbarrier& landed, Policy) {
+  INLINE static void copy(char* tile, const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Mbarrier& landed,
+                          Policy) {
     const u32 own = lane_id() * LANE_BYTES;
 #pragma unroll 1
     for (u32 i = 0, target = shared_address(tile); i < pieces; i++, target += bytes, source += stride_bytes)
 #pragma unroll 4
       for (u32 at = own; at < bytes; at += LANES * LANE_BYTES)
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target + at), "l"(source + at) : "memory");
-    // Arrives once this lane's copies have landed. With .noinc that is one of the LANES arrivals that the barrier counts.
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(target + at), "l"(source + at)
+                     : "memory");
+    // Arrives once this lane's copies have landed. With .noinc that is one of the LANES arrivals that the barrier
+    // counts.
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
   }
 

@@ -22,18 +22,17 @@ struct Worker {
   char* const tiles = static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(tiles_and_scratch))));
   const bool is_first_lane = lane_id() == 0;
   char* copy = nullptr;  // of the polled activations, for this step
-  u32 step = 0;   // within this launch
-  u32 index = 0;  // of the running task in launch.tasks
-  u32 which = 0;  // of control.task
-  u32 signals = 0;  // sent, so that the host can tell whose went missing
-  u32 missed = 0;  // the cause of a deadline that this thread missed
-  u32 tries = 0;   // at polling its present input
+  u32 step = 0;          // within this launch
+  u32 index = 0;         // of the running task in launch.tasks
+  u32 which = 0;         // of control.task
+  u32 signals = 0;       // sent, so that the host can tell whose went missing
+  u32 missed = 0;        // the cause of a deadline that this thread missed
+  u32 tries = 0;         // at polling its present input
   u64 polling_since_ns = 0;
   bool failed = false, inputs_ready = false;  // failed: some worker missed one, as of the last publish
   WeightRing::Cursor ring;
   InputRing::Cursor inputs;
   JobRing::Cursor jobs;
-  u32 next_task[ceil_div(TASK_WORDS, WORKERS)];
 
   INLINE const Task& task() const { return control.task[which]; }
   INLINE u32 next_slot() const { return which + 1 == TASK_SLOTS ? 0 : which + 1; }
@@ -57,7 +56,9 @@ struct Worker {
   }
 
   template <int STRIDE>
-  INLINE Exchanged<STRIDE> exchanged(int slot) const { return {launch, (POLLS ? copy - launch.activations : 0) + operand_bytes(slot)}; }
+  INLINE Exchanged<STRIDE> exchanged(int slot) const {
+    return {launch, (POLLS ? copy - launch.activations : 0) + operand_bytes(slot)};
+  }
 
   template <int SIZE, int CAPACITY>
   INLINE Operands<SIZE, CAPACITY> operands(int slot) const {
@@ -65,7 +66,9 @@ struct Worker {
   }
 
   template <class T>
-  INLINE const T* weight(int slot) const { return reinterpret_cast<const T*>(launch.weights + operand_bytes(slot)); }
+  INLINE const T* weight(int slot) const {
+    return reinterpret_cast<const T*>(launch.weights + operand_bytes(slot));
+  }
 
   template <class Scratch>
   INLINE Scratch& scratch() const {
@@ -103,7 +106,8 @@ struct Worker {
     else if (!inputs_ready) note_arrival();
   }
 
-  // Whether to load an input again. A warp decides as one: split, it would take the slow path through every later shuffle.
+  // Whether to load an input again. A warp decides as one: split, it would take the slow path through every later
+  // shuffle.
   INLINE bool polls_on(bool is_whole) {
     if (!POLLS) return false;
     if (__all_sync(ALL_LANES, is_whole || missed)) {
@@ -122,11 +126,14 @@ struct Worker {
   template <class Load>
   INLINE void load_input(Load load) {
     if (!POLLS) wait_for_event();
-    while (polls_on(load())) {}
+    while (polls_on(load())) {
+    }
   }
 
   template <class Span, class... Loaded>
-  INLINE bool lacks(const Span& span, const Loaded&... loaded) { return polls_on((span.all_written(loaded) & ...)); }
+  INLINE bool lacks(const Span& span, const Loaded&... loaded) {
+    return polls_on((span.all_written(loaded) & ...));
+  }
 
   // ---- The rings. Every warp takes and frees every tile, in the order that the loaders send them.
 
@@ -138,7 +145,9 @@ struct Worker {
   }
 
   template <class Cursor>
-  INLINE const uint4* tile_at(Cursor at) const { return reinterpret_cast<const uint4*>(tiles + at.offset_bytes()); }
+  INLINE const uint4* tile_at(Cursor at) const {
+    return reinterpret_cast<const uint4*>(tiles + at.offset_bytes());
+  }
 
   INLINE const uint4* take_tile() {
     await_tile(control.weights.full[ring.slot], ring.parity);
@@ -195,26 +204,21 @@ struct Worker {
     ring.advance();
   }
 
-  // ---- From task to task. A descriptor travels through registers while the task before it runs.
+  // ---- From task to task. A descriptor is copied to its slot of control.task while the task before it runs.
 
-  INLINE void request_task(u32 wanted) {
+  INLINE void request_task(u32 wanted, u32 slot) const {
 #pragma unroll
     for (int i = 0; i * WORKERS < TASK_WORDS; i++)
       if (int word = i * WORKERS + thread_id(); word < TASK_WORDS)
-        next_task[i] = reinterpret_cast<const u32*>(launch.tasks + wanted)[word];
-  }
-
-  INLINE void deliver_task(Task& target) const {
-#pragma unroll
-    for (int i = 0; i * WORKERS < TASK_WORDS; i++)
-      if (int word = i * WORKERS + thread_id(); word < TASK_WORDS) reinterpret_cast<u32*>(&target)[word] = next_task[i];
+        start_copy(reinterpret_cast<u32*>(&control.task[slot]) + word,
+                   reinterpret_cast<const u32*>(launch.tasks + wanted) + word);
   }
 
   // Every body calls this once. The barrier puts all workers' stores before the leader's release.
   INLINE void publish() {
     wait();
     if (tracing()) control.ended_ns[which] = stamp_ns();
-    deliver_task(control.task[next_slot()]);
+    await_copies();
     failed = uniform(barrier_any<1, WORKERS>(missed));
     if (warp_id() == LEAD_WARP && !failed) signal_and_record();
   }
@@ -226,7 +230,8 @@ struct Worker {
     if (tracing() && leads()) {
       auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
       const u32 began_ns = control.began_ns[which], ready_ns = not_before(control.ready_ns[which], began_ns);
-      const TaskRecord record{began_ns, ready_ns, control.starved_ns[which], not_before(control.ended_ns[which], ready_ns)};
+      const TaskRecord record{began_ns, ready_ns, control.starved_ns[which],
+                              not_before(control.ended_ns[which], ready_ns)};
       launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
     }
   }
@@ -235,7 +240,8 @@ struct Worker {
   // with this SM. Returns whether there is work to do.
   INLINE bool open_step(u32 queue_last) {
     if (leads()) {
-      if (!poll(launch.deadline_ns, [&] { return has_reached(acquire_shared(&control.steps_noted), step); })) missed = FAULT_RING;
+      if (!poll(launch.deadline_ns, [&] { return has_reached(acquire_shared(&control.steps_noted), step); }))
+        missed = FAULT_RING;
       await_event(STEP_EVENT, step * RANKS);
       if (!missed) {
         control.step = tables().head, control.first_row = tables().row[0];
@@ -254,6 +260,7 @@ struct Worker {
     uint4* packets = reinterpret_cast<uint4*>(activations_of(launch, step + 1));
     const u32 total = launch.copy_bytes / sizeof(uint4), each = ceil_div(total, launch.task_count);
 #pragma unroll 1
-    for (u32 i = index * each + thread_id(); i < min(queue_last * each, total); i += WORKERS) packets[i] = {~0u, ~0u, ~0u, ~0u};
+    for (u32 i = index * each + thread_id(); i < min(queue_last * each, total); i += WORKERS)
+      packets[i] = {~0u, ~0u, ~0u, ~0u};
   }
 };

@@ -33,38 +33,52 @@ struct Gemm {
     if (strip % STRIPS == STRIPS - 1 || strip + 1 == strips) worker.free_tile(loaded);
   }
 
+  // A tile of the ring of inputs holds `tile_strips` strips, end to end.
+  INLINE const char* take_rows(u32 strip, u32 tile_strips, u32 rows) {
+    const u32 own = strip & (tile_strips - 1);
+    const auto* tile = own ? worker.tile_at(worker.inputs) : worker.take_input(worker.inputs);
+    return reinterpret_cast<const char*>(tile) + own * round_up(rows, 8) * STRIP_K * u32(sizeof(bf16));
+  }
+
+  INLINE void free_rows(u32 strip, u32 tile_strips, u32 strips) {
+    if (!((strip + 1) & (tile_strips - 1)) || strip + 1 == strips) worker.free_input();
+  }
+
   INLINE void take_fragments(uint4 (&fragments)[4], u32 strip) {
     const Format weights = take_weights(strip);
 #pragma unroll
     for (int i = 0; i < 4; i++) fragments[i] = weights.fragment(i);
   }
 
-  // The next strip's weights are read while this one's wgmmas run, and the other four warps' wgmmas fill the gap between
-  // strips. None may be left running from one turn of the loop to the next: ptxas would then set its registers aside for
-  // the whole kernel, for every N.
+  // The next strip's weights are read while this one's wgmmas run, and the other four warps' wgmmas fill the gap
+  // between strips. None may be left running from one turn of the loop to the next: ptxas would then set its registers
+  // aside for the whole kernel, for every N.
   template <int N>
-  INLINE void multiply_with_wgmma(uint4 (&next)[4], u32 strips) {
+  INLINE void multiply_with_wgmma_of(uint4 (&next)[4], u32 rows, u32 strips) {
+    constexpr u32 TILE_STRIPS = input_tile_strips(N), FRAGMENT_BYTES = SWIZZLES_OPERANDS ? 16 * sizeof(bf16) : 256;
 #pragma unroll 1
     for (u32 strip = 0; strip < strips; strip++) {
       uint4 fragments[4];
       const u32 zero = worker.launch.zero;  // a plain copy would be dropped, and `next` loaded over operands in use
 #pragma unroll
-      for (int i = 0; i < 4; i++) fragments[i] = {next[i].x ^ zero, next[i].y ^ zero, next[i].z ^ zero, next[i].w ^ zero};
-      const u64 rows = describe_swizzled_rows(worker.take_input(worker.inputs));
+      for (int i = 0; i < 4; i++)
+        fragments[i] = {next[i].x ^ zero, next[i].y ^ zero, next[i].z ^ zero, next[i].w ^ zero};
+      const char* start = take_rows(strip, TILE_STRIPS, rows);
+      const u64 input = SWIZZLES_OPERANDS ? describe_swizzled_rows(start) : describe_matrices(start, 128, 1024);
 #pragma unroll
       for (uint4& fragment : fragments) pin(fragment);
       pin<N / 2>(sums);
       __syncwarp();
       fence_wgmma();
 #pragma unroll
-      for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(rows, 16 * i * sizeof(bf16)));
+      for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(input, i * FRAGMENT_BYTES));
       commit_wgmmas();
       free_weights(strip, strips);  // the wgmmas have had to wait for their loads
       if (strip + 1 < strips) take_fragments(next, strip + 1);
       __syncwarp();
       await_wgmmas<0>();
       pin<N / 2>(sums);
-      worker.free_input();
+      free_rows(strip, TILE_STRIPS, strips);
     }
   }
 
@@ -72,32 +86,34 @@ struct Gemm {
   template <int LEAST = 16, int MOST = TILE_ROWS>
   INLINE void multiply_with_wgmma(uint4 (&first)[4], u32 rows, u32 strips) {
     constexpr int MIDDLE = (LEAST + MOST) / 32 * 16;
-    if constexpr (LEAST == MOST) multiply_with_wgmma<LEAST>(first, strips);
+    if constexpr (LEAST == MOST) multiply_with_wgmma_of<LEAST>(first, rows, strips);
     else if (rows <= MIDDLE) multiply_with_wgmma<LEAST, MIDDLE>(first, rows, strips);
     else multiply_with_wgmma<MIDDLE + 16, MOST>(first, rows, strips);
   }
 
   INLINE void multiply_with_mma(u32 rows, u32 strips) {
     auto& octets = reinterpret_cast<float (&)[OCTETS][4]>(sums);
+    const u32 tile_strips = input_tile_strips(rows);
 #pragma unroll 1
     for (u32 strip = 0; strip < strips; strip++) {
       const Format weights = take_weights(strip);
       const uint4 fragments[] = {weights.fragment(0), weights.fragment(1), weights.fragment(2), weights.fragment(3)};
       free_weights(strip, strips, weights.loaded());
       // One load gives the B operands of eight rows for half of the strip.
-      const Operands<STRIP_K, TILE_ROWS> input{const_cast<bf16*>(reinterpret_cast<const bf16*>(worker.take_input(worker.inputs)))};
+      const Operands<STRIP_K, TILE_ROWS> input{(bf16*)take_rows(strip, tile_strips, rows)};
       __syncwarp();
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++) {
         if (octet % 2 == 0 && octet * 8 >= rows) break;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-          const uint4 b = load_matrices(input.address(lane_id() % 8, half * 32 + lane_id() / 8 * 8) + octet * 8 * STRIP_K);
+          const uint4 b =
+              load_matrices(input.address(lane_id() % 8, half * 32 + lane_id() / 8 * 8) + octet * 8 * STRIP_K);
           mma(octets[octet], fragments[2 * half], b.x, b.y);
           mma(octets[octet], fragments[2 * half + 1], b.z, b.w);
         }
       }
-      worker.free_input();
+      free_rows(strip, tile_strips, strips);
     }
   }
 
@@ -110,7 +126,8 @@ struct Gemm {
 #pragma unroll
       for (int i = 0; i < AT_ONCE * MOST; i++) {
         const u32 own_part = part + i / MOST, octet = i % MOST;
-        terms[i / MOST][octet] = own_part < parts && octet < octets ? __ldcg(first + (own_part * OCTETS + octet) * WORKERS) : float4{};
+        terms[i / MOST][octet] =
+            own_part < parts && octet < octets ? __ldcg(first + (own_part * OCTETS + octet) * WORKERS) : float4{};
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE * MOST; i++) {
@@ -121,8 +138,8 @@ struct Gemm {
     }
   }
 
-  // Where K is split, every part stores its sums, and then adds up and finishes its own share of the rows. All the parts
-  // run at the same time, and no SM writes its slot again until a later wave, by which time all have read it.
+  // Where K is split, every part stores its sums, and then adds up and finishes its own share of the rows. All the
+  // parts run at the same time, and no SM writes its slot again until a later wave, by which time all have read it.
   INLINE void exchange_sums(const MatmulJob& job, u32& first_row, u32& rows) {
     const Launch& launch = worker.launch;
     const u32 octets = ceil_div(rows, 8), parts = job.parts;
@@ -139,7 +156,8 @@ struct Gemm {
     sync_workers();
     if (worker.leads()) release_global(flags + job.part * EVENT_WORDS, stamp);
     if (own && thread_id() < parts && !worker.missed)
-      if (!poll(launch.deadline_ns, [&] { return acquire_global(flags + thread_id() * EVENT_WORDS) == stamp; })) worker.missed = FAULT_RING;
+      if (!poll(launch.deadline_ns, [&] { return acquire_global(flags + thread_id() * EVENT_WORDS) == stamp; }))
+        worker.missed = FAULT_RING;
     sync_workers();
     if (own <= 1) add_parts<1, 16>(slots + first * WORKERS, own, parts);
     else if (OCTETS > 2 && own <= 4) add_parts<smaller(4, OCTETS), 4>(slots + first * WORKERS, own, parts);
@@ -154,13 +172,15 @@ struct Gemm {
     for (int start = 0; start < TILE_ROWS; start += STAGED_ROWS)
       if (start == first) {
 #pragma unroll
-        for (int i = 0; i < STAGED_ROWS / 2; i++) own[(i / 4 * 8 + i % 2) * (TILE_COLUMNS + 4) + i % 4 / 2 * 8] = sums[start / 2 + i];
+        for (int i = 0; i < STAGED_ROWS / 2; i++)
+          own[(i / 4 * 8 + i % 2) * (TILE_COLUMNS + 4) + i % 4 / 2 * 8] = sums[start / 2 + i];
         asm volatile("");  // or the stores would be shared, and each sum picked out of them all
       }
     sync_workers();
   }
 
-  // Shape gives columns and panes, as for Matvec, and packet: the columns that fill a store of 16 bytes. A team of threads takes a row.
+  // Shape gives columns and panes, as for Matvec, and packet: the columns that fill a store of 16 bytes. A team of
+  // threads takes a row.
   template <class Shape, class Output>
   INLINE void write_staged(Output output, int first_block, int first_row, int rows) {
     constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, COLUMNS = WARPS * BLOCK_COLUMNS;
@@ -175,7 +195,8 @@ struct Gemm {
         for (int pane = 0; pane < Shape::panes; pane++)
 #pragma unroll
           for (int i = 0; i < Columns::N; i += 4) {
-            const int own = span.offset(i), at = own / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + own % BLOCK_COLUMNS;
+            const int own = span.offset(i),
+                      at = own / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + own % BLOCK_COLUMNS;
             const float4 four = *reinterpret_cast<const float4*>(&scratch.staged[row][at]);
             float* to = result.dot[pane].at + i;
             to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
@@ -214,6 +235,7 @@ template <class Format, class WithOutput>
 INLINE void gemm(Worker& worker, WithOutput with_output) {
   using G = Gemm<Format>;
   worker.wait();
-  worker.each_job([&](const Job& job) INLINED { G{worker, worker.scratch<typename G::Scratch>()}.run(job.matmul, with_output); });
+  worker.each_job([&](const Job& job)
+                      INLINED { G{worker, worker.scratch<typename G::Scratch>()}.run(job.matmul, with_output); });
   worker.publish();
 }

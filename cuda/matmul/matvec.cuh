@@ -58,7 +58,8 @@ struct Matvec {
   static constexpr int TILE_K = WARPS * Weights::K;
   static constexpr int BLOCK_TILES = ceil_div(PADDED_K, TILE_K), HELD = smaller(Shape::held, RING_SLOTS);
   static constexpr bool ONE_PANEL = PADDED_K <= PANEL;
-  using InputSpan = MatvecSpan<Span<WORKERS, Shape::packet, Shape::packets, Shape::k % Shape::packet == 0>, Shape::inner_means, Shape::sweeps != 0>;
+  using InputSpan = MatvecSpan<Span<WORKERS, Shape::packet, Shape::packets, Shape::k % Shape::packet == 0>,
+                               Shape::inner_means, Shape::sweeps != 0>;
   using Result = MatmulResult<PANES, MEANS>;
   static_assert(ROWS == 1 && GROUP * BLOCK_COLUMNS <= WORKERS);
   static_assert((ONE_PANEL || (PANEL % TILE_K == 0 && !HELD)) && HELD <= GROUP * BLOCK_TILES);
@@ -107,7 +108,8 @@ struct Matvec {
 #pragma unroll
         for (int j = 0; j < Shape::packet; j += 2)
           pairs.at[j / 2] = pack_bf16(span.masked(given.operand, i + j), span.masked(given.operand, i + j + 1));
-        if (int at = done + span.offset(i); at < length) *reinterpret_cast<decltype(pairs)*>(&scratch.staged[at]) = pairs;
+        if (int at = done + span.offset(i); at < length)
+          *reinterpret_cast<decltype(pairs)*>(&scratch.staged[at]) = pairs;
       }
 #pragma unroll
       for (int m = 0; m < MEANS; m++) terms[m] += span.thread_sum(given.terms[m]);
@@ -140,7 +142,9 @@ struct Matvec {
   }
 
   INLINE bool has_work(int k, int length) const { return PADDED_K % TILE_K == 0 || k + warp * Weights::K < length; }
-  INLINE void add(BlockSums& sums, const Weights& weights, int k) const { sums.add(weights, &scratch.staged[k + warp * Weights::K], lane); }
+  INLINE void add(BlockSums& sums, const Weights& weights, int k) const {
+    sums.add(weights, &scratch.staged[k + warp * Weights::K], lane);
+  }
 
   INLINE void finish(BlockSums& sums, int number, int block, bool accumulate) const {
     sums.finish(lane, [&](int column, float sum) INLINED {
@@ -150,8 +154,9 @@ struct Matvec {
     sums = {};
   }
 
-  // Takes the first HELD tiles into registers while the input is on its way, if they have landed. Only their mmas are then
-  // left between its arrival and the result. Any past the task's last tile hold anything, and their sums go unread.
+  // Takes the first HELD tiles into registers while the input is on its way, if they have landed. Only their mmas are
+  // then left between its arrival and the result. Any past the task's last tile hold anything, and their sums go
+  // unread.
   template <class Input>
   INLINE int stage_and_multiply_held(Input input, BlockSums& sums, int blocks) {
     const u32 count = min(HELD, blocks * BLOCK_TILES);
@@ -215,7 +220,8 @@ struct Matvec {
     const int at = column / BLOCK_COLUMNS * BLOCK_ROWS + column % BLOCK_COLUMNS;
 #pragma unroll
     for (int pane = 0; pane < PANES; pane++)
-      result.dot[pane].at[0] = sum_in_pairs<WARPS>([&](int i) INLINED { return scratch.partial[number % 2][i][at + pane * BLOCK_COLUMNS]; });
+      result.dot[pane].at[0] =
+          sum_in_pairs<WARPS>([&](int i) INLINED { return scratch.partial[number % 2][i][at + pane * BLOCK_COLUMNS]; });
 #pragma unroll
     for (int m = 0; m < MEANS; m++)
       result.mean[m] = sum_in_pairs<WARPS>([&](int i) INLINED { return scratch.terms[m][i]; }) * (1.0f / Shape::k);

@@ -129,7 +129,8 @@ struct Sampler {
   INLINE void list_if_few() {
     source = ROW;
     each_contender([&](u32 rank, u32 token, bool counts) INLINED {
-      if (const u32 at = counts ? atomicAdd(&scratch.count, 1) : ~0u; at < Shape::listed) scratch.listed[at] = {rank, token};
+      if (const u32 at = counts ? atomicAdd(&scratch.count, 1) : ~0u; at < Shape::listed)
+        scratch.listed[at] = {rank, token};
     });
     sync_workers();
     if (scratch.count <= Shape::listed) source = LIST;

@@ -3,7 +3,8 @@
 #include "sample/gumbel.cuh"
 
 template <class Segment>
-INLINE void sample_in_segment(const Segment& span, const Values<Segment::N>& logits, const Output& output, Candidate& found) {
+INLINE void sample_in_segment(const Segment& span, const Values<Segment::N>& logits, const Output& output,
+                              Candidate& found) {
   const Noise noise(output);
   const float slope = slope_of(output.sampling.temperature);
   float mass = 0.0f, least = -minus_infinity();
@@ -40,10 +41,12 @@ INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
       if (span.holds(i)) best.offer(values.at[i], first + span.offset(i));
     best = best.of_warp();
     Candidate found{best.logit(), float(best.token)};
-    if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k)) sample_in_segment(span, values, output, found);
+    if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k))
+      sample_in_segment(span, values, output, found);
     if (lane_id() == 0) reinterpret_cast<Candidate*>(candidates[row])[segment] = found;
     if (output.logits_row != NOTHING)
-      Segment{0, first, span.count}.write(Rows<float, Shape::columns>{worker.launch.logits + u64(output.logits_row) * Shape::columns}, values);
+      Segment{0, first, span.count}.write(
+          Rows<float, Shape::columns>{worker.launch.logits + u64(output.logits_row) * Shape::columns}, values);
   }
   worker.publish();
 }
@@ -66,7 +69,8 @@ INLINE u32 choose_token(Worker& worker, const Output& output, const float* logit
     }
   best = best.of_warp();
   if (uniform(samples && isfinite(best.logit())))
-    return S{worker.scratch<typename S::Scratch>(), logits, candidates, best.logit(), how.temperature, Noise(output)}.run(how.top_k, how.top_p);
+    return S{worker.scratch<typename S::Scratch>(), logits, candidates, best.logit(), how.temperature, Noise(output)}
+        .run(how.top_k, how.top_p);
   return best.rank == NAN_RANK ? TOKEN_NAN : best.token;
 }
 

@@ -44,5 +44,7 @@ INLINE void advance_sampled(Worker& worker, Tokens tokens) {
 template <class Shape, class Logits, class Candidates>
 INLINE void sample_and_advance(Worker& worker, Logits logits, Candidates candidates) {
   const Output output = worker.tables().output[0];
-  advance(worker, [&](u32) INLINED { return live_outputs() ? choose_token<Shape>(worker, output, logits[0], candidates[0]) : 0; });
+  advance(worker, [&](u32) INLINED {
+    return live_outputs() ? choose_token<Shape>(worker, output, logits[0], candidates[0]) : 0;
+  });
 }

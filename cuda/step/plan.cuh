@@ -17,7 +17,7 @@ INLINE void report(const Launch& launch, u32 result, u32 token) {
 struct Planner {
   struct Scratch {
     u32 first_rows[CHUNKS];  // of each chunk
-    u32 keys[PIECES];                        // by which the pieces are sorted
+    u32 keys[PIECES];        // by which the pieces are sorted
     u32 of_warp[WARPS];
   };
 
@@ -50,7 +50,8 @@ struct Planner {
       const Chunk chunk = next.chunk[number];
       const Sequence& sequence = launch.sequences[chunk.slot];
       const u32 own = row - chunk.first_row, position = chunk.position + own;
-      const u32 token = chunk.first_token == NOTHING ? sequence.token : load_from_host(command.token[chunk.first_token + own]);
+      const u32 token =
+          chunk.first_token == NOTHING ? sequence.token : load_from_host(command.token[chunk.first_token + own]);
       next.row[row] = {token, position, chunk.slot, chunk.rows > 1 && own + 1 == chunk.rows};
       if (own + chunk.outputs < chunk.rows) continue;
       const u32 output = chunk.first_output + own + chunk.outputs - chunk.rows;
@@ -72,8 +73,14 @@ struct Planner {
 #pragma unroll 1
     for (u32 i = 0; i < pieces; i++) {
       const u32 skipped = decodes ? 0 : i * PIECE_ROWS, rows = min(chunk.rows - skipped, PIECE_ROWS);
-      next.unsorted[all.before + i] = {chunk.first_row + skipped, rows, chunk.position + skipped, chunk.slot,
-                                       chunk.position, decodes ? i : 0, parts, split.before};
+      next.unsorted[all.before + i] = {chunk.first_row + skipped,
+                                       rows,
+                                       chunk.position + skipped,
+                                       chunk.slot,
+                                       chunk.position,
+                                       decodes ? i : 0,
+                                       parts,
+                                       split.before};
       scratch.keys[all.before + i] = decodes ? context / parts : 1u << 31 | chunk.position + skipped + rows;
     }
     sync_workers();
@@ -102,7 +109,8 @@ struct Planner {
     if (lives) {
       const bool is_given = order.first_token != NOTHING && (cursor.step == 0 || order.returns_logits);
       const u32 first_token = is_given ? order.first_token + cursor.step : NOTHING;
-      chunk = {order.slot, rows.before, order.rows, sequence.position, first_token, outputs.before, order.outputs, order.returns_logits, result};
+      chunk = {order.slot,    rows.before,          order.rows, sequence.position, first_token, outputs.before,
+               order.outputs, order.returns_logits, result};
       next.chunk[chunks.before] = chunk, scratch.first_rows[chunks.before] = rows.before;
       sequence.position += order.rows, sequence.planned_row = rows.before, sequence.planned_serial = head.serial;
     }

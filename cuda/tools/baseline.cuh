@@ -69,12 +69,12 @@ INLINE void run_wave(u32 queues, RunTask run_task) {
 
   if (uniform(warp_id()) < WARPS) {
     Worker worker{request};
-    worker.request_task(queue_first);
-    worker.deliver_task(control.task[0]);
+    worker.request_task(queue_first, 0);
+    await_copies();
     if (join_step<FOLLOWS>(worker))
 #pragma unroll 1
       for (u32 index = queue_first; index < queue_last && !worker.failed; index++, worker.which = worker.next_slot()) {
-        if (index + 1 < queue_last) worker.request_task(index + 1);
+        if (index + 1 < queue_last) worker.request_task(index + 1, worker.next_slot());
         run_task(worker);
       }
     worker.wait();

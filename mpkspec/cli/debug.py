@@ -29,7 +29,7 @@ KindOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="A bucket: decode, long, rows16, rows128, rows2048. Or prefill or wide for steps with "
+        help="A bucket: decode, long, rows32, rows128, rows2048. Or prefill or wide for steps with "
         "prompt rows, and batch8 or batch32 for decoding batches.",
     ),
 ]

@@ -39,7 +39,7 @@ def emit(
         typer.Option(
             "--kind",
             metavar="NAME",
-            help="A bucket, such as rows16, in place of decode and prefill. May be repeated.",
+            help="A bucket, such as rows32, in place of decode and prefill. May be repeated.",
         ),
     ] = None,
     gpu: Annotated[

@@ -10,7 +10,7 @@ from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir import records
 from mpkspec.ir.cores.base import Core, Stream
 from mpkspec.ir.expr_cuda import Number, Operand
-from mpkspec.ir.layout import ALIGN_BYTES, STRIP_K, Pack
+from mpkspec.ir.layout import ALIGN_BYTES, STRIP_K, TILE_BYTES, Pack
 from mpkspec.ir.program import Events, Program
 from mpkspec.ir.state import KvCache, State
 from mpkspec.ir.values import Array, Value
@@ -89,13 +89,14 @@ def _one_row_fields(program: Program, stream: Stream) -> dict[str, int]:
     return fields
 
 
-def _attention_fields(cache: KvCache, stream: Stream, tile_bytes: int) -> dict[str, int]:
+def _attention_fields(cache: KvCache, stream: Stream, input_slot_bytes: int) -> dict[str, int]:
     return {
         "kv_heads": cache.heads,
         "group": stream.group,
         "bundles": stream.bundles,
         "slab_bytes": cache.slab_bytes,
-        "tile_slabs": cache.tile_slabs(tile_bytes),
+        "prefill_slabs": cache.tile_slabs(input_slot_bytes),
+        "decode_slabs": cache.tile_slabs(TILE_BYTES),
     }
 
 

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from mpkspec.ir.layout import MAX_SEQUENCES, round_up
+from mpkspec.ir.layout import MAX_SEQUENCES, THIN_ROWS, round_up
 from mpkspec.ir.values import RowSet
 from mpkspec.schema.tuning import Tuning
 
 DECODE = "decode"  # one row
 LONG = "long"  # one row, with attention divided for a long context
-MANY_ROWS = {"rows16": 16, "rows128": 128, "rows2048": 2048}
+MANY_ROWS = {"rows32": THIN_ROWS, "rows128": 128, "rows2048": 2048}
 MOST_ROWS = max(MANY_ROWS.values())
 BUCKET_NAMES = (DECODE, LONG, *MANY_ROWS)  # a command has the number of one
 
 # The names of the first release's kinds of step, and the bucket that each selects.
-ALIASES = {"batch8": "rows16", "batch32": "rows128", "prefill": "rows128", "wide": "rows2048"}
+ALIASES = {"batch8": "rows32", "batch32": "rows32", "prefill": "rows128", "wide": "rows2048"}
 
 
 def bucket_named(name: str) -> str:

@@ -129,7 +129,8 @@ MANY_ROWS_FETCH = Record(
         Field("u32", "group", "query heads to a KV head"),
         Field("u32", "bundles", "of those, for a row that decodes"),
         Field("u32", "slab_bytes"),
-        Field("u32", "tile_slabs"),
+        Field("u32", "prefill_slabs", "in a tile of the ring of inputs"),
+        Field("u32", "decode_slabs", "in a tile of either ring"),
     ),
 )
 TASK_TIMES = Record(

@@ -124,7 +124,7 @@ def test_the_work_and_the_floor_of_a_mixed_step(spec, mixed):
 
 
 def test_one_row_has_the_work_that_its_ops_state(spec, trace):
-    graph, timeline = lower(spec).plan.graph.source, choose_timeline(trace, "rows16")
+    graph, timeline = lower(spec).plan.graph.source, choose_timeline(trace, "rows32")
     one_row = load_trace(record(spec, spec.with_name("one"), (30,), (3,))).timelines[0]
     assert one_row.log.floor_bytes.tolist() == [floor_bytes(graph, n) for n in (30, 31)]
     assert np.allclose(one_row.steps.memory_bytes[0], one_row.memory_bytes(30), rtol=0, atol=1)
@@ -135,7 +135,7 @@ def test_one_row_has_the_work_that_its_ops_state(spec, trace):
 def test_a_step_without_outputs_reads_no_head(tiny_spec, tmp_path):
     with mpkspec.load(tiny_spec, device="cpu", max_context=600) as model:
         model.generate([1] * 514, 1, trace=tmp_path / "t")
-    first, last = (choose_timeline(load_trace(tmp_path / "t"), k) for k in ("rows2048", "rows16"))
+    first, last = (choose_timeline(load_trace(tmp_path / "t"), k) for k in ("rows2048", "rows32"))
     graph = lower(tiny_spec).plan.graph.source
     assert last.log.floor_bytes.tolist() == [floor_bytes(graph, 512)]
     # All that follows the last attention: o_proj, the MLP, two norms and the head.
@@ -158,7 +158,7 @@ def test_an_expert_s_matmul_knows_its_route(mixed):
 def test_steps_without_times_are_still_logged(spec, trace, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("mpkspec.trace.record._MOST_RECORDS", 1)
     short = load_trace(record(spec, tmp_path / "t", (3, 5, 4, 2, 6), (2, 40, 40, 3, 12)))
-    ours, whole = (choose_timeline(each, "rows16") for each in (short, trace))
+    ours, whole = (choose_timeline(each, "rows32") for each in (short, trace))
     assert len(ours.steps) == 1 and ours.log.contents[0] == Contents(3, 12, 0)
     assert np.array_equal(ours.log.op_flops[0], whole.log.op_flops[0])
     assert "The fullest holds 2 prompts, 8 rows; 2 decoding" in cli("report", tmp_path / "t")[1]
@@ -172,12 +172,12 @@ def test_the_old_kinds_find_their_steps(trace, demo):
         return totals.timeline.kind.name, {totals.timeline.contents[i] for i in totals.steps}
 
     assert held("wide") == held("rows2048") == ("rows2048", {(2, 149, 2)})
-    assert held("prefill") == ("rows16", {(3, 12, 0)})
-    decoding = ("rows16", {(0, 0, count) for count in (2, 3, 4)})
+    assert held("prefill") == ("rows32", {(3, 12, 0)})
+    decoding = ("rows32", {(0, 0, count) for count in (2, 3, 4)})
     assert held("batch8") == held("batch32") == held(None) == decoding
     assert choose_steps(choose_timeline(trace, "batch8"), 1) == [1]
     assert counterpart(demo, "rows2048").kind.name == "wide" and not counterpart(trace, "long")
-    with pytest.raises(InputError, match="no rows128 steps, only rows16 and rows2048"):
+    with pytest.raises(InputError, match="no rows128 steps, only rows32 and rows2048"):
         choose_timeline(trace, "rows128")
 
 
@@ -202,7 +202,7 @@ def test_pictures_and_perfetto(cli, path, tmp_path):
     events = json.loads((tmp_path / "p.json").read_text())["traceEvents"]
     tasks = [event["args"] for event in events if event.get("cat") == "task"]
     assert {facts["step_holds"] for facts in tasks} == {"3 prompts, 12 rows"}
-    flops = choose_timeline(load_trace(path), "rows16").steps.flops[0].sum()
+    flops = choose_timeline(load_trace(path), "rows32").steps.flops[0].sum()
     assert sum(facts.get("flops", 0) for facts in tasks) == flops > 0
 
 
@@ -217,7 +217,7 @@ def test_a_hang_names_the_worker(mixed):
 @in_a_loop
 async def test_the_viewer_steps_from_bucket_to_bucket(path, mixed):
     async with viewing(path, size=(120, 24)) as pilot:
-        assert "rows16 39/39: 2 decoding" in await press(pilot)
+        assert "rows32 39/39: 2 decoding" in await press(pilot)
         for _ in range(39 - mixed.steps.number[0]):
             pilot.app.action_token(-1)
         for keys in ("enter b f c", "2", "3", "4", "5", "7"):

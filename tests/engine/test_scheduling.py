@@ -123,7 +123,7 @@ def test_a_call_alone_repeats_exactly_whatever_came_before(open_engine):
     requests = [
         request_of(70, 9),
         request_of(5, 40, 1),
-        Request(tokens, 0, logits=Logits(3, 4, "rows16")),
+        Request(tokens, 0, logits=Logits(3, 4, "rows32")),
     ]
 
     def call():
@@ -171,7 +171,7 @@ def test_kept_pages_go_to_a_request_that_needs_them(open_engine):
 def test_a_turn_that_asks_for_logits_runs_their_rows_again(open_engine):
     engine = open_engine("dense")
     (first,) = run_together(engine, [request_of(20, 3, keeps_pages=True)])
-    wanted = replace(next_turn(first, 0), logits=Logits(6, 16, "rows16"))
+    wanted = replace(next_turn(first, 0), logits=Logits(6, 16, "rows32"))
     (second,) = run_together(engine, [wanted])
     assert second.reused_tokens == 6
     assert_as_alone(engine, [second])

@@ -66,5 +66,5 @@ def test_the_scripts_reach_what_they_are_for(open_engine):
     assert any(s.is_complete and len(s.tokens) < s.request.max_length for s in sequences)
     rows = [[order.rows for order in command.orders] for command in commands]
     assert any(1 in own and sum(count > 1 for count in own) > 1 for own in rows)
-    assert {"rows16", "rows128", "rows2048"} <= {command.bucket for command in commands}
+    assert {"rows32", "rows128", "rows2048"} <= {command.bucket for command in commands}
     assert any(command.steps > 1 for command in commands)

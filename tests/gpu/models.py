@@ -27,7 +27,7 @@ from tests.toy_format import TOY
 CONTEXT = 4096
 NAN_TOKEN = 7  # of the model "last-id-wins"
 _FP8 = "quantize: {format: fp8}\n"
-_AT_LOAD = ("decode", "rows16", "rows128")  # the buckets that every model compiles
+_AT_LOAD = ("decode", "rows32", "rows128")  # the buckets that every model compiles
 
 
 @dataclass(frozen=True)

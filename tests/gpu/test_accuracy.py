@@ -16,7 +16,7 @@ from tests.gpu.models import GATED, PLAIN, on
 from tests.gpu.references import TransformersReference
 from tests.shapes import UNUSUAL, some_tokens
 
-_SEQUENCES = {"rows16": 11, "rows128": 100, "rows2048": 256}
+_SEQUENCES = {"rows32": 11, "rows128": 100, "rows2048": 256}
 
 
 def bucket_of(loaded, name):

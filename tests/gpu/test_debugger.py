@@ -35,7 +35,7 @@ def test_an_injected_delay_is_the_first_finding(loaded, cli, tmp_path, op, layer
     [
         ("decode", "down_proj", 2, 40, "writing"),
         ("decode", "k_proj", 7, 5, "writing"),
-        ("rows16", "k_proj", 0, 5, "signalling"),
+        ("rows32", "k_proj", 0, 5, "signalling"),
         ("decode", "logits", None, 9, "signalling"),
         ("decode", "sample", None, 0, "signalling"),
     ],

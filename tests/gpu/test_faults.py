@@ -18,7 +18,7 @@ from tests.gpu.models import on
 from tests.gpu.test_memory import RUN
 
 WRAP_S = 2**32 / 1e9  # of the timer's low word
-PROMPT_LENGTHS = {"decode": [1], "rows16": [3, 4, 5], "rows128": [8] * 12, "rows2048": [25] * 12}
+PROMPT_LENGTHS = {"decode": [1], "rows32": [3, 4, 5], "rows128": [8] * 12, "rows2048": [25] * 12}
 
 
 @pytest.mark.alone

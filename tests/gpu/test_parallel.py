@@ -26,7 +26,7 @@ def test_every_rank_holds_the_same_bits(loaded):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize(("bucket", "lost"), [("decode", "writing"), ("rows16", "signalling")])
+@pytest.mark.parametrize(("bucket", "lost"), [("decode", "writing"), ("rows32", "signalling")])
 @on("two-ranks", "two-cards")
 def test_a_rank_that_fails_ends_them_all(loaded, cli, tmp_path, bucket, lost):
     model, program = loaded.model, loaded.backend.program(bucket)

@@ -46,7 +46,7 @@ def test_in_steps_of_one_row(loaded):
         assert {step.bucket for step in run.steps} == {"decode"}
 
 
-@pytest.mark.parametrize(("bucket", "count"), [("rows16", 10), ("rows128", 60)])
+@pytest.mark.parametrize(("bucket", "count"), [("rows32", 10), ("rows128", 60)])
 @on(*SAMPLERS)
 def test_in_steps_of_many_rows(loaded, bucket, count):
     """Each row has its own settings and position, and they end at different steps."""

@@ -108,6 +108,6 @@ def test_the_tables_are_the_twins(loaded):
             buckets = engine.backend.buckets.values()
             scripts.run_script(engine, scripts.make_script(seed, vocabulary, buckets, 30))
         loaded.model.generate([1], 40)
-    for bucket in ("decode", "rows16", "rows128", "rows2048"):
+    for bucket in ("decode", "rows32", "rows128", "rows2048"):
         assert seen[bucket, "first"] and seen[bucket, "later"], seen
     assert seen["split"]

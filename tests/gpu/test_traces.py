@@ -64,8 +64,8 @@ def test_a_list_of_prompts(loaded, cli, tmp_path):
     assert [result.token_ids for result in untraced] == [result.token_ids for result in results]
     steps = steps_by_bucket(tmp_path / "t")
     assert steps["rows2048"].rows.tolist() == [sum(map(len, prompts))]
-    assert steps["rows16"].rows.tolist() == [12] * 8
-    for bucket in ("rows16", "rows2048"):
+    assert steps["rows32"].rows.tolist() == [12] * 8
+    for bucket in ("rows32", "rows2048"):
         assert f"{bucket} step" in cli("report", tmp_path / "t", "--kind", bucket)[1]
 
 
@@ -75,9 +75,9 @@ def test_experts(loaded, tmp_path):
     expected = loaded.model.generate(prompt, 9).token_ids
     with short_launches(loaded.backend, 3):
         assert loaded.model.generate(prompt, 9, trace=tmp_path / "t").token_ids == expected
-    _, experts = loaded.engine.teacher_force(np.array(prompt), "rows16")
+    _, experts = loaded.engine.teacher_force(np.array(prompt), "rows32")
     steps = steps_by_bucket(tmp_path / "t")
-    assert np.array_equal(steps["rows16"].experts[0, :11], experts)
+    assert np.array_equal(steps["rows32"].experts[0, :11], experts)
     decoded = steps["decode"].experts
     assert decoded.shape == (8, 1, 6) and len(np.unique(decoded, axis=0)) > 1
 

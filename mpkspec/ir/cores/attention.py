@@ -178,14 +178,14 @@ class Attention(Core):
         query_bytes = self.bundle * (cache.padded_dims + 8) * layout.BF16_BYTES
         return cache.slab_bytes + query_bytes + swap_bytes + self.merge_bytes
 
-    def shape(self, printer: TaskPrinter) -> dict[str, int]:
+    def shape(self) -> dict[str, int]:
         return {
             "head_dim": self.head_dim,
             "group": self.group,
             "bundle": self.bundle,
             "window": self.node.cache.window or 0,
             "has_sinks": int(bool(self.node.sinks)),
-            "tile_slabs": self.node.cache.tile_slabs(printer.kv_tile_bytes),
+            "tile_slabs": self.node.cache.tile_slabs(layout.TILE_BYTES),
             "merge_dims": self._merge_dims,
         }
 
@@ -212,5 +212,5 @@ class Attention(Core):
             Line(f"const auto cache = {printer.cache(self.node.cache)};"),
             Line(f"attention<Shape>(worker, cache, settings, output, {', '.join(_LAMBDAS)});"),
         ]
-        shape = self.shape(printer) | {"splits": self.splits} | self._packets
+        shape = self.shape() | {"splits": self.splits} | self._packets
         return DeviceBody(shape, lines, ("attention/one_row.cuh",))

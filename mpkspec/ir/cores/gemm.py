@@ -10,7 +10,7 @@ from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, ceil_div
 from mpkspec.ir.values import Value
 
-_STAGED_ROWS = 32
+_STAGED_ROWS, _THIN_STAGED_ROWS = 32, 16
 _LEAST_PART_K = 2 * STRIP_K  # as in cuda/matmul/tiling.cuh
 
 
@@ -56,15 +56,14 @@ class Gemm(Matmul):
 
     def scratch_bytes(self, rows: int) -> int:
         if self.is_thin:
-            return WARPS // 2 * rows * (THIN_BLOCKS * BLOCK_ROWS + 4) * 4
+            return WARPS // 2 * _THIN_STAGED_ROWS * (THIN_BLOCKS * BLOCK_ROWS + 4) * 4
         return min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         shape = {"columns": self.output.size, "panes": len(self.pack.tensors)}
+        name, header = ("thin_matmul", "thin") if self.is_thin else ("gemm", "gemm")
+        if not self.is_thin:
+            shape["packet"] = 8 if printer.buffers[self.output].dtype == "bf16" else 4
         format, lines = self.pack.format, self.print_epilogue(printer)
-        if self.is_thin:
-            call = Line(f"thin_matmul<Shape, {format.device_type}>(worker, output);")
-            return DeviceBody(shape, [*lines, call], (format.header, "matmul/thin.cuh"))
-        shape["packet"] = 8 if printer.buffers[self.output].dtype == "bf16" else 4
-        headers, driver = (format.header, "matmul/gemm.cuh"), f"gemm<{format.device_type}>"
+        headers, driver = (format.header, f"matmul/{header}.cuh"), f"{name}<{format.device_type}>"
         return DeviceBody(shape, [*lines, Line("use(Shape{}, output);")], headers, driver)

@@ -53,7 +53,7 @@ class Append(Core):
         shape = {
             "head_dim": cache.head_dim,
             "kv_heads": cache.heads,
-            "tile_slabs": cache.tile_slabs(printer.kv_tile_bytes),
+            "prefill_slabs": cache.tile_slabs(printer.kv_tile_bytes),
             "workers": self.workers,
         }
         call = Line(f"append<Shape>(worker, {printer.cache(cache)}, key, value);")
@@ -126,7 +126,8 @@ class PagedAttention(Core):
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         attention, node = self.attention, self.attention.node
-        shape = attention.shape(printer) | {
+        shape = attention.shape() | {
+            "prefill_slabs": node.cache.tile_slabs(printer.kv_tile_bytes),
             "heads": attention.heads,
             "has_plain_scores": int(node.score is Score() and node.scale > 0),
         }
