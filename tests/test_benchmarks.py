@@ -240,13 +240,13 @@ def test_a_batch_is_published_with_its_experts(published, monkeypatch):
 
 @pytest.mark.parametrize("subject", [TINY_DENSE, TINY_EXPERTS])
 def test_the_curve_holds_each_step_to_its_larger_bound(published, monkeypatch, subject):
-    monkeypatch.setattr(curve, "ROWS", [1, 2, 16, 17, 129])
+    monkeypatch.setattr(curve, "ROWS", [1, 2, 32, 33, 129])
     monkeypatch.setattr(cublas, "CYCLED_BYTES", 10_000)
     monkeypatch.setattr(cublas, "flops_a_second", lambda device: 4e9)
     rows, lines = published(curve.CURVE, subject)
     assert [row["bucket"] for row in rows] == ["decode", "rows32", "rows32", "rows128", "rows2048"]
     assert (rows[0]["bound_by"], rows[-1]["bound_by"], len(lines)) == ("bytes", "FLOPs", 5)
-    assert [row["rows"] for row in rows if "met" in row] == [2, 17]
+    assert [row["rows"] for row in rows if "met" in row] == [2, 33]
     assert rows[3]["rise"] == pytest.approx(rows[3]["ratio"] / rows[2]["ratio"] - 1)
     assert all(row["cublas_ms"] > 0 for row in rows)
 

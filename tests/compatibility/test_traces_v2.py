@@ -40,7 +40,7 @@ def test_saving_a_kept_trace_again_loses_nothing(path, tmp_path):
 def test_the_kept_trace_gives_its_report(cli):
     report = json.loads(cli("report", MIXED, "--kind", "prefill", "--step", 2, "--json")[1])
     held = {"prompts": 2, "prompt_rows": 8, "decoding": 2}
-    assert (report["kind"], report["holds"]) == ("rows32", held)
+    assert (report["kind"], report["holds"]) == ("rows16", held)
     assert report["run"] == {"steps": 38, "mixed_steps": 1, "fullest_mixed_step": held}
     assert report["contents"][0]["gigaflops"] == pytest.approx(1.1918e-3, rel=1e-4)
     assert load_trace(MIXED).timelines[0].log.number.tolist() == [36, 37]

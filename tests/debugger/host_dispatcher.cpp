@@ -12,8 +12,8 @@ auto max(auto a, auto b) { return a < b ? b : a; }
 constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
 constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
 // CONSTANTS
-constexpr u32 CHOICES = 1, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS;
-u32 TILE_ROWS, rows;
+constexpr u32 CHOICES = 1, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS, INPUT_SLOT_BYTES = TILE_BYTES;
+u32 ROWS, TILE_ROWS, rows;
 // RECORDS
 
 struct Step {
@@ -41,6 +41,7 @@ struct {
     Barrier empty[1], full[1];
   } jobs;
   Job job[1];
+  Fetch fetch;
   StepHead step;
   u32 steps_opened, steps_noted;
 } control;
@@ -50,6 +51,9 @@ bool has_reached(u32, u32) { return true; }
 u32 acquire_global(const u32*) { return 0; }
 u32 acquire_shared(const u32*) { return 0; }
 void release_shared(u32*, u32) {}
+int lane_id() { return 0; }
+int uniform(int value) { return value; }
+void __syncwarp() {}
 u32 live_rows() { return rows; }
 u32 live_outputs() { return rows; }
 const u32* page_table_of(const Launch&, u32, u32) { return nullptr; }
@@ -60,16 +64,18 @@ int main() {
     Fetch fetch{};
     Step step;
     std::vector<float> pairs(4096 * PAIR_STRIDE);
-    u32 count;
+    u32 count, is_thin;
     std::cin >> fetch.workers;
+    fetch.source = kind == 'a' ? FETCH_HISTORY : FETCH_MATRIX;
     if (kind == 'a') {
-      std::cin >> fetch.kv_heads >> fetch.group >> fetch.bundles >> fetch.window >> fetch.tile_slabs;
+      std::cin >> fetch.kv_heads >> fetch.group >> fetch.bundles >> fetch.window >> fetch.prefill_slabs >> fetch.decode_slabs;
       std::cin >> control.step.prefill_pieces >> count;
       control.step.decode_pieces = count - control.step.prefill_pieces;
       step.piece.resize(count);
       for (Piece& piece : step.piece) std::cin >> piece.position >> piece.rows >> piece.part >> piece.parts;
     } else {
-      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> count;
+      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> is_thin >> count;
+      ROWS = is_thin ? THIN_ROWS : 2 * THIN_ROWS;
       fetch.row_set = kind == 'e' ? ROWS_OF_PAIRS : ROWS_OF_STEP;
       u32 groups = 0;
       while (count-- && std::cin >> rows) {  // of an expert, or all
@@ -80,7 +86,8 @@ int main() {
     }
     const Launch launch{reinterpret_cast<char*>(pairs.data()), nullptr, nullptr, &step, nullptr};
     for (; fetch.worker < fetch.workers; fetch.worker++, given.clear()) {
-      kind == 'a' ? Dispatcher{launch}.give_attention_jobs(fetch) : Dispatcher{launch}.give_matmul_jobs(fetch);
+      Dispatcher{launch}.give_jobs(fetch);
+      given.pop_back();  // the one that closes the task
       for (const Job& job : given) {
         std::cout << fetch.worker << " ";
         if (kind == 'a') std::cout << job.attention.last_slab - job.attention.first_slab << " ";

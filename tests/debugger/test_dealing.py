@@ -77,9 +77,9 @@ def random_chunks(rng):
 
 def test_matmul_jobs(dispatch):
     rng, lines, ours = np.random.default_rng(0), [], []
-    for of_pairs in (False, True) * 150:
+    for of_pairs, is_thin in [(False, 0), (True, 0), (False, 1)] * 150:
         sizes = up_to(rng, 132), up_to(rng, 800), up_to(rng, 200), up_to(rng, 2)
-        shape = dealing.MatmulShape(*sizes, int(rng.choice([16, 128, 256])))
+        shape = dealing.MatmulShape(*sizes, int(rng.choice([32, 128, 256])), is_thin)
         rows = [up_to(rng, 8 * shape.tile_rows) for _ in range(up_to(rng, 20) if of_pairs else 1)]
         lines.append(["me"[of_pairs], *astuple(shape), len(rows), *rows])
         ours.append(dealing.matmul_jobs(shape, np.array(rows), of_pairs)[:5])
@@ -90,12 +90,12 @@ def test_attention_jobs(dispatch):
     rng, lines, ours = np.random.default_rng(1), [], []
     for _ in range(200):
         group, bundles = [(1, 1), (4, 1), (7, 1), (16, 2)][rng.integers(4)]
-        window, tile_slabs = int(rng.choice([0, 21, 4096])), int(rng.choice([1, 2, 4]))
+        window, tile_slabs = int(rng.choice([0, 21, 4096])), rng.choice([1, 2, 4], 2).tolist()
         sizes, parts = (up_to(rng, 132), up_to(rng, 8), group, bundles), up_to(rng, 256)
-        shape = dealing.AttentionShape(*sizes, window or None, tile_slabs, parts)
+        shape = dealing.AttentionShape(*sizes, window or None, *tile_slabs, parts)
         listed = dealing.pieces(*(chunks := random_chunks(rng)), parts)
         counts = np.sum(~listed.decodes), len(listed.rows)
-        lines.append(["a", *sizes, window, tile_slabs, *counts, *np.transpose(listed[:4]).flat])
+        lines.append(["a", *sizes, window, *tile_slabs, *counts, *np.transpose(listed[:4]).flat])
         jobs = dealing.attention_jobs(shape, *chunks)
         ours.append((jobs.worker, jobs.slabs))
     assert_same_jobs(dispatch(lines), ours)

@@ -15,7 +15,7 @@ from tests.gpu.models import on
 from tests.gpu.workloads import together
 
 
-@pytest.mark.parametrize("length", [1, 2, 16, 17, 65, 129])
+@pytest.mark.parametrize("length", [1, 2, 17, 32, 33, 65, 129])
 @on("dense")
 def test_generation_follows_the_logits(loaded, length):
     prompt = loaded.tokens(130)[:length]

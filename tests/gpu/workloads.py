@@ -7,7 +7,7 @@ from mpkspec.ir.bucket import DECODE
 from mpkspec.ir.sampling import Sampling
 
 # On both sides of a bucket's end and of a matmul's tile of rows, and nearly the most.
-MIXED_ROWS = (15, 16, 17, 127, 128, 129, 255, 256, 257, 1100, 2041)
+MIXED_ROWS = (16, 17, 32, 33, 127, 128, 129, 255, 256, 257, 1100, 2041)
 # Of the sequences that decode: none, at the end of a page, and long enough to be split between SMs.
 _CONTEXTS = (0, 37, 63, 300, 1500)
 _SAMPLINGS = (Sampling(), Sampling(0.8, 20, seed=1))

@@ -16,7 +16,7 @@ from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.cores.paged_attention import PagedAttention
 from mpkspec.ir.cost import cached_token_bytes, copy_bytes, distinct_experts, floor_bytes
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.layout import BF16_BYTES, SLAB_TOKENS, STRIP_K
+from mpkspec.ir.layout import BF16_BYTES, SLAB_TOKENS, STRIP_K, TILE_BYTES
 from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Array, RowSet, Stack, Tensor, Value
 from mpkspec.trace.log import OUTPUTS, POSITION, ROWS, empty
@@ -210,7 +210,8 @@ class Accountant:
             if not isinstance(core, Gemm):
                 return _Matvec(pack.block_bytes, pack.blocks, elements)
             strips = pack.padded_k // STRIP_K, pack.format.slice_k // STRIP_K
-            tiles = dealing.MatmulShape(core.units, pack.blocks, *strips, self._tile_rows)
+            sizes = core.units, pack.blocks, *strips, self._tile_rows
+            tiles = dealing.MatmulShape(*sizes, core.is_thin)
             rows = self._route(core.rows) or core.rows.kind
             return _Gemm(tiles, pack.format.slice_bytes, elements, rows)
         if not isinstance(core, Attention | PagedAttention):
@@ -221,7 +222,8 @@ class Accountant:
             token_bytes, sharing = cache.slab_bytes // SLAB_TOKENS, (stream.group, stream.splits)
             return _OneRowAttention(token_bytes, cache.window, *sharing, score_flops / core.units)
         heads = cache.heads, stream.group, stream.bundles
-        cuts = cache.window, cache.tile_slabs(self._input_slot_bytes), core.decode_parts
+        slabs = cache.tile_slabs(self._input_slot_bytes), cache.tile_slabs(TILE_BYTES)
+        cuts = cache.window, *slabs, core.decode_parts
         shape = dealing.AttentionShape(core.units, *heads, *cuts)
         return _PagedAttention(shape, cache.slab_bytes, score_flops)
 

@@ -13,6 +13,7 @@ from mpkspec.ir.layout import (
     PIECE_ROWS,
     PREFILL_QUERIES,
     SLAB_TOKENS,
+    THIN_BLOCKS,
     WARPS,
     ceil_div,
     round_up,
@@ -58,7 +59,7 @@ def _expand(counts: Array) -> tuple[Array, Array]:
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
 
 
-def _ceil(numbers: Array, step: int) -> Array:
+def _ceil(numbers: Array, step: int | Array) -> Array:
     return -(-numbers // step)
 
 
@@ -69,6 +70,7 @@ class MatmulShape:
     strips: int
     slice_strips: int
     tile_rows: int
+    is_thin: bool
 
 
 class MatmulJobs(NamedTuple):
@@ -80,8 +82,19 @@ class MatmulJobs(NamedTuple):
     sharers: Array  # the groups of rows that read the same weights
 
 
+def _thin_jobs(shape: MatmulShape, rows: int) -> MatmulJobs:
+    """Each worker's own blocks, in as few equal jobs as hold them."""
+    own = np.diff(shape.blocks * np.arange(shape.workers + 1) // shape.workers)
+    worker, turn = _expand(jobs := _ceil(own, THIN_BLOCKS))
+    blocks = (own[worker] + jobs[worker] - 1 - turn) // jobs[worker]
+    each, slices = np.ones_like(worker), ceil_div(shape.strips, shape.slice_strips)
+    return MatmulJobs(worker, rows * each, blocks, slices * each, shape.strips * each, each)
+
+
 def matmul_jobs(shape: MatmulShape, rows: Array, of_pairs: bool) -> MatmulJobs:
     """`rows` has the rows of each chosen expert, or else one number: all the rows."""
+    if shape.is_thin:
+        return _thin_jobs(shape, int(rows[0]))
     column_tiles, slices = ceil_div(shape.blocks, WARPS), ceil_div(shape.strips, shape.slice_strips)
     sizes, group_rows = (column_tiles, shape.strips, shape.workers), shape.tile_rows
     if of_pairs:
@@ -141,7 +154,8 @@ class AttentionShape:
     group: int  # query heads to a KV head
     bundles: int  # of those, when decoding
     window: int | None
-    tile_slabs: int
+    prefill_slabs: int  # in a tile
+    decode_slabs: int
     decode_parts: int
 
 
@@ -153,7 +167,7 @@ class AttentionJobs(NamedTuple):
 
 def attention_jobs(shape: AttentionShape, position: Array, rows: Array) -> AttentionJobs:
     """Of a step's chunks."""
-    listed, group, tile = pieces(position, rows, shape.decode_parts), shape.group, shape.tile_slabs
+    listed, group = pieces(position, rows, shape.decode_parts), shape.group
     batches = np.where(listed.decodes, shape.bundles, group)
     piece, turn = _expand(shape.kv_heads * batches)
     position, rows, part, parts, decodes = (column[piece] for column in listed)
@@ -161,6 +175,7 @@ def attention_jobs(shape: AttentionShape, position: Array, rows: Array) -> Atten
     last_query = np.minimum(rows * group, first_query + PREFILL_QUERIES)
     queries = np.where(decodes, group // shape.bundles, last_query - first_query)
 
+    tile = np.where(decodes, shape.decode_slabs, shape.prefill_slabs)
     oldest = position + first_query // group + 1 - shape.window if shape.window else 0
     first = np.maximum(0, oldest) // SLAB_TOKENS // tile * tile
     last = _ceil(position + np.where(decodes, 1, _ceil(last_query, group)), SLAB_TOKENS)
