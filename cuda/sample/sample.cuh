@@ -6,7 +6,8 @@
 #include "sample/gumbel.cuh"
 #include "sample/logprobs.cuh"
 
-INLINE void sample_in_segment(const Segment& span, const SegmentValues& logits, const Output& output, Candidate& found) {
+INLINE void sample_in_segment(const Segment& span, const SegmentValues& logits, const Output& output,
+                              Candidate& found) {
   const Noise noise(output);
   const float slope = slope_of(output.sampling.temperature);
   float mass = 0.0f, least = -minus_infinity();
@@ -51,7 +52,8 @@ INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
       begin_options(worker, options, span, values, found);
     const Best best = best_in(span, values);
     found.logit = best.logit(), found.token = best.token;
-    if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k)) sample_in_segment(span, values, output, found);
+    if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k))
+      sample_in_segment(span, values, output, found);
     if (lane_id() == 0) reinterpret_cast<Candidate*>(candidates[row])[segment] = found;
   }
   worker.publish();
@@ -91,10 +93,12 @@ INLINE u32 choose_token(Worker& worker, u32 number, const Output& output, const 
   if (!uniform(does_more)) return token;
   if (uniform(how.temperature > 0.0f && !(output.options & CHOOSES_NOTHING) && isfinite(best.logit()))) {
     const float* adjusted = output.options & ADJUSTS_LOGITS ? adjusted_logits(worker.launch, number) : logits;
-    Sampler sampler{worker.scratch<Sampler::Scratch>(), adjusted, candidates, best.logit(), how.temperature, Noise(output)};
+    Sampler sampler{
+        worker.scratch<Sampler::Scratch>(), adjusted, candidates, best.logit(), how.temperature, Noise(output)};
     token = sampler.run(how.min_p, how.top_k, how.top_p);
   }
-  if (__builtin_expect(uniform(output.options && warp_id() == 0), 0)) end_options(worker, number, logits, candidates, token);
+  if (__builtin_expect(uniform(output.options && warp_id() == 0), 0))
+    end_options(worker, number, logits, candidates, token);
   return token;
 }
 
