@@ -84,7 +84,7 @@ def test_every_option_in_steps_of_one_row(engine):
         run(engine, [request])
 
 
-@pytest.mark.parametrize("count", [2, 15, 16])
+@pytest.mark.parametrize("count", [2, 15, 32])
 def test_every_option_in_steps_that_mix_them(engine, count):
     run(engine, requests_with_options(SMALL, count, prompt_tokens=24))
 
@@ -152,7 +152,7 @@ def test_nor_does_one_that_gives_way_to_another_thread(engine):
 
 def test_reading_logits_waits_for_no_step_that_waits_for_a_mask(engine):
     card, given_up = engine.backend.cuda.first, engine.backend.cuda.first.given_up
-    forced = Request(np.arange(2, 9), 0, logits=Logits(0, 1, "rows16"))
+    forced = Request(np.arange(2, 9), 0, logits=Logits(0, 1, "rows32"))
     engine.finish(sequences := engine.submit([with_grammar(), forced]))
     check(engine, sequences[:1])
     expected = [logits_after(SMALL, token) for token in range(2, 9)]
