@@ -14,20 +14,26 @@ if TYPE_CHECKING:
     from mpkspec.api.conversation import Conversation
     from mpkspec.api.model import Model, load
     from mpkspec.api.prompts import ContextFullError
-    from mpkspec.api.results import Generation
+    from mpkspec.api.results import Delta, Generation, Logprob
     from mpkspec.api.stream import Stream
+    from mpkspec.api.tokenizer import Tokenizer
     from mpkspec.schema.diagnostics import SpecError
+    from mpkspec.text.reply.parts import ToolCall
 
 __all__ = [
     "ContextFullError",
     "Conversation",
+    "Delta",
     "Generation",
     "InputError",
+    "Logprob",
     "Model",
     "MpkspecError",
     "RunError",
     "SpecError",
     "Stream",
+    "Tokenizer",
+    "ToolCall",
     "__version__",
     "load",
 ]
@@ -36,10 +42,14 @@ __all__ = [
 _HOMES = {
     "ContextFullError": "mpkspec.api.prompts",
     "Conversation": "mpkspec.api.conversation",
+    "Delta": "mpkspec.api.results",
     "Generation": "mpkspec.api.results",
+    "Logprob": "mpkspec.api.results",
     "Model": "mpkspec.api.model",
     "SpecError": "mpkspec.schema.diagnostics",
     "Stream": "mpkspec.api.stream",
+    "Tokenizer": "mpkspec.api.tokenizer",
+    "ToolCall": "mpkspec.text.reply.parts",
     "load": "mpkspec.api.model",
 }
 

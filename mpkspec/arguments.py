@@ -1,22 +1,10 @@
 """Checks of the numbers that a caller gives."""
 
 import reprlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
 from mpkspec.errors import InputError
-
-
-@contextmanager
-def blaming(argument: str) -> Iterator[None]:
-    """Names the keyword in an InputError that is raised within, unless it names one already."""
-    try:
-        yield
-    except InputError as error:
-        error.argument = error.argument or argument
-        raise
 
 
 def shown(value: Any) -> str:

@@ -24,7 +24,6 @@ class InputError(MpkspecError, ValueError):
     """A spec, checkpoint, prompt or option is wrong. Nothing has run."""
 
     exit_status = 2
-    argument: str | None = None  # the keyword that is at fault, where it is known
 
 
 class FieldError(InputError):
@@ -32,7 +31,7 @@ class FieldError(InputError):
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
-        self.argument, self.field, self.problem = field, field, problem
+        self.field, self.problem = field, problem
 
     def __str__(self) -> str:
         return f"`{self.field}` {self.problem}"

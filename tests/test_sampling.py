@@ -113,6 +113,17 @@ BAD = {
     "seed": [-1, 2**64, 1.5, False],
     "stop": ["", ["a", ""], [1], 7, b"a", "\ud800", "a" * 1001, ["a"] * 257],
     "checkpoint_defaults": ["no"],
+    "min_p": [-0.1, 1.1, "0"],
+    "presence_penalty": [2.1, float("nan")],
+    "frequency_penalty": [-2.1, True],
+    "repetition_penalty": [0, float("inf")],
+    "logit_bias": [[1], {"1": 1}, {-1: 1}, {301: 1}, {1: 101}, dict.fromkeys(range(1025), 0)],
+    "logprobs": [-1, 21, True],
+    "prefix_cache": [1],
+    "schema": ["object"],
+    "tools": [{}, [{"type": "function"}]],
+    "tool_choice": ["required"],
+    "template_variables": [[1], {"messages": []}],
 }
 
 
@@ -127,7 +138,8 @@ def test_bad_values_are_refused_before_anything_runs(tiny, name):
 
 def with_defaults(config, **options):
     checkpoint = Checkpoint("them", pytest.fail, NoTokenizer("them"), generation_config=config)
-    return Options(**{"checkpoint_defaults": True} | options).distribution(checkpoint)
+    how = Options(**{"checkpoint_defaults": True} | options).distribution(checkpoint)
+    return how.temperature, how.top_k, how.top_p
 
 
 @pytest.mark.parametrize(
@@ -157,15 +169,24 @@ def test_bad_defaults_are_blamed_on_their_file(config):
 
 def test_run_takes_the_defaults_and_names_once_what_it_ignores(cli, saved, tmp_path):
     folder = shutil.copytree(saved("tiny"), tmp_path / "model")
-    config = {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.1, "num_beams": 1}
+    config = {
+        "do_sample": True,
+        "top_p": 0.8,
+        "repetition_penalty": 2,
+        "typical_p": 0.5,
+        "num_beams": 1,
+    }
     (folder / "generation_config.json").write_text(json.dumps(config))
     status, output, errors = cli(
         *("run", folder, "--device", "cpu", "--prompt-ids", 1, "--max-new-tokens", 6, "--json"),
         *("--checkpoint-defaults", "--temperature", 2),
     )
     result = json.loads(output)
-    assert status == 0 and errors.count("repetition_penalty") == 1 and "num_beams" not in errors
+    assert status == 0 and errors.count("typical_p") == 1
+    assert "num_beams" not in errors and "repetition_penalty" not in errors
     assert f"temperature 2, top-k 50, top-p 0.8 and seed {result['seed']}\n" in errors
     with mpkspec.load(folder, device="cpu") as model:
-        again = model.generate([1], 6, temperature=2, top_k=50, top_p=0.8, seed=result["seed"])
+        again = model.generate(
+            [1], 6, temperature=2, top_k=50, top_p=0.8, repetition_penalty=2, seed=result["seed"]
+        )
     assert again.token_ids == result["token_ids"]

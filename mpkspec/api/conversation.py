@@ -1,20 +1,23 @@
 """A chat whose keys and values stay in the cache from turn to turn."""
 
-import json
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from mpkspec.api.options import Options
-from mpkspec.api.prepared import Prepared
-from mpkspec.api.prompts import Requests, check_new_tokens, check_text
+from mpkspec.api.prepared import prepare
+from mpkspec.api.prompts import Messages, Requests, as_messages, check_new_tokens, check_text
 from mpkspec.api.results import Generation
-from mpkspec.api.stream import Completion, Stream, read_all
+from mpkspec.api.stream import Completion, Stream, listener, read_all
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Turns
 from mpkspec.errors import InputError
-from mpkspec.text.tokenizer import Message
+from mpkspec.ir.sampling import Sampling
+from mpkspec.text.messages import Message, check_messages
+
+_ANSWER_TOKENS = 2_048
 
 
 def opening(system: str | None) -> list[Message]:
@@ -23,24 +26,27 @@ def opening(system: str | None) -> list[Message]:
     return [{"role": "system", "content": check_text("the system message", system)}]
 
 
-def _check_history(messages: list[Message]) -> None:
-    """The caller may have put anything there."""
-    for index, message in enumerate(messages):
-        if not isinstance(message, dict):
-            raise InputError(f"messages[{index}] must be a dict, not {type(message).__name__}")
-        for key in ("role", "content"):
-            check_text(f"the `{key}` of messages[{index}]", message.get(key))
-        try:
-            json.dumps(message)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"messages[{index}] must hold only JSON values: {error}") from None
+def check_opening(requests: Requests, messages: list[Message], options: Options) -> None:
+    """Refuses a conversation that could not take even a short first message."""
+    first = [*messages, {"role": "user", "content": "?"}]
+    prepare(requests, [first], None, options, sampling=Sampling())
+
+
+def _remembered(answer: Generation) -> Message:
+    """Without any call that was cut short or is no JSON, since no template could render it."""
+    calls = []
+    for call in answer.tool_calls:
+        with suppress(InputError):
+            check_messages([replace(answer, tool_calls=[call]).message])
+            calls.append(call)
+    return replace(answer, tool_calls=calls).message
 
 
 class Conversation:
     """Made by `Model.chat`.
 
-    Each turn renders the whole history, and runs the tokens from the first that differs from
-    the cache. So a template may rewrite earlier turns, and other calls may come in between.
+    Each turn renders the whole history, and runs what the prefix cache lacks of it.
+    So a template may rewrite earlier turns, and other calls may come in between.
     """
 
     def __init__(
@@ -56,7 +62,7 @@ class Conversation:
         self._owner = owner  # a model closes when nothing refers to it
         self._engine, self._requests, self._new_tokens = engine, requests, new_tokens
         self._messages = opening(system)
-        requests.check_opening(self._messages)
+        check_opening(requests, self._messages, options)
         self._sampling, self._options = options.sampling(requests.checkpoint), options
         self._latest: Completion | None = None
         self._turns = Turns()
@@ -74,29 +80,38 @@ class Conversation:
     def messages(self, messages: Iterable[Message]) -> None:
         self._messages[:] = messages
 
-    def _start(self, text: str) -> Stream:
+    def _start(self, text: str | Messages) -> Stream:
         if self._latest:  # whose answer the history must hold first
             self._latest.finish()
-        question = {"role": "user", "content": check_text("a message", text)}
-        _check_history(history := self._messages)
-        request = self._requests.answer([*history, question], self._new_tokens)
-        request = replace(
-            request, sampling=self._sampling, shares_prefix=True, conversation=self._turns
+        history, said = self._messages, as_messages(text, chat=False)
+        said = said or [{"role": "user", "content": check_text("a message", text)}]
+        (prepared,) = prepare(
+            self._requests,
+            [check_messages([*history, *said])],
+            None,
+            self._options,
+            default_tokens=self._new_tokens or _ANSWER_TOKENS,
+            sampling=self._sampling,
+            conversation=self._turns,
         )
 
         def remember(answer: Generation) -> None:
-            history.extend([question, {"role": "assistant", "content": answer.text}])
+            history.extend([*said, _remembered(answer)])
 
-        prepared = Prepared(request, self._requests.checkpoint.codec, self._options)
         self._latest = Completion(self._engine, prepared, on_answer=remember)
         return Stream(self._latest, self._owner)
 
-    def send(self, text: str, *, on_text: Callable[[str], object] | None = None) -> Generation:
-        """Answers a message. If the context has no room, raises `ContextFullError`."""
-        with self._lock:
-            return read_all(self._start(text), on_text)
+    def send(
+        self, text: str | Messages, *, on_text: Callable[[str], object] | None = None
+    ) -> Generation:
+        """Answers a user's text, or a list of messages such as the results of tool calls.
 
-    def stream(self, text: str) -> Stream:
+        If the context has no room, raises `ContextFullError`.
+        """
+        with self._lock:
+            return read_all(self._start(text), listener(on_text, None))
+
+    def stream(self, text: str | Messages) -> Stream:
         """As `send`, in pieces. If it is cancelled, the history keeps the partial answer."""
         with self._lock:
             return self._start(text)
@@ -105,8 +120,7 @@ class Conversation:
         """The oldest. One runs from the end of the system message, or from a user's message."""
         if self._latest:
             self._latest.cancel()
-        _check_history(self._messages)
-        roles = [message["role"] for message in self._messages]
+        roles = [m["role"] for m in check_messages(self._messages)] if self._messages else []
         first = next((at for at, role in enumerate(roles) if role != "system"), len(roles))
         starts = [at for at, role in enumerate(roles) if role == "user"]
         del self._messages[first : starts[exchanges] if exchanges < len(starts) else None]

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Self, Unpack, overload
 
-from mpkspec.api.conversation import Conversation
+from mpkspec.api.conversation import Conversation, check_opening
 from mpkspec.api.options import Keywords, Options
 from mpkspec.api.prepared import Prepared, prepare
 from mpkspec.api.prompt_list import PromptList
@@ -17,10 +17,13 @@ from mpkspec.api.prompts import (
     Prompt,
     Requests,
     check_batch,
+    check_new_tokens,
     is_one_prompt,
 )
-from mpkspec.api.results import Generation
-from mpkspec.api.stream import Completion, Stream, read_all
+from mpkspec.api.results import Delta, Generation
+from mpkspec.api.scores import score
+from mpkspec.api.stream import Completion, Stream, listener, read_all
+from mpkspec.api.tokenizer import Tokenizer
 from mpkspec.arguments import check_count
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.checkpoint.open import Checkpoint, open_checkpoint
@@ -30,6 +33,7 @@ from mpkspec.device.open import open_backend
 from mpkspec.engine.engine import Engine
 from mpkspec.errors import InputError
 from mpkspec.ir.bucket import ALIASES, bucket_named
+from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema import limits
@@ -60,6 +64,10 @@ class Model:
     def max_context(self) -> int:
         return self._requests.max_context
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._requests)
+
     def __enter__(self) -> Self:
         return self
 
@@ -80,6 +88,7 @@ class Model:
         ignore_eos: bool = False,
         batch: int | None = None,
         on_text: Callable[[str], object] | None = None,
+        on_delta: Callable[[Delta], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
         **options: Unpack[Keywords],
@@ -95,6 +104,7 @@ class Model:
         ignore_eos: bool = False,
         batch: int | None = None,
         on_text: Callable[[str], object] | None = None,
+        on_delta: Callable[[Delta], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
         **options: Unpack[Keywords],
@@ -109,35 +119,36 @@ class Model:
         ignore_eos: bool = False,
         batch: int | None = None,
         on_text: Callable[[str], object] | None = None,
+        on_delta: Callable[[Delta], object] | None = None,
         on_done: Callable[[Generation], object] | None = None,
         trace: str | PathLike[str] | None = None,
         **options: Unpack[Keywords],
     ) -> Generation | list[Generation]:
-        """Generates from text or token ids. A list of prompts gives a list.
+        """Generates from text, token ids or a list of messages. A list of prompts gives a list.
 
         `max_new_tokens` defaults to 128, or to what the context leaves. `chat` wraps text in the
-        checkpoint's chat template. `on_text` gets the text as it comes, and `on_done` each finished
-        Generation. `trace` is a file to save each task's timestamps in.
+        checkpoint's chat template. `on_text` gets the text as it comes, `on_delta` all that each
+        token adds, and `on_done` each finished Generation. `trace` is a file to save each task's
+        timestamps in.
 
         Up to `batch` prompts of a list, by default 32 and at most 256, run side by side, and are
         reported in the list's order. If one fails alone, the others finish before its error is
         raised.
 
-        Generation is greedy unless `temperature`, `top_k` or `top_p` is given, or
+        Generation is greedy unless `temperature`, `top_k`, `top_p` or `min_p` is given, or
         `checkpoint_defaults` is true and the checkpoint samples. `seed` repeats a sampled run.
-        The text ends before any of the `stop` strings.
+        The text ends before any of the `stop` strings. `Keywords` lists the other `options`.
         """
         single, checked, rows = is_one_prompt(prompt), Options(**options), check_batch(batch)
         prompts: Sequence[object] = [prompt] if single else prompt
-        prepared = prepare(
-            self._requests, prompts, max_new_tokens, checked, chat=chat, ignore_eos=ignore_eos
-        )
+        prepared = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
+        listen = listener(on_text, on_delta)
         if trace is not None:
             check_output(Path(trace), spec=self._lowered.spec, weights=self._checkpoint.name)
         with self._tracing(trace):
             if len(prepared) > 1:
-                return PromptList(self._engine, prepared, on_text, on_done).run(rows)
-            result = read_all(self._start(prepared[0]), on_text)
+                return PromptList(self._engine, prepared, listen, on_done).run(rows)
+            result = read_all(self._start(prepared[0]), listen)
             if on_done:
                 on_done(result)
             return result if single else [result]
@@ -168,9 +179,7 @@ class Model:
         if not is_one_prompt(prompt):
             raise InputError("`stream` takes one prompt; `generate` takes a list")
         checked = Options(**options)
-        (prepared,) = prepare(
-            self._requests, [prompt], max_new_tokens, checked, chat=chat, ignore_eos=ignore_eos
-        )
+        (prepared,) = self._prepare([prompt], max_new_tokens, chat, ignore_eos, checked)
         return self._start(prepared)
 
     def chat(
@@ -179,15 +188,37 @@ class Model:
         max_new_tokens: int | None = None,
         **options: Unpack[Keywords],
     ) -> Conversation:
-        """Starts a conversation, which keeps its KV cache between turns.
+        """Starts a conversation, which uses the prefix cache unless `prefix_cache` is false.
 
         `max_new_tokens` bounds each answer, by default to 2,048. `options` are as in `generate`.
         """
+        options.setdefault("prefix_cache", True)
         checked = Options(**options)
         return Conversation(self, self._engine, self._requests, system, max_new_tokens, checked)
 
+    def _prepare(
+        self,
+        prompts: Sequence[object],
+        new_tokens: int | None,
+        chat: bool,
+        ignore_eos: bool,
+        how: Options,
+    ) -> list[Prepared]:
+        check_new_tokens(new_tokens)
+        return prepare(self._requests, prompts, new_tokens, how, chat=chat, ignore_eos=ignore_eos)
+
     def _start(self, prepared: Prepared) -> Stream:
         return Stream(Completion(self._engine, prepared), self)
+
+    def score(self, prompts: Sequence[Prompt], *, batch: int | None = None) -> list[list[float]]:
+        """For each prompt, the log-probability of each token but the first, given those before it.
+
+        Up to `batch` prompts, by default 32 and at most 256, run side by side.
+        """
+        if is_one_prompt(prompts) and not (isinstance(prompts, list | tuple) and not prompts):
+            raise InputError("`score` takes a list of prompts; for one, write `score([prompt])`")
+        prepared = prepare(self._requests, prompts, 0, Options(), scores_prompt=True)
+        return score(self._engine, prepared, check_batch(batch))
 
     def logits(self, tokens: Prompt, *, kind: str = "prefill") -> Array:
         """Teacher-forced float32 logits [tokens, vocabulary], from the bucket that `kind` names."""
@@ -284,11 +315,10 @@ def load_lowered(
         source = Path(weights) if isinstance(weights, PathLike) else weights
         checkpoint = open_checkpoint(source, lowered.spec, lowered.graph)
         requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
-        prepare(requests, prompts, new_tokens, Options(), chat=chat)
-        if options:
-            options.distribution(checkpoint)
+        (options := options or Options()).distribution(checkpoint)
+        prepare(requests, prompts, new_tokens, options, chat=chat, sampling=Sampling())
         if opening is not None:
-            requests.check_opening(opening)
+            check_opening(requests, opening, options)
         if untied := checkpoint.weights.untied:  # which only the weights themselves can show
             backend.close()
             lowered = lowered.untied(untied, max_context)

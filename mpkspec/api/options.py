@@ -1,24 +1,25 @@
-"""How tokens are chosen and where text ends, as a caller asks for it."""
+"""How tokens are chosen, where text ends and what a reply may be, as a caller asks for it."""
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, TypedDict
 
 import numpy as np
 
-from mpkspec.api.prompts import check_text
 from mpkspec.arguments import is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
-from mpkspec.errors import InputError
-from mpkspec.ir.sampling import Sampling
+from mpkspec.errors import FieldError, InputError
+from mpkspec.ir.sampling import MOST_BIASES, TOP_LOGPROBS, Sampling
 from mpkspec.schema import limits
+from mpkspec.text.messages import check_variables, json_text
+from mpkspec.text.reply.wanted import check_wanted
 
-_COLDEST, _HOTTEST = 1e-6, 1e6
-_SEEDS = 1 << 64
 _FRESH_SEED_BITS = 32  # short to type, and exact in any reader of JSON
 _STOP_STRINGS, _STOP_CHARACTERS = 256, 1_000
+_MOST_BIAS = 100
 
 log = logging.getLogger("mpkspec")
 
@@ -46,39 +47,74 @@ class Keywords(TypedDict, total=False):
     prefix_cache: bool
 
 
-def _is_real(number: Any) -> bool:
-    return isinstance(number, Real) and not isinstance(number, bool)
+def _real(least: float, most: float) -> Callable[[Any], bool]:
+    return lambda x: isinstance(x, Real) and not isinstance(x, bool) and least <= x <= most  # type: ignore[operator]
 
 
-def _check_ranges(temperature: Any, top_k: Any, top_p: Any, seed: Any = None) -> None:
-    def refuse(what: str, allowed: str, value: Any) -> InputError:
-        return InputError(f"{what} must be {allowed}, not {shown(value)}")
+def _whole(most: int) -> Callable[[Any], bool]:
+    return lambda number: is_whole(number) and 0 <= number <= most
 
-    if temperature is not None and not (
-        _is_real(temperature) and (temperature == 0 or _COLDEST <= temperature <= _HOTTEST)
-    ):
-        raise refuse("the temperature", "0 (greedy) or a number from 1e-6 to 1e6", temperature)
-    if top_k is not None and not (is_whole(top_k) and 0 <= top_k <= limits.SIZE):
-        raise refuse("top-k", f"a whole number from 0 (keeps all) to {limits.SIZE:,}", top_k)
-    if top_p is not None and not (_is_real(top_p) and 0 < top_p <= 1):
-        raise refuse("top-p", "a number above 0 and at most 1", top_p)
-    if seed is not None and not (is_whole(seed) and 0 <= seed < _SEEDS):
-        raise refuse("the seed", "a whole number from 0 to 2**64 - 1", seed)
+
+_RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "temperature": (
+        "0 (greedy) or a number from 1e-6 to 1e6",
+        lambda x: _real(0, 0)(x) or _real(1e-6, 1e6)(x),
+    ),
+    "top_k": (f"a whole number from 0 (keeps all) to {limits.SIZE:,}", _whole(limits.SIZE)),
+    "top_p": ("a number above 0 and at most 1", lambda x: _real(0, 1)(x) and x > 0),
+    "min_p": ("a number from 0 to 1", _real(0, 1)),
+    "presence_penalty": ("a number from -2 to 2", _real(-2, 2)),
+    "frequency_penalty": ("a number from -2 to 2", _real(-2, 2)),
+    "repetition_penalty": ("a number from 0.01 to 100, where 1 is none", _real(0.01, 100)),
+    "seed": ("a whole number from 0 to 2**64 - 1", _whole(2**64 - 1)),
+    "logprobs": (f"a whole number from 0 to {TOP_LOGPROBS}", _whole(TOP_LOGPROBS)),
+}
+
+
+def _checked(**values: Any) -> dict[str, Any]:
+    """Those that are not None, as Python's own numbers."""
+    given = {name: value for name, value in values.items() if value is not None}
+    for name, value in given.items():
+        allowed, is_allowed = _RANGES[name]
+        if not is_allowed(value):
+            raise FieldError(name, f"must be {allowed}, not {shown(value)}")
+    return {name: int(own) if is_whole(own) else float(own) for name, own in given.items()}
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise FieldError(name, f"must be True or False, not {shown(value)}")
+    return bool(value)
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
     if not isinstance(strings, list | tuple | set | frozenset):
-        raise InputError(f"`stop` is text or a list of texts, not {type(stop).__name__}")
+        raise FieldError("stop", f"is text or a list of texts, not {type(stop).__name__}")
     if len(strings) > _STOP_STRINGS:
-        raise InputError(f"there are {len(strings):,} stop strings; the most is {_STOP_STRINGS}")
+        raise FieldError("stop", f"has {len(strings):,} strings; the most is {_STOP_STRINGS}")
     for string in strings:
-        if not 1 <= len(check_text("a stop string", string)) <= _STOP_CHARACTERS:
-            raise InputError(
-                f"a stop string must have from 1 to {_STOP_CHARACTERS:,} characters, "
-                f"not {len(string):,}"
-            )
+        if not (isinstance(string, str) and 1 <= len(string) <= _STOP_CHARACTERS):
+            allowed = f"strings of 1 to {_STOP_CHARACTERS:,} characters"
+            raise FieldError("stop", f"takes {allowed}, not {shown(string)}")
+        json_text("stop", string)
     return tuple(strings)
+
+
+def _biases(given: Any) -> tuple[tuple[int, float], ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, Mapping):
+        raise FieldError("logit_bias", f"must map token ids to numbers, not {shown(given)}")
+    if len(given) > MOST_BIASES:
+        raise FieldError("logit_bias", f"has {len(given):,} tokens; the most is {MOST_BIASES:,}")
+    for token, bias in given.items():
+        if not _whole(limits.SIZE)(token):
+            raise FieldError("logit_bias", f"has the key {shown(token)}, which is no token id")
+        if not _real(-_MOST_BIAS, _MOST_BIAS)(bias):
+            allowed = f"numbers from -{_MOST_BIAS} to {_MOST_BIAS}"
+            raise FieldError("logit_bias", f"takes {allowed}, not {shown(bias)}")
+    return tuple((int(token), float(bias)) for token, bias in given.items())
 
 
 class Options:
@@ -110,41 +146,50 @@ class Options:
 
         `logprobs` is how many of the likeliest tokens to report beside each chosen one.
         """
-        _check_ranges(temperature, top_k, top_p, seed)
-        if not isinstance(checkpoint_defaults, bool | np.bool_):
-            raise InputError(
-                f"`checkpoint_defaults` must be True or False, not {shown(checkpoint_defaults)}"
-            )
-        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-        self._given = {name: value for name, value in given.items() if value is not None}
-        self._seed, self._checkpoint_defaults = seed, checkpoint_defaults
-        self.stop = _stop_strings(stop)
+        self._given = _checked(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        self._penalties = _checked(
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            repetition_penalty=repetition_penalty,
+        )
+        self._seed: int | None = _checked(seed=seed).get("seed")
+        self._checkpoint_defaults = _switch("checkpoint_defaults", checkpoint_defaults)
+        self.logit_bias, self.stop = _biases(logit_bias), _stop_strings(stop)
+        self.logprobs: int | None = _checked(logprobs=logprobs).get("logprobs")
+        self.wanted = check_wanted(tools, tool_choice, parallel_tool_calls, schema)
+        self.template_variables = check_variables(template_variables)
+        self.prefix_cache = _switch("prefix_cache", prefix_cache)
 
-    def distribution(self, checkpoint: Checkpoint) -> tuple[float, int, float]:
-        """The temperature, top-k and top-p."""
-        sampled, values = bool(self._given), {"temperature": 1, "top_k": 0, "top_p": 1.0}
+    def distribution(self, checkpoint: Checkpoint) -> Sampling:
+        """All but the seed."""
+        sampled, defaults = bool(self._given), {"temperature": 1}
         if self._checkpoint_defaults:
-            defaults = checkpoint.generation_defaults
-            sampled, values = sampled or defaults.do_sample, defaults.values
-        values = values | self._given
+            own = checkpoint.generation_defaults
+            sampled, defaults = sampled or own.do_sample, own.values
+        values = defaults | self._given | self._penalties
         if not sampled or self._given.get("temperature") == 0:
-            return 0, 0, 1
+            values = {name: value for name, value in values.items() if name.endswith("penalty")}
         try:
-            _check_ranges(values["temperature"], values["top_k"], values["top_p"])
+            return Sampling(**_checked(**values), logit_bias=self.logit_bias)
         except InputError as error:
             raise InputError(f"generation_config.json of {checkpoint.name}: {error}") from None
-        return float(values["temperature"]), int(values["top_k"]), float(values["top_p"])
 
     def sampling(self, checkpoint: Checkpoint) -> Sampling:
         """With a fresh seed each time, unless one was given."""
-        temperature, top_k, top_p = self.distribution(checkpoint)
-        if not temperature:
+        how = self.distribution(checkpoint)
+        if not how.temperature:
             if self._seed is not None:
                 log.info("the seed has no effect, as generation is greedy; give a temperature")
-            return Sampling()
-        seed = secrets.randbits(_FRESH_SEED_BITS) if self._seed is None else int(self._seed)
+            return how
+        seed = secrets.randbits(_FRESH_SEED_BITS) if self._seed is None else self._seed
         log.info(
-            "sampling with temperature %g, top-k %d, top-p %g and seed %d",
-            *(temperature, top_k, top_p, seed),
+            "sampling with temperature %g, top-k %d, top-p %g%s and seed %d",
+            *(
+                how.temperature,
+                how.top_k,
+                how.top_p,
+                f", min-p {how.min_p:g}" * bool(how.min_p),
+                seed,
+            ),
         )
-        return Sampling(temperature, top_k, top_p, seed)
+        return replace(how, seed=seed)

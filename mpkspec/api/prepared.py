@@ -8,14 +8,17 @@ while not transcript.finish_reason:
     delta = transcript.read()
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mpkspec.api.options import Options
-from mpkspec.api.prompts import DEFAULT_NEW_TOKENS, Requests, each_prompt
-from mpkspec.engine.request import Request
+from mpkspec.api.prompts import DEFAULT_NEW_TOKENS, Requests, as_messages, each_prompt
+from mpkspec.engine.request import Request, Turns
+from mpkspec.errors import FieldError
+from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
+from mpkspec.text.reply.format import ReplyFormat
 from mpkspec.text.tokenizer import Codec
 
 
@@ -23,17 +26,35 @@ from mpkspec.text.tokenizer import Codec
 class Prepared:
     _request: Request
     codec: Codec
-    options: Options
+    stop_strings: tuple[str, ...]
+    reply: ReplyFormat
 
     @property
     def prompt(self) -> Array:
         return self._request.prompt
 
+    def stopping_at(self, tokens: Iterable[int]) -> "Prepared":
+        """At these too."""
+        stop_tokens = self._request.stop_tokens.union(tokens)
+        return replace(self, _request=replace(self._request, stop_tokens=stop_tokens))
+
     def request(self, number: int = 0) -> Request:
         """Each `number` is another draw, whose seed is that much higher."""
         sampling = self._request.sampling
-        seed = (sampling.seed + number) % 2**64
-        return replace(self._request, sampling=replace(sampling, seed=seed))
+        sampling = replace(sampling, seed=(sampling.seed + number) % 2**64)
+        return replace(self._request, sampling=sampling, grammar=self.reply.grammar())
+
+
+def _tokenise(
+    requests: Requests, prompt: Any, chat: bool, options: Options
+) -> tuple[Array, ReplyFormat]:
+    chat_format, wanted = requests.checkpoint.chat_format, options.wanted
+    if messages := as_messages(prompt, chat):
+        ids = requests.chat_ids(messages, wanted, options.template_variables)
+        return ids, chat_format.reply(ids.tolist(), wanted)
+    if options.template_variables:
+        raise FieldError("template_variables", "needs a chat; give the prompt as messages")
+    return requests.token_ids(prompt, chat), chat_format.completion(wanted)
 
 
 def prepare(
@@ -46,19 +67,32 @@ def prepare(
     ignore_eos: bool = False,
     default_tokens: int = DEFAULT_NEW_TOKENS,
     scores_prompt: bool = False,
+    sampling: Sampling | None = None,
+    conversation: Turns | None = None,
 ) -> list[Prepared]:
     """Each prompt is text, token ids or a list of messages. Any thread may call this.
 
-    Without `new_tokens`, each gets `default_tokens`, or what the context leaves if that is less.
-    `scores_prompt` asks for `Transcript.prompt_logprobs`, and lets `new_tokens` be 0.
+    `new_tokens` may be 0. Without it, each gets `default_tokens`, or what the context leaves if
+    that is less. `scores_prompt` asks for `Transcript.prompt_logprobs`. `sampling` is for a caller
+    that has asked `options` for it already, and keeps its seed.
     """
-    checkpoint = requests.checkpoint
-    sampling = options.sampling(checkpoint)
-    stop_tokens = frozenset() if ignore_eos else checkpoint.stop_tokens
+    checkpoint, vocabulary = requests.checkpoint, requests.vocabulary
+    if outside := [token for token, _ in options.logit_bias if token >= vocabulary]:
+        raise FieldError("logit_bias", f"has the id {outside[0]}; the last is {vocabulary - 1}")
+    how = sampling or options.sampling(checkpoint)
 
     def one(prompt: Any) -> Prepared:
-        ids = requests.token_ids(prompt, chat)
-        count = requests.new_tokens(ids, new_tokens, default_tokens)
-        return Prepared(Request(ids, count, stop_tokens, sampling), checkpoint.codec, options)
+        ids, reply = _tokenise(requests, prompt, chat, options)
+        request = Request(
+            ids,
+            requests.new_tokens(ids, new_tokens, default_tokens),
+            frozenset() if ignore_eos else checkpoint.stop_tokens,
+            how,
+            shares_prefix=options.prefix_cache,
+            conversation=conversation,
+            logprobs=options.logprobs,
+            scores_from=1 if scores_prompt else None,
+        )
+        return Prepared(request, checkpoint.codec, options.stop, reply)
 
-    return each_prompt(prompts, new_tokens, one)
+    return each_prompt(prompts, None if new_tokens == 0 else new_tokens, one)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mpkspec.api.prepared import Prepared
-from mpkspec.api.results import Generation
+from mpkspec.api.results import Delta, Generation
 from mpkspec.api.transcript import Transcript
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import NanError, Sequence
@@ -28,11 +28,11 @@ class PromptList:
         self,
         engine: Engine,
         prompts: list[Prepared],
-        on_text: Callable[[str], object] | None,
+        on_delta: Callable[[Delta], object],
         on_done: Callable[[Generation], object] | None,
     ) -> None:
         self._engine, self._prompts = engine, prompts
-        self._on_text, self._on_done = on_text, on_done
+        self._on_delta, self._on_done = on_delta, on_done
         self._sequences: list[Sequence] = []  # so far
         self._live: dict[int, Transcript] = {}  # by place in the list
         self._held: dict[int, tuple[Transcript, Generation]] = {}
@@ -85,8 +85,7 @@ class PromptList:
         while (turn := len(self._reported)) < len(self._sequences):
             own, result = self._held.pop(turn, None) or (self._live[turn], None)
             for delta in own.deltas[self._deltas_shown :]:
-                if self._on_text and delta.content:
-                    self._on_text(delta.content)
+                self._on_delta(delta)
             self._deltas_shown = 0 if result else len(own.deltas)
             if not result:
                 return

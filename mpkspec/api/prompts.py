@@ -1,6 +1,7 @@
 """Checks prompts and counts, so that nothing wrong is ever launched."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,14 +9,15 @@ import numpy as np
 
 from mpkspec.arguments import check_count, is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
-from mpkspec.engine.request import Request
 from mpkspec.errors import InputError
 from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
-from mpkspec.text.tokenizer import Message
+from mpkspec.text.messages import check_messages
+from mpkspec.text.reply.wanted import Wanted
 
-Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
 T = TypeVar("T")
 
 DEFAULT_BATCH = 32
@@ -25,7 +27,7 @@ _SAMPLED_CHARACTERS = 16  # for each token of the context; prose has about four
 
 
 class ContextFullError(InputError):
-    """A conversation leaves no room in the context for an answer."""
+    """A prompt or a conversation leaves no room in the context for an answer."""
 
 
 def check_new_tokens(count: Any) -> None:
@@ -69,6 +71,14 @@ def is_one_prompt(prompt: Any) -> bool:
     return not isinstance(_plain(items[0]), str | list | tuple | range)
 
 
+def as_messages(prompt: Any, chat: bool) -> list[Any] | None:
+    """If the chat template applies to it."""
+    if chat and isinstance(prompt, str):
+        return [{"role": "user", "content": check_text("the prompt", prompt)}]
+    is_list = isinstance(prompt, list | tuple)
+    return list(prompt) if is_list and prompt and isinstance(prompt[0], Mapping) else None
+
+
 def each_prompt(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
     check_new_tokens(new_tokens)
     results = []
@@ -78,7 +88,8 @@ def each_prompt(prompts: Any, new_tokens: int | None, check: Callable[[Any], T])
         except InputError as error:
             if len(prompts) == 1:
                 raise
-            raise InputError(f"prompt {number}: {error}") from None
+            kind = ContextFullError if isinstance(error, ContextFullError) else InputError
+            raise kind(f"prompt {number}: {error}") from None
     return results
 
 
@@ -89,18 +100,15 @@ class Bounds:
     vocabulary: int
     max_context: int
 
-    def _ids(self, prompt: Any, chat: bool = False) -> Array:
-        if chat:
-            raise InputError("a chat prompt must be text, not token ids")
-        ids = _plain(prompt)
-        if not isinstance(ids, list | tuple | range):
-            raise InputError(f"a prompt is text or a list of token ids, not {type(ids).__name__}")
-        if not ids:
-            raise InputError("the prompt is empty; it needs at least one token")
-        if len(ids) > self.max_context:
-            raise InputError(
-                f"the prompt has {len(ids):,} tokens, beyond the context of {self.max_context:,}"
-            )
+    def known_ids(self, ids: Any, what: str) -> Array:
+        """Any number of them, each in the vocabulary."""
+        if not isinstance(ids := _plain(ids), list | tuple | range):
+            raise InputError(f"token ids come as a list, not as {type(ids).__name__}")
+        if set(map(type, ids)) == {int}:  # far quicker than the checks that can say what is wrong
+            with suppress(OverflowError):
+                array = np.fromiter(ids, np.int64, len(ids))
+                if array.min() >= 0 and array.max() < self.vocabulary:
+                    return array
         ids = [_plain(token) for token in ids]  # iterating over a tensor gives tensors
         if len(shape := _shape(ids)) > 1:
             raise InputError(
@@ -110,20 +118,36 @@ class Bounds:
         for at, token in enumerate(ids):
             if not is_whole(token):
                 raise InputError(
-                    f"the prompt has {shown(token)} at place {at}, but token ids are whole numbers"
+                    f"{what} has {shown(token)} at place {at}, but token ids are whole numbers"
                 )
             if not 0 <= token < self.vocabulary:
                 raise InputError(
-                    f"token id {shown(token)}, at place {at} of the prompt, is outside the "
+                    f"token id {shown(token)}, at place {at} of {what}, is outside the "
                     f"vocabulary: ids are whole numbers from 0 to {self.vocabulary - 1:,}"
                 )
         return np.array(ids, np.int64)
 
+    def _ids(self, prompt: Any, chat: bool = False) -> Array:
+        if chat:
+            raise InputError("a chat prompt must be text, not token ids")
+        ids = _plain(prompt)
+        if not isinstance(ids, list | tuple | range):
+            raise InputError(
+                f"a prompt is text, or a list of token ids or of messages, not {type(ids).__name__}"
+            )
+        if not ids:
+            raise InputError("the prompt is empty; it needs at least one token")
+        if len(ids) > self.max_context:
+            raise ContextFullError(
+                f"the prompt has {len(ids):,} tokens, beyond the context of {self.max_context:,}"
+            )
+        return self.known_ids(ids, "the prompt")
+
     def new_tokens(self, ids: Array, asked: int | None, default: int = DEFAULT_NEW_TOKENS) -> int:
         room = self.max_context - len(ids)
-        count = int(asked or max(1, min(default, room)))
+        count = int(max(1, min(default, room)) if asked is None else asked)
         if count > room:
-            raise InputError(
+            raise ContextFullError(
                 f"{len(ids):,} prompt tokens and {count:,} new ones are beyond the context of "
                 f"{self.max_context:,}; ask for fewer, or raise the context"
             )
@@ -131,7 +155,7 @@ class Bounds:
 
     def check(self, prompts: Any, new_tokens: int | None, chat: bool) -> None:
         def check_one(prompt: Any) -> None:
-            if not isinstance(prompt, str):
+            if not (isinstance(prompt, str) or as_messages(prompt, chat)):
                 self.new_tokens(self._ids(prompt, chat), new_tokens)
             elif new_tokens and new_tokens >= self.max_context:
                 raise InputError(
@@ -157,7 +181,7 @@ class Requests(Bounds):
 
     def _encode(self, text: str, chat: bool) -> list[int]:
         if self._far_too_long(check_text("the prompt", text)):
-            raise InputError(
+            raise ContextFullError(
                 f"the prompt has {len(text):,} characters, "
                 f"beyond the context of {self.max_context:,} tokens"
             )
@@ -168,21 +192,18 @@ class Requests(Bounds):
             return self._ids(self._encode(prompt, chat))
         return self._ids(prompt, chat)
 
-    def answer(self, messages: list[Message], new_tokens: int | None) -> Request:
-        """The next turn of a conversation, which is given what room the context has."""
+    def chat_ids(self, messages: list[Any], wanted: Wanted, variables: Mapping[str, Any]) -> Array:
+        """The prompt for the assistant's next message."""
         full = f"which leaves no room for an answer in the context of {self.max_context:,} tokens"
-        if self._far_too_long(text := max((m["content"] for m in messages), key=len)):
-            raise ContextFullError(f"the message has {len(text):,} characters, {full}")
-        ids = self.checkpoint.codec.encode_chat(messages)
-        if (room := self.max_context - len(ids)) < 1:
+        checked = check_messages(messages)
+        longest = max(checked, key=lambda message: len(message["content"]))
+        if self._far_too_long(text := longest["content"]):
+            which = "the system message" if longest["role"] == "system" else "the message"
+            raise ContextFullError(f"{which} has {len(text):,} characters, {full}")
+        if self._far_too_long(
+            text := self.checkpoint.chat_format.render(messages, wanted, variables)
+        ):
+            raise ContextFullError(f"the conversation comes to {len(text):,} characters, {full}")
+        if len(ids := self.checkpoint.codec.encode_rendered(text)) >= self.max_context:
             raise ContextFullError(f"the conversation comes to {len(ids):,} tokens, {full}")
-        count = min(int(new_tokens or DEFAULT_ANSWER_TOKENS), room)
-        return Request(self._ids(ids), count, self.checkpoint.stop_tokens)
-
-    def check_opening(self, messages: list[Message]) -> None:
-        """Refuses a conversation that could not take even a short first message."""
-        if any(self._far_too_long(message["content"]) for message in messages):
-            raise ContextFullError(
-                f"the system message is beyond the context of {self.max_context:,} tokens"
-            )
-        self.answer([*messages, {"role": "user", "content": "?"}], None)
+        return self._ids(ids)

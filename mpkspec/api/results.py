@@ -1,7 +1,9 @@
 """What a request gives back: deltas as its tokens come, and a Generation at the end."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from mpkspec.text.reply.parts import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 
@@ -16,16 +18,11 @@ class Logprob:
 
 
 @dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # JSON text, which may be unfinished if the reply was cut short
-
-
-@dataclass(frozen=True)
 class ToolCallDelta:
     index: int  # among the reply's calls
     name: str | None  # in the first delta of a call
     arguments: str  # more of their JSON text
+    id: str | None = None  # comes with the name
 
 
 @dataclass
@@ -62,6 +59,13 @@ class Generation:
     def last_token_ms(self) -> float:
         """From the same moment as `first_token_ms`."""
         return self.first_token_ms + (self.ms_per_token or 0) * (len(self.token_ids) - 1)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's message, to add to the next prompt."""
+        calls = [call.as_dict() for call in self.tool_calls]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
 
     @property
     def cached_tokens(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Self
 
 from mpkspec.api.prepared import Prepared
-from mpkspec.api.results import Generation
+from mpkspec.api.results import Delta, Generation
 from mpkspec.api.transcript import Transcript
 from mpkspec.engine.engine import Engine
 from mpkspec.errors import InputError, RunError
@@ -28,7 +28,7 @@ class Completion:
             raise self.sequence.error
         self._transcript = Transcript(self.sequence, prepared, engine.backend.device)
         self._lock, self._is_reading = threading.RLock(), False
-        self.pieces: list[str] = []
+        self.deltas = self._transcript.deltas
         self.error: Exception | None = None  # for the reader, whichever call met it
         self.generation: Generation | None = None  # once it has ended, in any way
 
@@ -41,9 +41,7 @@ class Completion:
             try:
                 self._is_reading = True
                 if not (self.generation or sequence.is_cancelled):
-                    if piece := transcript.read(1).content:
-                        self.pieces.append(piece)
-                    goes_on = not transcript.finish_reason
+                    goes_on = not transcript.read(1).finish_reason
             except Exception as error:
                 self.error = error
             finally:
@@ -93,18 +91,30 @@ class Stream:
             raise RunError("this stream has not ended; read it to the end, or close it")
         return self._completion.generation
 
-    def __next__(self) -> str:
+    def _next_delta(self) -> Delta | None:
         completion = self._completion
-        while not completion.generation and self._read == len(completion.pieces):
+        while not completion.generation and self._read == len(completion.deltas):
             completion.advance()
         if self._cancel.alive:
-            if self._read < len(completion.pieces):
+            if self._read < len(completion.deltas):
                 self._read += 1
-                return completion.pieces[self._read - 1]
+                return completion.deltas[self._read - 1]
             self.close()
             if completion.error:
                 raise completion.error
+        return None
+
+    def __next__(self) -> str:
+        while delta := self._next_delta():
+            if delta.content:
+                return delta.content
         raise StopIteration
+
+    def deltas(self) -> Iterator[Delta]:
+        """In place of the text alone: all that each token adds, with reasoning and tool calls."""
+        with self:
+            while delta := self._next_delta():
+                yield delta
 
     def __iter__(self) -> Iterator[str]:
         """A loop drops this generator as it leaves, even while the stream itself is held."""
@@ -124,9 +134,21 @@ class Stream:
         self._completion.cancel()
 
 
-def read_all(stream: Stream, on_text: Callable[[str], object] | None) -> Generation:
+OnDelta = Callable[[Delta], object]
+
+
+def listener(on_text: Callable[[str], object] | None, on_delta: OnDelta | None) -> OnDelta:
+    def listen(delta: Delta) -> None:
+        if on_delta:
+            on_delta(delta)
+        if on_text and delta.content:
+            on_text(delta.content)
+
+    return listen
+
+
+def read_all(stream: Stream, on_delta: OnDelta) -> Generation:
     with stream:
-        for piece in stream:
-            if on_text:
-                on_text(piece)
+        for delta in stream.deltas():
+            on_delta(delta)
     return stream.generation

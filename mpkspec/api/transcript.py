@@ -3,24 +3,42 @@
 import sys
 
 from mpkspec.api.prepared import Prepared
-from mpkspec.api.results import Delta, FinishReason, Generation, Logprob
+from mpkspec.api.results import Delta, FinishReason, Generation, Logprob, ToolCallDelta
 from mpkspec.engine.request import Sequence
+from mpkspec.ir import sampling
 from mpkspec.text.detokenize import TextStream
+from mpkspec.text.reply import parts
 from mpkspec.text.stop_strings import StopFilter
 
 
+def _logprob(own: sampling.Logprob) -> Logprob:
+    return Logprob(own.token, own.logprob, [Logprob(*other) for other in own.top])
+
+
+def _whole_calls(deltas: list[Delta]) -> list[parts.ToolCall]:
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for piece in (piece for delta in deltas for piece in delta.tool_calls):
+        calls.setdefault(piece.index, []).append(piece)
+    return [
+        parts.ToolCall(own[0].id or "", own[0].name or "", "".join(p.arguments for p in own))
+        for own in calls.values()
+    ]
+
+
 class Transcript:
-    """One thread at a time may read it, which need not be the one that drives the engine."""
+    """One thread at a time may read it, which need not be the one that drives the engine.
+
+    Tokens become text, the parser divides that, and stop strings apply to the content alone.
+    """
 
     def __init__(self, sequence: Sequence, prepared: Prepared, device: str) -> None:
         self.sequence, self._device, codec = sequence, device, prepared.codec
-        self._text, self._special = (
-            TextStream(codec, prepared.prompt.tolist()),
-            codec.special_tokens,
-        )
-        self._filter = StopFilter(prepared.options.stop, self._special.values())
-        self._filters = bool(prepared.options.stop)  # most have none, and each token's time counts
         self._position = len(prepared.prompt)  # of the next token to take
+        self._text = TextStream(codec, sequence.tokens[: self._position])
+        self._special, self._parser = codec.special_tokens, prepared.reply.parser()
+        self._filter = StopFilter(prepared.stop_strings, self._special.values())
+        self._filters = bool(prepared.stop_strings)  # most have none, and each token's time counts
+        self._has_called = False
         self.deltas: list[Delta] = []  # all that `read` has given
         self.finish_reason: FinishReason | None = None
 
@@ -30,26 +48,46 @@ class Transcript:
 
     @property
     def prompt_logprobs(self) -> list[Logprob]:
-        """For each of the prompt's tokens but the first. All are there by the first delta."""
-        return []
+        """For each of the prompt's tokens but the first. All are there once it has any news."""
+        return list(map(_logprob, self.sequence.scores))
 
-    def _say(self, delta: Delta, piece: str, last: bool = False, special: bool = False) -> None:
-        is_filtered = self._filters or special
-        delta.content += self._filter.push(piece, last, special) if is_filtered else piece
+    def _add(self, delta: Delta, parsed: list[parts.Delta]) -> None:
+        for part in parsed:
+            if self._filter.stopped:
+                return
+            if part.kind == "content":
+                delta.content += self._filter.push(part.text) if self._filters else part.text
+            elif part.kind == "reasoning":
+                delta.reasoning += part.text
+            elif part.kind == "call":
+                delta.content += self._filter.push("", last=True)
+                delta.tool_calls.append(ToolCallDelta(part.index, part.text, "", part.id))
+                self._has_called = True
+            else:
+                delta.tool_calls.append(ToolCallDelta(part.index, None, part.text))
 
     def _take_token(self, delta: Delta) -> None:
-        delta.token_ids.append(token := self.sequence.tokens[self._position])
+        sequence, request = self.sequence, self.sequence.request
+        delta.token_ids.append(token := sequence.tokens[self._position])
+        if request.logprobs is not None:
+            delta.logprobs.append(_logprob(sequence.logprobs[self._position - len(request.prompt)]))
         self._position += 1
-        if token in self._special:
-            self._say(delta, self._special[token], special=True)
-        elif token not in self.sequence.request.stop_tokens:
-            self._say(delta, self._text.push(token))
+        if spelled := self._special.get(token):
+            self._add(delta, self._parser.push(spelled, special=True))
+            delta.content += self._filter.push(spelled, special=True)
+        elif token not in request.stop_tokens:
+            self._add(delta, self._parser.push(self._text.push(token)))
 
     def _finish(self, delta: Delta) -> FinishReason:
         """After the last token. Lets go of the text that was held back."""
-        self._say(delta, self._text.flush(), last=True)
-        at_stop_token = self.sequence.tokens[-1] in self.sequence.request.stop_tokens
-        return "stop" if self._filter.stopped or at_stop_token else "length"
+        self._add(delta, self._parser.push(self._text.flush()) + self._parser.finish())
+        delta.content += self._filter.push("", last=True)
+        request = self.sequence.request
+        if self._filter.stopped:
+            return "stop"
+        if not (request.new_tokens and self.sequence.tokens[-1] in request.stop_tokens):
+            return "length"
+        return "tool_calls" if self._has_called else "stop"
 
     def read(self, most_tokens: int = sys.maxsize) -> Delta:
         """What is new, which may be nothing. It never waits.
@@ -84,7 +122,7 @@ class Transcript:
         """
         sequence, request, deltas = self.sequence, self.sequence.request, self.deltas
         ids = [token for delta in deltas for token in delta.token_ids]
-        steps = len(ids) - 1
+        logprobs, steps = [own for delta in deltas for own in delta.logprobs], len(ids) - 1
         first_s, last_s = (sequence.times_s[at] if ids else 0.0 for at in (0, steps))
         return Generation(
             text="".join(delta.content for delta in deltas),
@@ -97,4 +135,6 @@ class Transcript:
             reused_tokens=sequence.reused_tokens,
             seed=request.sampling.seed if request.sampling.temperature else None,
             reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=_whole_calls(deltas),
+            logprobs=None if request.logprobs is None else logprobs,
         )

@@ -8,13 +8,13 @@ from mpkspec.errors import InputError
 from mpkspec.schema.config.hf_config import cleaned
 
 # What transformers takes for a key that is absent or null.
-_ABSENT = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
+_ABSENT = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 # Keys that change the text in transformers, each with the value at which it does nothing.
 _UNSUPPORTED: dict[str, Any] = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "typical_p"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "typical_p"), 1),
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
-    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), 0),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_length", "min_new_tokens"), 0),
     **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "sequence_bias", "stop_strings"), ()),
@@ -29,7 +29,7 @@ log = logging.getLogger("mpkspec")
 @dataclass(frozen=True)
 class GenerationDefaults:
     do_sample: bool
-    values: dict[str, Any]  # temperature, top_k and top_p; checked only when they are used
+    values: dict[str, Any]  # by the names of `Sampling`; checked only when they are used
 
 
 def read_generation_defaults(owner: str, settings: dict[str, Any]) -> GenerationDefaults:
@@ -40,7 +40,7 @@ def read_generation_defaults(owner: str, settings: dict[str, Any]) -> Generation
         log.warning("%s does not set `do_sample`, so its default is greedy", owner)
     if unsupported := [key for key, idle in _UNSUPPORTED.items() if given.get(key, idle) != idle]:
         log.warning(
-            "ignoring what generation_config.json of %s sets but mpkspec does not support: %s",
+            "ignoring what generation_config.json of %s sets but mpkspec does not take from it: %s",
             *(owner, ", ".join(unsupported)),
         )
     return GenerationDefaults(do_sample, {key: given.get(key, _ABSENT[key]) for key in _ABSENT})

@@ -20,6 +20,7 @@ class Residents:
         self.pool, self.prefixes, self._note = pool, PrefixCache(pool), note
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
+        self.most_running = MAX_SEQUENCES
         self._free_slots = list(reversed(range(MAX_SEQUENCES)))
         self._longest_shared = 0  # in pages
 
@@ -70,13 +71,13 @@ class Residents:
     def admit(self) -> None:
         """Only where the pages would last a while, since a preempted sequence is computed again."""
         self.prefixes.update()
-        if not self.waiting or len(self.running) == MAX_SEQUENCES:
+        if not self.waiting or len(self.running) >= self.most_running:
             return
         spare = self.pool.free
         if self.running and spare < self._pages_to_begin(self.waiting[0]):
             return  # as below, but without a look at each that runs
         spare -= sum(self._pages_to_go_on(s) for s in self.running if not s.has_ended)
-        while self.waiting and len(self.running) < MAX_SEQUENCES:
+        while self.waiting and len(self.running) < self.most_running:
             spare -= self._pages_to_begin(sequence := self.waiting[0])
             if self.running and spare < 0:
                 return
