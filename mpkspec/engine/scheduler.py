@@ -91,8 +91,8 @@ class Scheduler:
         """Compiles what they need."""
         self.backend.prepare(*self._buckets_for(requests), logits=any(r.logits for r in requests))
         for request in requests:
-            for is_forced in {False, bool(request.forced)}:
-                self.backend.prepare_options(request.options(is_forced, self.backend.vocabulary))
+            sampled, forced = request.options(self.backend.vocabulary)
+            self.backend.prepare_options(sampled | forced)
 
     def _refusal(self, request: Request, most_pages: int) -> str | None:
         backend = self.backend
@@ -117,6 +117,7 @@ class Scheduler:
             elif sequence.is_complete:  # it asks for nothing
                 self.end(sequence, "finished")
             else:
+                sequence.options = sequence.request.options(backend.vocabulary)
                 self._unended[sequence] = None
                 self.residents.waiting.append(sequence)
         longest = max((s.request.max_length for s in sequences if not s.has_ended), default=0)
@@ -216,13 +217,13 @@ class Scheduler:
         return Admission(slot, sequence.planned, request.sampling, request.stop_tokens, table)
 
     def _order(self, sequence: Sequence, rows: int, command: Command) -> None:
-        request, slot, start = sequence.request, sequence.slot, sequence.planned
+        slot, start = sequence.slot, sequence.planned
         assert slot is not None
         if not sequence.is_on_device:
             command.admissions.append(self._admission(sequence, slot))
         end = start + rows * command.steps
         outputs, is_forced = self._outputs(sequence, rows), sequence.is_forced
-        options = request.options(is_forced, self.backend.vocabulary) if outputs else 0
+        options = sequence.options[is_forced] if outputs else 0
         given = sequence.tokens[start : end + bool(options & SCORES_PROMPT)]
         command.orders.append(Order(slot, rows, given, outputs, options, sequence.number, start))
         if options & HAS_MASK:

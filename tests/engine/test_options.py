@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mpkspec.engine.request import Request
+from mpkspec.engine.request import Request, Turns
 from mpkspec.errors import InputError, RunError
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.penalties import penalised, penalties_table
@@ -80,11 +80,11 @@ def test_prompts_are_scored_together_and_return_no_logits(open_engine):
 
 
 def test_a_next_turn_scores_and_penalises_what_it_could_have_reused(open_engine):
-    engine = open_engine("dense")
-    engine.finish(turns := engine.submit([request_of(30, 5, keeps_pages=True)]))
+    engine, sharing = open_engine("dense"), {"shares_prefix": True, "conversation": Turns()}
+    engine.finish(turns := engine.submit([request_of(30, 5, **sharing)]))
     how = Sampling(repetition_penalty=5)
     request = Request(np.array(turns[0].tokens), 9, sampling=how, scores_from=20)
-    engine.finish(sequences := engine.submit([replace(request, continues=turns[0])]))
+    engine.finish(sequences := engine.submit([replace(request, **sharing)]))
     assert sequences[0].reused_tokens == 19
     check(engine, sequences)
 

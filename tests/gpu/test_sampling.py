@@ -49,7 +49,7 @@ def test_in_steps_of_one_row(loaded):
         assert {step.bucket for step in run.steps} == {"decode"}
 
 
-@pytest.mark.parametrize(("bucket", "count"), [("rows16", 10), ("rows128", 60)])
+@pytest.mark.parametrize(("bucket", "count"), [("rows32", 10), ("rows128", 60)])
 @on(*SAMPLERS)
 def test_in_steps_of_many_rows(loaded, bucket, count):
     """Each row has its own settings and position, and they end at different steps."""
@@ -94,7 +94,7 @@ def test_options_in_steps_of_one_row(loaded):
         assert_options_hold(loaded, [request])
 
 
-@pytest.mark.parametrize(("bucket", "count"), [("rows16", 14), ("rows128", 50)])
+@pytest.mark.parametrize(("bucket", "count"), [("rows32", 14), ("rows128", 50)])
 @on(*SAMPLERS)
 def test_options_in_steps_of_many_rows(loaded, bucket, count):
     requests = requests_with_options(loaded.vocabulary, count, new_tokens=3, prompt_tokens=2)
