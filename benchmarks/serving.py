@@ -56,7 +56,8 @@ async def _stream(port, request, new_tokens):
     async with sent(port, request) as reader:
         assert await read_status(reader) == 200, await reader.read()
         *tokens, (last, _), _ = [event async for event in read_events(reader)]
-    assert (usage := json.loads(last)["usage"])["completion_tokens"] == new_tokens, usage
+    usage = json.loads(last)["usage"]
+    assert usage["completion_tokens"] == new_tokens, usage
     return _Streamed(sent_s, [time_s for _, time_s in tokens[:new_tokens]], usage)
 
 

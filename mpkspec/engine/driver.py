@@ -101,7 +101,7 @@ class Driver:
                     if not scheduler.has_work:
                         scheduler.residents.retire_ended()  # no next command is there to do it
                     self._on_step()
-                if scheduler.failures > self._failures:
+                if scheduler.failures > self._failures or not self.is_healthy:
                     self._check_health()
                 if self._is_closing:
                     return

@@ -16,7 +16,7 @@ from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.schema.limits import SIZE
 from mpkspec.server import limits
 from mpkspec.server.calls import Calls
-from mpkspec.server.errors import ApiError
+from mpkspec.server.errors import ApiError, blaming
 from mpkspec.server.fields import SamplingFields
 from mpkspec.server.metrics import Metrics
 
@@ -96,22 +96,24 @@ class Service:
             message = f"there is no model {shown(name)}; this server has {settings.name!r}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    def check_ids(self, param: str, ids: Sequence[int]) -> None:
-        if (largest := max(ids, default=0)) >= (vocabulary := self.requests.vocabulary):
-            raise ApiError(f"`{param}` has the id {largest}; the last is {vocabulary - 1}", param)
-
     def prepare(
         self,
         fields: SamplingFields,
         prompts: Sequence[Any],
-        new_tokens: int | None,
+        length_field: str,
         default_tokens: int = SIZE,
         scores_prompt: bool = False,
         **keywords: Any,
     ) -> list[Prepared]:
-        """As the function of that name. `keywords` go to `Options`."""
-        self.check_ids("logit_bias", list(map(int, fields.logit_bias)))
-        self.check_ids("stop_token_ids", fields.stop_token_ids)
+        """As the function of that name. `keywords` go to `Options`.
+
+        `length_field` names the one of `fields` that has the number of new tokens.
+        """
+        if (new_tokens := getattr(fields, length_field)) and new_tokens >= self.max_context:
+            message = f"`{length_field}` leaves no room in the context of {self.max_context:,}"
+            raise ApiError(message, length_field, code="context_length_exceeded")
+        with blaming("stop_token_ids"):
+            self.requests.known_ids(fields.stop_token_ids, "`stop_token_ids`")
         keywords |= self._defaults | fields.sampling()
         prepared = prepare(
             self.requests,

@@ -14,7 +14,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 HOST = "127.0.0.1"
-PATIENCE_S = 300  # before a wait counts as a hang
+PATIENCE_S = 90  # before a wait counts as a hang
+_START_S = 500  # kernels may have to be compiled
 
 
 def wait_for(condition, patience_s=PATIENCE_S):
@@ -87,7 +88,7 @@ def serving(*arguments, environment=None, key=None):
             return re.search(rf"at http://{HOST}:(\d+)/v1\n", log.read_text())
 
         try:
-            yield Server(int(wait_for(address)[1]), process, log, key)
+            yield Server(int(wait_for(address, _START_S)[1]), process, log, key)
             assert "Traceback" not in log.read_text(), log.read_text()[-5000:]
         finally:
             process.kill()

@@ -1,4 +1,4 @@
-"""Asks for a reply both whole and streamed, and checks both against the `openai` package's types."""
+"""Asks for a reply whole and streamed, and checks both against the types of `openai`."""
 
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk

@@ -100,7 +100,9 @@ class Scripted(Server):
         def scripted(requests):
             sequences = submit(
                 [
-                    replace(own, grammar=_Script(scripts.popleft(), own.grammar)) if scripts else own
+                    replace(own, grammar=_Script(scripts.popleft(), own.grammar))
+                    if scripts
+                    else own
                     for own in requests
                 ]
             )
@@ -113,7 +115,9 @@ class Scripted(Server):
 @contextmanager
 def scripted(folder, how_to_call=JSON_CALLS, cache_gb=0.01, **settings):
     lowered = lower(write_model(folder, how_to_call))
-    model = load_lowered(lowered, "random", "cpu", CONTEXT, cache_gb=cache_gb, tokenizer=str(folder))
+    model = load_lowered(
+        lowered, "random", "cpu", CONTEXT, cache_gb=cache_gb, tokenizer=str(folder)
+    )
     with closing(Service(model, Settings("tiny", **settings))) as service, bind(HOST, 0) as bound:
         server = Scripted(bound.getsockname()[1], key=settings.get("api_key"), service=service)
         server.intercept()

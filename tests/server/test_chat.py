@@ -83,7 +83,9 @@ def test_a_reply_can_be_sent_back_with_its_result(server, say):
     parts = [{"type": "text", "text": "Cold"}]
     result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": parts}
     say("Brr", [*user("?"), message.model_dump(), result], tools=TOOLS)
-    assert server.last_prompt.endswith(f"[assistant]weather city=Oslo{END}[tool]Cold{END}[assistant]")
+    assert server.last_prompt.endswith(
+        f"[assistant]weather city=Oslo{END}[tool]Cold{END}[assistant]"
+    )
 
 
 def test_one_text_part_is_the_same_prompt_as_its_text(server, say):

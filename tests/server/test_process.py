@@ -67,5 +67,7 @@ def test_a_port_that_is_taken_is_refused_before_the_model_is_read(cli):
 
 
 def test_the_command_line_starts_without_the_servers_libraries():
-    code = "import sys, mpkspec.cli.app; sys.exit(bool({'fastapi', 'uvicorn'} & sys.modules.keys()))"
+    code = (
+        "import sys, mpkspec.cli.app; sys.exit(bool({'fastapi', 'uvicorn'} & sys.modules.keys()))"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

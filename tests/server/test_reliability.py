@@ -71,7 +71,9 @@ def test_an_idle_server_does_not_touch_the_device(server, monkeypatch):
 def test_a_full_queue_is_refused_at_once_and_the_rest_are_served(tmp_path):
     with scripted(tmp_path, max_sequences=1, max_queue=1) as server, ExitStack() as stack:
         with held(server) as wait_for_steps:
-            first = stack.enter_context(closing(server.send(TEXT, SHORT | {"n": 2, "max_tokens": 9})))
+            first = stack.enter_context(
+                closing(server.send(TEXT, SHORT | {"n": 2, "max_tokens": 9}))
+            )
             wait_for_steps()
             metrics = server.metrics()
             assert (metrics["sequences_running"], metrics["sequences_waiting"]) == (1, 1)

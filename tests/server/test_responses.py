@@ -82,4 +82,6 @@ def test_log_probabilities_come_on_request(server, client):
     server.will_say("🦊")
     whole = client.responses.create(model="tiny", input="?", top_logprobs=2)
     tokens = checked(Response, whole).output[0].content[0].logprobs
-    assert [(own.bytes, len(own.top_logprobs)) for own in tokens] == [([b], 2) for b in "🦊".encode()]
+    assert [(own.bytes, len(own.top_logprobs)) for own in tokens] == [
+        ([b], 2) for b in "🦊".encode()
+    ]

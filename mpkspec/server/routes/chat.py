@@ -19,11 +19,10 @@ from mpkspec.server.fields import (
     TopLogprobs,
     template_variables,
 )
-from mpkspec.server.reply import Writer, new_id
+from mpkspec.server.reply import Writer
 from mpkspec.server.routes.choices import ChoicesWriter, token_logprobs
 from mpkspec.server.service import Service
-
-CHAT_NAMES = {"schema": "response_format", "template_variables": "chat_template_kwargs"}
+from mpkspec.text.reply.parts import ToolCall
 
 
 class Message(Part):
@@ -76,15 +75,15 @@ def _reasoning(text: str) -> Json:
     return {"reasoning": text, "reasoning_content": text} if text else {}
 
 
-def _call(name: str, arguments: str) -> Json:
-    function = {"name": name, "arguments": arguments}
-    return {"id": new_id("call_"), "type": "function", "function": function}
+def _call(call: ToolCall | ToolCallDelta) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _call_delta(call: ToolCallDelta) -> Json:
     if call.name is None:
         return {"index": call.index, "function": {"arguments": call.arguments}}
-    return {"index": call.index} | _call(call.name, call.arguments)
+    return {"index": call.index} | _call(call)
 
 
 class ChatWriter(ChoicesWriter):
@@ -98,7 +97,7 @@ class ChatWriter(ChoicesWriter):
         content = None if reply.tool_calls and not reply.text else reply.text
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if reply.tool_calls:
-            message["tool_calls"] = [_call(call.name, call.arguments) for call in reply.tool_calls]
+            message["tool_calls"] = list(map(_call, reply.tool_calls))
         return {
             "index": choice.index,
             "message": message | _reasoning(reply.reasoning),
@@ -129,11 +128,11 @@ def begin(service: Service, fields: ChatFields) -> Writer:
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
     variables = template_variables(fields.chat_template_kwargs, fields.reasoning_effort)
-    with blaming("messages", **CHAT_NAMES):
+    with blaming("messages", schema="response_format", template_variables="chat_template_kwargs"):
         prompts = service.prepare(
             fields,
             [for_template(fields.messages)],
-            fields.max_completion_tokens or fields.max_tokens,
+            "max_completion_tokens" if fields.max_completion_tokens else "max_tokens",
             logprobs=fields.top_logprobs if fields.logprobs else None,
             tools=fields.tools,
             tool_choice=fields.tool_choice,

@@ -4,8 +4,9 @@ import codecs
 from collections import defaultdict
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
+from mpkspec.api.prompts import is_one_prompt
 from mpkspec.api.results import Delta, Logprob
 from mpkspec.schema.limits import SIZE
 from mpkspec.server import limits
@@ -26,22 +27,22 @@ from mpkspec.text.tokenizer import Codec
 
 _DEFAULT_TOKENS = 16
 
+_Prompts = Annotated[list[str | TokenIds], Field(fail_fast=True, max_length=limits.CHOICES)]
+
 
 class CompletionFields(SamplingFields):
     idle: ClassVar = SamplingFields.idle | {"add_special_tokens": (True,), "suffix": ("",)}
 
-    prompt: Annotated[list[str | TokenIds], Field(fail_fast=True, max_length=limits.CHOICES)]
+    prompt: str | TokenIds | _Prompts
     n: Choices = 1
     max_tokens: int | None = Field(None, ge=0, le=SIZE)
     echo: bool = False
     logprobs: TopLogprobs | None = None
     response_format: ResponseFormat | None = None
 
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _as_a_list(cls, prompt: Any) -> Any:
-        is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        return prompt if is_list else [prompt]
+    @property
+    def prompts(self) -> list[Any]:
+        return [self.prompt] if is_one_prompt(self.prompt) else list(self.prompt)
 
 
 class _Columns:
@@ -89,7 +90,7 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(call, model, fields.stream_options)
         self._echoes = [
             prompt if isinstance(prompt, str) else self.codec.decode(prompt)
-            for prompt in (fields.prompt if fields.echo else ())
+            for prompt in (fields.prompts if fields.echo else ())
         ]
         self._columns: dict[int, _Columns] = defaultdict(lambda: _Columns(self.codec))
 
@@ -121,13 +122,13 @@ class CompletionWriter(ChoicesWriter):
 
 
 def begin(service: Service, fields: CompletionFields) -> Writer:
-    if (choices := len(fields.prompt) * fields.n) > limits.CHOICES:
+    if (choices := len(fields.prompts) * fields.n) > limits.CHOICES:
         raise ApiError(f"the prompts times `n` are {choices:,}; the most is {limits.CHOICES}", "n")
     with blaming("prompt", schema="response_format"):
         prompts = service.prepare(
             fields,
-            fields.prompt,
-            fields.max_tokens,
+            fields.prompts,
+            "max_tokens",
             default_tokens=_DEFAULT_TOKENS,
             scores_prompt=fields.echo and fields.logprobs is not None,
             logprobs=fields.logprobs,

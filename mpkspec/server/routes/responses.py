@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mpkspec.api.results import Delta
+from mpkspec.api.results import Delta, ToolCallDelta
 from mpkspec.server.calls import Call, Choice
 from mpkspec.server.errors import ApiError, blaming
 from mpkspec.server.fields import Json, template_variables
@@ -33,15 +33,15 @@ class _Item:
 
     type: str
     index: int
-    name: str | None = None  # of a function
+    call: ToolCallDelta | None = None  # its first piece
     status: str = "in_progress"
     pieces: list[str] = field(default_factory=list)
     logprobs: list[Json] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._id, self._call_id = new_id(_ID_PREFIXES[self.type]), new_id("call_")
+        self._id = new_id(_ID_PREFIXES[self.type])
         self._place: Json = {"item_id": self._id, "output_index": self.index}
-        if self.type != "function_call":
+        if not self.call:
             self._place["content_index"] = 0
 
     def _part(self) -> Json:
@@ -51,15 +51,15 @@ class _Item:
 
     def json(self, with_part: bool = True) -> Json:
         head: Json = {"id": self._id, "type": self.type, "status": self.status}
-        if self.type == "function_call":
+        if self.call:
             arguments = "".join(self.pieces)
-            return head | {"call_id": self._call_id, "name": self.name, "arguments": arguments}
+            return head | {"call_id": self.call.id, "name": self.call.name, "arguments": arguments}
         head["content"] = [self._part()] if with_part else []
         return head | ({"role": "assistant"} if self.type == "message" else {"summary": []})
 
     def open(self) -> Events:
         yield "output_item.added", {"output_index": self.index, "item": self.json(with_part=False)}
-        if self.type != "function_call":
+        if not self.call:
             yield "content_part.added", self._place | {"part": self._part()}
 
     def add(self, text: str, logprobs: list[Json]) -> Events:
@@ -70,8 +70,8 @@ class _Item:
 
     def close(self, status: str) -> Events:
         self.status, text, done = status, "".join(self.pieces), f"{_TEXT_EVENTS[self.type]}.done"
-        if self.type == "function_call":
-            yield done, self._place | {"name": self.name, "arguments": text}
+        if self.call:
+            yield done, self._place | {"name": self.call.name, "arguments": text}
         else:
             extra = {"logprobs": self.logprobs} if self.type == "message" else {}
             yield done, self._place | {"text": text} | extra
@@ -119,10 +119,10 @@ class ResponseWriter(Writer):
             "usage": None if self._status == "in_progress" else self._usage(),
         }
 
-    def _begin(self, kind: str, name: str | None = None) -> Events:
+    def _begin(self, kind: str, call: ToolCallDelta | None = None) -> Events:
         if self._items:
             yield from self._items[-1].close("completed")
-        self._items.append(_Item(kind, len(self._items), name))
+        self._items.append(_Item(kind, len(self._items), call))
         yield from self._items[-1].open()
 
     def _say(self, kind: str, text: str) -> Events:
@@ -141,7 +141,7 @@ class ResponseWriter(Writer):
             yield from self._say("message", delta.content)
         for call in delta.tool_calls:
             if call.name is not None:
-                yield from self._begin("function_call", call.name)
+                yield from self._begin("function_call", call)
             if call.arguments:
                 yield from self._say("function_call", call.arguments)
         if delta.finish_reason:
@@ -182,7 +182,7 @@ def begin(service: Service, fields: ResponseFields) -> Writer:
         prompts = service.prepare(
             fields,
             [fields.messages()],
-            fields.max_output_tokens,
+            "max_output_tokens",
             logprobs=fields.logprobs(),
             tools=fields.chat_tools(),
             tool_choice=fields.chat_tool_choice(),

@@ -58,7 +58,8 @@ def tokenize(service: Service, fields: TokenizeFields) -> Json:
 
 
 def detokenize(service: Service, fields: DetokenizeFields) -> Json:
-    service.check_ids("tokens", fields.tokens)
+    with blaming("tokens"):
+        service.requests.known_ids(fields.tokens, "`tokens`")
     return {"prompt": service.checkpoint.codec.decode(fields.tokens, special=True)}
 
 
