@@ -89,21 +89,22 @@ class Driver:
             self.is_healthy = False
         self._failures = self._engine.scheduler.failures
 
-    def _run(self) -> None:
+    def _work(self) -> None:
         scheduler = self._engine.scheduler
+        while (self._arrivals or scheduler.has_work) and not self._is_closing:
+            if self._arrivals:
+                self._submit_arrivals()
+            self._step()
+            self._on_step()
+        if scheduler.failures > self._failures or not self.is_healthy:
+            self._check_health()
+        scheduler.residents.retire_ended()  # as there is no next command to do it
+
+    def _run(self) -> None:
         try:
-            while self._has_arrivals.wait() and not self._is_closing:
+            while not self._is_closing:
+                self._has_arrivals.wait()
                 self._has_arrivals.clear()
-                while (self._arrivals or scheduler.has_work) and not self._is_closing:
-                    if self._arrivals:
-                        self._submit_arrivals()
-                    self._step()
-                    if not scheduler.has_work:
-                        scheduler.residents.retire_ended()  # no next command is there to do it
-                    self._on_step()
-                if scheduler.failures > self._failures or not self.is_healthy:
-                    self._check_health()
-                if self._is_closing:
-                    return
+                self._work()
         finally:
             self.is_healthy = False

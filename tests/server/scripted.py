@@ -1,6 +1,7 @@
 """A tiny model with Qwen's markers, served in this process, whose replies a test can script."""
 
 import json
+import socket
 import threading
 from collections import deque
 from contextlib import closing, contextmanager
@@ -121,6 +122,7 @@ def scripted(folder, how_to_call=JSON_CALLS, cache_gb=0.01, **settings):
     with closing(Service(model, Settings("tiny", **settings))) as service, bind(HOST, 0) as bound:
         server = Scripted(bound.getsockname()[1], key=settings.get("api_key"), service=service)
         server.intercept()
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so a slow reader soon shows
         config = uvicorn.Config(build_app(service), log_config=None, timeout_graceful_shutdown=1)
         http = uvicorn.Server(config)
         thread = threading.Thread(target=http.run, args=[[bound]], daemon=True)

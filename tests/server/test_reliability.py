@@ -45,13 +45,13 @@ def test_a_client_that_leaves_frees_its_sequences(server, stream):
 
 def test_a_client_that_does_not_read_delays_nobody(server):
     """Its reply is several times what the sockets' buffers hold."""
-    request = {"prompt": "a" * 1000, "max_tokens": 20, "n": 16, "echo": True, "logprobs": 20}
+    request = {"prompt": "a" * 400, "max_tokens": 70, "n": 2, "echo": True, "logprobs": 20}
     count = len(server.sequences)
     with socket.socket() as slow:
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         slow.connect((HOST, server.port))
         slow.sendall(encoded(TEXT, request | {"stream": True, "ignore_eos": True}))
-        wait_for(lambda: len(server.sequences) == count + 16)
+        wait_for(lambda: len(server.sequences) == count + 2)
         assert server.ask(TEXT, SHORT)[0] == 200
         server.wait_until_idle()
         assert all(own.is_complete for own in server.sequences[count:])
