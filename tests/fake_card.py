@@ -68,7 +68,7 @@ class FakeCard:
     def copy(self, target, source, size_bytes):
         ctypes.memmove(target, source, size_bytes)
 
-    def launch(self, function, blocks, threads, args, shared_bytes=0, cooperative=False):
+    def launch(self, function, blocks, threads, args, shared_bytes=0, cooperative=False, cluster=1):
         if not cooperative:
             return
         (module, name), launch = function, args[0][0]

@@ -86,11 +86,11 @@ class Machine:
         def synchronize(self):
             self.note("synchronize")
 
-        def launch(self, function, blocks, threads, args, shared_bytes=0, cooperative=False):
+        def launch(self, function, blocks, threads, args, shared_bytes=0, cooperative=False, *more):
             if cooperative:
                 self.note("launch")
                 self.records.append((blocks, args[0]))
-            super().launch(function, blocks, threads, args, shared_bytes, cooperative)
+            super().launch(function, blocks, threads, args, shared_bytes, cooperative, *more)
 
     def open(self, ordinal=0):
         (card := self.cards[ordinal]).activate()

@@ -1,5 +1,6 @@
 // The shared memory through which an SM's workers, loaders and dispatcher meet.
 #pragma once
+#include "kernel/cluster.cuh"
 #include "kernel/job.cuh"
 #include "kernel/polling.cuh"
 #include "kernel/ring.cuh"
@@ -20,6 +21,7 @@ struct Control {
   WeightRing weights;
   InputRing inputs;
   JobRing jobs;
+  Mbarrier partner_has_room[2];  // for each tile that is multicast, in turn
   Task task[TASK_SLOTS];
   StepHead step;
   Row first_row;
@@ -43,10 +45,12 @@ char tiles_and_scratch[];
 INLINE void set_up_control() {
   control.weights.init(Transport::LANES, WARPS);
   control.inputs.init(Transport::LANES, WARPS);
-  control.jobs.init(1, WARPS + 3);                  // the two loaders and the prefetcher read jobs too
+  control.jobs.init(1, WARPS + 3);  // the two loaders and the prefetcher read jobs too
+  if (CLUSTER > 1 && thread_id() < 2) control.partner_has_room[thread_id()].init(1);
   if (thread_id() < 32) Transport::fence_shared();  // copies must see the barriers initialised
   if (thread_id() == 0) control.steps_opened = control.steps_noted = control.weight_tiles_sent = control.stop = 0;
   __syncthreads();
+  sync_cluster();
 }
 
 INLINE void sync_workers() { barrier<1, WORKERS>(); }

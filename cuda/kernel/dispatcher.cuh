@@ -56,28 +56,33 @@ struct Dispatcher {
   }
 
   // Rows come in groups that share a matrix: equal runs of the live rows, or those that chose one expert.
+  // The workers of a cluster count as one, whose tiles are so many times as wide.
   INLINE void give_matmul_jobs(const Fetch& fetch) {
     const bool of_pairs = CHOICES && fetch.row_set == ROWS_OF_PAIRS;
     const float* pairs = reinterpret_cast<const float*>(launch.activations + u64(fetch.pairs) * ALIGN_BYTES);
     const u32 rows = fetch.row_set == ROWS_OF_OUTPUTS ? live_outputs() : live_rows();
-    const u32 column_tiles = ceil_div(fetch.blocks, WARPS), slices = ceil_div(fetch.strips, fetch.slice_strips);
+    const u32 worker = fetch.worker / fetch.cluster, workers = fetch.workers / fetch.cluster;
+    const u32 member = fetch.worker % fetch.cluster;
+    const u32 column_tiles = ceil_div(fetch.blocks, WARPS * fetch.cluster),
+              slices = ceil_div(fetch.strips, fetch.slice_strips);
     if (of_pairs) {
       const u32* counter = launch.events + fetch.pairs_event * EVENT_WORDS;
       wait_until([&]() INLINED { return has_reached(acquire_global(counter), step + 1); });
     }
     if (stopped || !rows) return;
     const Tiling tiling = of_pairs ? Tiling(pairs[PAIR_GROUPS], pairs[PAIR_COUNT] / pairs[PAIR_GROUPS], column_tiles,
-                                            fetch.strips, fetch.workers)
-                                   : Tiling::best(rows, column_tiles, fetch.strips, fetch.workers);
+                                            fetch.strips, workers)
+                                   : Tiling::best(rows, column_tiles, fetch.strips, workers);
     const u32 last_parts = min(tiling.parts, slices), whole = tiling.whole_tiles;
     const u32 jobs = whole + (tiling.groups * column_tiles - whole) * last_parts;
 #pragma unroll 1
-    for (u32 number = fetch.worker; number < jobs && !stopped; number += fetch.workers) {
-      const u32 parts = number < whole ? 1 : last_parts, part = number < whole ? 0 : fetch.worker % parts;
-      const u32 tile = number < whole ? number : whole + fetch.worker / parts;
+    for (u32 number = worker; number < jobs && !stopped; number += workers) {
+      const u32 parts = number < whole ? 1 : last_parts, part = number < whole ? 0 : worker % parts;
+      const u32 tile = number < whole ? number : whole + worker / parts;
       // Jobs that run at the same time share weights, or for experts their rows, in L2.
       const u32 group = of_pairs ? tile / column_tiles : tile % tiling.groups;
-      const u32 first_block = (of_pairs ? tile % column_tiles : tile / tiling.groups) * WARPS;
+      const u32 column_tile = of_pairs ? tile % column_tiles : tile / tiling.groups;
+      const u32 first_block = (column_tile * fetch.cluster + member) * WARPS;
       u32 expert = 0, first_row = group * tiling.group_rows, own_rows = min(tiling.group_rows, rows - first_row);
       if (of_pairs) {
         const float* entry = pairs + group * PAIR_STRIDE;
@@ -88,8 +93,8 @@ struct Dispatcher {
         const u32 first_slice = slices * part / parts, first_strip = first_slice * fetch.slice_strips;
         own.slices = slices * (part + 1) / parts - first_slice;
         own.strips = min(own.slices * fetch.slice_strips, fetch.strips - first_strip);
-        own.blocks = min(WARPS, fetch.blocks - first_block), own.block_bytes = fetch.block_bytes,
-        own.slice_bytes = fetch.slice_bytes;
+        own.blocks = min(WARPS, fetch.blocks - first_block);
+        own.block_bytes = fetch.block_bytes, own.slice_bytes = fetch.slice_bytes;
         own.weights = launch.weights + (fetch.offset + u64(expert) * fetch.expert_stride) * ALIGN_BYTES +
                       u64(first_block) * fetch.block_bytes + first_slice * fetch.slice_bytes;
         constexpr u32 ROW_BYTES = STRIP_K * sizeof(bf16);
@@ -97,8 +102,9 @@ struct Dispatcher {
         own.input = launch.activations + u64(fetch.input) * ALIGN_BYTES +
                     (u64(first_strip) * fetch.input_rows + first_row) * ROW_BYTES;
         own.first_block = first_block, own.first_row = first_row, own.rows = own_rows;
-        own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + fetch.worker - part;
+        own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + member * workers + worker - part;
         own.shares_weights = !of_pairs && tiling.groups > 1;
+        own.multicasts = CLUSTER > 1 && fetch.cluster > 1 && own_rows > MOST_UNSHARED_ROWS;
       });
     }
   }

@@ -51,13 +51,19 @@ struct Filler : Waiter {
     if (in_flight == most_in_flight) retire_oldest();
   }
 
-  // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart, as that tile.
-  INLINE void fill(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy) {
+  // `start(tile, landed)` starts that tile's copies, and arrives at its barrier.
+  template <class Start>
+  INLINE void fill(Start start) {
     if (stopped) return;
-    Transport::copy(tiles_and_scratch + head.offset_bytes(), source, bytes, pieces, stride_bytes, ring.full[head.slot],
-                    policy);
+    start(tiles_and_scratch + head.offset_bytes(), ring.full[head.slot]);
     head.advance();
     in_flight++;
+  }
+
+  // Sends `pieces` runs of `bytes`, which lie `stride_bytes` apart.
+  INLINE void fill(const char* source, u32 bytes, u32 pieces, u32 stride_bytes, Transport::Policy policy) {
+    fill([&](char* tile, Mbarrier& landed)
+             INLINED { Transport::copy(tile, source, bytes, pieces, stride_bytes, landed, policy); });
   }
 
   // A block may not end with copies into its shared memory pending.

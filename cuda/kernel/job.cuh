@@ -12,7 +12,10 @@ struct MatmulJob {
   u32 first_block, first_row, rows;
   u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
   bool shares_weights;             // with the jobs of other rows
+  bool multicasts;                 // its input, which the other SM of the cluster has too
 };
+
+constexpr u32 MOST_UNSHARED_ROWS = 64;  // fewer are too few bytes to be worth multicasting
 
 // The strips of so many rows that share a slot of the ring of inputs: a power of two.
 INLINE constexpr u32 input_tile_strips(u32 rows) {

@@ -103,6 +103,7 @@ struct InputLoader {
   const Launch& launch;
   Filler<InputRing> filler{{launch}, control.inputs, INPUT_SLOTS};
   u32 step = ~0u, known_event = STEP_EVENT;  // the latest that is known to have fired in that step
+  u32 multicasts = 0;
 
   // The acquire orders the input's stores before this thread's accesses, and the fence before its copies.
   INLINE void await_input(const Job& job) {
@@ -113,19 +114,34 @@ struct InputLoader {
     known_event = job.event;
   }
 
+  // The partner gets no further ahead than the next tile, since it waits for this arrival too.
+  INLINE void await_partner() {
+    Mbarrier& has_room = control.partner_has_room[multicasts % 2];
+    if (!filler.stopped) arrive_at_partner(has_room);
+    filler.wait_until([&]() INLINED { return has_room.try_wait(multicasts / 2 % 2); });
+    multicasts++;
+  }
+
   INLINE void send_rows(const Job& job) {
     const MatmulJob own = job.matmul;
     const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16), tile_strips = input_tile_strips(own.rows);
     const auto policy = Transport::read_again();
+    // A multicast fills the same slot in both SMs, so both first go round to the ring's start, with empty tiles.
+    while (CLUSTER > 1 && own.multicasts && filler.head.slot && !filler.stopped)
+      filler.take_slot(), filler.fill([](char*, Mbarrier& landed) INLINED { landed.arrive(); });
     for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += tile_strips) {
+      const char* source = own.input + u64(strip) * own.input_stride_bytes;
+      const u32 strips = min(tile_strips, own.strips - strip);
       filler.take_slot(), await_input(job);
-#ifdef V_HALF
-      filler.fill(own.input + u64(strip) * own.input_stride_bytes, strip_bytes / 2,
-                  min(tile_strips, own.strips - strip), own.input_stride_bytes, policy);
-#else
-      filler.fill(own.input + u64(strip) * own.input_stride_bytes, strip_bytes, min(tile_strips, own.strips - strip),
-                  own.input_stride_bytes, policy);
-#endif
+      if constexpr (CLUSTER > 1)
+        if (own.multicasts) {
+          await_partner();
+          filler.fill([&](char* tile, Mbarrier& landed) INLINED {
+            multicast_half(tile, source, strip_bytes, strips, own.input_stride_bytes, landed);
+          });
+          continue;
+        }
+      filler.fill(source, strip_bytes, strips, own.input_stride_bytes, policy);
     }
   }
 

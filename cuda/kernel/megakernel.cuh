@@ -30,8 +30,8 @@ INLINE void megakernel(const Launches& launches) {
   const Launch& launch = launches.of[own];
   const u32 sm = blockIdx.x - own * launch.sms;
   const u32* queue = launch.queue_start + sm;
-  if (queue[0] == queue[1]) return;
   set_up_control();
+  if (queue[0] == queue[1]) return sync_cluster();
 
   if (const u32 warp = uniform(warp_id()); warp < WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<WORKER_REGISTERS>();
@@ -45,4 +45,5 @@ INLINE void megakernel(const Launches& launches) {
     if constexpr (TRADES_REGISTERS) leave_registers<3 * EVEN_REGISTERS - 2 * WORKER_REGISTERS>();
     feed_workers(launch, warp - WARPS, queue[0], queue[1]);
   }
+  sync_cluster();
 }

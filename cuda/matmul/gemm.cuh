@@ -209,6 +209,8 @@ struct Gemm {
   template <class WithOutput>
   INLINE void run(const MatmulJob& job, WithOutput with_output) {
     u32 first_row = job.first_row, rows = uniform(job.rows);
+    if (CLUSTER > 1 && uniform(job.multicasts))  // see InputLoader::send_rows
+      while (worker.inputs.slot) worker.take_input(worker.inputs), worker.free_input();
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
     if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA) {

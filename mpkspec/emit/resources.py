@@ -9,7 +9,7 @@ from mpkspec.ir.layout import BF16_BYTES, STRIP_K, THIN_ROWS, TILE_BYTES, WORKER
 
 EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
 LEAST_RING_SLOTS = 2  # with one, no tile could land while another is in use
-_CONTROL_BYTES = 608  # of barriers and flags, beside the tasks and jobs
+_CONTROL_BYTES = 624  # of barriers and flags, beside the tasks and jobs
 _JOB_SLOTS, _JOB_BYTES = 10, 88 + 16
 
 
@@ -34,6 +34,7 @@ def input_slot_bytes(bucket: Bucket, gpu: Gpu) -> int:
 class Resources:
     """Each is a constant of the emitted source, under its name in capitals."""
 
+    cluster: int  # SMs
     worker_registers: int
     tile_rows: int
     ring_slots: int
@@ -63,7 +64,7 @@ class Resources:
 
 
 def divide_sm(
-    bucket: Bucket, gpu: Gpu, task_bytes: int, slot_bytes: int, scratch_bytes: int
+    bucket: Bucket, gpu: Gpu, cluster: int, task_bytes: int, slot_bytes: int, scratch_bytes: int
 ) -> Resources:
     has_jobs, input_bytes = bucket.rows > 1, input_slot_bytes(bucket, gpu)
     align_bytes = 1024 if has_jobs else 128  # as the swizzle of a matmul's input needs
@@ -77,6 +78,7 @@ def divide_sm(
         wanted = 2 if bucket.rows == THIN_ROWS else int(os.environ.get("INP", 3)) if bucket.rows <= 128 else 4
         input_slots = max(LEAST_RING_SLOTS, min(wanted, (room - 3 * slot_bytes) // input_bytes))
     return Resources(
+        cluster=cluster if gpu.features.wgmma else 1,  # mma is too slow for L2 to hold it back
         worker_registers=worker_registers(bucket, gpu),
         tile_rows=tile_rows(bucket, gpu),
         ring_slots=min(bucket.tuning.ring_tiles, (room - input_slots * input_bytes) // slot_bytes),

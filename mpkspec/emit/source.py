@@ -165,7 +165,8 @@ def emit_source(program: Program, gpu: Gpu, frame: Frame | None = None) -> Kerne
     streams = (op.core.stream for op, _ in kinds)
     slot_bytes = max([layout.TILE_BYTES, *(stream.tile_bytes for stream in streams if stream)])
     scratch_bytes = max(op.core.scratch_bytes(bucket.rows) for op, _ in kinds)
-    shares = resources.divide_sm(bucket, gpu, task.dtype.itemsize, slot_bytes, scratch_bytes)
+    cluster, task_bytes = max(op.core.cluster for op in program.plan.ops), task.dtype.itemsize
+    shares = resources.divide_sm(bucket, gpu, cluster, task_bytes, slot_bytes, scratch_bytes)
 
     loaders = "kernel/one_row_loader.cuh" if bucket.rows == 1 else "kernel/job_loaders.cuh"
     headers = (loaders, frame.header, *sorted({h for _, body in kinds for h in body.headers}))

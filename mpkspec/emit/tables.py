@@ -105,6 +105,7 @@ def _matmul_fields(program: Program, core: Core, stream: Stream) -> dict[str, in
     assert isinstance(pack, Pack) and isinstance(stream.input, Value)
     return {
         "blocks": pack.blocks,
+        "cluster": core.cluster,
         "block_bytes": pack.block_bytes,
         "strips": pack.padded_k // STRIP_K,
         "slice_strips": pack.format.slice_k // STRIP_K,

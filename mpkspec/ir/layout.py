@@ -12,6 +12,7 @@ WARPS = 8  # that run tasks; others feed them
 WORKERS = WARPS * 32
 MAX_SEQUENCES = 256  # in a step, and on a device
 MMA_COLUMNS = 8  # the N of one mma
+CLUSTER_SMS = 2  # that share the input of a matmul of many rows
 THIN_ROWS, THIN_BLOCKS = 32, 4  # of a job of a matmul whose warps split K
 PIECE_ROWS = 128  # of a prompt, that attend together
 PREFILL_QUERIES = WARPS * 16  # in one job of attention

@@ -112,6 +112,7 @@ MANY_ROWS_FETCH = Record(
         Field("u32", "event", "after which the input, or this step's KV, may be read"),
         Field("u32", "event_count", "signals a step that it gets"),
         Field("u32", "blocks", "from here on, for a matmul"),
+        Field("u32", "cluster", "adjacent workers that take the same rows"),
         Field("u32", "block_bytes"),
         Field("u32", "strips", "of a block"),
         Field("u32", "slice_strips"),

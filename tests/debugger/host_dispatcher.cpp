@@ -12,7 +12,7 @@ auto max(auto a, auto b) { return a < b ? b : a; }
 constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
 constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
 // CONSTANTS
-constexpr u32 CHOICES = 1, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS, INPUT_SLOT_BYTES = TILE_BYTES;
+constexpr u32 CHOICES = 1, CLUSTER = 2, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS, INPUT_SLOT_BYTES = TILE_BYTES;
 u32 ROWS, TILE_ROWS, rows;
 // RECORDS
 
@@ -74,7 +74,7 @@ int main() {
       step.piece.resize(count);
       for (Piece& piece : step.piece) std::cin >> piece.position >> piece.rows >> piece.part >> piece.parts;
     } else {
-      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> is_thin >> count;
+      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> is_thin >> fetch.cluster >> count;
       ROWS = is_thin ? THIN_ROWS : 2 * THIN_ROWS;
       fetch.row_set = kind == 'e' ? ROWS_OF_PAIRS : ROWS_OF_STEP;
       u32 groups = 0;

@@ -191,15 +191,25 @@ class Device(Card):
         args: Sequence[Any],
         shared_bytes: int = 0,
         cooperative: bool = False,
+        cluster: int = 1,
     ) -> None:
         """`args` are NumPy scalars or records. A cooperative launch has all its blocks resident."""
         values = [np.asarray(arg) for arg in args]
         pointers = np.array([value.ctypes.data for value in values], np.uint64)
-        shape = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, 0, pointers.ctypes.data)
+        attributes, names = [], self.cu.CUlaunchAttributeID
         if cooperative:
-            self.call("cuLaunchCooperativeKernel", *shape)
-        else:
-            self.call("cuLaunchKernel", *shape, 0)
+            attributes.append(own := self.cu.CUlaunchAttribute())
+            own.id, own.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        if cluster > 1:
+            attributes.append(own := self.cu.CUlaunchAttribute())
+            own.id, size = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, own.value.clusterDim
+            size.x, size.y, size.z = cluster, 1, 1
+        config = self.cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        self.call("cuLaunchKernelEx", config, function, pointers.ctypes.data, 0)
 
     def is_busy(self) -> bool:
         return bool(self.cu.cuStreamQuery(0)[0] == self.cu.CUresult.CUDA_ERROR_NOT_READY)

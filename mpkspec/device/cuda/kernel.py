@@ -28,7 +28,7 @@ class LoadedKernel:
     def __init__(self, cuda: Ranks, kernel: Kernel) -> None:
         self.cuda, self.kernel, self.program = cuda, kernel, kernel.program
         program, source, bucket = kernel.program, kernel.source, kernel.program.bucket
-        shape = source.resources.threads, source.resources.shared_bytes
+        shape = source.resources.threads, source.resources.shared_bytes, source.resources.cluster
         self.function = cuda.load(kernel.cubin.image, source.name, *shape)
         self.first_step = cuda.beside(self.function, "plan_first_step", WORKERS)
         event_bytes, flag_bytes = (

@@ -26,7 +26,8 @@ class Function:
     modules: list[Any]
     handles: list[Any]
     threads: int
-    shared_bytes: int
+    shared_bytes: int = 0
+    cluster: int = 1  # blocks
 
 
 def require_gpus(first: Device, ranks: int) -> None:
@@ -161,8 +162,8 @@ class Ranks:
 
     # ---- Kernels
 
-    def load(self, image: bytes, name: str, threads: int, shared_bytes: int) -> Function:
-        function = Function([], [], threads, shared_bytes)
+    def load(self, image: bytes, name: str, threads: int, shared_bytes: int, cluster: int) -> Function:
+        function = Function([], [], threads, shared_bytes, cluster)
         for _, card in self._in_turn(self.cards):
             function.modules.append(module := card.load_module(image))
             function.handles.append(card.function(module, name, shared_bytes))
@@ -173,7 +174,7 @@ class Ranks:
         handles = [
             card.function(function.modules[n], name) for n, card in self._in_turn(self.cards)
         ]
-        return Function(function.modules, handles, threads, 0)
+        return Function(function.modules, handles, threads)
 
     def unload(self, function: Function) -> None:
         for number, card in self._in_turn(self.cards):
@@ -188,7 +189,8 @@ class Ranks:
         shape = sms * self.on_a_card, function.threads
         for number, card in self._in_turn(self.cards):
             own = [np.roll(records, -number) if number else records]
-            card.launch(function.handles[number], *shape, own, function.shared_bytes, cooperative)
+            how = function.shared_bytes, cooperative, function.cluster
+            card.launch(function.handles[number], *shape, own, *how)
 
     def is_busy(self) -> bool:
         return sum(card.is_busy() for _, card in self._in_turn(self.cards)) > 0

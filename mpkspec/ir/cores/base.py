@@ -85,6 +85,7 @@ class Core(ABC):
     polls: ClassVar[bool] = False  # its device code loads each input until it has been written
 
     workers: int = field(default=0, kw_only=True)  # 0 for no pool
+    cluster: int = field(default=1, kw_only=True)  # adjacent workers that share their input
 
     @property
     def row_units(self) -> int:

@@ -1,5 +1,6 @@
 """The plans of steps of many rows, whose ops run as pools of workers."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -10,7 +11,7 @@ from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.paged_attention import Append, PagedAttention
 from mpkspec.ir.cost import distinct_experts
-from mpkspec.ir.layout import MAX_SEQUENCES, THIN_ROWS
+from mpkspec.ir.layout import CLUSTER_SMS, MAX_SEQUENCES, THIN_ROWS, WARPS, ceil_div
 from mpkspec.ir.program import FusedOp, Plan
 from mpkspec.ir.values import RowSet, Value
 from mpkspec.lower.schedule.place import with_ops
@@ -45,15 +46,26 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
             yield op
 
 
+def _cluster(op: FusedOp, wave: list[FusedOp], bucket: Bucket) -> int:
+    """A matmul's workers go in clusters where its tiles of columns and the SMs divide evenly."""
+    if not isinstance(op.core, Gemm) or bucket.rows == THIN_ROWS or os.environ.get("NOCL"):
+        return 1
+    divides = ceil_div(op.core.pack.blocks, WARPS) % CLUSTER_SMS == bucket.sms % CLUSTER_SMS == 0
+    return CLUSTER_SMS if divides and CLUSTER_SMS * len(wave) <= bucket.sms else 1
+
+
 def _with_workers(wave: list[FusedOp], bucket: Bucket) -> Iterator[FusedOp]:
-    """A wave's ops share the SMs by their work, and each has at least one."""
+    """A wave's ops share the SMs by their work, and each has at least one cluster."""
     most = {op: op.core.most_workers(bucket.capacity(op.core.rows)) for op in wave}
-    workers = dict.fromkeys(wave, 1)
-    for _ in range(bucket.sms - len(wave)):
-        if wanting := [op for op in wave if workers[op] < most[op]]:
-            workers[max(wanting, key=lambda op: op.core.work / workers[op])] += 1
+    cluster = {op: _cluster(op, wave, bucket) for op in wave}
+    workers, spare = dict(cluster), bucket.sms - sum(cluster.values())
+    while wanting := [op for op in wave if cluster[op] <= min(spare, most[op] - workers[op])]:
+        busiest = max(wanting, key=lambda op: op.core.work / workers[op])
+        workers[busiest] += cluster[busiest]
+        spare -= cluster[busiest]
     for op in wave:
-        yield replace(op, core=replace(op.core, workers=workers[op])) if most[op] else op
+        pool = replace(op.core, workers=workers[op], cluster=cluster[op])
+        yield replace(op, core=pool) if most[op] else op
 
 
 def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:

@@ -51,6 +51,11 @@ def _deal(task_bytes: Array, load: Array) -> Array:
     return sm
 
 
+def _deal_clusters(is_clustered: Array) -> Array:
+    """Each task has an SM to itself. Those in clusters come first, so that none straddles two."""
+    return np.argsort(np.argsort(~is_clustered, kind="stable"))
+
+
 def tile(plan: Plan, bucket: Bucket) -> Schedule:
     load = np.zeros(bucket.sms, np.int64)
     shares: dict[tuple[tuple[int, int], ...], list[int]] = {}  # layers repeat
@@ -74,9 +79,12 @@ def tile(plan: Plan, bucket: Bucket) -> Schedule:
             task_bytes.append(np.diff(bounds) * unit_bytes)
         # A few light tasks keep their SMs from layer to layer, whose caches then hold their code.
         sizes = np.concatenate(task_bytes)
-        if key not in dealt or sizes.sum() > _MOST_PINNED_BYTES:
-            dealt[key] = _deal(sizes, load)
-        sms.append(dealt[key])
+        if (is_clustered := np.repeat([core.cluster > 1 for core in cores], shares[key])).any():
+            sms.append(_deal_clusters(is_clustered))
+        else:
+            if key not in dealt or sizes.sum() > _MOST_PINNED_BYTES:
+                dealt[key] = _deal(sizes, load)
+            sms.append(dealt[key])
         if (total := total + len(sms[-1])) > limits.TASKS:
             raise InputError(f"a step has more than {limits.TASKS:,} tasks; use fewer layers")
     sm = np.concatenate(sms)

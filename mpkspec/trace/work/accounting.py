@@ -211,7 +211,7 @@ class Accountant:
                 return _Matvec(pack.block_bytes, pack.blocks, elements)
             strips = pack.padded_k // STRIP_K, pack.format.slice_k // STRIP_K
             sizes = core.units, pack.blocks, *strips, self._tile_rows
-            tiles = dealing.MatmulShape(*sizes, core.is_thin)
+            tiles = dealing.MatmulShape(*sizes, core.is_thin, core.cluster)
             rows = self._route(core.rows) or core.rows.kind
             return _Gemm(tiles, pack.format.slice_bytes, elements, rows)
         if not isinstance(core, Attention | PagedAttention):

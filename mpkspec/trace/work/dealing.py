@@ -71,6 +71,7 @@ class MatmulShape:
     slice_strips: int
     tile_rows: int
     is_thin: bool
+    cluster: int
 
 
 class MatmulJobs(NamedTuple):
@@ -95,8 +96,10 @@ def matmul_jobs(shape: MatmulShape, rows: Array, of_pairs: bool) -> MatmulJobs:
     """`rows` has the rows of each chosen expert, or else one number: all the rows."""
     if shape.is_thin:
         return _thin_jobs(shape, int(rows[0]))
-    column_tiles, slices = ceil_div(shape.blocks, WARPS), ceil_div(shape.strips, shape.slice_strips)
-    sizes, group_rows = (column_tiles, shape.strips, shape.workers), shape.tile_rows
+    cluster, workers = shape.cluster, shape.workers // shape.cluster  # each counts as one worker
+    column_tiles = ceil_div(shape.blocks, WARPS * cluster)
+    slices = ceil_div(shape.strips, shape.slice_strips)
+    sizes, group_rows = (column_tiles, shape.strips, workers), shape.tile_rows
     if of_pairs:
         groups, places = int(_ceil(rows, group_rows).sum()), int(8 * _ceil(rows, 8).sum())
         chosen = tiling(groups, places // groups, *sizes)
@@ -106,6 +109,8 @@ def matmul_jobs(shape: MatmulShape, rows: Array, of_pairs: bool) -> MatmulJobs:
     is_whole = np.arange(chosen.groups * column_tiles) < chosen.whole_tiles
     parts = np.where(is_whole, 1, min(chosen.parts, slices))
     tile, part = _expand(parts)
+    job, member = _expand(np.full(len(tile), cluster))
+    tile, part = tile[job], part[job]
     if of_pairs:
         group, column_tile = np.divmod(tile, column_tiles)
     else:
@@ -114,9 +119,9 @@ def matmul_jobs(shape: MatmulShape, rows: Array, of_pairs: bool) -> MatmulJobs:
     matrix, turn = (of_group[group] for of_group in _expand(sharers))
     first, last = slices * part // parts[tile], slices * (part + 1) // parts[tile]
     return MatmulJobs(
-        worker=np.arange(len(tile)) % shape.workers,
+        worker=job % workers * cluster + member,
         rows=np.minimum(group_rows, rows[matrix] - turn * group_rows),
-        blocks=np.minimum(WARPS, shape.blocks - column_tile * WARPS),
+        blocks=np.minimum(WARPS, shape.blocks - (column_tile * cluster + member) * WARPS),
         slices=last - first,
         strips=np.minimum(last * shape.slice_strips, shape.strips) - first * shape.slice_strips,
         sharers=sharers[matrix],
