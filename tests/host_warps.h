@@ -19,9 +19,15 @@
 #define __launch_bounds__(...)
 #define __builtin_assume(fact)
 
-struct uint2 { unsigned x, y; };
-struct uint4 { unsigned x, y, z, w; };
-struct float2 { float x, y; };
+struct uint2 {
+  unsigned x, y;
+};
+struct uint4 {
+  unsigned x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
 constexpr uint4 blockIdx{};
 extern thread_local char tiles_and_scratch[];
 
@@ -69,7 +75,8 @@ inline void run_bodies() {
 }
 
 inline bool wait_alike(const Thread* first, int count) {
-  return std::all_of(first, first + count, [&](auto& own) { return own.waits == first->waits && own.line == first->line; });
+  return std::all_of(first, first + count,
+                     [&](auto& own) { return own.waits == first->waits && own.line == first->line; });
 }
 
 // Returns whether every thread ended: not where some wait at a barrier or a shuffle that others do not reach.
@@ -126,9 +133,15 @@ auto __shfl_up_sync(unsigned, auto value, unsigned distance, HERE) {
 }
 inline void __syncwarp(HERE) { host::meet(0, line); }
 inline unsigned __reduce_add_sync(unsigned, unsigned value, HERE) { return host::reduce(value, line, std::plus()); }
-inline unsigned __reduce_min_sync(unsigned, unsigned value, HERE) { return host::reduce(value, line, min<unsigned, unsigned>); }
-inline unsigned __reduce_max_sync(unsigned, unsigned value, HERE) { return host::reduce(value, line, max<unsigned, unsigned>); }
-inline unsigned __ballot_sync(unsigned, bool vote, HERE) { return __reduce_add_sync(0, unsigned(vote) << host::running % 32, line); }
+inline unsigned __reduce_min_sync(unsigned, unsigned value, HERE) {
+  return host::reduce(value, line, min<unsigned, unsigned>);
+}
+inline unsigned __reduce_max_sync(unsigned, unsigned value, HERE) {
+  return host::reduce(value, line, max<unsigned, unsigned>);
+}
+inline unsigned __ballot_sync(unsigned, bool vote, HERE) {
+  return __reduce_add_sync(0, unsigned(vote) << host::running % 32, line);
+}
 inline bool __any_sync(unsigned, bool vote, HERE) { return __ballot_sync(0, vote, line); }
 inline bool __all_sync(unsigned, bool vote, HERE) { return !__any_sync(0, !vote, line); }
 inline unsigned atomicAdd(unsigned* word, unsigned value) { return (*word += value) - value; }
@@ -166,6 +179,10 @@ STAND_IN unsigned load_at_system_scope(const unsigned* word) { return *word; }
 STAND_IN unsigned acquire_at_system_scope(const unsigned* word) { return *word; }
 STAND_IN void store_at_system_scope(unsigned* word, unsigned value) { *word = value; }
 template <int, int>
-STAND_IN void barrier() { host::wait(host::FOR_BLOCK); }
+STAND_IN void barrier() {
+  host::wait(host::FOR_BLOCK);
+}
 template <int, int>
-STAND_IN bool barrier_any(bool vote) { return host::wait(host::FOR_BLOCK, vote), host::any_voted; }
+STAND_IN bool barrier_any(bool vote) {
+  return host::wait(host::FOR_BLOCK, vote), host::any_voted;
+}

@@ -24,7 +24,7 @@ def sharing(*parts, new_tokens=2):
 
 def last_logits(*parts):
     request = sharing(*parts, new_tokens=0)
-    return replace(request, logits=Logits(len(request.prompt) - 3, 3, "rows16"))
+    return replace(request, logits=Logits(len(request.prompt) - 3, 3, "rows32"))
 
 
 def reused(engine, request):

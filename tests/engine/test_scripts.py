@@ -59,7 +59,7 @@ def test_every_request_gets_what_it_gets_alone_and_nothing_leaks(open_engine, na
 @pytest.mark.parametrize(("name", "scarce"), [*product(MODELS, [True]), ("windowed", False)])
 def test_so_it_is_when_most_prompts_begin_alike(open_engine, name, scarce):
     engine = open_engine(name, scarce)
-    script = make_sharing_script(list(MODELS).index(name), VOCABULARY, "rows16")
+    script = make_sharing_script(list(MODELS).index(name), VOCABULARY, "rows32")
     sequences = run_script(engine, script, step=checked_step)
     assert_nothing_leaks(engine)
     assert sum(sequence.reused_tokens >= PAGE_TOKENS for sequence in sequences) > 2
@@ -89,5 +89,5 @@ def test_the_scripts_reach_what_they_are_for(open_engine):
     assert any(s.is_complete and len(s.tokens) < s.request.max_length for s in sequences)
     rows = [[order.rows for order in command.orders] for command in commands]
     assert any(1 in own and sum(count > 1 for count in own) > 1 for own in rows)
-    assert {"rows16", "rows128", "rows2048"} <= {command.bucket for command in commands}
+    assert {"rows32", "rows128", "rows2048"} <= {command.bucket for command in commands}
     assert any(command.steps > 1 for command in commands)

@@ -1,4 +1,4 @@
-"""Runs megakernels. A kernel takes commands as long as they are for its bucket, and then returns."""
+"""Runs megakernels. A kernel takes commands as long as they are for its bucket, then returns."""
 
 import sys
 import time
@@ -86,6 +86,7 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         self.rings.abandon()
+        self.rings.masks = self.rings.logprobs = None  # their memory is about to go
         with suppress(RunError):
             self.cuda.synchronize()
         self.cuda.close()
