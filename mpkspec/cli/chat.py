@@ -4,18 +4,20 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mpkspec.cli import common, generating
-from mpkspec.cli.common import DeviceChoice, show, tell
+from mpkspec.cli.common import DeviceChoice, show_json, tell
 from mpkspec.errors import InputError
 from mpkspec.schema import limits
 
 if TYPE_CHECKING:
     from mpkspec.api.conversation import Conversation
+    from mpkspec.api.prompts import Messages
 
 _PROMPT = "> "
 _LINE_CHARACTERS = 100_000_000
@@ -48,16 +50,23 @@ def _piped_lines() -> Iterator[str]:
             yield line.removeprefix("\ufeff").rstrip("\r\n")
 
 
-def _answer(conversation: "Conversation", text: str, max_context: int) -> None:
-    stream = None
+def _answer(
+    conversation: "Conversation", said: "str | Messages", max_context: int, as_json: bool
+) -> None:
+    stream, printer = None, generating.Printer()
     with suppress(KeyboardInterrupt):
-        stream = conversation.stream(text)
-        for piece in stream:
-            show(piece, end="")
+        stream = conversation.stream(said)
+        for delta in stream.deltas():
+            if not as_json:
+                printer.add(delta)
     if stream:
         stream.close()
-    show("")
-    if stream is None or not (result := stream.generation).token_ids:
+    result = stream.generation if stream else None
+    if not as_json:
+        printer.end(result)
+    elif result:
+        show_json(asdict(result))
+    if not (result and result.token_ids):
         tell("stopped before the answer began, so the message was dropped")
         return
     if result.finish_reason == "cancelled":
@@ -70,13 +79,22 @@ def _answer(conversation: "Conversation", text: str, max_context: int) -> None:
             else "the answer was cut short; --max-new-tokens sets the limit"
         )
     tell(generating.speed([result], with_reuse=True))
+    if calls := _awaited_calls(conversation):
+        tell("give the result of " + ("each call on a line" if calls[1:] else "the call"))
 
 
-def _converse(conversation: "Conversation", lines: Iterator[str], max_context: int) -> bool:
+def _awaited_calls(conversation: "Conversation") -> list[dict[str, Any]]:
+    """Those of the last answer, whose results come next."""
+    return list(conversation.messages[-1].get("tool_calls", ())) if conversation.messages else []
+
+
+def _converse(
+    conversation: "Conversation", lines: Iterator[str], max_context: int, as_json: bool
+) -> bool:
     """Returns whether every message was answered."""
     from mpkspec.api.prompts import ContextFullError
 
-    all_answered = True
+    all_answered, results = True, list[dict[str, str]]()
     commands = {"/forget": conversation.forget_oldest, "/clear": conversation.clear}
     for line in lines:
         if (word := line.strip()) == "/exit":
@@ -85,10 +103,17 @@ def _converse(conversation: "Conversation", lines: Iterator[str], max_context: i
             tell(_HELP)
         elif word in commands:
             commands[word]()
-            tell(f"exchanges left: {len(conversation.messages) // 2}")
+            results = results if _awaited_calls(conversation) else []
+            tell(f"exchanges left: {sum(own['role'] == 'user' for own in conversation.messages)}")
         elif word:
+            if calls := _awaited_calls(conversation):
+                call_id = calls[len(results)]["id"]
+                results.append({"role": "tool", "tool_call_id": call_id, "content": line})
+                if len(results) < len(calls):
+                    continue
+            said, results = results or line, []
             try:
-                _answer(conversation, line, max_context)
+                _answer(conversation, said, max_context, as_json)
             except InputError as error:
                 all_answered = False
                 tell(error.report())
@@ -100,6 +125,7 @@ def _converse(conversation: "Conversation", lines: Iterator[str], max_context: i
 
 
 def chat(
+    context: typer.Context,
     spec: common.SpecArgument,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     max_new_tokens: Annotated[
@@ -112,12 +138,25 @@ def chat(
     seed: generating.SeedOption = None,
     checkpoint_defaults: generating.CheckpointDefaultsOption = False,
     stop: generating.StopOption = None,
+    min_p: generating.MinPOption = None,
+    presence_penalty: generating.PresencePenaltyOption = None,
+    frequency_penalty: generating.FrequencyPenaltyOption = None,
+    repetition_penalty: generating.RepetitionPenaltyOption = None,
+    logit_bias: generating.LogitBiasOption = None,
+    logprobs: generating.LogprobsOption = None,
+    schema: generating.SchemaOption = None,
+    tools: generating.ToolsOption = None,
+    tool_choice: generating.ToolChoiceOption = None,
+    parallel_tool_calls: generating.ParallelToolCallsOption = True,
+    template_var: generating.TemplateVarOption = None,
+    prefix_cache: generating.PrefixCacheOption = True,
     weights: generating.WeightsOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
     cache_gb: common.CacheOption = None,
     tensor_parallel: common.TensorParallelOption = None,
     share_gpu: common.ShareGpuOption = False,
+    as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
 ) -> None:
     """Holds a conversation, a line for each message."""
@@ -125,7 +164,7 @@ def chat(
     from mpkspec.api.model import load_lowered
     from mpkspec.api.options import Options
 
-    keywords = generating.keywords(temperature, top_k, top_p, seed, checkpoint_defaults, stop)
+    keywords = generating.keywords(context)
     options, messages = Options(**keywords), opening(system)
     if sys.stdin is None:
         raise InputError("chat reads its messages from stdin, which is closed")
@@ -144,5 +183,5 @@ def chat(
     ) as model:
         conversation = model.chat(system, max_new_tokens, **keywords)
         lines = _typed_lines() if typed else _piped_lines()
-        if not _converse(conversation, lines, model.max_context) and not typed:
+        if not _converse(conversation, lines, model.max_context, as_json) and not typed:
             raise typer.Exit(InputError.exit_status)

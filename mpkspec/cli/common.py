@@ -93,6 +93,6 @@ def show_json(data: Any, indent: int | None = None) -> None:
     print(json.dumps(data, indent=indent), flush=True)
 
 
-def tell(text: str) -> None:
+def tell(text: str, end: str = "\n") -> None:
     if sys.stderr:  # `print` would take stdout in place of a closed one
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(text), end=end, file=sys.stderr, flush=True)

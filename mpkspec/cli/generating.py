@@ -1,12 +1,18 @@
-"""The options and the figures that `run` and `chat` share."""
+"""The options and the output that `run` and `chat` share."""
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from mpkspec.cli.common import show, tell
+from mpkspec.errors import InputError
+from mpkspec.tools.option_texts import parse_biases, parse_variables
+from mpkspec.tools.prompts import read_json
+
 if TYPE_CHECKING:
     from mpkspec.api.options import Keywords
-    from mpkspec.api.results import Generation
+    from mpkspec.api.results import Delta, Generation
 
 WeightsOption = Annotated[
     str | None, typer.Option(metavar="DIR|HUB_ID|random", help="Replaces the spec's checkpoint.")
@@ -34,24 +40,87 @@ StopOption = Annotated[
 CheckpointDefaultsOption = Annotated[
     bool, typer.Option("--checkpoint-defaults", help="Samples as generation_config.json says.")
 ]
+MinPOption = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="Samples from tokens at least P times as likely as the best."),
+]
+PresencePenaltyOption = Annotated[
+    float | None, typer.Option(metavar="X", help="Lowers the logit of each token generated so far.")
+]
+FrequencyPenaltyOption = Annotated[
+    float | None, typer.Option(metavar="X", help="Likewise, for each time that it was generated.")
+]
+RepetitionPenaltyOption = Annotated[
+    float | None, typer.Option(metavar="X", help="As in transformers, where 1 is none.")
+]
+LogitBiasOption = Annotated[
+    list[str] | None, typer.Option(metavar="ID=BIAS", help="Adds to a logit. May be repeated.")
+]
+LogprobsOption = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="With --json, each token's log-probability and the top N."),
+]
+SchemaOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must follow.")
+]
+ToolsOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A JSON list of tools, in OpenAI's form.")
+]
+ToolChoiceOption = Annotated[
+    str | None, typer.Option(metavar="auto|none|required|NAME", help="Which tools must be called.")
+]
+ParallelToolCallsOption = Annotated[
+    bool, typer.Option(help="Whether an answer may call several tools.")
+]
+TemplateVarOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="For the chat template. May be repeated."),
+]
+PrefixCacheOption = Annotated[
+    bool, typer.Option(help="Reuses the KV cache of prompts that begin alike.")
+]
 
 
-def keywords(
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
-    seed: int | None,
-    checkpoint_defaults: bool,
-    stop: list[str] | None,
-) -> "Keywords":
-    return {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "seed": seed,
-        "checkpoint_defaults": checkpoint_defaults,
-        "stop": stop,
-    }
+def keywords(context: typer.Context) -> "Keywords":
+    """From a command's options, of which most have the keyword's own name."""
+    from mpkspec.api.options import Keywords
+
+    given = context.params
+    if given["logprobs"] is not None and not given["as_json"]:
+        raise InputError("--logprobs needs --json, which prints them")
+    own = {name: given.get(name) for name in Keywords.__annotations__}
+    own |= {name: read_json(Path(given[name])) for name in ("schema", "tools") if given[name]}
+    own["logit_bias"] = parse_biases(given["logit_bias"] or ())
+    own["template_variables"] = parse_variables(given["template_var"] or ())
+    return cast("Keywords", own)
+
+
+class Printer:
+    """Replies as text: reasoning on stderr, and content and then tool calls on stdout."""
+
+    def __init__(self) -> None:
+        self._is_reasoning = False
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            tell("")
+        self._is_reasoning = False
+
+    def add(self, delta: "Delta") -> None:
+        if delta.reasoning:
+            tell(delta.reasoning, end="")
+            self._is_reasoning = True
+        if delta.content:
+            self._end_reasoning()
+            show(delta.content, end="")
+
+    def end(self, result: "Generation | None") -> None:
+        self._end_reasoning()
+        calls = result.tool_calls if result else []
+        if not (result and calls) or result.text:
+            show("")
+        for call in calls:
+            show(f"{call.name}({call.arguments})")
 
 
 def speed(results: list["Generation"], with_reuse: bool = False) -> str:

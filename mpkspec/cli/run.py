@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,7 +15,7 @@ from mpkspec.cli.common import DeviceChoice, show, show_json, tell
 from mpkspec.cli.debug import open_viewer, require_terminal
 from mpkspec.errors import InputError, RunError
 from mpkspec.schema import limits
-from mpkspec.tools.prompts import parse_token_ids, read_prompts
+from mpkspec.tools.prompts import parse_token_ids, read_messages, read_prompts
 
 if TYPE_CHECKING:
     from mpkspec.api.results import Generation
@@ -23,9 +23,13 @@ if TYPE_CHECKING:
 _DEFAULT_PROMPT = "Once upon a time"
 
 
-def _gather_prompts(text: str | None, ids: str | None, file: Path | None) -> list[str | list[int]]:
-    if sum(given is not None for given in (text, ids, file)) > 1:
-        raise InputError("give only one of --prompt, --prompt-ids and --prompts")
+def _gather_prompts(
+    text: str | None, ids: str | None, file: Path | None, messages: Path | None
+) -> list[str | list[Any]]:
+    if sum(given is not None for given in (text, ids, file, messages)) > 1:
+        raise InputError("give only one of --prompt, --prompt-ids, --prompts and --messages")
+    if messages is not None:
+        return [read_messages(messages)]
     if file is not None:
         return read_prompts(file)
     if ids is not None:
@@ -75,6 +79,7 @@ def _viewed(kept: Path | None) -> Iterator[Path]:
 
 
 def run(
+    context: typer.Context,
     spec: common.SpecArgument,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The text to continue.")
@@ -84,6 +89,9 @@ def run(
     ] = None,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="One prompt a line: text, or .jsonl.")
+    ] = None,
+    messages: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A conversation to answer, as JSON.")
     ] = None,
     batch: Annotated[
         int | None,
@@ -107,6 +115,18 @@ def run(
     seed: generating.SeedOption = None,
     checkpoint_defaults: generating.CheckpointDefaultsOption = False,
     stop: generating.StopOption = None,
+    min_p: generating.MinPOption = None,
+    presence_penalty: generating.PresencePenaltyOption = None,
+    frequency_penalty: generating.FrequencyPenaltyOption = None,
+    repetition_penalty: generating.RepetitionPenaltyOption = None,
+    logit_bias: generating.LogitBiasOption = None,
+    logprobs: generating.LogprobsOption = None,
+    schema: generating.SchemaOption = None,
+    tools: generating.ToolsOption = None,
+    tool_choice: generating.ToolChoiceOption = None,
+    parallel_tool_calls: generating.ParallelToolCallsOption = True,
+    template_var: generating.TemplateVarOption = None,
+    prefix_cache: generating.PrefixCacheOption = False,
     weights: generating.WeightsOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
@@ -131,12 +151,12 @@ def run(
     from mpkspec.api.prompts import check_batch
     from mpkspec.checkpoint.overwrite import check_output
 
-    keywords = generating.keywords(temperature, top_k, top_p, seed, checkpoint_defaults, stop)
+    keywords = generating.keywords(context)
     options, batch = Options(**keywords), check_batch(batch)
-    given = _gather_prompts(prompt, prompt_ids, prompts)
+    given = _gather_prompts(prompt, prompt_ids, prompts, messages)
     lowered = common.lowered(spec, overrides, tensor_parallel)
     if trace:
-        check_output(trace, prompts, spec=lowered.spec, weights=weights)
+        check_output(trace, prompts, messages, schema, tools, spec=lowered.spec, weights=weights)
     with (
         _viewed(trace) if view else nullcontext(trace) as trace_path,
         load_lowered(
@@ -157,14 +177,15 @@ def run(
     ):
         if not given:
             tell(f'no prompt was given, so using "{_DEFAULT_PROMPT}"')
+        printer = generating.Printer()
         results = model.generate(
             given or [_DEFAULT_PROMPT],
             max_new_tokens,
             chat=chat,
             ignore_eos=ignore_eos,
             batch=batch,
-            on_text=None if as_json else lambda piece: show(piece, end=""),
-            on_done=lambda result: show_json(asdict(result)) if as_json else show(""),
+            on_delta=None if as_json else printer.add,
+            on_done=(lambda result: show_json(asdict(result))) if as_json else printer.end,
             trace=trace_path,
             **keywords,
         )

@@ -96,12 +96,13 @@ def check_messages(messages: Any) -> list[Message]:
     """Copies, in which each content is text and each call's arguments are a dict."""
     if not expect("messages", messages, list):
         raise FieldError("messages", "must not be empty")
-    json_text("messages", messages)
+    for index, message in enumerate(messages):
+        json_text(f"messages[{index}]", message)
     return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
 
 def check_variables(variables: Any) -> dict[str, Any]:
-    field = "chat_template_kwargs"
+    field = "template_variables"
     if variables is None:
         return {}
     json_text(field, expect(field, variables, dict))

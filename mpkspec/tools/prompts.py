@@ -31,11 +31,29 @@ def _token_id(given: Any, place: str) -> int:
     return int(word)
 
 
-def _json_prompt(line: str, path: Path, number: int) -> str | list[int]:
+def _messages(given: Any, place: object) -> list[Any]:
+    if not (isinstance(given, list) and given and all(isinstance(own, dict) for own in given)):
+        raise InputError(f'{place}: expected a list of {{"role": ..., "content": ...}} messages')
+    return given
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path, _MOST_BYTES), path)
+
+
+def read_messages(path: Path) -> list[Any]:
+    given = read_json(path)
+    is_wrapped = isinstance(given, dict) and list(given) == ["messages"]
+    return _messages(given["messages"] if is_wrapped else given, path)
+
+
+def _json_prompt(line: str, path: Path, number: int) -> str | list[Any]:
     given, place = parse_json(line, path, number), f"{path}:{number}"
+    if isinstance(given, dict) and list(given) == ["messages"]:
+        return _messages(given["messages"], place)
     if isinstance(given, dict):
         if extra := [key for key in given if key != "prompt"]:
-            raise InputError(f"{place}: unknown key `{extra[0][:40]}`; the only key is `prompt`")
+            raise InputError(f"{place}: unknown key `{extra[0][:40]}`; give `prompt` or `messages`")
         given = given.get("prompt")
     if isinstance(given, list):
         return [_token_id(entry, place) for entry in given]
@@ -61,7 +79,7 @@ def _numbered_lines(path: Path) -> list[tuple[int, str]]:
     return lines
 
 
-def read_prompts(path: Path) -> list[str | list[int]]:
+def read_prompts(path: Path) -> list[str | list[Any]]:
     """One to a line, as text or, in a `.jsonl` file, as JSON. Blank lines are skipped."""
     if path.suffix.lower() == ".json":
         raise InputError(

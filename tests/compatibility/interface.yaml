@@ -4,9 +4,15 @@ options:
     --prompt --prompt-ids --prompts --batch --chat --max-new-tokens --ignore-eos --temperature
     --top-k --top-p --seed --checkpoint-defaults --stop --weights --device --max-context --sms
     --deadline --trace --view --tensor-parallel --share-gpu --json --set
+    --min-p --presence-penalty --frequency-penalty --repetition-penalty --logit-bias --logprobs
+    --schema --tools --tool-choice --parallel-tool-calls --no-parallel-tool-calls --template-var
+    --prefix-cache --no-prefix-cache --cache-gb --messages
   chat: >
     --system --max-new-tokens --temperature --top-k --top-p --seed --checkpoint-defaults --stop
     --weights --device --max-context --tensor-parallel --share-gpu --set
+    --min-p --presence-penalty --frequency-penalty --repetition-penalty --logit-bias --logprobs
+    --schema --tools --tool-choice --parallel-tool-calls --no-parallel-tool-calls --template-var
+    --prefix-cache --no-prefix-cache --cache-gb --json
   check: --resolved --json --tensor-parallel --set
   import: -o --output --family --revision --ignore --force
   emit: -o --output --kind --gpu --sms --tensor-parallel --set
@@ -32,6 +38,10 @@ json:
     .: >
       text token_ids finish_reason device prompt_tokens first_token_ms ms_per_token reused_tokens
       seed error
+  run {tiny} --device cpu --max-new-tokens 1 --logprobs 1:
+    .: reasoning tool_calls logprobs
+    logprobs: token_id logprob top
+    logprobs.top: token_id logprob
   check {whole} --resolved:
     .: >
       spec checkpoint parameters bytes_per_token bytes_per_cached_token device_weight_bytes

@@ -26,11 +26,17 @@ SIGNATURES = {
     "load": lambda spec, weights=None, device="auto", *, max_context=None, overrides=(), sms=None,
         deadline_s=10, tensor_parallel=None, share_gpu=False: ...,
     "Model.generate": lambda self, prompt, max_new_tokens=None, *, chat=False, ignore_eos=False,
-        batch=None, on_text=None, on_done=None, trace=None, **options: ...,
+        batch=None, on_text=None, on_delta=None, on_done=None, trace=None, **options: ...,
     "Model.stream": lambda self, prompt, max_new_tokens=None, *, chat=False, ignore_eos=False,
         **options: ...,
     "Model.chat": lambda self, system=None, max_new_tokens=None, **options: ...,
     "Model.logits": lambda self, tokens, *, kind="prefill": ...,
+    "Model.score": lambda self, prompts, *, batch=None: ...,
+    "Tokenizer.encode": lambda self, text, add_special_tokens=True: ...,
+    "Tokenizer.decode": lambda self, ids: ...,
+    "Tokenizer.token_bytes": lambda self, token: ...,
+    "Tokenizer.render": lambda self, messages, tools=None, template_variables=None: ...,
+    "Stream.deltas": lambda self: ...,
     "Conversation.send": lambda self, text, *, on_text=None: ...,
     "Conversation.stream": lambda self, text: ...,
     **dict.fromkeys(
@@ -39,12 +45,21 @@ SIGNATURES = {
     ),
 }
 # fmt: on
-OPTIONS = "temperature top_k top_p seed stop checkpoint_defaults"
+OPTIONS = """
+    temperature top_k top_p seed stop checkpoint_defaults min_p presence_penalty frequency_penalty
+    repetition_penalty logit_bias logprobs tools tool_choice parallel_tool_calls schema
+    template_variables prefix_cache
+"""
+FIELDS = {
+    "Delta": "token_ids content reasoning tool_calls logprobs finish_reason",
+    "Logprob": "token_id logprob top",
+    "ToolCall": "id name arguments",
+}
 MEMBERS = {
-    "Model": "device max_context __enter__ __exit__",
+    "Model": "device max_context tokenizer __enter__ __exit__",
     "Stream": "generation __iter__ __next__ __enter__ __exit__",
     "Conversation": "messages",
-    "Generation": "last_token_ms",  # its fields are the keys of `run --json`
+    "Generation": "last_token_ms cached_tokens message",  # its fields are the keys of `run --json`
 }
 BASES = {
     "MpkspecError": "Exception",
@@ -62,7 +77,8 @@ def lacking(released, present):
 @pytest.mark.parametrize(("name", "options"), RELEASED["options"].items(), ids=RELEASED["options"])
 def test_a_command_has_its_options(name, options):
     command = typer.main.get_command(app).commands[name]
-    assert not lacking(options, (flag for option in command.params for flag in option.opts))
+    flags = [flag for option in command.params for flag in (*option.opts, *option.secondary_opts)]
+    assert not lacking(options, flags)
 
 
 @pytest.mark.parametrize("line", RELEASED["json"])
@@ -102,9 +118,11 @@ def test_a_function_takes_the_calls_that_it_took(name):
 
 
 def test_the_exported_classes():
-    assert not lacking(" ".join(["load __version__", *MEMBERS, *BASES]), mpkspec.__all__)
+    assert not lacking(" ".join(["load __version__", *MEMBERS, *FIELDS, *BASES]), mpkspec.__all__)
     assert not lacking(OPTIONS, inspect.signature(Options).parameters)
     for name, members in MEMBERS.items():
         assert not lacking(members, dir(getattr(mpkspec, name))), name
+    for name, fields in FIELDS.items():
+        assert not lacking(fields, (f.name for f in dataclasses.fields(getattr(mpkspec, name))))
     for name, bases in BASES.items():
         assert not lacking(bases, (base.__name__ for base in getattr(mpkspec, name).__mro__)), name

@@ -42,7 +42,7 @@ def tokenize(service: Service, fields: TokenizeFields) -> Json:
     if (fields.prompt is None) == (fields.messages is None):
         raise ApiError("give either `prompt` or `messages`", "prompt")
     codec, is_chat = service.checkpoint.codec, fields.prompt is None
-    with blaming("messages" if is_chat else "prompt"):
+    with blaming("messages" if is_chat else "prompt", template_variables="chat_template_kwargs"):
         text = _rendered(service, fields) if fields.prompt is None else fields.prompt
         if len(text) > (most := limits.TOKENIZED_CHARACTERS):
             raise InputError(f"the text has {len(text):,} characters; the most is {most:,}")
