@@ -8,7 +8,8 @@ from typing import Any
 from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
 from mpkspec.schema.chat import ARGUMENTS, PLACEHOLDER, VALUE, ToolCalls
-from mpkspec.text.reply.parameters import is_bare_text, listed_values, reachable, types_of
+from mpkspec.text.messages import expect
+from mpkspec.text.reply.parameters import bare_choices, is_bare_text, reachable, types_of
 from mpkspec.text.reply.syntax import Syntax
 from mpkspec.text.reply.wanted import Schema, Tool, Wanted
 
@@ -100,14 +101,11 @@ class Lark:
         """One parameter's, with the text that closes it."""
         if not is_bare_text(schema, root):
             return f"{self._json(_standing_alone(schema, root))} {self._text(closing)}"
-        parts = reachable(schema, root)
-        strings = [p for p in parts if "string" in types_of({"type": p.get("type")}, root)]
-        if any(listed_values(p) is None for p in strings) and listed_values(schema) is None:
+        if (texts := bare_choices(schema, root)) is None:
             after = closing[len(closing.rstrip()) :]
             return f"{self._through(closing.strip())} {self._text(after)}"
-        values = listed_values(schema) or [v for p in parts for v in listed_values(p) or ()]
-        values += [None] if any(p.get("type") == "null" for p in parts) else []
-        texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        if not texts:
+            return self._json({"enum": []})  # which llguidance refuses
         return self._rule(" | ".join(self._text(VALUE + closing, value=text) for text in texts))
 
     def _parameters(self, form: str, tool: Tool) -> str:
@@ -115,8 +113,12 @@ class Lark:
         if found := [key for part in parts for key in _WHOLE_OBJECT_KEYWORDS if key in part]:
             problem = f"has `{found[0]}` at its top, which this model's tool calls cannot follow"
             raise FieldError(tool.field, problem)
-        required = [key for part in parts for key in part.get("required", ())]
-        properties = {k: v for part in parts for k, v in part.get("properties", {}).items()}
+        required: list[str] = []
+        properties: dict[str, Any] = {}
+        for part in parts:
+            keys = expect(f"{tool.field}.required", part.get("required", []), list)
+            required += [expect(f"{tool.field}.required", key, str) for key in keys]
+            properties |= expect(f"{tool.field}.properties", part.get("properties", {}), dict)
         others = tool.parameters.get("additionalProperties", True)
         properties |= {key: others for key in required if key not in properties}
         opening, _, closing = form.partition(VALUE)

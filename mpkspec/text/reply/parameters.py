@@ -73,13 +73,33 @@ def _not_json(word: str) -> None:
     raise ValueError(word)
 
 
+def json_type(text: str) -> str | None:
+    """None if it is not JSON."""
+    try:
+        return _TYPES[type(json.loads(text, parse_constant=_not_json))]
+    except (ValueError, RecursionError):
+        return None
+
+
 def as_json(text: str, types: set[str]) -> str:
     """Text that is no value of another allowed type stays a string."""
     written = _PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        kind = _TYPES[type(json.loads(written, parse_constant=_not_json))]
-    except (ValueError, RecursionError):
-        return json.dumps(text, ensure_ascii=False)
-    if "string" in types and (kind == "string" or kind not in types):
+    kind = json_type(written)
+    if kind is None or ("string" in types and (kind == "string" or kind not in types)):
         return json.dumps(text, ensure_ascii=False)
     return written
+
+
+def bare_choices(schema: Schema, root: Schema) -> list[str] | None:
+    """The texts that a bare value may have, or None if it may have any."""
+    parts = reachable(schema, root)
+    values = listed_values(schema)
+    if values is None:
+        typed = [part for part in parts if listed_values(part) is None and "type" in part]
+        ends = [part for part in typed if not part.keys() & {"anyOf", "$ref"}]
+        if any("string" in types_of(part, root) for part in ends):
+            return None
+        values = [value for part in parts for value in listed_values(part) or ()]
+        values += [None] if ends else []
+    may_be_null = None in values and "null" in types_of(schema, root)
+    return [value for value in values if isinstance(value, str)] + ["null"] * may_be_null

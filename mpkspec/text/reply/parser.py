@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 from mpkspec.schema.chat import ARGUMENTS, VALUE, ToolCalls
 from mpkspec.text.reply.markers import Found, Marker, Markers, exact, loose
-from mpkspec.text.reply.parameters import as_json, is_bare_text, schema_of, types_of
+from mpkspec.text.reply.parameters import as_json, is_bare_text, json_type, schema_of, types_of
 from mpkspec.text.reply.parts import Delta, new_call_id
 from mpkspec.text.reply.syntax import Syntax
 from mpkspec.text.reply.wanted import Schema, Wanted
@@ -26,22 +26,22 @@ class _Prose:
     def __init__(self, kind: Literal["reasoning", "content"], deltas: list[Delta]) -> None:
         self._kind, self._deltas = kind, deltas
         self._space = ""  # held back until it is known to lie before more text
-        self._follows_marker = self.has_begun = False
+        self._follows_marker = self._skips_newlines = self.has_begun = False
 
     def add(self, text: str) -> None:
-        if self._follows_marker and (self._space or not self.has_begun):
+        if self._skips_newlines:
             text = text.lstrip("\n")
+            self._skips_newlines = not text
         if visible := text.rstrip():
             self._deltas.append(Delta(self._kind, self._space + visible))
             self._space, self._follows_marker, self.has_begun = "", False, True
-        if self._follows_marker and self.has_begun and not self._space:
-            self._follows_marker = not text
         self._space += text[len(visible) :]
 
     def meet_marker(self) -> None:
-        self._follows_marker = True
         if not self.has_begun:
             self._space = ""
+        self._follows_marker = True
+        self._skips_newlines = bool(self._space) or not self.has_begun
 
     def finish(self) -> None:
         if self._space and not self._follows_marker:
@@ -264,20 +264,24 @@ class ReplyParser:
             self._arguments("}")
 
     def _value(self, schema: object, root: Schema, ends: Markers) -> Reading[bool]:
+        """False if the reply ends inside it."""
         types = types_of(schema, root)
-        if self._wanted.is_constrained and not is_bare_text(schema, root):
-            end = yield from self._until(ends, self._arguments)  # the grammar has made it JSON
-        elif types == {"string"}:
+        is_json = self._wanted.is_constrained and not is_bare_text(schema, root)
+        if types == {"string"} and not is_json:
             self._arguments('"')
-            end = yield from self._until(ends, self._string_piece)
-            self._arguments('"' if end else "")
-        else:
-            pieces: list[str] = []
-            end = yield from self._until(ends, pieces.append)
-            self._arguments(as_json("".join(pieces), types) if end else "".join(pieces))
-        if end:
-            self._take(end.end)
-        return end is not None
+            if end := (yield from self._until(ends, self._string_piece)):
+                self._take(end.end)
+                self._arguments('"')
+            return end is not None
+        pieces: list[str] = []
+        while end := (yield from self._until(ends, pieces.append)):
+            text, closing = "".join(pieces), self._take(end.end)
+            if not is_json or json_type(text):
+                self._arguments(text if is_json else as_json(text, types))
+                return True
+            pieces = [text, closing]  # it was inside a string
+        self._arguments("".join(pieces))
+        return False
 
     def _string_piece(self, text: str) -> None:
         self._arguments(json.dumps(text, ensure_ascii=False)[1:-1])

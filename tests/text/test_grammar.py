@@ -1,0 +1,256 @@
+"""Whatever a grammar allows parses, and what a model would write is allowed."""
+
+import json
+import random
+import subprocess
+import sys
+
+import jsonschema
+import numpy as np
+import pytest
+
+from mpkspec.errors import FieldError, InputError, RunError
+from mpkspec.text.reply.format import ChatFormat
+from mpkspec.text.reply.wanted import ANY_OBJECT, check_wanted
+from mpkspec.text.tokenizer import ByteStandIn
+from tests.text.toy import (
+    ANALYSIS,
+    CALLS,
+    QWEN_CALLS,
+    SYNTAXES,
+    TEXT,
+    THOUGHT,
+    TOOLS,
+    WHOLE,
+    Toy,
+    chat_of,
+    parts,
+    tool,
+    toy,
+)
+
+POINT = {"type": "object", "properties": {"x": WHOLE}, "required": ["x"]}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": TEXT,
+        "fox 🦊": {"enum": ["1", "🦊", 'a"b']},
+        "short": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "maybe": {"anyOf": [TEXT, {"type": "null"}]},
+        "small": {"type": "integer", "minimum": 3, "maximum": 40},
+        "flag": {"type": "boolean"},
+        "points": {"type": "array", "items": {"$ref": "#/$defs/point"}, "maxItems": 2},
+    },
+    "required": ["fox 🦊", "small", "points"],
+    "additionalProperties": False,
+    "$defs": {"point": POINT | {"additionalProperties": False}},
+}
+STRICT = [{"function": {"name": "f", "parameters": SCHEMA}}, {"function": {"name": "f2"}}]
+NAMED = {"type": "function", "function": {"name": "f"}}
+
+
+def allowed(grammar):
+    return np.flatnonzero(np.unpackbits(grammar.allowed().view(np.uint8), bitorder="little"))
+
+
+def allows(model, reply, text):
+    """As a whole reply."""
+    grammar = reply.grammar()
+    for token in model.ids(f"{text}</s>"):
+        if token not in allowed(grammar):
+            return False
+        grammar.accept(token)
+    return True
+
+
+def walk(model, reply, rng):
+    """Random tokens, with a liking for those that end things. None at the length limit."""
+    grammar, ids = reply.grammar(), []
+    closers = {*model.ids('"}],'), *model.codec.added_tokens.values()}
+    script = []
+    while len(ids) < 600:
+        choices = allowed(grammar).tolist()
+        assert max(choices) < model.codec.size
+        if not script and len(choices) > 150 and rng.random() < 0.3:
+            script = model.ids(rng.choice(["</parameter>", "</think>", "[/THINK]"]))
+        liked = [token for token in choices if token in closers and rng.random() < 0.3]
+        token = script.pop(0) if script and script[0] in choices else None
+        if token is None:
+            script, token = [], rng.choice(liked or choices)
+        ids.append(token)
+        if token in model.stops:
+            return ids
+        grammar.accept(token)
+    return None
+
+
+def finished_walks(model, reply, seed):
+    rng = random.Random(seed)
+    walks = [ids for _ in range(12) if (ids := walk(model, reply, rng))]
+    assert len(walks) >= 6
+    return [parts(model.deltas(reply, ids)) for ids in walks]
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("choice", ["required", NAMED], ids=["required", "named"])
+def test_forced_calls_always_parse(syntax, choice):
+    reply = toy(syntax).reply(tools=STRICT, tool_choice=choice)
+    for _, content, calls in finished_walks(toy(syntax), reply, syntax):
+        assert not content and calls
+        assert choice == "required" or [name for name, _ in calls] == ["f"]
+        for name, arguments in calls:
+            jsonschema.validate(json.loads(arguments), {"f": SCHEMA, "f2": {"const": {}}}[name])
+
+
+@pytest.mark.parametrize("syntax", ["qwen", "spelled", "mistral", "harmony", "none"])
+@pytest.mark.parametrize("schema", [SCHEMA, ANY_OBJECT], ids=["schema", "object"])
+def test_json_always_parses(syntax, schema):
+    for prompt in ("?", "<think>\n"):
+        reply = toy(syntax).reply(prompt, schema=schema)
+        for _, content, calls in finished_walks(toy(syntax), reply, syntax):
+            assert not calls
+            jsonschema.validate(json.loads(content), schema)
+
+
+@pytest.mark.parametrize("syntax", CALLS)
+def test_a_models_own_way_to_call_is_allowed(syntax):
+    model, (text, _, calls) = toy(syntax), CALLS[syntax]
+    assert allows(model, model.reply(tools=TOOLS, tool_choice="required"), text)
+    assert not allows(model, model.reply(tools=TOOLS, tool_choice="get_time"), text)
+    one = model.reply(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    assert allows(model, one, text) == (len(calls) == 1)
+    assert not allows(model, one, "No.")
+
+
+def test_reasoning_is_free_but_cannot_end_the_reply():
+    model, answer = toy("qwen"), '{"x": 1, "y": "</thin <tool_call {"}'
+    on, opened, off = (model.reply(p, schema=POINT) for p in ("?", "<think>\n", THOUGHT))
+    assert allows(model, on, THOUGHT + answer) and allows(model, on, answer)
+    assert allows(model, opened, f"So.</think>{answer}") and not allows(model, opened, answer)
+    assert allows(model, off, answer) and not allows(model, off, THOUGHT + answer)
+    assert model.read(THOUGHT + answer, schema=POINT) == ("Hm, a < b.", answer, [])
+    harmony = toy("harmony")
+    final = f"{ANALYSIS}<|channel|>final<|message|>{answer}"
+    assert allows(harmony, harmony.reply(schema=POINT), final)
+
+
+def test_markers_inside_constrained_json_stay_text():
+    text = json.dumps({"x": 1, "y": "<tool_call><function=get></function></tool_call>"})
+    assert toy("xml").read(text, schema=POINT) == ("", text, [])
+    call = '<tool_call>\n<function=f>\n<parameter=x>\n["</parameter>"]\n</parameter>\n</function>'
+    read = toy("xml").read(call, tools=[tool("f", x={"type": "array"})], tool_choice="f")
+    assert read == ("", "", [("f", '{"x": ["</parameter>"]}')])
+
+
+def test_a_schema_beside_optional_tools_allows_either():
+    model = toy("qwen")
+    reply = model.reply(tools=TOOLS, schema=POINT)
+    assert allows(model, reply, QWEN_CALLS) and allows(model, reply, '{"x": 1}')
+    assert not allows(model, reply, "Words.")
+
+
+def test_blank_space_cannot_fill_a_reply():
+    model = toy("none")
+    reply = model.reply(schema=POINT | {"x-guidance": {"whitespace_flexible": True}})
+    assert allows(model, reply, json.dumps({"x": 1, "y": [{"z": 2}]}, indent=4))
+    assert not allows(model, reply, "{" + " " * 40 + '"x": 1}')
+    assert not allows(model, reply, '{\n\n\n"x": 1}')
+
+
+@pytest.mark.parametrize("padding", [-1, 0, 1000])
+def test_every_stop_token_ends_a_finished_reply_in_any_vocabulary(padding):
+    model = Toy("none", padding=padding)
+    grammar = model.reply(schema={"const": 1}).grammar()
+    assert len(grammar.allowed()) == -(-model.vocabulary // 32)
+    assert allowed(grammar).tolist() == model.ids("1")
+    for token in model.ids("1</s><|eot|>"):  # as with `ignore_eos`
+        grammar.accept(token)
+        assert set(allowed(grammar)) == model.stops
+
+
+def test_a_stop_token_that_is_also_text_cannot_end_a_reply_early():
+    model = toy("none")
+    stops = {*model.ids("a"), model.vocabulary - 1}
+    chat = ChatFormat(model.codec, chat_of("gpt2"), model.vocabulary, stops)
+    grammar = chat.completion(check_wanted(schema=TEXT)).grammar()
+    (quote,) = model.ids('"')
+    grammar.accept(quote)
+    assert not stops & set(allowed(grammar))
+    grammar.accept(quote)
+    assert set(allowed(grammar)) == stops
+
+
+def test_sequences_keep_their_own_places():
+    model = toy("none")
+    reply = model.reply(schema=POINT)
+    first, second = reply.grammar(), reply.grammar()
+    with pytest.raises(RunError, match="grammar failed"):
+        first.accept(*model.ids("x"))
+    assert model.ids("{")[0] in allowed(second)
+    assert model.format.grammars() is model.format.grammars()
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+def chain(length):
+    links = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in range(length)}
+    return {"$ref": "#/$defs/0", "type": "object", "$defs": links | {f"{length}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "text"}, "text"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-"),
+        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"enum": []}, "nsatisfiable"),
+        ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"items": {"$ref": "other.json#/a"}}, "only those that begin with #"),
+        ({"description": "a" * 100_000}, "the limit is 100,000"),
+        ({"const": float("nan")}, "only JSON values"),
+        (nested(70), "more than 64 levels"),
+    ],
+)
+def test_schemas_that_are_refused(schema, words):
+    with pytest.raises(FieldError, match=words) as refusal:
+        toy("none").reply(schema=schema)
+    assert refusal.value.field == "schema"
+    for syntax in ("qwen", "xml"):
+        with pytest.raises(FieldError, match=words) as refusal:
+            toy(syntax).reply(tools=[TOOLS[0], tool("f", ["x"], x=schema)], tool_choice="required")
+        assert refusal.value.field in ("tools", "tools[1].function.parameters")
+
+
+@pytest.mark.parametrize(
+    ("parameters", "words"),
+    [
+        ({"type": "array"}, "must describe an object"),
+        ({"anyOf": [POINT]}, "`anyOf` at its top"),
+        ({"properties": {"a>b": TEXT}}, "cannot spell"),
+        ({"properties": []}, "must be a dict"),
+        ({"required": [[]]}, "must be text"),
+    ],
+)
+def test_parameters_that_xml_cannot_be_held_to(parameters, words):
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    with pytest.raises(FieldError, match=words):
+        toy("xml").reply(tools=tools, tool_choice="f")
+
+
+def test_models_that_cannot_have_a_grammar():
+    for codec, words in ((ByteStandIn(256), "tokenizer.json"), (toy("none").codec, "EOS")):
+        with pytest.raises(InputError, match=words):
+            ChatFormat(codec, chat_of("gpt2"), 256, ()).completion(check_wanted(schema=POINT))
+
+
+def test_llguidance_is_imported_only_for_a_grammar():
+    program = (
+        "import sys; from tests.text.toy import *; toy('qwen').read('a');"
+        "assert 'llguidance' not in sys.modules; toy('qwen').reply(schema={});"
+        "assert 'llguidance' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
