@@ -173,6 +173,7 @@ STAND_IN unsigned long long now_ns() {  // a second passes whenever anyone looks
   return time += 1'000'000'000;
 }
 STAND_IN unsigned stamp_ns() { return 0; }
+STAND_IN void await_copies() {}
 STAND_IN unsigned acquire_global(const unsigned* word) { return *word; }
 STAND_IN void release_increment(unsigned* word) { ++*word; }
 STAND_IN unsigned load_at_system_scope(const unsigned* word) { return *word; }

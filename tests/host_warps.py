@@ -59,7 +59,7 @@ class SamplingCard(FakeCard):
         self.synchronize()
         return super().read(address, into)
 
-    def launch(self, function, blocks, threads, args, shared_bytes=0, cooperative=False):
+    def launch(self, function, blocks, threads, args, shared_bytes=0, cooperative=False, cluster=1):
         if not cooperative:
             return
         module, name = function
