@@ -13,25 +13,28 @@ INLINE u64 key_of(u32 rank, u32 token) { return u64(rank) << 32 | ~token; }
 INLINE u32 token_in(u64 key) { return ~u32(key); }
 INLINE float logit_in(u64 key) { return logit_of(key >> 32); }
 
-// The best of the tokens offered whose keys are under a ceiling. Offer them in rising order.
-struct BestBelow {
-  u64 ceiling;
+INLINE u64 best_segment_below(const Candidate* candidates, u64 ceiling) {
   Best best;
-
-  INLINE void offer(float logit, u32 token) {
+#pragma unroll 4
+  for (int i = lane_id(); i < SEGMENTS; i += 32) {
+    const float logit = candidates[i].raw_logit, token = candidates[i].raw_token;
     if (key_of(rank_of(logit), token) < ceiling) best.offer(logit, token);
   }
-  INLINE u64 of_warp() const {
-    const Best all = best.of_warp();
-    return key_of(all.rank, all.token);
-  }
-};
+  best = best.of_warp();
+  return key_of(best.rank, best.token);
+}
 
-INLINE u64 best_segment_below(const Candidate* candidates, u64 ceiling) {
-  BestBelow next{ceiling};
-#pragma unroll 4
-  for (int i = lane_id(); i < SEGMENTS; i += 32) next.offer(candidates[i].raw_logit, candidates[i].raw_token);
-  return next.of_warp();
+// Strikes a token out of a segment's ranks. Gives the key of the best that is left, or 0.
+INLINE u64 best_without(const Segment& span, u32 (&ranks)[Segment::N], u32 token) {
+  const u32 first = span.first + span.offset(0), struck = token - first;
+  Best best;
+#pragma unroll
+  for (int i = 0; i < Segment::N; i++) {
+    if (struck == distance_of(i)) ranks[i] = 0;
+    if (ranks[i] > best.rank) best.rank = ranks[i], best.token = distance_of(i);
+  }
+  best = Best{best.rank, first + best.token}.of_warp();
+  return best.rank ? key_of(best.rank, best.token) : 0;
 }
 
 // Gives lane i the key of the i-th likeliest token, for i under `count`. Segments are searched in the order of their
@@ -42,15 +45,14 @@ INLINE u64 likeliest(const float* logits, const Candidate* candidates, u64 best,
   for (u64 head = best; head > least; head = best_segment_below(candidates, head)) {
     const Segment span = segment_of(token_in(head) / SEGMENT);
     const SegmentValues values = span.load(logits + span.first);
+    u32 ranks[Segment::N];
+#pragma unroll
+    for (int i = 0; i < Segment::N; i++) ranks[i] = has_token(span, i) ? rank_of(values.at[i]) : 0;
 #pragma unroll 1
-    for (u64 key = head; key > least;) {
+    for (u64 key = head; key > least; key = best_without(span, ranks, token_in(key))) {
       const u64 before = __shfl_up_sync(ALL_LANES, own, 1);
       if (own < key) own = lane_id() && before < key ? before : key;
       least = __shfl_sync(ALL_LANES, own, count - 1);
-      BestBelow next{key};
-#pragma unroll
-      for (int i = 0; i < Segment::N; i++) next.offer(padded(span, values, i), span.first + span.offset(i));
-      key = next.of_warp();
     }
   }
   return own;

@@ -21,15 +21,16 @@ struct alignas(16) Candidate {
 
 static_assert(sizeof(Candidate) == CANDIDATE_COLUMNS * sizeof(float));
 
-// Past the vocabulary's end it is minus infinity, which loses every tie. That spares a branch for each logit.
-INLINE float padded(const Segment& span, const SegmentValues& logits, int i) {
-  return span.holds(i) ? logits.at[i] : minus_infinity();
-}
+// How far a lane's i-th token is from its first. Compared as a constant, it takes no register.
+constexpr int distance_of(int i) { return i / 4 * 128 + i % 4; }
+INLINE bool has_token(const Segment& span, int i) { return distance_of(i) < span.count - span.offset(0); }
 
+// Past the vocabulary's end it offers minus infinity, which loses every tie. That spares a branch for each logit.
 INLINE Best best_in(const Segment& span, const SegmentValues& logits) {
   Best best;
 #pragma unroll
-  for (int i = 0; i < Segment::N; i++) best.offer(padded(span, logits, i), span.first + span.offset(i));
+  for (int i = 0; i < Segment::N; i++)
+    best.offer(has_token(span, i) ? logits.at[i] : minus_infinity(), span.first + span.offset(i));
   return best.of_warp();
 }
 
@@ -39,7 +40,7 @@ INLINE float mass_in(const Segment& span, const SegmentValues& logits, float lea
 #pragma unroll
   for (int i = 0; i < Segment::N; i++) {
     const float chance = fast_exp2((logits.at[i] - top) * slope);
-    mass += span.holds(i) && logits.at[i] >= least ? chance : 0.0f;
+    mass += has_token(span, i) && logits.at[i] >= least ? chance : 0.0f;
   }
   return mass;
 }
