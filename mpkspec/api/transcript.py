@@ -38,7 +38,8 @@ class Transcript:
         self._special, self._parser = codec.special_tokens, prepared.reply.parser()
         self._filter = StopFilter(prepared.stop_strings, self._special.values())
         self._filters = bool(prepared.stop_strings)  # most have none, and each token's time counts
-        self._has_called = False
+        self._most_calls = sys.maxsize if prepared.reply.wanted.several_calls else 1
+        self._calls = 0  # that the model has begun
         self.deltas: list[Delta] = []  # all that `read` has given
         self.finish_reason: FinishReason | None = None
 
@@ -51,9 +52,15 @@ class Transcript:
         """For each of the prompt's tokens but the first. All are there once it has any news."""
         return list(map(_logprob, self.sequence.scores))
 
+    @property
+    def _is_cut(self) -> bool:
+        """By a stop string, or by one call too many."""
+        return self._filter.stopped or self._calls > self._most_calls
+
     def _add(self, delta: Delta, parsed: list[parts.Delta]) -> None:
         for part in parsed:
-            if self._filter.stopped:
+            self._calls += part.kind == "call"
+            if self._is_cut:
                 return
             if part.kind == "content":
                 delta.content += self._filter.push(part.text) if self._filters else part.text
@@ -62,7 +69,6 @@ class Transcript:
             elif part.kind == "call":
                 delta.content += self._filter.push("", last=True)
                 delta.tool_calls.append(ToolCallDelta(part.index, part.text, "", part.id))
-                self._has_called = True
             else:
                 delta.tool_calls.append(ToolCallDelta(part.index, None, part.text))
 
@@ -83,11 +89,10 @@ class Transcript:
         self._add(delta, self._parser.push(self._text.flush()) + self._parser.finish())
         delta.content += self._filter.push("", last=True)
         request = self.sequence.request
-        if self._filter.stopped:
-            return "stop"
-        if not (request.new_tokens and self.sequence.tokens[-1] in request.stop_tokens):
+        at_stop_token = request.new_tokens and self.sequence.tokens[-1] in request.stop_tokens
+        if not (at_stop_token or self._is_cut):
             return "length"
-        return "tool_calls" if self._has_called else "stop"
+        return "tool_calls" if self._calls and not self._filter.stopped else "stop"
 
     def read(self, most_tokens: int = sys.maxsize) -> Delta:
         """What is new, which may be nothing. It never waits.
@@ -99,11 +104,11 @@ class Transcript:
             return delta
         has_ended = sequence.has_ended  # first, as another thread may be adding its last token
         end = min(len(sequence.tokens), self._position + most_tokens)
-        while self._position < end and not self._filter.stopped:
+        while self._position < end and not self._is_cut:
             self._take_token(delta)
-        if self._filter.stopped:
+        if self._is_cut:
             sequence.cancel()
-            delta.finish_reason = "stop"
+            delta.finish_reason = self._finish(delta)
         elif has_ended and self._position == len(sequence.tokens):
             if not sequence.error:
                 delta.finish_reason = self._finish(delta) if sequence.is_complete else "cancelled"

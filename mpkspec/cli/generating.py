@@ -7,6 +7,7 @@ import typer
 
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import InputError
+from mpkspec.files import read_json_object
 from mpkspec.tools.option_texts import parse_biases, parse_variables
 from mpkspec.tools.prompts import read_json
 
@@ -89,7 +90,8 @@ def keywords(context: typer.Context) -> "Keywords":
     if given["logprobs"] is not None and not given["as_json"]:
         raise InputError("--logprobs needs --json, which prints them")
     own = {name: given.get(name) for name in Keywords.__annotations__}
-    own |= {name: read_json(Path(given[name])) for name in ("schema", "tools") if given[name]}
+    for name, read in (("schema", read_json_object), ("tools", read_json)):
+        own[name] = None if given[name] is None else read(Path(given[name]))
     own["logit_bias"] = parse_biases(given["logit_bias"] or ())
     own["template_variables"] = parse_variables(given["template_var"] or ())
     return cast("Keywords", own)

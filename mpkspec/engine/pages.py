@@ -96,7 +96,7 @@ class PagePool:
         )
 
     def release(self, owner: Hashable) -> None:
-        shared = []
+        shared: list[tuple[int, int]] = []  # each with its index
         for table in self._tables.pop(owner, ()):
             shared += enumerate(table.pages[table.first : table.shared], table.first)
             self._free += table.pages[max(table.first, table.shared) :]

@@ -164,7 +164,7 @@ def test_a_partial_page_is_of_no_use_after_another_beginning(open_engine):
 
 
 def test_a_preempted_request_with_penalties_has_the_same_tokens_and_usage(open_engine):
-    engine = open_engine("dense", scarce=True)
+    engine = open_engine("dense", scarce=True, longest=5 * PAGE_TOKENS)
     how = Sampling(1.0, seed=3, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.3)
     request = replace(sharing(tokens(64), tokens(9, 1), new_tokens=150), sampling=how)
     reused(engine, sharing(tokens(65)))
