@@ -149,6 +149,12 @@ def test_a_schema_beside_optional_tools_allows_either():
     assert not allows(model, reply, "Words.")
 
 
+def test_a_constant_that_spells_special_tokens_stays_text():
+    model, value = toy("qwen"), "<think></s>"
+    reply = model.reply(THOUGHT, schema={"const": value})
+    assert {json.loads(text) for _, text, _ in finished_walks(model, reply, 0)} == {value}
+
+
 def test_blank_space_cannot_fill_a_reply():
     model = toy("none")
     reply = model.reply(schema=POINT | {"x-guidance": {"whitespace_flexible": True}})
@@ -194,9 +200,13 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
 
-def chain(length):
-    links = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}]} for n in range(length)}
-    return {"$ref": "#/$defs/0", "type": "object", "$defs": links | {f"{length}": {}}}
+def test_the_largest_schemas_work():
+    links = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2400)}
+    chain = {"$ref": "#/$defs/0", "$defs": links | {"2400": {}}}
+    wide = {"type": "object", "properties": {f"key{n}": {} for n in range(500)}}
+    model = toy("none")
+    assert allows(model, model.reply(schema=chain), "[[[]]]")
+    assert allows(model, model.reply(schema=wide), '{"key7": 1, "key499": 2}')
 
 
 @pytest.mark.parametrize(
@@ -206,12 +216,13 @@ def chain(length):
         ({"type": "text"}, "text"),
         ({"type": "string", "pattern": "(?=a)"}, "look-"),
         ({"type": "string", "format": "colour"}, "colour"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "nsatisfiable"),
         ({"enum": []}, "nsatisfiable"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"items": {"$ref": "other.json#/a"}}, "only those that begin with #"),
         ({"description": "a" * 100_000}, "the limit is 100,000"),
         ({"const": float("nan")}, "only JSON values"),
+        ({"required": [str(n) for n in range(501)]}, "the limit is 500"),
         (nested(70), "more than 64 levels"),
     ],
 )

@@ -1,6 +1,9 @@
 """Token masks from llguidance. This module is imported only once a request needs a grammar."""
 
+import re
+import threading
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 
@@ -16,11 +19,22 @@ from mpkspec.text.tokenizer import CheckpointTokenizer
 
 _CACHED_GRAMMARS = 32
 _ERROR_CHARACTERS = 300
-_LIMITS = LLParserLimits(verbose_errors=False)
+# The defaults fail in the middle of an object with some hundreds of optional properties.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+# llguidance follows $refs by recursion, with some kB of stack for each level of a schema. A long
+# chain of them overflows a usual thread's stack, which would end the process.
+_STACK_BYTES = 256 << 20
+_STACK_LOCK = threading.Lock()
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:_ERROR_CHARACTERS]
+    """Without the place in the grammar, or the lines of it that llguidance quotes."""
+    error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", matcher.get_error())
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    first, *rest = error.strip().splitlines() or [""]
+    details = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
+    return (first.partition(" Enable '")[0] + "".join(details))[:_ERROR_CHARACTERS]
 
 
 def _bits(tokens: Array, words: int) -> Array:
@@ -78,7 +92,16 @@ class Grammars:
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def _compile(self, lark: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=_LIMITS)
+        with ThreadPoolExecutor(1) as thread:
+            with _STACK_LOCK:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    job = thread.submit(
+                        LLMatcher, self._tokenizer, lark, log_level=0, limits=_LIMITS
+                    )
+                finally:
+                    threading.stack_size(usual)
+            matcher = job.result()
         matcher.compute_bitmask()  # some limits show only now
         return matcher
 

@@ -15,7 +15,11 @@ from mpkspec.text.reply.wanted import Schema, Tool, Wanted
 
 SCHEMA_BYTES = 100_000
 GRAMMAR_BYTES = 2_000_000
+PROPERTIES = 500  # of one object
 
+# Text that the grammar dictates may be spelled in any tokens. Otherwise llguidance tokenises it,
+# in time that a schema can make unbounded, and fails where it spells a special token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 # Enough to indent, but not to fill the reply with. This also replaces a schema's own options.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
 # Of a tool's schema, those that cannot be kept to while parameters are written one by one.
@@ -26,17 +30,22 @@ _WHOLE_OBJECT_KEYWORDS = (
 
 
 def _check_schema(field: str, schema: Schema) -> None:
-    if (size := len(json.dumps(schema, separators=(",", ":")))) > SCHEMA_BYTES:
+    size = len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False).encode())
+    if size > SCHEMA_BYTES:
         raise FieldError(field, f"has {size:,} bytes; the limit is {SCHEMA_BYTES:,}")
     values: list[Any] = [schema]
     for value in values:  # which grows
-        if isinstance(value, dict):
-            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
-                problem = f"has the $ref {shown(target)}; only those that begin with # are followed"
-                raise FieldError(field, problem)
-            values += value.values()
-        elif isinstance(value, list):
+        if isinstance(value, list | tuple):
             values += value
+        if not isinstance(value, dict):
+            continue
+        values += value.values()
+        for key in ("properties", "required"):
+            if isinstance(keys := value.get(key), dict | list | tuple) and len(keys) > PROPERTIES:
+                raise FieldError(field, f"has {len(keys):,} `{key}`; the limit is {PROPERTIES}")
+        if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
+            problem = f"has the $ref {shown(target)}; only those that begin with # are followed"
+            raise FieldError(field, problem)
 
 
 def _standing_alone(schema: Any, root: Schema) -> Schema:
@@ -165,4 +174,5 @@ class Lark:
             if not syntax.starts_in_reasoning:
                 thought = f"({self._text(reasoning.start)} {thought})?"
             start = f"{thought} {start}"
-        return "\n".join([f"start: {start}", *(name + rest for rest, name in self._rules.items())])
+        rules = [name + rest for rest, name in self._rules.items()]
+        return "\n".join([_OPTIONS, f"start: {start}", *rules])
