@@ -37,7 +37,8 @@ extern "C" Outcome run_step(const Launch& launch, u32 step, float* own_logits) {
   };
   run(0, 1, [&](Worker& worker) { plan(worker, planned); });
   for (int task = 0, each = ROWS == 1 ? 11 : 1; task < SHORTLISTS; task++)
-    run(task * each, min(task * each + each, SEGMENTS), [&](Worker& worker) { shortlist<Pool>(worker, logits, candidates); });
+    run(task * each, min(task * each + each, SEGMENTS),
+        [&](Worker& worker) { shortlist<Pool>(worker, logits, candidates); });
   if constexpr (ROWS == 1) {
     run(0, 1, [&](Worker& worker) { sample_and_advance(worker, logits, candidates); });
   } else {

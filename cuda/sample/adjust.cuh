@@ -16,7 +16,8 @@ INLINE void penalise(const Segment& span, SegmentValues& logits, const Penalties
   Packet<u32, 4> words[Segment::N / 4] = {};
 #pragma unroll
   for (int i = 0; i < Segment::N; i += 4)
-    if (span.holds(i)) words[i / 4] = *reinterpret_cast<const Packet<u32, 4>*>(table.word + span.first + span.offset(i));
+    if (span.holds(i))
+      words[i / 4] = *reinterpret_cast<const Packet<u32, 4>*>(table.word + span.first + span.offset(i));
 #pragma unroll
   for (int i = 0; i < Segment::N; i++) {
     const u32 word = words[i / 4].at[i % 4], count = word % IN_PROMPT;
@@ -30,7 +31,8 @@ INLINE void penalise(const Segment& span, SegmentValues& logits, const Penalties
 INLINE void count_token(Penalties& table, u32 token) { table.word[token]++; }
 
 // The host writes the mask once it has the last token, which is nearly always long before this. If it has stalled, the
-// step is given up. The wait is the shortest of all, so that the host can tell this from a hang, and run the step again.
+// step is given up. The wait is the shortest of all, so that the host can tell this from a hang, and run the step
+// again.
 INLINE u32 await_mask(Worker& worker, const Mask& mask) {
   u32 state = MASK_AWAITED;
   if (lane_id() == 0 && !worker.missed) {

@@ -51,8 +51,8 @@ struct Sampler {
   u32 floor;
   Source source;
 
-  // These give some thread each (rank, token, true) of the source that reaches the floor. Others may come with false, so
-  // that a visitor without branches can work on four at once.
+  // These give some thread each (rank, token, true) of the source that reaches the floor. Others may come with false,
+  // so that a visitor without branches can work on four at once.
   template <class Visit>
   INLINE void each_contender(Visit visit) const {
     if (source == ROW) each_in_row([](int) INLINED { return true; }, visit);
@@ -162,7 +162,8 @@ struct Sampler {
       const Candidate candidate = candidates[i];
       if (rank_of(candidate.logit) < floor) continue;
       own.mass += u64(candidate.mass * chance_of(candidate.logit) * 0x1p38f);
-      if (!checks_winners || rank_of(logits[u32(candidate.winner)]) >= floor) own.winner = min(own.winner, winner_of(candidate));
+      if (!checks_winners || rank_of(logits[u32(candidate.winner)]) >= floor)
+        own.winner = min(own.winner, winner_of(candidate));
     }
     return of_all_workers(own);
   }
@@ -205,7 +206,8 @@ struct Sampler {
   // Of the tokens at or above the floor. It costs far less than their winner.
   INLINE u64 mass_from_floor() {
     Round own{0, ~0ull};
-    auto add = [&](u32 rank, u32, bool counts) INLINED { own.mass += counts ? u64(chance_of(logit_of(rank)) * 0x1p38f) : 0; };
+    auto add = [&](u32 rank, u32, bool counts)
+                   INLINED { own.mass += counts ? u64(chance_of(logit_of(rank)) * 0x1p38f) : 0; };
     if (source == ROW) own.mass = mass_in_row() * 0x1p38f;
     else each_listed(add);
     return of_all_workers(own).mass;

@@ -86,19 +86,18 @@ class Request:
             return range(self.scores_from - 1, len(self.prompt) - 1)
         return range(0)
 
-    def options(self, is_forced: bool, vocabulary: int) -> int:
-        """Of an order whose outputs are at forced positions, or else are sampled."""
+    def options(self, vocabulary: int) -> tuple[int, int]:
+        """Of its orders whose outputs are sampled, and of those at forced positions."""
         if self.logits:
-            return step_tables.RETURNS_LOGITS
+            return 0, step_tables.RETURNS_LOGITS
         top = min(self.logprobs or 0, vocabulary)
         logprobs = step_tables.RETURNS_LOGPROBS | top << step_tables.TOP_SHIFT
-        if is_forced:
-            return step_tables.SCORES_PROMPT | logprobs
-        return (
+        sampled = (
             logprobs * (self.logprobs is not None)
             | step_tables.HAS_PENALTIES * self.sampling.has_penalties
             | step_tables.HAS_MASK * (self.grammar is not None)
         )
+        return sampled, (step_tables.SCORES_PROMPT | logprobs) * bool(self.forced)
 
     @property
     def max_length(self) -> int:
@@ -139,6 +138,7 @@ class Sequence:
         # What follows is the scheduler's own.
         self.cached_tokens = request.cached_tokens
         self.forced_end = request.forced.stop
+        self.options = 0, 0  # as its request gives them
         self.accepted, self.is_accepting = len(self.tokens), False  # by the grammar
         self.page_keys: list[bytes] = []  # in the prefix cache, as far as they have been needed
         self.was_preempted = False

@@ -113,6 +113,7 @@ MANY_ROWS_FETCH = Record(
         Field("u32", "event", "after which the input, or this step's KV, may be read"),
         Field("u32", "event_count", "signals a step that it gets"),
         Field("u32", "blocks", "from here on, for a matmul"),
+        Field("u32", "cluster", "adjacent workers that take the same rows"),
         Field("u32", "block_bytes"),
         Field("u32", "strips", "of a block"),
         Field("u32", "slice_strips"),
@@ -130,7 +131,8 @@ MANY_ROWS_FETCH = Record(
         Field("u32", "group", "query heads to a KV head"),
         Field("u32", "bundles", "of those, for a row that decodes"),
         Field("u32", "slab_bytes"),
-        Field("u32", "tile_slabs"),
+        Field("u32", "prefill_slabs", "in a tile of the ring of inputs"),
+        Field("u32", "decode_slabs", "in a tile of either ring"),
     ),
 )
 TASK_TIMES = Record(

@@ -141,7 +141,7 @@ def test_ctrl_c_at_any_point_of_a_step_loses_no_request(open_engine, name):
     engine, ctrl_c = open_engine(name, scarce=True), CtrlC(0)
     script = make_script(4, VOCABULARY, engine.backend.buckets.values(), count=14)
     sequences = run_script(engine, script, step=ctrl_c.step)
-    sequences += run_script(engine, make_sharing_script(4, VOCABULARY, "rows16"), step=ctrl_c.step)
+    sequences += run_script(engine, make_sharing_script(4, VOCABULARY, "rows32"), step=ctrl_c.step)
     assert len(ctrl_c.struck) > 0.9 * len(ctrl_c.passed) > 250
     assert_nothing_leaks(engine)
     with ThreadPoolExecutor(1) as pool:  # which would wait for ever, if the engine were held
