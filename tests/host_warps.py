@@ -81,7 +81,8 @@ class SamplingCard(FakeCard):
         outputs = self._tables()[1]
         for result in outputs["result"][outputs["options"] & step_tables.HAS_MASK > 0].tolist():
             dtype = step_tables.mask_record(self.vocabulary).dtype
-            masks = _at(self._launch[0]["masks"], step_tables.COMMAND_SLOTS * MAX_SEQUENCES, dtype)
+            (memory,) = _at(self._launch[0]["option_memory"], 1, records.OPTION_MEMORY.dtype)
+            masks = _at(memory["masks"], step_tables.COMMAND_SLOTS * MAX_SEQUENCES, dtype)
             command = result // (step_tables.COMMAND_STEPS * MAX_SEQUENCES)
             state = masks["state"][command * MAX_SEQUENCES + result % MAX_SEQUENCES]
             if state == step_tables.MASK_AWAITED:

@@ -6,7 +6,7 @@ constexpr u32 ADJUSTS_LOGITS = HAS_PENALTIES | HAS_MASK;
 
 // The sampler reads these in place of the model's logits, which log-probabilities still need.
 INLINE float* adjusted_logits(const Launch& launch, u32 output) {
-  return launch.adjusted + u64(output) * round_up(VOCABULARY, 4);
+  return launch.option_memory->adjusted + u64(output) * round_up(VOCABULARY, 4);
 }
 
 // No product is fused with a sum, so that each logit is rounded as NumPy rounds it.
@@ -47,7 +47,7 @@ INLINE u32 await_mask(Worker& worker, const Mask& mask) {
 INLINE void apply_mask(Worker& worker, const Segment& span, SegmentValues& logits, u32 result) {
   static_assert(SEGMENT == 32 * 32, "a lane loads one word");
   const u32 command = result / (COMMAND_STEPS * MAX_SEQUENCES), order = result % MAX_SEQUENCES;
-  const Mask& mask = worker.launch.masks[command * MAX_SEQUENCES + order];
+  const Mask& mask = worker.launch.option_memory->masks[command * MAX_SEQUENCES + order];
   if (await_mask(worker, mask) != MASK_WRITTEN) return;
   const u32 own_word = load_at_system_scope(mask.word + span.first / 32 + lane_id());
 #pragma unroll
@@ -61,7 +61,7 @@ INLINE void apply_mask(Worker& worker, const Segment& span, SegmentValues& logit
 
 // A whole warp calls it, for the output that is the span's row.
 INLINE void adjust(Worker& worker, const Output& output, u32 options, const Segment& span, SegmentValues& logits) {
-  if (options & HAS_PENALTIES) penalise(span, logits, worker.launch.penalties[output.slot]);
+  if (options & HAS_PENALTIES) penalise(span, logits, worker.launch.option_memory->penalties[output.slot]);
   if (options & HAS_MASK) apply_mask(worker, span, logits, output.result);
   float* to = adjusted_logits(worker.launch, span.row) + span.first;
 #pragma unroll

@@ -107,7 +107,8 @@ class Rings:
 
     def write(self, command: Command, entry_of_page: Callable[[Array], Array]) -> None:
         number = int(self.written[0])
-        record, tokens, orders = self.commands[number % COMMAND_SLOTS], list[int](), []
+        record = self.commands[number % COMMAND_SLOTS]
+        tokens, orders = list[int](), list[tuple[int, ...]]()
         for slot, rows, given, outputs, options, _, _ in command.orders:
             if options & HAS_MASK:
                 self._begin_mask(number, command, len(orders))

@@ -58,6 +58,7 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         *(step_tables.CURSOR, step_tables.STEP_HEAD, step_tables.ROW, step_tables.CHUNK),
         *(step_tables.OUTPUT, step_tables.PIECE, step_tables.LOGPROBS),
         *(step_tables.mask_record(vocabulary), penalties.penalties_record(vocabulary)),
+        records.OPTION_MEMORY,
         step_tables.step_record(bucket.rows, plan.decode_parts),
         *(task, fetch_record(program), records.TASK_TIMES, records.EXIT, records.LAUNCH),
     )

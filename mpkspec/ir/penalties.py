@@ -55,4 +55,5 @@ def penalised(logits: Array, table: Array) -> Array:
     logits = logits + table["bias"][words >> BIAS_SHIFT]
     factors = np.where(logits > 0, table["inverse_repetition"], table["repetition"])
     logits = np.where(words % (1 << BIAS_SHIFT) > 0, logits * factors, logits)
-    return np.where(counts > 0, logits - (counts * table["frequency"] + table["presence"]), logits)
+    repeated = logits - (counts * table["frequency"] + table["presence"])
+    return np.asarray(np.where(counts > 0, repeated, logits))

@@ -156,6 +156,16 @@ EXIT = Record(
         Field("u64", "ended_ns"),
     ),
 )
+OPTION_MEMORY = Record(
+    "OptionMemory",
+    "What the options of sampling need. Each is null until a request does.",
+    (
+        Field("Penalties*", "penalties", "by slot"),
+        Field("float*", "adjusted", "[MAX_SEQUENCES outputs, vocabulary]: logits to sample from"),
+        Field("const Mask*", "masks", "[COMMAND_SLOTS, MAX_SEQUENCES orders], in host memory"),
+        Field("Logprobs*", "logprobs", "as the ring of results, but by output"),
+    ),
+)
 LAUNCH = Record(
     "Launch",
     "What one rank runs with.",
@@ -201,9 +211,6 @@ LAUNCH = Record(
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
         Field("u32", "zero", "which the compiler cannot know"),
-        Field("Penalties*", "penalties", "by slot; each from here on is null until it is needed"),
-        Field("float*", "adjusted", "[MAX_SEQUENCES outputs, vocabulary]: logits to sample from"),
-        Field("const Mask*", "masks", "[COMMAND_SLOTS, MAX_SEQUENCES orders], in host memory"),
-        Field("Logprobs*", "logprobs", "as `results`, but by output"),
+        Field("const OptionMemory*", "option_memory"),
     ),
 )

@@ -26,6 +26,7 @@ from mpkspec.ir.bucket import DECODE, MOST_ROWS
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS, round_up
 from mpkspec.ir.penalties import penalties_record
+from mpkspec.ir.records import OPTION_MEMORY
 from mpkspec.ir.step_tables import COMMANDS_AHEAD, HAS_MASK, HAS_PENALTIES
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
@@ -63,10 +64,13 @@ class CudaBackend(Backend):
         self.arguments: dict[str, Any] = {
             "sequences": cuda.upload(np.zeros(MAX_SEQUENCES, step_tables.SEQUENCE.dtype)),
             "cursor": cuda.allocate(step_tables.CURSOR.dtype.itemsize),
+            "option_memory": cuda.allocate(OPTION_MEMORY.dtype.itemsize),
             "commands": self.rings.commands.ctypes.data,
             "commands_written": self.rings.written.ctypes.data,
             "results": self.rings.results.ctypes.data,
         }
+        self._option_memory: dict[str, int] = {}  # the addresses for that record
+        self._options_written = 0  # how many of them it has
         self._error: RunError | None = None  # of a launch, until the steps before it have been read
         self._clock: Clock | None = None
         self.reset()
@@ -111,27 +115,38 @@ class CudaBackend(Backend):
             del self.buckets[name]  # prompts then go in smaller pieces
             new.remove(name)
         self.install(build_kernels(map(self.program, new), self.cuda.gpu) if new else ())
-        if logits:
-            self._allocate_once("logits", COMMANDS_AHEAD * MAX_SEQUENCES * 4 * self.vocabulary)
+        if logits and "logits" not in self.arguments:
+            size_bytes = COMMANDS_AHEAD * MAX_SEQUENCES * 4 * self.vocabulary
+            self.arguments["logits"] = self._allocate_on_device("the logits", size_bytes)
 
-    def _allocate_once(self, name: str, size_bytes: int, what: str = "") -> None:
-        if name not in self.arguments:
-            self._pause()
-            self.require_memory(what or f"the {name}", size_bytes, self.cuda.free_bytes())
-            self.arguments[name] = self.cuda.allocate(size_bytes)
+    def _allocate_on_device(self, what: str, size_bytes: int) -> int:
+        self._pause()
+        self.require_memory(what, size_bytes, self.cuda.free_bytes())
+        return self.cuda.allocate(size_bytes)
 
     def prepare_options(self, options: int) -> None:
         super().prepare_options(options)
+        memory, row_bytes = self._option_memory, 4 * round_up(self.vocabulary, 4)
         for name, ring in ("masks", self.rings.masks), ("logprobs", self.rings.logprobs):
-            if ring and name not in self.arguments:
-                self._pause()  # a running kernel would take the next command without it
-                self.arguments[name] = ring.entries.ctypes.data
-        if options & (HAS_MASK | HAS_PENALTIES):
-            size_bytes = MAX_SEQUENCES * 4 * round_up(self.vocabulary, 4)
-            self._allocate_once("adjusted", size_bytes, "the masked or penalised logits")
-        if options & HAS_PENALTIES:
-            table_bytes = penalties_record(self.vocabulary).dtype.itemsize
-            self._allocate_once("penalties", MAX_SEQUENCES * table_bytes)
+            if ring and name not in memory:
+                memory[name] = ring.entries.ctypes.data
+        if options & (HAS_MASK | HAS_PENALTIES) and "adjusted" not in memory:
+            what = "the masked or penalised logits"
+            memory["adjusted"] = self._allocate_on_device(what, MAX_SEQUENCES * row_bytes)
+        if options & HAS_PENALTIES and "penalties" not in memory:
+            size_bytes = MAX_SEQUENCES * penalties_record(self.vocabulary).dtype.itemsize
+            memory["penalties"] = self._allocate_on_device("the penalties", size_bytes)
+        if len(memory) > self._options_written:
+            self._write_option_memory()
+
+    def _write_option_memory(self) -> None:
+        self._pause()
+        cuda, memory, dtype = self.cuda, self._option_memory, OPTION_MEMORY.dtype
+        for rank, device in cuda.each():
+            addresses = (cuda.on_rank(memory.get(f.name, 0), rank) for f in OPTION_MEMORY.fields)
+            record = np.array(tuple(addresses), dtype)
+            device.write(cuda.on_rank(self.arguments["option_memory"], rank), record)
+        self._options_written = len(memory)
 
     def install(self, kernels: Iterable[Kernel]) -> None:
         """Each takes the place of its bucket's kernel."""
@@ -223,7 +238,7 @@ class CudaBackend(Backend):
         for slot, _, _, _, table in command.admissions:
             if table is not None:
                 self._pause()
-                self.cuda.write(self.arguments["penalties"] + slot * table.nbytes, table)
+                self.cuda.write(self._option_memory["penalties"] + slot * table.nbytes, table)
         self.rings.write(command, self.pages.entries)
         self._keep_running()
 
