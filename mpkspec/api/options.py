@@ -47,8 +47,18 @@ class Keywords(TypedDict, total=False):
     prefix_cache: bool
 
 
+class _OptionError(FieldError):
+    def __str__(self) -> str:
+        """It reads well beside a flag as well as a keyword."""
+        return f"{self.field.replace('_', '-')} {self.problem}"
+
+
 def _real(least: float, most: float) -> Callable[[Any], bool]:
-    return lambda x: isinstance(x, Real) and not isinstance(x, bool) and least <= x <= most  # type: ignore[operator]
+    def is_allowed(number: Any) -> bool:
+        is_real = isinstance(number, Real) and not isinstance(number, bool)
+        return is_real and bool(least <= number <= most)
+
+    return is_allowed
 
 
 def _whole(most: int) -> Callable[[Any], bool]:
@@ -77,26 +87,26 @@ def _checked(**values: Any) -> dict[str, Any]:
     for name, value in given.items():
         allowed, is_allowed = _RANGES[name]
         if not is_allowed(value):
-            raise FieldError(name, f"must be {allowed}, not {shown(value)}")
+            raise _OptionError(name, f"must be {allowed}, not {shown(value)}")
     return {name: int(own) if is_whole(own) else float(own) for name, own in given.items()}
 
 
 def _switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise FieldError(name, f"must be True or False, not {shown(value)}")
+        raise _OptionError(name, f"must be True or False, not {shown(value)}")
     return bool(value)
 
 
 def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = () if stop is None else (stop,) if isinstance(stop, str) else stop
     if not isinstance(strings, list | tuple | set | frozenset):
-        raise FieldError("stop", f"is text or a list of texts, not {type(stop).__name__}")
+        raise _OptionError("stop", f"must be text or a list of texts, not {type(stop).__name__}")
     if len(strings) > _STOP_STRINGS:
-        raise FieldError("stop", f"has {len(strings):,} strings; the most is {_STOP_STRINGS}")
+        raise _OptionError("stop", f"has {len(strings):,} strings; the most is {_STOP_STRINGS}")
     for string in strings:
         if not (isinstance(string, str) and 1 <= len(string) <= _STOP_CHARACTERS):
             allowed = f"strings of 1 to {_STOP_CHARACTERS:,} characters"
-            raise FieldError("stop", f"takes {allowed}, not {shown(string)}")
+            raise _OptionError("stop", f"must be {allowed}, not {shown(string)}")
         json_text("stop", string)
     return tuple(strings)
 
@@ -105,15 +115,15 @@ def _biases(given: Any) -> tuple[tuple[int, float], ...]:
     if given is None:
         return ()
     if not isinstance(given, Mapping):
-        raise FieldError("logit_bias", f"must map token ids to numbers, not {shown(given)}")
+        raise _OptionError("logit_bias", f"must map token ids to numbers, not {shown(given)}")
     if len(given) > MOST_BIASES:
-        raise FieldError("logit_bias", f"has {len(given):,} tokens; the most is {MOST_BIASES:,}")
+        raise _OptionError("logit_bias", f"has {len(given):,} tokens; the most is {MOST_BIASES:,}")
     for token, bias in given.items():
         if not _whole(limits.SIZE)(token):
-            raise FieldError("logit_bias", f"has the key {shown(token)}, which is no token id")
+            raise _OptionError("logit_bias", f"has the key {shown(token)}, which is no token id")
         if not _real(-_MOST_BIAS, _MOST_BIAS)(bias):
             allowed = f"numbers from -{_MOST_BIAS} to {_MOST_BIAS}"
-            raise FieldError("logit_bias", f"takes {allowed}, not {shown(bias)}")
+            raise _OptionError("logit_bias", f"takes {allowed}, not {shown(bias)}")
     return tuple((int(token), float(bias)) for token, bias in given.items())
 
 

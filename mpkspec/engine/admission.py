@@ -65,8 +65,10 @@ class Residents:
 
     def _pages_to_begin(self, sequence: Sequence) -> int:
         """Those that it would share with a running sequence cost nothing."""
-        found = self.prefixes.pages_of(sequence) if sequence.request.shares_prefix else ()
-        return self._pages_to_go_on(sequence) - sum(page in self.pool.cache.users for page in found)
+        needed, used = self._pages_to_go_on(sequence), self.pool.cache.users
+        if not (used and sequence.request.shares_prefix):
+            return needed
+        return needed - len(used.keys() & self.prefixes.pages_of(sequence))
 
     def admit(self) -> None:
         """Only where the pages would last a while, since a preempted sequence is computed again."""

@@ -121,8 +121,10 @@ class Scheduler:
                 self._unended[sequence] = None
                 self.residents.waiting.append(sequence)
         longest = max((s.request.max_length for s in sequences if not s.has_ended), default=0)
-        wanted = self.residents.wanted_pages([s for s in sequences if not s.has_ended])
-        self.pool.grow_to(backend.reserve(min(wanted, most_pages), longest))
+        pages, arriving = most_pages, [s for s in sequences if not s.has_ended]
+        if self.pool.size < most_pages:
+            pages = min(self.residents.wanted_pages(arriving), most_pages)
+        self.pool.grow_to(backend.reserve(pages, longest))
 
     # ---- Commands
 
