@@ -62,10 +62,14 @@ def descend(node: Node, path: Path) -> Node:
     return node
 
 
+def _types_in(annotation: Any) -> list[Any]:
+    return [annotation, *(kind for inner in get_args(annotation) for kind in _types_in(inner))]
+
+
 def _model_at(model: type[BaseModel], path: Path) -> type[BaseModel]:
     for part in path:
         for name, field in model.model_fields.items():
-            for kind in (field.annotation, *get_args(field.annotation)):
+            for kind in _types_in(field.annotation):
                 is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
                 if is_model and part == (field.alias or name):
                     model = kind  # type: ignore[assignment]

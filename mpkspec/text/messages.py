@@ -57,17 +57,15 @@ def _text(field: str, content: Any) -> str:
 
 
 def _arguments(field: str, given: Any) -> Any:
-    if given is None or (isinstance(given, str) and not given.strip()):
-        return {}
-    if isinstance(given, str):
-        try:
-            given = json.loads(given)
-        except (ValueError, RecursionError) as error:
-            raise FieldError(field, f"is not valid JSON: {error}") from None
-        json_text(field, given)
-    if not isinstance(given, dict):
-        raise FieldError(field, f"must be a JSON object, not {shown(given)}")
-    return given
+    """Text that is no JSON object stays text, since a model may have written it so."""
+    if not isinstance(given, str):
+        return {} if given is None else expect(field, given, dict)
+    try:
+        parsed = json.loads(given.strip() or "{}")
+        json_text(field, parsed)
+    except (ValueError, RecursionError):
+        return given
+    return parsed if isinstance(parsed, dict) else given
 
 
 def _past_call(field: str, call: Any) -> dict[str, Any]:
@@ -93,7 +91,7 @@ def _message(field: str, given: Any) -> Message:
 
 
 def check_messages(messages: Any) -> list[Message]:
-    """Copies, in which each content is text and each call's arguments are a dict."""
+    """Copies, in which each content is text and each call's arguments are parsed."""
     if not expect("messages", messages, list):
         raise FieldError("messages", "must not be empty")
     for index, message in enumerate(messages):
@@ -124,3 +122,10 @@ def with_short_ids(message: Message, length: int) -> Message:
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_with_short_id(call, "id", length) for call in calls]
     return message
+
+
+def with_one_preamble(message: Message) -> Message:
+    """A template with channels takes reasoning or content before a call, but not both."""
+    if not all(message.get(key) for key in ("tool_calls", "content", "thinking")):
+        return message
+    return message | {"content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpkspec.errors import FieldError, InputError
 from mpkspec.schema.chat import Chat, choose
-from mpkspec.text.messages import check_messages, check_variables, with_short_ids
+from mpkspec.text.messages import check_messages, check_variables, with_one_preamble, with_short_ids
 from mpkspec.text.reply.parser import ReplyParser
 from mpkspec.text.reply.syntax import PLAIN_CALLS, Syntax
 from mpkspec.text.reply.wanted import Wanted
@@ -70,8 +70,10 @@ class ChatFormat:
 
     def render(self, messages: Any, wanted: Wanted, variables: Any = None) -> str:
         """The prompt for the assistant's next message. `Codec.encode_rendered` gives its ids."""
-        checked, calls = check_messages(messages), self._syntax(wanted).calls
-        if calls and calls.id_length:
+        checked, syntax = check_messages(messages), self._syntax(wanted)
+        if syntax.channels:
+            checked = [with_one_preamble(message) for message in checked]
+        if (calls := syntax.calls) and calls.id_length:
             checked = [with_short_ids(message, calls.id_length) for message in checked]
         return self._codec.render_chat(checked, wanted.listed, check_variables(variables))
 

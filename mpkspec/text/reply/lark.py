@@ -9,6 +9,7 @@ from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
 from mpkspec.schema.chat import ARGUMENTS, PLACEHOLDER, VALUE, ToolCalls
 from mpkspec.text.messages import expect
+from mpkspec.text.reply.markers import KEY
 from mpkspec.text.reply.parameters import bare_choices, is_bare_text, reachable, types_of
 from mpkspec.text.reply.syntax import Syntax
 from mpkspec.text.reply.wanted import Schema, Tool, Wanted
@@ -133,7 +134,7 @@ class Lark:
         opening, _, closing = form.partition(VALUE)
         items = []
         for key, schema in properties.items():
-            if not re.fullmatch(r"[^<>\n]{1,256}", key) or key != key.strip():
+            if not re.fullmatch(KEY, key) or key != key.strip():
                 problem = f"has the key {shown(key)}, which this model's tool calls cannot spell"
                 raise FieldError(tool.field, problem)
             if schema is not False:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 
 NAME = r'[^\s"<>\[\]{}\\]{1,128}+'
+KEY = r'[^"<>\n]{1,256}+'
 
 _SPACE = r"\s{0,64}+"  # bounded, as names are, so that little text is ever held back
-_PLACEHOLDERS = {"$name": f"(?P<name>{NAME})", "$key": r"(?P<name>[^<>\n]{1,256}+)", "$id": NAME}
+_PLACEHOLDERS = {"$name": f"(?P<name>{NAME})", "$key": f"(?P<name>{KEY})", "$id": NAME}
 _PUNCTUATION = "{}[],:"
 
 
