@@ -5,7 +5,6 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -170,8 +169,8 @@ def test_a_wait_that_nothing_could_end_is_an_error(open_engine):
     assert engine.submit([]) == []
     with pytest.raises(RunError, match="no request left"):
         engine.run_until(lambda: False)
-    nothing = replace(request_of(1, 1), new_tokens=0)
-    assert "can find no step" in str(run_alone(engine, nothing).error)
+    engine.scheduler.residents.most_running = 0
+    assert "can find no step" in str(run_alone(engine, request_of(1, 1)).error)
 
 
 def test_with_no_room_for_the_largest_bucket_a_preempted_sequence_goes_in_pieces(card, tiny_spec):

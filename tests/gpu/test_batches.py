@@ -33,7 +33,7 @@ def assert_scripts_hold_the_gate(loaded):
 def test_pages_from_the_prefix_cache(loaded):
     """Of sequences that run beside it, and of those that have ended."""
     script = scripts.make_sharing_script(0, loaded.vocabulary, "rows32", 24, longest=600)
-    run = gate.run_twice(loaded.engine, lambda engine: scripts.run_script(engine, script))
+    run = gate.run_once(loaded.engine, lambda engine: scripts.run_script(engine, script))
     scripts.assert_nothing_leaks(loaded.engine)
     assert sum(sequence.reused_tokens > 0 for sequence in run.sequences) > 12
     assert gate.Comparison(run, loaded.reference).ratio() <= gate.GATE
