@@ -1,4 +1,4 @@
-"""A fake card that runs the real code of cuda/step and cuda/sample on the host, over given logits."""
+"""A fake card that runs the code of cuda/step and cuda/sample on the host, over given logits."""
 
 import ctypes
 import re

@@ -169,7 +169,7 @@ def test_a_wait_that_nothing_could_end_is_an_error(open_engine):
     assert engine.submit([]) == []
     with pytest.raises(RunError, match="no request left"):
         engine.run_until(lambda: False)
-    engine.scheduler._share_rows = dict
+    engine.scheduler.residents.most_running = 0
     assert "can find no step" in str(run_alone(engine, request_of(1, 1)).error)
 
 
