@@ -88,7 +88,7 @@ def test_special_tokens_that_only_the_class_names(tmp_path, maker, given):
     else:
         (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     (tmp_path / SETTINGS).write_text(json.dumps(given))
-    assert read(tmp_path)._special == AutoTokenizer.from_pretrained(tmp_path).special_tokens_map
+    assert read(tmp_path).named_tokens == AutoTokenizer.from_pretrained(tmp_path).special_tokens_map
 
 
 @pytest.mark.hub

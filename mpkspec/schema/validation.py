@@ -72,7 +72,7 @@ def _model_at(model: type[BaseModel], path: Path) -> type[BaseModel]:
             for kind in _types_in(field.annotation):
                 is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
                 if is_model and part == (field.alias or name):
-                    model = kind  # type: ignore[assignment]
+                    model = kind
     return model
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -63,7 +64,7 @@ class _Worker:
 class ChatTemplate:
     """Any thread may use it. One process serves all its calls, unless one keeps others waiting."""
 
-    def __init__(self, text: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
         self.text, self._special_tokens = text, special_tokens
         self._knows_developer = bool(re.search(r"""["']developer["']""", text))
         self._start_pool()

@@ -122,6 +122,15 @@ def test_a_models_own_way_to_call_is_allowed(syntax):
     assert not allows(model, one, "No.")
 
 
+@pytest.mark.parametrize("more", [{}, {"additionalProperties": True}, {"required": ["y"]}])
+def test_a_forced_call_has_other_arguments_only_if_its_schema_says_so(more):
+    model = toy("none")
+    reply = model.reply(
+        tools=[{"function": {"name": "f", "parameters": POINT | more}}], tool_choice="f"
+    )
+    assert allows(model, reply, '{"name": "f", "arguments": {"x": 1, "y": 2}}') == bool(more)
+
+
 def test_reasoning_is_free_but_cannot_end_the_reply():
     model, answer = toy("qwen"), '{"x": 1, "y": "</thin <tool_call {"}'
     on, opened, off = (model.reply(p, schema=POINT) for p in ("?", "<think>\n", THOUGHT))

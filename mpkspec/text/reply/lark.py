@@ -58,6 +58,17 @@ def _standing_alone(schema: Any, root: Schema) -> Schema:
     return dict(json.loads(re.sub(r'(?<!\\)("\$ref": "#)(?=[/"])', r"\1/$defs/root", text)))
 
 
+def _closed(parameters: Schema) -> Schema:
+    """JSON Schema allows keys that it does not name, but a function takes no such arguments."""
+    named, required = parameters.get("properties"), parameters.get("required", [])
+    if not (isinstance(named, dict) and isinstance(required, list)):
+        return parameters
+    has_more = parameters.keys() & {"$ref", "patternProperties", *_WHOLE_OBJECT_KEYWORDS}
+    if has_more or any(str(key) not in named for key in required):
+        return parameters
+    return {"additionalProperties": False} | parameters
+
+
 def _regex(text: str) -> str:
     return "".join(f"\\x{{{ord(character):x}}}" for character in text)
 
@@ -151,7 +162,7 @@ class Lark:
         if calls.parameter:
             arguments = self._parameters(calls.parameter, tool)
         else:
-            arguments = self._json(tool.parameters | {"type": "object"})
+            arguments = self._json(_closed(tool.parameters) | {"type": "object"})
         head, tail = self._text(head, name=tool.name), self._text(tail, name=tool.name)
         return self._rule(f"{head} {arguments} {tail}")
 
