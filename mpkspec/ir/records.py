@@ -113,6 +113,7 @@ MANY_ROWS_FETCH = Record(
         Field("u32", "event", "after which the input, or this step's KV, may be read"),
         Field("u32", "event_count", "signals a step that it gets"),
         Field("u32", "blocks", "from here on, for a matmul"),
+        Field("u32", "cluster", "adjacent workers that take the same rows"),
         Field("u32", "block_bytes"),
         Field("u32", "strips", "of a block"),
         Field("u32", "slice_strips"),
@@ -153,6 +154,16 @@ EXIT = Record(
         Field("u32", "index", "of the task"),
         Field("u32", "signals", "that it sent in the launch"),
         Field("u64", "ended_ns"),
+    ),
+)
+OPTION_MEMORY = Record(
+    "OptionMemory",
+    "What the options of sampling need. Each is null until a request does.",
+    (
+        Field("Penalties*", "penalties", "by slot"),
+        Field("float*", "adjusted", "[MAX_SEQUENCES outputs, vocabulary]: logits to sample from"),
+        Field("const Mask*", "masks", "[COMMAND_SLOTS, MAX_SEQUENCES orders], in host memory"),
+        Field("Logprobs*", "logprobs", "as the ring of results, but by output"),
     ),
 )
 LAUNCH = Record(
@@ -200,9 +211,6 @@ LAUNCH = Record(
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
         Field("u32", "zero", "which the compiler cannot know"),
-        Field("Penalties*", "penalties", "by slot; each from here on is null until it is needed"),
-        Field("float*", "adjusted", "[MAX_SEQUENCES outputs, vocabulary]: logits to sample from"),
-        Field("const Mask*", "masks", "[COMMAND_SLOTS, MAX_SEQUENCES orders], in host memory"),
-        Field("Logprobs*", "logprobs", "as `results`, but by output"),
+        Field("const OptionMemory*", "option_memory"),
     ),
 )

@@ -5,7 +5,6 @@ import random
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -141,7 +140,7 @@ def test_ctrl_c_at_any_point_of_a_step_loses_no_request(open_engine, name):
     engine, ctrl_c = open_engine(name, scarce=True), CtrlC(0)
     script = make_script(4, VOCABULARY, engine.backend.buckets.values(), count=14)
     sequences = run_script(engine, script, step=ctrl_c.step)
-    sequences += run_script(engine, make_sharing_script(4, VOCABULARY, "rows16"), step=ctrl_c.step)
+    sequences += run_script(engine, make_sharing_script(4, VOCABULARY, "rows32"), step=ctrl_c.step)
     assert len(ctrl_c.struck) > 0.9 * len(ctrl_c.passed) > 250
     assert_nothing_leaks(engine)
     with ThreadPoolExecutor(1) as pool:  # which would wait for ever, if the engine were held
@@ -170,8 +169,8 @@ def test_a_wait_that_nothing_could_end_is_an_error(open_engine):
     assert engine.submit([]) == []
     with pytest.raises(RunError, match="no request left"):
         engine.run_until(lambda: False)
-    nothing = replace(request_of(1, 1), new_tokens=0)
-    assert "can find no step" in str(run_alone(engine, nothing).error)
+    engine.scheduler.residents.most_running = 0
+    assert "can find no step" in str(run_alone(engine, request_of(1, 1)).error)
 
 
 def test_with_no_room_for_the_largest_bucket_a_preempted_sequence_goes_in_pieces(card, tiny_spec):

@@ -59,7 +59,7 @@ def test_every_request_gets_what_it_gets_alone_and_nothing_leaks(open_engine, na
 @pytest.mark.parametrize(("name", "scarce"), [*product(MODELS, [True]), ("windowed", False)])
 def test_so_it_is_when_most_prompts_begin_alike(open_engine, name, scarce):
     engine = open_engine(name, scarce)
-    script = make_sharing_script(list(MODELS).index(name), VOCABULARY, "rows16")
+    script = make_sharing_script(list(MODELS).index(name), VOCABULARY, "rows32")
     sequences = run_script(engine, script, step=checked_step)
     assert_nothing_leaks(engine)
     assert sum(sequence.reused_tokens >= PAGE_TOKENS for sequence in sequences) > 2

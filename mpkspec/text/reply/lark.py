@@ -8,13 +8,19 @@ from typing import Any
 from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
 from mpkspec.schema.chat import ARGUMENTS, PLACEHOLDER, VALUE, ToolCalls
-from mpkspec.text.reply.parameters import is_bare_text, listed_values, reachable, types_of
+from mpkspec.text.messages import expect
+from mpkspec.text.reply.markers import KEY
+from mpkspec.text.reply.parameters import bare_choices, is_bare_text, reachable, types_of
 from mpkspec.text.reply.syntax import Syntax
 from mpkspec.text.reply.wanted import Schema, Tool, Wanted
 
 SCHEMA_BYTES = 100_000
 GRAMMAR_BYTES = 2_000_000
+PROPERTIES = 500  # of one object
 
+# Text that the grammar dictates may be spelled in any tokens. Otherwise llguidance tokenises it,
+# in time that a schema can make unbounded, and fails where it spells a special token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 # Enough to indent, but not to fill the reply with. This also replaces a schema's own options.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
 # Of a tool's schema, those that cannot be kept to while parameters are written one by one.
@@ -25,17 +31,22 @@ _WHOLE_OBJECT_KEYWORDS = (
 
 
 def _check_schema(field: str, schema: Schema) -> None:
-    if (size := len(json.dumps(schema, separators=(",", ":")))) > SCHEMA_BYTES:
+    size = len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False).encode())
+    if size > SCHEMA_BYTES:
         raise FieldError(field, f"has {size:,} bytes; the limit is {SCHEMA_BYTES:,}")
     values: list[Any] = [schema]
     for value in values:  # which grows
-        if isinstance(value, dict):
-            if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
-                problem = f"has the $ref {shown(target)}; only those that begin with # are followed"
-                raise FieldError(field, problem)
-            values += value.values()
-        elif isinstance(value, list):
+        if isinstance(value, list | tuple):
             values += value
+        if not isinstance(value, dict):
+            continue
+        values += value.values()
+        for key in ("properties", "required"):
+            if isinstance(keys := value.get(key), dict | list | tuple) and len(keys) > PROPERTIES:
+                raise FieldError(field, f"has {len(keys):,} `{key}`; the limit is {PROPERTIES}")
+        if isinstance(target := value.get("$ref"), str) and not target.startswith("#"):
+            problem = f"has the $ref {shown(target)}; only those that begin with # are followed"
+            raise FieldError(field, problem)
 
 
 def _standing_alone(schema: Any, root: Schema) -> Schema:
@@ -45,6 +56,17 @@ def _standing_alone(schema: Any, root: Schema) -> Schema:
     inner = {key: value for key, value in root.items() if key != "$id"}
     text = json.dumps({"allOf": [schema], "$defs": {"root": inner}})
     return dict(json.loads(re.sub(r'(?<!\\)("\$ref": "#)(?=[/"])', r"\1/$defs/root", text)))
+
+
+def _closed(parameters: Schema) -> Schema:
+    """JSON Schema allows keys that it does not name, but a function takes no such arguments."""
+    named, required = parameters.get("properties"), parameters.get("required", [])
+    if not (isinstance(named, dict) and isinstance(required, list)):
+        return parameters
+    has_more = parameters.keys() & {"$ref", "patternProperties", *_WHOLE_OBJECT_KEYWORDS}
+    if has_more or any(str(key) not in named for key in required):
+        return parameters
+    return {"additionalProperties": False} | parameters
 
 
 def _regex(text: str) -> str:
@@ -100,14 +122,11 @@ class Lark:
         """One parameter's, with the text that closes it."""
         if not is_bare_text(schema, root):
             return f"{self._json(_standing_alone(schema, root))} {self._text(closing)}"
-        parts = reachable(schema, root)
-        strings = [p for p in parts if "string" in types_of({"type": p.get("type")}, root)]
-        if any(listed_values(p) is None for p in strings) and listed_values(schema) is None:
+        if (texts := bare_choices(schema, root)) is None:
             after = closing[len(closing.rstrip()) :]
             return f"{self._through(closing.strip())} {self._text(after)}"
-        values = listed_values(schema) or [v for p in parts for v in listed_values(p) or ()]
-        values += [None] if any(p.get("type") == "null" for p in parts) else []
-        texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        if not texts:
+            return self._json({"enum": []})  # which llguidance refuses
         return self._rule(" | ".join(self._text(VALUE + closing, value=text) for text in texts))
 
     def _parameters(self, form: str, tool: Tool) -> str:
@@ -115,14 +134,18 @@ class Lark:
         if found := [key for part in parts for key in _WHOLE_OBJECT_KEYWORDS if key in part]:
             problem = f"has `{found[0]}` at its top, which this model's tool calls cannot follow"
             raise FieldError(tool.field, problem)
-        required = [key for part in parts for key in part.get("required", ())]
-        properties = {k: v for part in parts for k, v in part.get("properties", {}).items()}
+        required: list[str] = []
+        properties: dict[str, Any] = {}
+        for part in parts:
+            keys = expect(f"{tool.field}.required", part.get("required", []), list)
+            required += [expect(f"{tool.field}.required", key, str) for key in keys]
+            properties |= expect(f"{tool.field}.properties", part.get("properties", {}), dict)
         others = tool.parameters.get("additionalProperties", True)
         properties |= {key: others for key in required if key not in properties}
         opening, _, closing = form.partition(VALUE)
         items = []
         for key, schema in properties.items():
-            if not re.fullmatch(r"[^<>\n]{1,256}", key) or key != key.strip():
+            if not re.fullmatch(KEY, key) or key != key.strip():
                 problem = f"has the key {shown(key)}, which this model's tool calls cannot spell"
                 raise FieldError(tool.field, problem)
             if schema is not False:
@@ -139,7 +162,7 @@ class Lark:
         if calls.parameter:
             arguments = self._parameters(calls.parameter, tool)
         else:
-            arguments = self._json(tool.parameters | {"type": "object"})
+            arguments = self._json(_closed(tool.parameters) | {"type": "object"})
         head, tail = self._text(head, name=tool.name), self._text(tail, name=tool.name)
         return self._rule(f"{head} {arguments} {tail}")
 
@@ -163,4 +186,5 @@ class Lark:
             if not syntax.starts_in_reasoning:
                 thought = f"({self._text(reasoning.start)} {thought})?"
             start = f"{thought} {start}"
-        return "\n".join([f"start: {start}", *(name + rest for rest, name in self._rules.items())])
+        rules = [name + rest for rest, name in self._rules.items()]
+        return "\n".join([_OPTIONS, f"start: {start}", *rules])
