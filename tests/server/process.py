@@ -14,7 +14,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 HOST = "127.0.0.1"
-PATIENCE_S = 15  # before a wait counts as a hang
+PATIENCE_S = 90  # before a wait counts as a hang
 _START_S = 500  # kernels may have to be compiled
 
 

@@ -111,12 +111,12 @@ def test_a_failed_step_fails_its_requests_and_health_while_it_lasts(server, monk
 
 def test_a_failure_within_a_stream_reaches_the_client(server, client):
     with held(server, after_steps=1):
-        server.will_say("12")  # which is no list
-        text = {"format": {"type": "json_schema", "name": "a", "schema": {"maximum": 1}}}
+        server.will_say("[1,2,x")
+        text = {"format": {"type": "json_schema", "name": "a", "schema": {"type": "array"}}}
         events = client.responses.create(model="tiny", input="?", text=text, stream=True)
     assert list(events)[-1].response.error.code == "server_error"
     with held(server, after_steps=1):
-        server.will_say("12")
+        server.will_say("[1,2,x")
         body = {"response_format": {"type": "json_schema", "json_schema": text["format"]}}
         chunks = client.completions.create(model="tiny", prompt="?", stream=True, extra_body=body)
     with pytest.raises(openai.APIError, match="grammar"):
