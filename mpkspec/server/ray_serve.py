@@ -10,11 +10,11 @@ from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field
 from ray import serve
 
-from mpkspec.api.model import load
+from mpkspec.api.model import load_lowered
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.errors import RunError
 from mpkspec.ir.layout import MAX_SEQUENCES
-from mpkspec.lower.pipeline import lower
+from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.server import limits
 from mpkspec.server.app import build_app
 from mpkspec.server.run import favour_the_engine
@@ -29,6 +29,7 @@ class Arguments(BaseModel):
     spec: str
     replicas: int = Field(1, ge=1)
     weights: str | None = None
+    tokenizer: str | None = None
     device: Literal["cuda", "cpu"] = "cuda"
     overrides: dict[str, Any] = Field(default_factory=dict)
     tensor_parallel: int | None = None
@@ -39,17 +40,19 @@ class Arguments(BaseModel):
     max_queue: int = limits.QUEUE
     prefix_cache: bool = True
 
+    def lowered(self) -> Lowered:
+        return lower(resolve_spec(self.spec), self.overrides, self.tensor_parallel)
+
 
 class Replica:
     def __init__(self, given: Arguments, settings: Settings) -> None:
-        model = load(
-            given.spec,
+        model = load_lowered(
+            given.lowered(),
             given.weights,
             given.device,
-            max_context=given.max_context,
-            overrides=given.overrides,
-            tensor_parallel=given.tensor_parallel,
+            given.max_context,
             cache_gb=given.cache_gb,
+            tokenizer=given.tokenizer,
         )
         self._service = Service(model, settings)
         favour_the_engine()
@@ -74,12 +77,12 @@ def build(arguments: dict[str, Any]) -> Any:
         max_queue=given.max_queue,
         prefix_cache=given.prefix_cache,
     )
-    ranks = lower(resolve_spec(given.spec), given.overrides, given.tensor_parallel).plan.ranks
+    gpus = given.lowered().plan.ranks if given.device == "cuda" else 0
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="mpkspec",
         num_replicas=given.replicas,
-        ray_actor_options={"num_cpus": 1, "num_gpus": ranks * (given.device == "cuda")},
+        ray_actor_options={"num_cpus": 1, "num_gpus": gpus},
         max_ongoing_requests=given.max_sequences,
         max_queued_requests=max(1, given.max_queue),
         graceful_shutdown_timeout_s=limits.DRAIN_S,
