@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import files
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.request import urlopen
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 PROGRAM = Path(sys.executable).with_name("mpkspec")
@@ -41,6 +42,22 @@ def the_package_holds_the_checkouts_files():
 def run():
     question = "What is the capital of France?"
     assert "Paris" in mpkspec("run", "smollm2-135m", "--chat", "--prompt", question)
+
+
+def serve():
+    question = {"role": "user", "content": "What is the capital of France?"}
+    schema = {"schema": {"enum": ["Paris", "Rome"]}}
+    request = {"messages": [question], "temperature": 0}
+    request["response_format"] = {"type": "json_schema", "json_schema": schema}
+    command = [PROGRAM, "serve", "smollm2-135m", "--port", "0", "--cache-gb", "0.05"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("serving")).split()[-1]
+            with urlopen(f"{url}/chat/completions", json.dumps(request).encode(), 300) as reply:
+                assert json.load(reply)["choices"][0]["message"]["content"] == '"Paris"'
+        finally:
+            server.terminate()
+    assert server.returncode == 0
 
 
 def emit():
@@ -100,7 +117,7 @@ if __name__ == "__main__":
         os.environ["MPKSPEC_CACHE"] = str(Path(elsewhere, "kernels"))
         for name in ("PYTHONPATH", "CUDA_HOME", "CUDA_PATH"):
             os.environ.pop(name, None)
-        uses = (emit, run, simulate_and_report, graph, view, doctor)
+        uses = (emit, run, serve, simulate_and_report, graph, view, doctor)
         for use, outcome in [(use, pool.submit(use)) for use in uses]:
             outcome.result()
             print(f"{use.__name__}: ok")

@@ -45,7 +45,9 @@ def test_log_likelihoods_match_those_of_transformers(smollm2, tmp_path):
     with serving("smollm2-135m", "--weights", smollm2, "--device=cpu", "--cache-gb=0.2") as server:
         arguments = {"model": "smollm2-135m", "base_url": f"{server.url}/v1/completions"}
         ours = log_likelihoods(tmp_path, "local-completions", arguments)
-    theirs = log_likelihoods(tmp_path, "hf", {"pretrained": smollm2, "dtype": "float32"})
+    # In float32, torch's own log-softmax is off by 6e-4 of the last question's -0.007.
+    arguments = {"pretrained": smollm2, "dtype": "float32", "softmax_dtype": "float64"}
+    theirs = log_likelihoods(tmp_path, "hf", arguments)
     assert [is_greedy for _, is_greedy in ours] == [is_greedy for _, is_greedy in theirs]
     errors = [abs(own / other - 1) for (own, _), (other, _) in zip(ours, theirs, strict=True)]
     print(f"the largest relative difference of {len(errors)} is {max(errors):.2g}")

@@ -32,13 +32,9 @@ class Message(Part):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
 
-    def for_template(self) -> Json:
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, **(self.model_extra or {})}
-
 
 def for_template(messages: list[Message]) -> list[Json]:
-    plain = [message.for_template() for message in messages]
+    plain = [{"role": message.role, **(message.model_extra or {})} for message in messages]
     for index, message in enumerate(plain):
         for key in message.keys() & {"audio", "function_call"}:
             param = f"messages[{index}].{key}"

@@ -158,8 +158,7 @@ class ResponseFields(SamplingFields):
             elif item.role == "assistant":
                 turn("content")["content"] = _text(item.content)
             else:
-                role = "user" if item.role == "user" else "system"
-                messages.append({"role": role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _text(item.content)})
         return messages
 
     def chat_tools(self) -> list[Json]:
