@@ -29,10 +29,11 @@ BLOCKS = {
     "prefill": (markdown.prefill, ("prefill",)),
     "batches": (markdown.batches, ("batches",)),
     "curve": (markdown.curve, ("curve",)),
+    "serving": (markdown.serving, ("serving",)),
     "sampling": (markdown.sampling, ("sampling",)),
     "scaling": (markdown.scaling, ("scaling",)),
 }
-PAGES, CHART = ("performance.md", "gpus.md"), "speed.svg"
+PAGES, CHART = ("performance.md", "gpus.md", "serving.md"), "speed.svg"
 _SERIES = {"mpkspec": SPEED, "A kernel for each op": BASELINE, "torch.compile": TORCH_COMPILE}
 
 

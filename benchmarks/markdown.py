@@ -133,6 +133,16 @@ def mixed_load(results):
         yield row["spec"] + cache, *rates, *gaps
 
 
+def serving(results):
+    yield "Spec", "Through HTTP", "ms", "Beside, ms", "Ratio", "Target"
+    for row in results.rows(TABLES["serving"]):
+        if "ratio" in row:
+            beside = f"{row['beside_ms']:,.3f}", f"{row['ratio']:.3f}", f"{row['target']:g}"
+        else:
+            beside = "", "", f"{row['most_ms']} ms" if "most_ms" in row else ""
+        yield row["spec"], row["case"], f"{row['ms']:,.3f}", *beside
+
+
 def prefill(results):
     yield "Spec", "Prompt tokens", "First token, ms", "Target"
     for row in results.rows(TABLES["prefill"]):

@@ -21,8 +21,12 @@ from tests.server.process import serving
 from tests.server.wire import encoded, read_events, read_status, sent
 
 CACHED_TOKENS, FRESH_TOKENS = 8000, 100
-MOST_TIMES_ENGINE = {"one stream": 1.02, "mixed load": 1.05}
-MOST_TIMES_PLAIN, MOST_CACHED_MS = 1.05, 25
+MOST_CACHED_MS = 25
+ONE, SCHEMA, MIXED = MOST_TIMES = {
+    "A token of one stream, beside the engine alone": 1.02,
+    "A token with a JSON Schema, beside one without": 1.05,
+    "The mixed load, beside the engine alone": 1.05,
+}
 
 # Each is one of SmolLM2's tokens.
 _WORDS = [" the", " of", " and", " river", " stone", " light", " house", " under", " went", " old"]
@@ -77,8 +81,8 @@ def _row(case, runs_ms, **more):
     return {"case": case, "ms": statistics.median(runs_ms), "runs_ms": runs_ms} | more
 
 
-def _beside(case, runs_ms, beside_ms, target):
-    ratio = statistics.median(runs_ms) / beside_ms
+def _beside(case, runs_ms, beside_ms):
+    ratio, target = statistics.median(runs_ms) / beside_ms, MOST_TIMES[case]
     return _row(case, runs_ms, beside_ms=beside_ms, ratio=ratio, target=target, met=ratio <= target)
 
 
@@ -126,15 +130,13 @@ def measure(rig, subject):
         flags = "--weights", "random", "--tokenizer", folder, "--device", rig.runs_on, *overrides
         with serving(subject.spec, *flags) as server:
             plain_ms = _token_runs_ms(server, prompt)
-            yield _beside("one stream", plain_ms, engine_ms, MOST_TIMES_ENGINE["one stream"])
+            yield _beside(ONE, plain_ms, engine_ms)
             schema_ms = _token_runs_ms(server, prompt, response_format=_AS_JSON, ignore_eos=False)
-            yield _beside("JSON Schema", schema_ms, statistics.median(plain_ms), MOST_TIMES_PLAIN)
+            yield _beside(SCHEMA, schema_ms, statistics.median(plain_ms))
             mixed_ms = list(_mixed_runs_ms(server, prompts, vocabulary))
-            yield _beside(
-                "mixed load", mixed_ms, load.wall_s * 1e3, MOST_TIMES_ENGINE["mixed load"]
-            )
-            yield _cached(server, "cached prefix, as ids", as_ids=True)
-            yield _cached(server, "cached prefix, as text", as_ids=False)
+            yield _beside(MIXED, mixed_ms, load.wall_s * 1e3)
+            yield _cached(server, "The first token after a cached prefix, as ids", as_ids=True)
+            yield _cached(server, "The same as text", as_ids=False)
 
 
 SERVING = Table(

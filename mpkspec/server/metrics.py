@@ -31,6 +31,7 @@ class Metrics:
         gauge("sequences_running", "Sequences on the device.", lambda: len(residents.running))
         gauge("kv_pages", "Pages of the KV cache.", lambda: pool.size)
         gauge("kv_pages_used", "Pages that sequences hold.", lambda: pool.size - pool.free)
+        gauge("kv_pages_cached", "Idle pages of the prefix cache.", lambda: len(pool.cache.idle))
         gauge(
             "kv_cache_usage_ratio",
             "The share of the pages that sequences hold.",

@@ -75,6 +75,7 @@ def test_cached_tokens_are_reported_and_counted(server, client):
     assert (cached(f"A{LONG}1"), cached(f"A{LONG}2"), cached(f"B{LONG}1")) == (0, 128, 0)
     grown = {name: count - before.get(name, 0) for name, count in server.metrics().items()}
     assert grown["prefix_cache_hit_tokens_total"] == 128
+    assert grown["kv_pages_cached"] >= 2
     assert grown["prompt_tokens_total"] == 3 * (len(LONG) + 2)
     assert grown["time_to_first_token_seconds_count"] == 3
     assert grown["time_per_output_token_seconds_count"] == 6
