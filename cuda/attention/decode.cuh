@@ -43,6 +43,14 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
   auto exponent = [&](float product) INLINED { return rate(product * settings.scale) * LOG2_E; };
   Softmax<DIMS, Shape::window, Shape::bundle> softmax;
   softmax.begin([&](int query, int dim) INLINED { return query_pair(piece.first_row, first_head + query, dim); });
+  // The next job's queries are pulled into L1 meanwhile, 16 bytes for each thread.
+  u32 pulled = 0;
+  if (const Job* next = worker.next_job();
+      FLAG(worker.launch, 8) && next && next->kind == Job::DECODE && thread_id() < Shape::bundle * DIMS / 8) {
+    const AttentionJob& later = next->attention;
+    const int head = later.kv_head * Shape::group + later.batch * Shape::bundle + thread_id() / (DIMS / 8);
+    pulled = query_pair(later.piece.first_row, head, thread_id() % (DIMS / 8) * 8);
+  }
   const int old_end = uniform(job.old_end());
 #pragma unroll 1
   for (int first = job.first_slab; first < last; first += Shape::tile_slabs) {
@@ -53,6 +61,7 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
     if (is_old) worker.free_tile();
     else worker.free_input();
   }
+  asm volatile("" ::"r"(pulled));
   auto sink_of = [&](int query) INLINED {
     return Shape::has_sinks && !piece.part ? settings.sinks[first_head + query] : minus_infinity();
   };

@@ -188,6 +188,12 @@ INLINE void barrier_numbered(u32 id) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
 }
 
+// Counts toward a barrier, and does not wait for it.
+template <int THREADS>
+INLINE void arrive_numbered(u32 id) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "n"(THREADS) : "memory");
+}
+
 template <int ID, int THREADS>
 INLINE bool barrier_any(bool vote) {
   u32 any;

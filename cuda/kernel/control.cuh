@@ -62,6 +62,23 @@ INLINE void sync_team() {
   else barrier_numbered<TEAM>(2 + thread_id() / TEAM);
 }
 
+// The two warpgroups of workers take turns, the first first, so that one uses the tensor cores while the other does its
+// other work. Left to themselves they fall into step, and both leave the tensor cores idle at once.
+struct Turns {
+  static constexpr u32 FIRST_BARRIER = 2 + WORKERS / 64;  // after those of the teams
+  static_assert(WARPS == 8);
+  const u32 own = uniform(warp_id()) / 4;
+
+  INLINE void take(bool is_first) const {
+    if (own || !is_first) barrier_numbered<WORKERS>(FIRST_BARRIER + own);
+  }
+  INLINE void pass(bool is_last) const {
+    if (!own || !is_last) arrive_numbered<WORKERS>(FIRST_BARRIER + 1 - own);
+  }
+};
+
+#define FLAG(launch, bit) ((launch).prefetch_gap_cycles & bit)
+
 INLINE int live_rows() { return ROWS == 1 ? 1 : control.step.rows; }
 INLINE int live_outputs() { return control.step.outputs; }
 

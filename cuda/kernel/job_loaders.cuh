@@ -51,8 +51,11 @@ INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) 
   for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
 #pragma unroll 1
     for (u32 block = 0; block < own.blocks; block += tile_blocks)
-      visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
-            min(tile_blocks, own.blocks - block), own.block_bytes);
+      if (FLAG(waiter.launch, 16) && !is_thin && own.parts == 1)
+        visit(own.weights + at * own.blocks, step_bytes, own.blocks, step_bytes);
+      else
+        visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
+              min(tile_blocks, own.blocks - block), own.block_bytes);
 }
 
 INLINE bool shares_weights(const Job& job) { return job.kind == Job::MATMUL && job.matmul.shares_weights; }
@@ -80,17 +83,18 @@ INLINE void prefetch_weights(const Launch& launch) {
   const int most_lead = launch.prefetch_bytes / TILE_BYTES;
   u32 tile = 0, sent = 0, idle_since = clock(), patience = 2 * gap;
   follow_jobs(waiter, [&](const Job& job) INLINED {
-    const bool is_shared = shares_weights(job);  // then another SM is as likely to have asked for it
+    const bool is_shared = shares_weights(job);
+    const bool leads = is_shared && job.matmul.leads_sharers && FLAG(launch, 2);
     each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
       waiter.wait_until([&]() INLINED {
         const u32 now_sent = Transport::from_leader(*static_cast<volatile u32*>(&control.weight_tiles_sent));
         if (now_sent != sent) sent = now_sent, idle_since = clock(), patience = 2 * gap;
         const int lead = tile - sent;
-        const bool goes_on = lead < 0 || (lead < most_lead && u32(clock()) - idle_since >= patience);
+        const bool goes_on = lead < 0 || (lead < most_lead && (leads || u32(clock()) - idle_since >= patience));
         if (!goes_on) __nanosleep(100);
         return goes_on;
       });
-      if (int(tile++ - sent) < 0 || is_shared) return;
+      if (int(tile++ - sent) < 0 || (is_shared && !leads)) return;
 #pragma unroll 1
       for (u32 piece = 0; piece < pieces; piece++) Transport::prefetch_to_l2(source + u64(piece) * stride_bytes, bytes);
       idle_since = clock(), patience = gap;
@@ -133,6 +137,9 @@ struct InputLoader {
       const char* source = own.input + u64(strip) * own.input_stride_bytes;
       const u32 strips = min(tile_strips, own.strips - strip);
       filler.take_slot(), await_input(job);
+      if (FLAG(launch, 4) && own.shares_weights && strip % PREFETCH_STRIPS == own.prefetched_strip &&
+          strip + PREFETCH_STRIPS < own.strips)
+        Transport::prefetch_to_l2(source + u64(PREFETCH_STRIPS) * own.input_stride_bytes, strip_bytes);
       if constexpr (CLUSTER > 1)
         if (own.multicasts) {
           await_partner();

@@ -154,6 +154,8 @@ struct Worker {
     return tile_at(ring);
   }
 
+  INLINE bool has_input(InputRing::Cursor at) { return control.inputs.full[at.slot].test(at.parity); }
+
   INLINE const uint4* take_input(InputRing::Cursor at) {
     await_tile(control.inputs.full[at.slot], at.parity);
     return tile_at(at);
@@ -179,6 +181,12 @@ struct Worker {
       __syncwarp();
       if (is_first_lane) control.jobs.empty[jobs.slot].arrive();
     }
+  }
+
+  // The one after the running job, if the dispatcher has given it yet.
+  INLINE const Job* next_job() {
+    const auto next = jobs.after(1);
+    return control.jobs.full[next.slot].test(next.parity) ? &control.job[next.slot] : nullptr;
   }
 
   // For the next `count` tiles at once, with a lane for each. Neither waits.

@@ -34,14 +34,13 @@ struct Gemm {
   }
 
   // A tile of the ring of inputs holds `tile_strips` strips, end to end.
-  INLINE const char* take_rows(u32 strip, u32 tile_strips, u32 rows) {
-    const u32 own = strip & (tile_strips - 1);
-    const auto* tile = own ? worker.tile_at(worker.inputs) : worker.take_input(worker.inputs);
-    return reinterpret_cast<const char*>(tile) + own * round_up(rows, 8) * STRIP_K * u32(sizeof(bf16));
+  INLINE const char* rows_of(InputRing::Cursor tile, u32 strip, u32 tile_strips, u32 rows) const {
+    const u32 strip_bytes = round_up(rows, 8) * STRIP_K * sizeof(bf16);
+    return reinterpret_cast<const char*>(worker.tile_at(tile)) + (strip & (tile_strips - 1)) * strip_bytes;
   }
 
-  INLINE void free_rows(u32 strip, u32 tile_strips, u32 strips) {
-    if (!((strip + 1) & (tile_strips - 1)) || strip + 1 == strips) worker.free_input();
+  INLINE static bool ends_tile(u32 strip, u32 tile_strips, u32 strips) {
+    return !((strip + 1) & (tile_strips - 1)) || strip + 1 == strips;
   }
 
   INLINE void take_fragments(uint4 (&fragments)[4], u32 strip) {
@@ -50,12 +49,17 @@ struct Gemm {
     for (int i = 0; i < 4; i++) fragments[i] = weights.fragment(i);
   }
 
-  // The next strip's weights are read while this one's wgmmas run, and the other four warps' wgmmas fill the gap
-  // between strips. None may be left running from one turn of the loop to the next: ptxas would then set its registers
-  // aside for the whole kernel, for every N.
+  // All that the next strip needs is made ready while this one's wgmmas run. None may be left running from one turn of
+  // the loop to the next: ptxas would then set its registers aside for the whole kernel, for every N.
   template <int N>
   INLINE void multiply_with_wgmma_of(uint4 (&next)[4], u32 rows, u32 strips) {
     constexpr u32 TILE_STRIPS = input_tile_strips(N), FRAGMENT_BYTES = SWIZZLES_OPERANDS ? 16 * sizeof(bf16) : 256;
+    auto describe = [&](InputRing::Cursor tile, u32 strip) INLINED {
+      const char* start = rows_of(tile, strip, TILE_STRIPS, rows);
+      return SWIZZLES_OPERANDS ? describe_swizzled_rows(start) : describe_matrices(start, 128, 1024);
+    };
+    const Turns turns;
+    u64 input = describe(worker.inputs, 0);
 #pragma unroll 1
     for (u32 strip = 0; strip < strips; strip++) {
       uint4 fragments[4];
@@ -63,22 +67,27 @@ struct Gemm {
 #pragma unroll
       for (int i = 0; i < 4; i++)
         fragments[i] = {next[i].x ^ zero, next[i].y ^ zero, next[i].z ^ zero, next[i].w ^ zero};
-      const char* start = take_rows(strip, TILE_STRIPS, rows);
-      const u64 input = SWIZZLES_OPERANDS ? describe_swizzled_rows(start) : describe_matrices(start, 128, 1024);
 #pragma unroll
       for (uint4& fragment : fragments) pin(fragment);
       pin<N / 2>(sums);
       __syncwarp();
+      if (FLAG(worker.launch, 1)) turns.take(strip == 0);
       fence_wgmma();
 #pragma unroll
       for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(input, i * FRAGMENT_BYTES));
       commit_wgmmas();
+      if (FLAG(worker.launch, 1)) turns.pass(strip + 1 == strips);
       free_weights(strip, strips);  // the wgmmas have had to wait for their loads
-      if (strip + 1 < strips) take_fragments(next, strip + 1);
+      const bool moves_on = ends_tile(strip, TILE_STRIPS, strips);
+      const auto tile = moves_on ? worker.inputs.after(1) : worker.inputs;
+      bool has_landed = true;
+      if (strip + 1 < strips) take_fragments(next, strip + 1), has_landed = worker.has_input(tile);
+      input = describe(tile, strip + 1);
       __syncwarp();
       await_wgmmas<0>();
       pin<N / 2>(sums);
-      free_rows(strip, TILE_STRIPS, strips);
+      if (moves_on) worker.free_input();
+      if (!has_landed) worker.take_input(tile);
     }
   }
 
@@ -100,7 +109,8 @@ struct Gemm {
       const uint4 fragments[] = {weights.fragment(0), weights.fragment(1), weights.fragment(2), weights.fragment(3)};
       free_weights(strip, strips, weights.loaded());
       // One load gives the B operands of eight rows for half of the strip.
-      const Operands<STRIP_K, TILE_ROWS> input{(bf16*)take_rows(strip, tile_strips, rows)};
+      worker.take_input(worker.inputs);
+      const Operands<STRIP_K, TILE_ROWS> input{(bf16*)rows_of(worker.inputs, strip, tile_strips, rows)};
       __syncwarp();
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++) {
@@ -113,7 +123,7 @@ struct Gemm {
           mma(octets[octet], fragments[2 * half + 1], b.z, b.w);
         }
       }
-      free_rows(strip, tile_strips, strips);
+      if (ends_tile(strip, tile_strips, strips)) worker.free_input();
     }
   }
 
@@ -215,7 +225,7 @@ struct Gemm {
     for (float& sum : sums) sum = 0.0f;
     if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA) {
       uint4 first[4];
-      take_fragments(first, 0);
+      take_fragments(first, 0), worker.take_input(worker.inputs);
       multiply_with_wgmma(first, rows, strips);
     } else {
       multiply_with_mma(rows, strips);

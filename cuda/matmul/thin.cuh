@@ -12,7 +12,7 @@ struct ThinMatmul {
   static constexpr int TILE_BLOCKS = Format::SLICE_STRIPS, OCTETS = ROWS / 8, HALF = WARPS / 2, STAGED_ROWS = 16;
   static constexpr int OCTET_WORDS = 8 * STRIP_K / 2, STRIP_WORDS = OCTETS * OCTET_WORDS;
   static constexpr bool LOADS_AHEAD = WORKER_REGISTERS > EVEN_REGISTERS;
-  static_assert(ROWS == 2 * STAGED_ROWS && THIN_BLOCKS % TILE_BLOCKS == 0);
+  static_assert(OCTETS == 4 && THIN_BLOCKS % TILE_BLOCKS == 0);
 
   struct Scratch {
     alignas(
@@ -79,17 +79,26 @@ struct ThinMatmul {
     }
   }
 
-  // Half of the warps leave their sums of the first STAGED_ROWS rows in the scratch, and the others add theirs.
-  INLINE void stage() {
+  INLINE float& partial_of(int block, int staged_octet, int i) const {
+    return scratch
+        .partial[warp % HALF][staged_octet * 8 + lane % 4 * 2 + i % 2][block * BLOCK_ROWS + i / 2 * 8 + lane / 4];
+  }
+
+  // Half of the warps leave their sums of the first STAGED_ROWS rows in the scratch, and the others add theirs. With
+  // one octet of rows there is room for all at once: the others take the place of the second octet.
+  INLINE void stage(bool has_one_octet) {
+    if (has_one_octet) {
+#pragma unroll
+      for (int i = 0; i < THIN_BLOCKS * 4; i++) partial_of(i / 4, warp / HALF, i % 4) = sums[i / 4][0][i % 4];
+      return sync_workers();
+    }
 #pragma unroll
     for (int adds = 0; adds < 2; adds++) {
       if (warp / HALF == adds)
 #pragma unroll
         for (int i = 0; i < THIN_BLOCKS * 8; i++) {
-          const int block = i / 8, octet = i / 4 % 2;
-          float& partial = scratch.partial[warp % HALF][octet * 8 + lane % 4 * 2 + i % 2]
-                                          [block * BLOCK_ROWS + i % 4 / 2 * 8 + lane / 4];
-          partial = adds ? partial + sums[block][octet][i % 4] : sums[block][octet][i % 4];
+          float& partial = partial_of(i / 8, i / 4 % 2, i % 4);
+          partial = (adds ? partial : -0.0f) + sums[i / 8][i / 4 % 2][i % 4];
         }
       sync_workers();
     }
@@ -98,24 +107,29 @@ struct ThinMatmul {
   // Shape gives columns and panes, as for Matvec. A thread finishes a few adjacent columns of one row, and what
   // `output` loads is under way while the sums are staged.
   template <class Shape, class Output>
-  INLINE void write_rows(const MatmulJob& job, int first_row, Output output) {
+  INLINE void write_rows(const MatmulJob& job, int first_row, int rows, Output output) {
     constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, TEAM = WORKERS / STAGED_ROWS,
                   EACH = THIN_BLOCKS * BLOCK_COLUMNS / TEAM;
     const int row = thread_id() / TEAM, column = thread_id() % TEAM * EACH,
               first = job.first_block * BLOCK_COLUMNS + column;
-    const bool works = first_row + row < job.rows && column < job.blocks * BLOCK_COLUMNS;
+    const bool works = row < rows && column < job.blocks * BLOCK_COLUMNS;
     output(Span<1, EACH, 1>{works ? first_row + row : 0, first, works ? Shape::columns - first : 0, nullptr, 0},
            [&]() INLINED {
-             stage();
+             stage(rows <= 8);
              MatmulResult<Shape::panes, 0, EACH> result = {};
+             auto add_row = [&](int staged) INLINED {
 #pragma unroll
-             for (int i = 0; i < Shape::panes * HALF; i++) {
-               const int pane = i / HALF,
-                         at = column / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + column % BLOCK_COLUMNS;
-               const auto terms = *reinterpret_cast<const Packet<float, EACH>*>(&scratch.partial[i % HALF][row][at]);
+               for (int i = 0; i < Shape::panes * HALF; i++) {
+                 const int pane = i / HALF;
+                 const int at = column / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + column % BLOCK_COLUMNS;
+                 const auto terms =
+                     *reinterpret_cast<const Packet<float, EACH>*>(&scratch.partial[i % HALF][staged][at]);
 #pragma unroll
-               for (int j = 0; j < EACH; j++) result.dot[pane].at[j] += terms.at[j];
-             }
+                 for (int j = 0; j < EACH; j++) result.dot[pane].at[j] += terms.at[j];
+               }
+             };
+             add_row(row);
+             if (rows <= 8) add_row(row ^ 8);
              return result;
            });
   }
@@ -123,11 +137,13 @@ struct ThinMatmul {
   template <class WithOutput>
   INLINE void run(const MatmulJob& job, WithOutput with_output) {
     const u32 rows = uniform(job.rows);
-    if (rows <= STAGED_ROWS) multiply<OCTETS / 2, 2>(job, rows);
-    else multiply<OCTETS, 1>(job, rows);
+    if (rows <= 8) multiply<1, 4>(job, rows);
+    else if (rows <= 16) multiply<2, 2>(job, rows);
+    else multiply<4, 1>(job, rows);
 #pragma unroll 1
     for (u32 done = 0;; done += STAGED_ROWS) {
-      with_output([&](auto shape, auto output) INLINED { write_rows<decltype(shape)>(job, done, output); });
+      with_output([&](auto shape, auto output)
+                      INLINED { write_rows<decltype(shape)>(job, done, rows - done, output); });
       if (done + STAGED_ROWS >= rows) return;
 #pragma unroll
       for (int i = 0; i < THIN_BLOCKS * 8; i++) sums[i / 8][i / 4 % 2][i % 4] = sums[i / 8][i / 4 % 2 + 2][i % 4];

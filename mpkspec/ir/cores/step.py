@@ -23,8 +23,10 @@ class PlanStep(Core):
     name, row_unit = "plan", "step"
 
     planned: Value  # holds nothing, but orders `Advance` after this
+    follows: tuple[Value, ...] = ()  # values that it waits for, and does not use
 
     def list_accesses(self) -> Iterator[Access]:
+        yield from (Access("read", value, as_bf16=True) for value in self.follows)
         yield Access("write", self.planned)
 
     def run(self, memory: Memory, first: int, last: int) -> None:

@@ -17,6 +17,8 @@ from mpkspec.ir.values import RowSet, Value
 from mpkspec.lower.schedule.place import with_ops
 from mpkspec.lower.schedule.waves import sort_into_waves
 
+_MOST_UNSHARED_ROWS = 128  # as in cuda/kernel/job.cuh
+
 
 def _decode_parts(ops: Iterable[FusedOp], sms: int) -> int:
     """Enough for two jobs on each SM, however few sequences decode."""
@@ -48,7 +50,7 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
 
 def _cluster(op: FusedOp, wave: list[FusedOp], bucket: Bucket) -> int:
     """A matmul's workers go in clusters where its tiles of columns and the SMs divide evenly."""
-    if not isinstance(op.core, Gemm) or bucket.rows == THIN_ROWS or os.environ.get("NOCL"):
+    if not isinstance(op.core, Gemm) or bucket.rows <= _MOST_UNSHARED_ROWS or os.environ.get("NOCL"):
         return 1
     divides = ceil_div(op.core.pack.blocks, WARPS) % CLUSTER_SMS == bucket.sms % CLUSTER_SMS == 0
     return CLUSTER_SMS if divides and CLUSTER_SMS * len(wave) <= bucket.sms else 1

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.cores.sample import SEGMENT, Sample, Shortlist
 from mpkspec.ir.cores.step import Advance, PlanStep
+from mpkspec.ir.expr import reads
 from mpkspec.ir.layout import ceil_div
 from mpkspec.ir.program import FusedOp, OpGraph
 from mpkspec.ir.records import CANDIDATE_COLUMNS
@@ -20,8 +22,11 @@ def end_step(graph: OpGraph, has_one_output: bool) -> OpGraph:
     planned = Value("next_step", 1, "plan", origin, rows=RowSet("fixed", 1))
     sample = Sample(logits, candidates, token)
     advance = Advance(planned, sample, samples_itself=has_one_output)
+    # Reading the host's memory holds up other SMs' fences, so with counters it waits its turn.
+    gemms = [op.core for op in graph.ops if isinstance(op.core, Gemm)]
+    follows = tuple(reads(gemms[-1].operand)) if gemms else ()
     ops = (
-        FusedOp(PlanStep(planned), (planned,), planned, "plan"),
+        FusedOp(PlanStep(planned, follows), (planned,), planned, "plan"),
         FusedOp(Shortlist(logits, candidates), (candidates,), candidates, "shortlist"),
         *[FusedOp(sample, (token,), token, "sample")] * (not has_one_output),
         FusedOp(advance, (token,), token, "sample" if has_one_output else "advance"),
