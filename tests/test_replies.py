@@ -141,7 +141,9 @@ def test_each_prompt_of_a_list_has_a_grammar_of_its_own(model):
     options = {"temperature": 1, "seed": 0, "logit_bias": dict.fromkeys(b" \t\n\r<", -100)}
     results = model.generate(["a", HELLO, "b", "c"], schema=NUMBER, **options)
     assert all(json.loads(result.text)["x"] in (1, 2) for result in results)
-    (forced,) = model.generate(HELLO, tools=TOOLS, tool_choice="f", logit_bias={116: 100}).tool_calls
+    (forced,) = model.generate(
+        HELLO, tools=TOOLS, tool_choice="f", logit_bias={116: 100}
+    ).tool_calls
     assert json.loads(forced.arguments)["x"] in (1, 2)
 
 
