@@ -1,90 +1,145 @@
-"""Turns one sequence's tokens into text, and at their end into a Generation."""
+"""Turns one sequence's tokens into deltas as they come, and at their end into a Generation."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Literal
+import sys
 
+from mpkspec.api.prepared import Prepared
+from mpkspec.api.results import Delta, FinishReason, Generation, Logprob, ToolCallDelta
 from mpkspec.engine.request import Sequence
+from mpkspec.ir import sampling
 from mpkspec.text.detokenize import TextStream
+from mpkspec.text.reply import parts
 from mpkspec.text.stop_strings import StopFilter
-from mpkspec.text.tokenizer import Codec
-
-FinishReason = Literal["stop", "length", "cancelled", "error"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Generation:
-    """What one prompt gave. `token_ids` are the new ones, with those that stopped it."""
+def _logprob(own: sampling.Logprob) -> Logprob:
+    return Logprob(own.token, own.logprob, [Logprob(*other) for other in own.top])
 
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
-    device: str
-    prompt_tokens: int
-    first_token_ms: float  # in a batch, from the batch's start; 0 if it ended before any came
-    ms_per_token: float | None  # from the first new token to the last; None with fewer than two
-    reused_tokens: int = 0  # of the prompt, whose keys and values were already in the cache
-    seed: int | None = None  # None if greedy
-    error: str | None = None  # why one prompt of a list failed
 
-    @property
-    def last_token_ms(self) -> float:
-        """From the same moment as `first_token_ms`."""
-        return self.first_token_ms + (self.ms_per_token or 0) * (len(self.token_ids) - 1)
+def _whole_calls(deltas: list[Delta]) -> list[parts.ToolCall]:
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for piece in (piece for delta in deltas for piece in delta.tool_calls):
+        calls.setdefault(piece.index, []).append(piece)
+    return [
+        parts.ToolCall(own[0].id or "", own[0].name or "", "".join(p.arguments for p in own))
+        for own in calls.values()
+    ]
 
 
 class Transcript:
-    def __init__(
-        self, sequence: Sequence, codec: Codec, stops: Collection[str], device: str
-    ) -> None:
-        self._sequence, self._device = sequence, device
-        self._request = request = replace(sequence.request, continues=None)
-        self._text, self._special = TextStream(codec, request.prompt.tolist()), codec.special_tokens
-        self._filter = StopFilter(list(stops), self._special.values())
-        self._filters = bool(stops)  # most calls have none, and each token's time counts
-        self._ids: list[int] = []
-        self._position = len(request.prompt)  # of the next token to take
-        self.pieces: list[str] = []
+    """One thread at a time may read it, which need not be the one that drives the engine.
+
+    Tokens become text, the parser divides that, and stop strings apply to the content alone.
+    """
+
+    def __init__(self, sequence: Sequence, prepared: Prepared, device: str) -> None:
+        self.sequence, self._device, codec = sequence, device, prepared.codec
+        self._position = len(prepared.prompt)  # of the next token to take
+        self._text = TextStream(codec, sequence.tokens[: self._position])
+        self._special, self._parser = codec.special_tokens, prepared.reply.parser()
+        self._filter = StopFilter(prepared.stop_strings, self._special.values())
+        self._filters = bool(prepared.stop_strings)  # most have none, and each token's time counts
+        self._most_calls = sys.maxsize if prepared.reply.wanted.several_calls else 1
+        self._calls = 0  # that the model has begun
+        self.deltas: list[Delta] = []  # all that `read` has given
+        self.finish_reason: FinishReason | None = None
 
     @property
-    def met_stop_string(self) -> bool:
-        return self._filter.stopped
-
-    def _say(self, piece: str, last: bool = False, special: bool = False) -> None:
-        if safe := self._filter.push(piece, last, special) if self._filters or special else piece:
-            self.pieces.append(safe)
+    def has_news(self) -> bool:
+        return self._position < len(self.sequence.tokens) or self.sequence.has_ended
 
     @property
-    def is_behind(self) -> bool:
-        return self._position < len(self._sequence.tokens)
+    def prompt_logprobs(self) -> list[Logprob]:
+        """For each of the prompt's tokens but the first. All are there once it has any news."""
+        return list(map(_logprob, self.sequence.scores))
 
-    def take_token(self) -> None:
-        """The sequence's next. It must be behind."""
-        self._ids.append(token := self._sequence.tokens[self._position])
+    @property
+    def _is_cut(self) -> bool:
+        """By a stop string, or by one call too many."""
+        return self._filter.stopped or self._calls > self._most_calls
+
+    def _add(self, delta: Delta, parsed: list[parts.Delta]) -> None:
+        for part in parsed:
+            self._calls += part.kind == "call"
+            if self._is_cut:
+                return
+            if part.kind == "content":
+                delta.content += self._filter.push(part.text) if self._filters else part.text
+            elif part.kind == "reasoning":
+                delta.reasoning += part.text
+            elif part.kind == "call":
+                delta.content += self._filter.push("", last=True)
+                delta.tool_calls.append(ToolCallDelta(part.index, part.text, "", part.id))
+            else:
+                delta.tool_calls.append(ToolCallDelta(part.index, None, part.text))
+
+    def _take_token(self, delta: Delta) -> None:
+        sequence, request = self.sequence, self.sequence.request
+        delta.token_ids.append(token := sequence.tokens[self._position])
+        if request.logprobs is not None:
+            delta.logprobs.append(_logprob(sequence.logprobs[self._position - len(request.prompt)]))
         self._position += 1
-        if token in self._special:
-            self._say(self._special[token], special=True)
-        elif token not in self._request.stop_tokens:
-            self._say(self._text.push(token))
+        if spelled := self._special.get(token):
+            self._add(delta, self._parser.push(spelled, special=True))
+            delta.content += self._filter.push(spelled, special=True)
+        elif token not in request.stop_tokens:
+            self._add(delta, self._parser.push(self._text.push(token)))
 
-    def finish(self) -> FinishReason:
+    def _finish(self, delta: Delta) -> FinishReason:
         """After the last token. Lets go of the text that was held back."""
-        self._say(self._text.flush(), last=True)
-        stopped = self.met_stop_string or self._ids[-1] in self._request.stop_tokens
-        return "stop" if stopped else "length"
+        self._add(delta, self._parser.push(self._text.flush()) + self._parser.finish())
+        delta.content += self._filter.push("", last=True)
+        request = self.sequence.request
+        at_stop_token = request.new_tokens and self.sequence.tokens[-1] in request.stop_tokens
+        if not (at_stop_token or self._is_cut):
+            return "length"
+        return "tool_calls" if self._calls and not self._filter.stopped else "stop"
 
-    def generation(self, reason: FinishReason, began_s: float | None = None) -> Generation:
-        """Times count from `began_s`, by default from when the sequence began."""
-        request, sequence, steps = self._request, self._sequence, len(self._ids) - 1
-        first_s, last_s = (sequence.times_s[at] if self._ids else 0.0 for at in (0, steps))
+    def read(self, most_tokens: int = sys.maxsize) -> Delta:
+        """What is new, which may be nothing. It never waits.
+
+        A stop string cancels the sequence. Its error is raised once its tokens have been read.
+        """
+        sequence, delta = self.sequence, Delta()
+        if self.finish_reason:
+            return delta
+        has_ended = sequence.has_ended  # first, as another thread may be adding its last token
+        end = min(len(sequence.tokens), self._position + most_tokens)
+        while self._position < end and not self._is_cut:
+            self._take_token(delta)
+        if self._is_cut:
+            sequence.cancel()
+            delta.finish_reason = self._finish(delta)
+        elif has_ended and self._position == len(sequence.tokens):
+            if not sequence.error:
+                delta.finish_reason = self._finish(delta) if sequence.is_complete else "cancelled"
+            elif not delta.token_ids:
+                raise sequence.error
+        self.deltas.append(delta)
+        self.finish_reason = delta.finish_reason
+        return delta
+
+    def generation(
+        self, reason: FinishReason = "cancelled", began_s: float | None = None
+    ) -> Generation:
+        """Of what has been read. `reason` is for one that was not read to its end.
+
+        Times count from `began_s`, by default from when the sequence began.
+        """
+        sequence, request, deltas = self.sequence, self.sequence.request, self.deltas
+        ids = [token for delta in deltas for token in delta.token_ids]
+        logprobs, steps = [own for delta in deltas for own in delta.logprobs], len(ids) - 1
+        first_s, last_s = (sequence.times_s[at] if ids else 0.0 for at in (0, steps))
         return Generation(
-            text="".join(self.pieces),
-            token_ids=self._ids,
-            finish_reason=reason,
+            text="".join(delta.content for delta in deltas),
+            token_ids=ids,
+            finish_reason=self.finish_reason or reason,
             device=self._device,
             prompt_tokens=len(request.prompt),
-            first_token_ms=(first_s - (began_s or sequence.began_s)) * 1e3 if self._ids else 0.0,
+            first_token_ms=(first_s - (began_s or sequence.began_s)) * 1e3 if ids else 0.0,
             ms_per_token=(last_s - first_s) * 1e3 / steps if steps > 0 else None,
             reused_tokens=sequence.reused_tokens,
             seed=request.sampling.seed if request.sampling.temperature else None,
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=_whole_calls(deltas),
+            logprobs=None if request.logprobs is None else logprobs,
         )

@@ -18,10 +18,12 @@ from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
 from mpkspec.files import holds, read_text
 from mpkspec.ir.graph import Graph
+from mpkspec.schema.chat import Chat
 from mpkspec.schema.config.disagreements import disagreements
 from mpkspec.schema.config.hf_config import cleaned, foreign_type, text_config
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
+from mpkspec.text.reply.format import ChatFormat
 from mpkspec.text.tokenizer import ByteStandIn, CheckpointTokenizer, Codec, NoTokenizer
 
 _TOKENIZER = "tokenizer.json"
@@ -37,6 +39,12 @@ class Checkpoint:
     codec: Codec
     stop_tokens: frozenset[int] = frozenset()
     generation_config: dict[str, Any] = field(default_factory=dict)
+    chat: Chat = field(default_factory=Chat)  # the spec's section
+    vocabulary: int = 0  # of the model, which may be padded beyond the tokenizer's
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.codec, self.chat, self.vocabulary, self.stop_tokens)
 
     @cached_property
     def generation_defaults(self) -> GenerationDefaults:
@@ -79,11 +87,15 @@ def random_seed(reference: object) -> int | None:
     return int(match[1] or 0) if match else None
 
 
-def _random(reference: str, graph: Graph, why: str) -> Checkpoint:
+def _random(reference: str, spec: Spec, graph: Graph, codec: Codec | None, why: str) -> Checkpoint:
     if (seed := random_seed(reference)) is None:
         raise InputError(f"`{reference}` has no valid seed; write `random` or `random:7`")
-    log.warning("%susing random weights (seed %d), so the output is token ids", why, seed)
-    return Checkpoint(reference, partial(RandomWeights, seed), ByteStandIn(graph.vocabulary))
+    output = "means nothing" if codec else "is token ids"
+    log.warning("%susing random weights (seed %d), so the output %s", why, seed, output)
+    codec = codec or ByteStandIn(graph.vocabulary)
+    stops = frozenset(token for token in codec.stop_tokens if token < graph.vocabulary)
+    weights = partial(RandomWeights, seed)
+    return Checkpoint(reference, weights, codec, stops, {}, spec.chat, graph.vocabulary)
 
 
 def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: Graph) -> Weights:
@@ -92,6 +104,19 @@ def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: G
         return StoredWeights(repository.shards(), graph, spec.weights)
     except InputError as error:
         raise InputError(f"{foreign_type(spec, config)}{error}") from None
+
+
+def _read_tokenizer(repository: Repository, path: Path) -> Codec:
+    refuse_lfs_pointer(path)
+    return CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
+
+
+def open_tokenizer(reference: str) -> Codec:
+    """Of a folder or a Hub id, to stand in for a checkpoint's own."""
+    repository = open_repository(reference)
+    if not (path := repository.find(_TOKENIZER)):
+        raise InputError(f"{reference} has no {_TOKENIZER}")
+    return _read_tokenizer(repository, path)
 
 
 def _codec(checkpoint: Repository, named: Path | str | None) -> Codec:
@@ -106,19 +131,21 @@ def _codec(checkpoint: Repository, named: Path | str | None) -> Codec:
         repository = open_repository(named)
         if not (path := repository.find(_TOKENIZER)):
             raise InputError(f"the spec's `tokenizer`, {named}, has no {_TOKENIZER}")
-    if path is None:
-        return NoTokenizer(repository.name)
-    refuse_lfs_pointer(path)
-    return CheckpointTokenizer(repository, read_text(path, _TOKENIZER_BYTES))
+    return _read_tokenizer(repository, path) if path else NoTokenizer(repository.name)
 
 
-def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> Checkpoint:
-    """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own."""
+def open_checkpoint(
+    reference: str | Path | None, spec: Spec, graph: Graph, codec: Codec | None = None
+) -> Checkpoint:
+    """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own.
+
+    `codec` replaces its tokenizer.
+    """
     reference = spec.checkpoint if reference is None else reference
     if reference is None:
-        return _random("random", graph, "the spec names no checkpoint: ")
+        return _random("random", spec, graph, codec, "the spec names no checkpoint: ")
     if isinstance(reference, str) and reference.partition(":")[0] == "random":
-        return _random(reference, graph, "")
+        return _random(reference, spec, graph, codec, "")
     repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
     if not (config := repository.json(CONFIG)):
         repository.refuse_other_format()  # or the lack of a tokenizer would be blamed
@@ -126,9 +153,11 @@ def open_checkpoint(reference: str | Path | None, spec: Spec, graph: Graph) -> C
     warn_of_adapter(repository)
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
-    codec = _codec(repository, spec.tokenizer)
+    codec = codec or _codec(repository, spec.tokenizer)
     generation_config = repository.json("generation_config.json")
     stops = _stop_tokens(repository.name, config, generation_config, codec)
     known = frozenset(t for t in stops if 0 <= t < graph.vocabulary)
     open_weights = partial(_stored, repository, config, spec, graph)
-    return Checkpoint(repository.name, open_weights, codec, known, generation_config)
+    return Checkpoint(
+        repository.name, open_weights, codec, known, generation_config, spec.chat, graph.vocabulary
+    )

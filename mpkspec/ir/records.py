@@ -15,6 +15,7 @@ FETCH_MATRIX, FETCH_HISTORY, FETCH_EXPERT = 1, 2, 3
 ROWS_OF_STEP, ROWS_OF_OUTPUTS, ROWS_OF_PAIRS = 0, 1, 2
 # Waiting for a task's event, for the last step, for a tile, or for an input that is polled.
 FAULT_EVENT, FAULT_STEP, FAULT_RING, FAULT_DATA = 1, 2, 3, 4
+FAULT_MASK = 5  # waiting for the host, which is no fault of the kernel
 EXTENTS, EXTENT_SHIFT = 16, 28  # of the pool of pages, and where a page's number names its extent
 CANDIDATE_COLUMNS = 8  # that shortlist() writes for each segment of the vocabulary
 
@@ -155,6 +156,16 @@ EXIT = Record(
         Field("u64", "ended_ns"),
     ),
 )
+OPTION_MEMORY = Record(
+    "OptionMemory",
+    "What the options of sampling need. Each is null until a request does.",
+    (
+        Field("Penalties*", "penalties", "by slot"),
+        Field("float*", "adjusted", "[MAX_SEQUENCES outputs, vocabulary]: logits to sample from"),
+        Field("const Mask*", "masks", "[COMMAND_SLOTS, MAX_SEQUENCES orders], in host memory"),
+        Field("Logprobs*", "logprobs", "as the ring of results, but by output"),
+    ),
+)
 LAUNCH = Record(
     "Launch",
     "What one rank runs with.",
@@ -200,5 +211,6 @@ LAUNCH = Record(
         Field("u32", "prefetch_bytes", "how far past the ring to pull weights into L2"),
         Field("u32", "prefetch_gap_cycles"),
         Field("u32", "zero", "which the compiler cannot know"),
+        Field("const OptionMemory*", "option_memory"),
     ),
 )
