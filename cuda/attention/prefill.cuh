@@ -166,13 +166,16 @@ struct Prefill {
     };
     // The tensor cores add one tile's values while the next tile's scores are weighed.
     const int first = uniform(job.first_slab), last = uniform(job.last_slab);
+    const Turns turns;
     const bf16* tile = take_tile(0);
     multiply_keys(tile), await<0>(scores);
     weigh_tile(first), take_up_weights();
 #pragma unroll 1
     for (int slab = first + Shape::prefill_slabs; slab < last; slab += Shape::prefill_slabs) {
       const bf16* next = take_tile(1);
+      if (HAS_WGMMA && FLAG(worker.launch, 32)) turns.take(slab == first + Shape::prefill_slabs);
       multiply_keys(next), multiply_values(tile);
+      if (HAS_WGMMA && FLAG(worker.launch, 32)) turns.pass(slab + Shape::prefill_slabs >= last);
       await<1>(scores), weigh_tile(slab);
       await<0>(sums), worker.free_input();
       take_up_weights(), tile = next;

@@ -178,7 +178,7 @@ struct InputLoader {
 
 INLINE void feed_workers(const Launch& launch, u32 helper_warp, u32 queue_first, u32 queue_last) {
   if (helper_warp == 0 && Transport::takes_part()) load_weights(launch);
-  if (helper_warp == 1 && Transport::takes_part()) InputLoader{launch}.run();
-  if (helper_warp == 2) Dispatcher{launch}.run(queue_first, queue_last);
-  if (helper_warp == 3 && Transport::takes_part()) prefetch_weights(launch);
+  else if (helper_warp == 1 && Transport::takes_part()) InputLoader{launch}.run();
+  else if (helper_warp == 2) Dispatcher{launch}.run(queue_first, queue_last);
+  else if (helper_warp == 3 && Transport::takes_part()) prefetch_weights(launch);
 }

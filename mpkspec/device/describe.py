@@ -8,5 +8,5 @@ from mpkspec.trace.record import RecordedKernel
 
 def describe_kernel(program: Program, source: KernelSource) -> RecordedKernel:
     own = source.resources
-    sizes = own.ring_slots, own.tile_rows, own.input_slot_bytes
+    sizes = own.ring_slots, own.tile_rows, own.thin_blocks, own.input_slot_bytes
     return RecordedKernel(spread(program), source.listing, *sizes)

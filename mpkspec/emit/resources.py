@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.gpu import Gpu
-from mpkspec.ir.layout import BF16_BYTES, STRIP_K, THIN_ROWS, TILE_BYTES, WORKERS, round_up
+from mpkspec.ir.layout import (
+    BF16_BYTES,
+    STRIP_K,
+    THIN_BLOCKS,
+    THIN_ROWS,
+    TILE_BYTES,
+    WORKERS,
+    round_up,
+)
 
 EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
 LEAST_RING_SLOTS = 2  # with one, no tile could land while another is in use
@@ -37,6 +45,7 @@ class Resources:
     cluster: int  # SMs
     worker_registers: int
     tile_rows: int
+    thin_blocks: int
     ring_slots: int
     slot_bytes: int
     input_slots: int
@@ -75,12 +84,19 @@ def divide_sm(
     input_slots = 0
     if has_jobs:
         # Few rows are bound by the weights, so those get most of the room.
-        wanted = 2 if bucket.rows == THIN_ROWS else int(os.environ.get("INP", 3)) if bucket.rows <= 128 else int(os.environ.get('BIG', 4))
+        wanted = (
+            2
+            if bucket.rows == THIN_ROWS
+            else int(os.environ.get("INP", 3))
+            if bucket.rows <= 128
+            else int(os.environ.get("BIG", 4))
+        )
         input_slots = max(LEAST_RING_SLOTS, min(wanted, (room - 3 * slot_bytes) // input_bytes))
     return Resources(
         cluster=cluster if gpu.features.wgmma else 1,  # mma is too slow for L2 to hold it back
         worker_registers=worker_registers(bucket, gpu),
         tile_rows=tile_rows(bucket, gpu),
+        thin_blocks=THIN_BLOCKS if gpu.features.setmaxnreg else THIN_BLOCKS // 2,  # for the sums
         ring_slots=min(bucket.tuning.ring_tiles, (room - input_slots * input_bytes) // slot_bytes),
         slot_bytes=slot_bytes,
         input_slots=input_slots,

@@ -1,6 +1,7 @@
 """Buckets of rows. A kernel is compiled for each, and what its rows mean is data."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mpkspec.ir.layout import MAX_SEQUENCES, THIN_ROWS, round_up
 from mpkspec.ir.values import RowSet
@@ -18,6 +19,21 @@ ALIASES = {"batch8": "rows32", "batch32": "rows32", "prefill": "rows128", "wide"
 
 def bucket_named(name: str) -> str:
     return ALIASES.get(name, name)
+
+
+class Pacing(NamedTuple):
+    """How hard an SM's loader drives the memory. These are arguments of a launch."""
+
+    tiles_in_flight: int
+    prefetch_tiles: int
+    prefetch_gap_cycles: int
+
+
+_PACING = {
+    "rows32": Pacing(3, 12, 1519),
+    "rows128": Pacing(3, 12, 1519),
+    "rows2048": Pacing(3, 12, 1519),
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,7 @@ class Bucket:
             return round_up(pairs + 7 * min(pairs, rows.experts), 8)
         return {"step": self.rows, "outputs": self.chunks, "fixed": rows.count}[rows.kind]
 
-    def tiles_in_flight(self, wanted: int, ring_slots: int) -> int:
-        """With many rows a tile takes longer to use, and hand-offs count for less."""
-        return min(ring_slots, wanted)
+    def pacing(self, tuning: Tuning, ring_slots: int) -> Pacing:
+        """`tuning` is for one row, whose hand-offs differ too much from those of many."""
+        own = _PACING.get(self.name) or Pacing(*(getattr(tuning, key) for key in Pacing._fields))
+        return own._replace(tiles_in_flight=min(own.tiles_in_flight, ring_slots))

@@ -58,6 +58,7 @@ class RecordedKernel:
     listing: Listing
     ring_slots: int
     tile_rows: int
+    thin_blocks: int
     input_slot_bytes: int
 
 
@@ -219,15 +220,14 @@ class Recorder:
 
     def _kind(self, kernel: RecordedKernel) -> parts.Kind:
         program, listing = kernel.program, kernel.listing
+        pacing = program.bucket.pacing(program.bucket.tuning, kernel.ring_slots)
         return parts.Kind(
             name=program.bucket.name,
             rows=program.bucket.rows,
             sms=program.bucket.sms,
             ring_slots=kernel.ring_slots,
-            tiles_in_flight=program.bucket.tiles_in_flight(
-                program.bucket.tuning.tiles_in_flight, kernel.ring_slots
-            ),
-            prefetch_tiles=program.bucket.tuning.prefetch_tiles,
+            tiles_in_flight=pacing.tiles_in_flight,
+            prefetch_tiles=pacing.prefetch_tiles,
             register_tiles=program.bucket.tuning.register_tiles * (program.bucket.rows == 1),
             cuda=listing.text,
             op_lines=listing.op_lines,
@@ -263,7 +263,7 @@ class Recorder:
         program, log, nothing = kernel.program, Log(), np.zeros(0, np.int64)
         steps = Steps(nothing, nothing, nothing.reshape(0, len(program.tasks), 4))
         if kept.counted:
-            sizes = kernel.tile_rows, kernel.input_slot_bytes
+            sizes = kernel.tile_rows, kernel.thin_blocks, kernel.input_slot_bytes
             accountant = Accountant(program, self._plan.graph.source, *sizes)
             chunks = dict(islice(reversed(kept.counted), _steps_logged(program)))
             chunks |= {step.number: step.chunks for step in kept.timed}

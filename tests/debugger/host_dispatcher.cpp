@@ -13,7 +13,7 @@ constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; 
 constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
 // CONSTANTS
 constexpr u32 CHOICES = 1, CLUSTER = 2, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS, INPUT_SLOT_BYTES = TILE_BYTES;
-u32 ROWS, TILE_ROWS, rows;
+u32 ROWS, TILE_ROWS, THIN_BLOCKS, rows;
 // RECORDS
 
 struct Step {
@@ -64,7 +64,7 @@ int main() {
     Fetch fetch{};
     Step step;
     std::vector<float> pairs(4096 * PAIR_STRIDE);
-    u32 count, is_thin;
+    u32 count;
     std::cin >> fetch.workers;
     fetch.source = kind == 'a' ? FETCH_HISTORY : FETCH_MATRIX;
     if (kind == 'a') {
@@ -74,8 +74,8 @@ int main() {
       step.piece.resize(count);
       for (Piece& piece : step.piece) std::cin >> piece.position >> piece.rows >> piece.part >> piece.parts;
     } else {
-      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> is_thin >> fetch.cluster >> count;
-      ROWS = is_thin ? THIN_ROWS : 2 * THIN_ROWS;
+      std::cin >> fetch.blocks >> fetch.strips >> fetch.slice_strips >> TILE_ROWS >> THIN_BLOCKS >> fetch.cluster >> count;
+      ROWS = THIN_BLOCKS ? THIN_ROWS : 2 * THIN_ROWS;
       fetch.row_set = kind == 'e' ? ROWS_OF_PAIRS : ROWS_OF_STEP;
       u32 groups = 0;
       while (count-- && std::cin >> rows) {  // of an expert, or all

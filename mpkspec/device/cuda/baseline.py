@@ -143,9 +143,9 @@ class GraphLauncher(Launcher):
             raise InputError("the baseline cannot be traced")
         graphs, first = self.graphs(bucket.name), rings.first_to_run()
         slots = graphs.kernels.source.resources.ring_slots
-        in_flight = bucket.tiles_in_flight(self.tuning.tiles_in_flight, slots)
+        pacing = bucket.pacing(self.tuning, slots)
         self.exits.view(np.uint8)[:] = 0
-        graphs.begin(self.record(graphs.loaded.arguments | values, in_flight))
+        graphs.begin(self.record(graphs.loaded.arguments | values, pacing))
         number = next(number for number, command in rings.unfinished if command is first)
         self.running, self._run = kernel, _Run(graphs, number)
         return self._send(self._run, kernel)

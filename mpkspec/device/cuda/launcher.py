@@ -9,6 +9,7 @@ from mpkspec.device.cuda.kernel import LoadedKernel
 from mpkspec.device.cuda.ranks import Ranks
 from mpkspec.device.sampling_rings import LateMaskError
 from mpkspec.ir import records
+from mpkspec.ir.bucket import Pacing
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.ir.values import Array
 from mpkspec.schema.tuning import Tuning
@@ -23,16 +24,14 @@ class Launcher:
         self.exits = cuda.allocate_on_host(len(cuda) * sms, records.EXIT.dtype).reshape(-1, sms)
         self.running: LoadedKernel | None = None  # until `finish` has seen it end
 
-    def record(self, values: dict[str, Any], in_flight: int) -> Array:
+    def record(self, values: dict[str, Any], pacing: Pacing) -> Array:
         """A Launch for each rank, from rank 0's values."""
         cuda, ranks, extents = self.cuda, range(len(self.cuda)), values.pop("extents")
         values |= {
             "deadline_ns": int(self.deadline_s * 1e9),
-            "tiles_in_flight": in_flight,
-            "prefetch_bytes": min(
-                self.tuning.prefetch_tiles * TILE_BYTES, cuda.most_prefetch_bytes
-            ),
-            "prefetch_gap_cycles": self.tuning.prefetch_gap_cycles,
+            "tiles_in_flight": pacing.tiles_in_flight,
+            "prefetch_bytes": min(pacing.prefetch_tiles * TILE_BYTES, cuda.most_prefetch_bytes),
+            "prefetch_gap_cycles": pacing.prefetch_gap_cycles,
         }
         launches = np.zeros(len(cuda), records.LAUNCH.dtype)
         for name, value in values.items():
@@ -49,8 +48,7 @@ class Launcher:
     def launch(self, kernel: LoadedKernel, values: dict[str, Any]) -> None:
         """Returns at once."""
         bucket, slots = kernel.program.bucket, kernel.kernel.source.resources.ring_slots
-        in_flight = bucket.tiles_in_flight(self.tuning.tiles_in_flight, slots)
-        launches = self.record(kernel.arguments | values, in_flight)
+        launches = self.record(kernel.arguments | values, bucket.pacing(self.tuning, slots))
         self.exits.view(np.uint8)[:] = 0
         kernel.clear()
         try:

@@ -179,11 +179,17 @@ class Accountant:
     """For the steps of one bucket. Only matmuls and attention count."""
 
     def __init__(
-        self, program: Program, one_row: Graph, tile_rows: int, input_slot_bytes: int
+        self,
+        program: Program,
+        one_row: Graph,
+        tile_rows: int,
+        thin_blocks: int,
+        input_slot_bytes: int,
     ) -> None:
         """`program` is spread over its ranks. A floor starts from that of `one_row`."""
         self._plan, self._tasks = program.plan, program.tasks
         self._tile_rows, self._input_slot_bytes = tile_rows, input_slot_bytes
+        self._thin_blocks = thin_blocks
         self._weight_bytes, self._token_bytes = floor_bytes(one_row, 0), cached_token_bytes(one_row)
         self._units = np.array([op.core.units for op in self._plan.ops])
         self._ops_of: dict[_Model, list[int]] = defaultdict(list)
@@ -211,7 +217,7 @@ class Accountant:
                 return _Matvec(pack.block_bytes, pack.blocks, elements)
             strips = pack.padded_k // STRIP_K, pack.format.slice_k // STRIP_K
             sizes = core.units, pack.blocks, *strips, self._tile_rows
-            tiles = dealing.MatmulShape(*sizes, core.is_thin, core.cluster)
+            tiles = dealing.MatmulShape(*sizes, self._thin_blocks * core.is_thin, core.cluster)
             rows = self._route(core.rows) or core.rows.kind
             return _Gemm(tiles, pack.format.slice_bytes, elements, rows)
         if not isinstance(core, Attention | PagedAttention):

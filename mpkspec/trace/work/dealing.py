@@ -13,7 +13,6 @@ from mpkspec.ir.layout import (
     PIECE_ROWS,
     PREFILL_QUERIES,
     SLAB_TOKENS,
-    THIN_BLOCKS,
     WARPS,
     ceil_div,
     round_up,
@@ -70,7 +69,7 @@ class MatmulShape:
     strips: int
     slice_strips: int
     tile_rows: int
-    is_thin: bool
+    thin_blocks: int  # the most in a job, or 0 if it is not thin
     cluster: int
 
 
@@ -86,7 +85,7 @@ class MatmulJobs(NamedTuple):
 def _thin_jobs(shape: MatmulShape, rows: int) -> MatmulJobs:
     """Each worker's own blocks, in as few equal jobs as hold them."""
     own = np.diff(shape.blocks * np.arange(shape.workers + 1) // shape.workers)
-    worker, turn = _expand(jobs := _ceil(own, THIN_BLOCKS))
+    worker, turn = _expand(jobs := _ceil(own, shape.thin_blocks))
     blocks = (own[worker] + jobs[worker] - 1 - turn) // jobs[worker]
     each, slices = np.ones_like(worker), ceil_div(shape.strips, shape.slice_strips)
     return MatmulJobs(worker, rows * each, blocks, slices * each, shape.strips * each, each)
@@ -94,7 +93,7 @@ def _thin_jobs(shape: MatmulShape, rows: int) -> MatmulJobs:
 
 def matmul_jobs(shape: MatmulShape, rows: Array, of_pairs: bool) -> MatmulJobs:
     """`rows` has the rows of each chosen expert, or else one number: all the rows."""
-    if shape.is_thin:
+    if shape.thin_blocks:
         return _thin_jobs(shape, int(rows[0]))
     cluster, workers = shape.cluster, shape.workers // shape.cluster  # each counts as one worker
     column_tiles = ceil_div(shape.blocks, WARPS * cluster)
