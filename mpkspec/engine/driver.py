@@ -72,17 +72,14 @@ class Driver:
     def _step(self) -> None:
         scheduler = self._engine.scheduler
         steps = scheduler.steps
-        try:
-            self._engine.run_until(lambda: scheduler.steps > steps or not scheduler.has_work)
-        except Exception as error:  # a bug: the engine has turned all that it expects into results
-            log.exception("the engine failed: %r", error)
-            scheduler.fail(error)
+        self._engine.run_until(lambda: scheduler.steps > steps or not scheduler.has_work)
 
     def _check_health(self) -> None:
         """A GPU that has faulted fails every later step, and only a new process can mend that."""
         trial = Request(np.zeros(1, np.int64), 1)
         try:
             self._engine.finish(self._engine.submit([trial]))
+            self._engine.scheduler.residents.retire_ended()
             self.is_healthy = True
         except Exception as error:
             log.error("the model can no longer run: %s", error)
@@ -96,15 +93,17 @@ class Driver:
                 self._submit_arrivals()
             self._step()
             self._on_step()
+        scheduler.residents.retire_ended()  # as there is no next command to do it
         if scheduler.failures > self._failures or not self.is_healthy:
             self._check_health()
-        scheduler.residents.retire_ended()  # as there is no next command to do it
 
     def _run(self) -> None:
-        try:
-            while not self._is_closing:
-                self._has_arrivals.wait()
-                self._has_arrivals.clear()
+        while not self._is_closing:
+            self._has_arrivals.wait()
+            self._has_arrivals.clear()
+            try:
                 self._work()
-        finally:
-            self.is_healthy = False
+            except Exception as error:  # a bug: the engine gives other errors to its sequences
+                self._engine.scheduler.abandon(error)
+                self._on_step()
+                self._check_health()

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,9 +30,12 @@ class ApiError(Exception):
     def of(error: BaseException) -> "ApiError":
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, InputError):
+            return ApiError(str(error))
         if isinstance(error, MpkspecError):
-            return ApiError(str(error), status=400 if isinstance(error, InputError) else 500)
-        log.error("a request failed: %r", error, exc_info=error)
+            log.error("a request failed: %s", error)
+            return ApiError(str(error), status=500)
+        log.error("a request failed:\n%s", "".join(traceback.format_exception(error)))
         return ApiError("the server failed on this request; its log says why", status=500)
 
     def body(self) -> dict[str, Any]:

@@ -4,9 +4,11 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import resource
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 import uvicorn
 
@@ -84,5 +86,8 @@ def run(service: Service, bound: socket.socket, drain_s: int) -> None:
     server = _Server(service, drain_s)
     # Uvicorn raises the signal again once it has drained, which would kill the process.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # the usual 1,024 sockets are fewer than a full queue has
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     favour_the_engine()
     server.run([bound])

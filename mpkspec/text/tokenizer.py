@@ -213,5 +213,8 @@ class CheckpointTokenizer(Codec):
         return str(self._tokenizer.to_str())
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
-        with self._trying("decode with"):
+        try:
             return str(self._tokenizer.decode(list(ids), skip_special_tokens=not special))
+        except BaseException:  # entering `_trying` for every token would double its time
+            with self._trying("decode with"):
+                raise

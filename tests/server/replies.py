@@ -19,6 +19,10 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
+def call(city):
+    return f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+
+
 def as_schema(schema):
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 

@@ -4,14 +4,10 @@ import json
 
 import pytest
 
-from tests.server.replies import TOOLS, as_schema, calls_of, chat_both_ways, user
+from tests.server.replies import TOOLS, as_schema, call, calls_of, chat_both_ways, user
 from tests.server.scripted import END, XML_CALLS, scripted
 
 CHAT = "/v1/chat/completions"
-
-
-def call(city):
-    return f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
 
 
 @pytest.fixture
@@ -146,7 +142,13 @@ def test_choices_differ_and_repeat_with_their_seed(client):
 def test_every_sampling_field_reaches_the_engine(server):
     same = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "min_p": 0.1, "seed": 3}
     same |= {"presence_penalty": 0.25, "frequency_penalty": -0.5, "repetition_penalty": 1.5}
-    others = {"logit_bias": {"9": 100}, "stop_token_ids": [9], "user": "u", "best_of": 1, "x": None}
+    others = {
+        "logit_bias": {"9": 100},
+        "stop_token_ids": [*range(40, 9, -1), 9],
+        "user": "u",
+        "best_of": 1,
+        "x": None,
+    }
     status, reply = server.ask(CHAT, {"messages": user("?")} | same | others)
     assert (status, reply["choices"][0]["finish_reason"]) == (200, "stop")
     assert vars(server.sequences[-1].request.sampling) == same | {"logit_bias": ((9, 100),)}

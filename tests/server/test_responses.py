@@ -6,9 +6,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.server.replies import WEATHER, checked
+from tests.server.replies import WEATHER, call, checked
 from tests.server.scripted import END, JSON_CALLS
-from tests.server.test_chat import call
 
 TOOLS = [{"type": "function"} | WEATHER]
 

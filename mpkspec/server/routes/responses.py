@@ -45,17 +45,18 @@ class _Item:
             self._place["content_index"] = 0
 
     def _part(self) -> Json:
-        part = {"type": _TEXT_EVENTS[self.type], "text": "".join(self.pieces)}
-        extra: Json = {"annotations": [], "logprobs": self.logprobs}
-        return part | extra if self.type == "message" else dict(part)
+        part: Json = {"type": _TEXT_EVENTS[self.type], "text": "".join(self.pieces)}
+        if self.type == "message":
+            part |= {"annotations": [], "logprobs": self.logprobs}
+        return part
 
     def json(self, with_part: bool = True) -> Json:
         head: Json = {"id": self._id, "type": self.type, "status": self.status}
         if self.call:
             arguments = "".join(self.pieces)
             return head | {"call_id": self.call.id, "name": self.call.name, "arguments": arguments}
-        head["content"] = [self._part()] if with_part else []
-        return head | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+        own: Json = {"role": "assistant"} if self.type == "message" else {"summary": []}
+        return head | own | {"content": [self._part()] if with_part else []}
 
     def open(self) -> Events:
         yield "output_item.added", {"output_index": self.index, "item": self.json(with_part=False)}
