@@ -16,4 +16,6 @@ def test_a_server_loses_nothing_to_clients_that_come_and_go(device, tmp_path):
     write_padded_tokenizer(tmp_path, VOCABULARY)
     flags = "--weights", "random", "--tokenizer", tmp_path, "--device", "cuda", "--cache-gb", 6
     with serving("qwen3-8b", *flags) as server:
-        print(soak(server, SECONDS, 1500, 200, device_bytes=lambda: -device.free_bytes()))
+        counts = soak(server, SECONDS, 1500, 200, device_bytes=lambda: -device.free_bytes())
+    print(counts)
+    assert counts["cached_tokens"]

@@ -132,7 +132,7 @@ def soak(server, seconds, most_words, most_tokens, device_bytes=lambda: 0):
     before, after = states
     growth = {name: after[name] - before.get(name, 0) for name in after}
     assert {"whole", "stream", "leave", "leave_stream", "bad", "half"} <= counts.keys()
-    assert after["sequences_ended_total:cancelled"] and after["prefix_cache_hit_tokens_total"]
+    assert after["sequences_ended_total:cancelled"]
     assert "sequences_ended_total:error" not in after
     assert growth["kv_pages"] == 0 and growth["device_bytes"] <= 0
     assert growth["process_resident_memory_bytes"] < MOST_GROWTH_BYTES
@@ -140,5 +140,6 @@ def soak(server, seconds, most_words, most_tokens, device_bytes=lambda: 0):
     assert server.ask("/health")[0] == 200
     return dict(counts) | {
         "generated_tokens": after["generated_tokens_total"],
+        "cached_tokens": after["prefix_cache_hit_tokens_total"],
         "grown_bytes": growth["process_resident_memory_bytes"],
     }

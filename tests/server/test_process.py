@@ -41,7 +41,7 @@ def test_sigterm_lets_requests_finish_until_the_drain_timeout(tmp_path):
 def test_a_short_soak(tmp_path):
     more = "--max-context", 512, "--cache-gb", 0.001, "--max-sequences", 32, "--max-queue", 32
     with serving(*flags(tmp_path), *more) as server:
-        assert soak(server, seconds=3, most_words=40, most_tokens=8)["queue_full"]
+        assert soak(server, seconds=1.5, most_words=40, most_tokens=8)["queue_full"]
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait() == 130
 

@@ -10,6 +10,7 @@ from tests.server.replies import WEATHER, call, checked
 from tests.server.scripted import END, JSON_CALLS
 
 TOOLS = [{"type": "function"} | WEATHER]
+EVENT = TypeAdapter(ResponseStreamEvent)
 
 
 def without_ids(response):
@@ -25,7 +26,7 @@ def say(server, client):
         whole = checked(Response, client.responses.create(**request))
         events = list(client.responses.create(**request, stream=True))
         for number, event in enumerate(events):
-            TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict(), strict=True)
+            EVENT.validate_python(event.to_dict(), strict=True)
             assert event.sequence_number == number
         assert without_ids(events[-1].response) == without_ids(whole)
         return whole, events
