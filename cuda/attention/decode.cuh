@@ -46,7 +46,7 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
   // The next job's queries are pulled into L1 meanwhile, 16 bytes for each thread.
   u32 pulled = 0;
   if (const Job* next = worker.next_job();
-      FLAG(worker.launch, 8) && next && next->kind == Job::DECODE && thread_id() < Shape::bundle * DIMS / 8) {
+      next && next->kind == Job::DECODE && thread_id() < Shape::bundle * DIMS / 8) {
     const AttentionJob& later = next->attention;
     const int head = later.kv_head * Shape::group + later.batch * Shape::bundle + thread_id() / (DIMS / 8);
     pulled = query_pair(later.piece.first_row, head, thread_id() % (DIMS / 8) * 8);

@@ -173,9 +173,9 @@ struct Prefill {
 #pragma unroll 1
     for (int slab = first + Shape::prefill_slabs; slab < last; slab += Shape::prefill_slabs) {
       const bf16* next = take_tile(1);
-      if (HAS_WGMMA && FLAG(worker.launch, 32)) turns.take(slab == first + Shape::prefill_slabs);
+      if (HAS_WGMMA) turns.take(slab == first + Shape::prefill_slabs);
       multiply_keys(next), multiply_values(tile);
-      if (HAS_WGMMA && FLAG(worker.launch, 32)) turns.pass(slab + Shape::prefill_slabs >= last);
+      if (HAS_WGMMA) turns.pass(slab + Shape::prefill_slabs >= last);
       await<1>(scores), weigh_tile(slab);
       await<0>(sums), worker.free_input();
       take_up_weights(), tile = next;

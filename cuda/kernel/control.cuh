@@ -77,8 +77,6 @@ struct Turns {
   }
 };
 
-#define FLAG(launch, bit) ((launch).prefetch_gap_cycles & bit)
-
 INLINE int live_rows() { return ROWS == 1 ? 1 : control.step.rows; }
 INLINE int live_outputs() { return control.step.outputs; }
 

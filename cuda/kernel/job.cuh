@@ -13,11 +13,9 @@ struct MatmulJob {
   u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
   bool shares_weights;             // with the jobs of other rows
   bool leads_sharers;              // and is the one among those that prefetches them
-  unsigned char prefetched_strip;  // of each PREFETCH_STRIPS of its input
   bool multicasts;                 // its input, which the other SM of the cluster has too
 };
 
-constexpr u32 PREFETCH_STRIPS = 8;
 constexpr u32 MOST_UNSHARED_ROWS = 128;  // for fewer, waiting for the partner costs more than it saves
 
 // The strips of so many rows that share a slot of the ring of inputs: a power of two.

@@ -51,11 +51,8 @@ INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) 
   for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
 #pragma unroll 1
     for (u32 block = 0; block < own.blocks; block += tile_blocks)
-      if (FLAG(waiter.launch, 16) && !is_thin && own.parts == 1)
-        visit(own.weights + at * own.blocks, step_bytes, own.blocks, step_bytes);
-      else
-        visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
-              min(tile_blocks, own.blocks - block), own.block_bytes);
+      visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
+            min(tile_blocks, own.blocks - block), own.block_bytes);
 }
 
 INLINE bool shares_weights(const Job& job) { return job.kind == Job::MATMUL && job.matmul.shares_weights; }
@@ -77,6 +74,8 @@ INLINE void load_weights(const Launch& launch) {
 
 // Keeps memory busy once the loader has stalled, as it does through a hand-off, at about the SM's share of the
 // bandwidth. It rests as soon as the loader goes on: prefetching beside it made streaming several percent slower.
+// Weights that several SMs share are different: those SMs would all wait for memory together, so one keeps ahead of
+// them.
 INLINE void prefetch_weights(const Launch& launch) {
   Waiter waiter{launch};
   const u32 gap = launch.prefetch_gap_cycles;
@@ -84,7 +83,7 @@ INLINE void prefetch_weights(const Launch& launch) {
   u32 tile = 0, sent = 0, idle_since = clock(), patience = 2 * gap;
   follow_jobs(waiter, [&](const Job& job) INLINED {
     const bool is_shared = shares_weights(job);
-    const bool leads = is_shared && job.matmul.leads_sharers && FLAG(launch, 2);
+    const bool leads = is_shared && job.matmul.leads_sharers;
     each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
       waiter.wait_until([&]() INLINED {
         const u32 now_sent = Transport::from_leader(*static_cast<volatile u32*>(&control.weight_tiles_sent));
@@ -137,9 +136,6 @@ struct InputLoader {
       const char* source = own.input + u64(strip) * own.input_stride_bytes;
       const u32 strips = min(tile_strips, own.strips - strip);
       filler.take_slot(), await_input(job);
-      if (FLAG(launch, 4) && own.shares_weights && strip % PREFETCH_STRIPS == own.prefetched_strip &&
-          strip + PREFETCH_STRIPS < own.strips)
-        Transport::prefetch_to_l2(source + u64(PREFETCH_STRIPS) * own.input_stride_bytes, strip_bytes);
       if constexpr (CLUSTER > 1)
         if (own.multicasts) {
           await_partner();

@@ -58,6 +58,7 @@ struct Gemm {
       const char* start = rows_of(tile, strip, TILE_STRIPS, rows);
       return SWIZZLES_OPERANDS ? describe_swizzled_rows(start) : describe_matrices(start, 128, 1024);
     };
+    constexpr bool TAKES_TURNS = N > 64;  // fewer rows leave the tensor cores idle anyway
     const Turns turns;
     u64 input = describe(worker.inputs, 0);
 #pragma unroll 1
@@ -71,12 +72,12 @@ struct Gemm {
       for (uint4& fragment : fragments) pin(fragment);
       pin<N / 2>(sums);
       __syncwarp();
-      if (FLAG(worker.launch, 1)) turns.take(strip == 0);
+      if (TAKES_TURNS) turns.take(strip == 0);
       fence_wgmma();
 #pragma unroll
       for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(input, i * FRAGMENT_BYTES));
       commit_wgmmas();
-      if (FLAG(worker.launch, 1)) turns.pass(strip + 1 == strips);
+      if (TAKES_TURNS) turns.pass(strip + 1 == strips);
       free_weights(strip, strips);  // the wgmmas have had to wait for their loads
       const bool moves_on = ends_tile(strip, TILE_STRIPS, strips);
       const auto tile = moves_on ? worker.inputs.after(1) : worker.inputs;

@@ -1,6 +1,5 @@
 """Divides an SM's shared memory and registers between a kernel's rings, scratch and warps."""
 
-import os
 from dataclasses import dataclass
 
 from mpkspec.ir.bucket import Bucket
@@ -84,13 +83,7 @@ def divide_sm(
     input_slots = 0
     if has_jobs:
         # Few rows are bound by the weights, so those get most of the room.
-        wanted = (
-            2
-            if bucket.rows == THIN_ROWS
-            else int(os.environ.get("INP", 3))
-            if bucket.rows <= 128
-            else int(os.environ.get("BIG", 4))
-        )
+        wanted = 2 if bucket.rows == THIN_ROWS else 3 if bucket.rows <= 128 else 4
         input_slots = max(LEAST_RING_SLOTS, min(wanted, (room - 3 * slot_bytes) // input_bytes))
     return Resources(
         cluster=cluster if gpu.features.wgmma else 1,  # mma is too slow for L2 to hold it back

@@ -30,9 +30,9 @@ class Pacing(NamedTuple):
 
 
 _PACING = {
-    "rows32": Pacing(3, 12, 1519),
-    "rows128": Pacing(3, 12, 1519),
-    "rows2048": Pacing(3, 12, 1519),
+    "rows32": Pacing(3, 12, 1500),
+    "rows128": Pacing(3, 12, 1500),
+    "rows2048": Pacing(3, 12, 1500),
 }
 
 

@@ -77,7 +77,14 @@ def random_chunks(rng):
 
 def test_matmul_jobs(dispatch):
     rng, lines, ours = np.random.default_rng(0), [], []
-    for of_pairs, thin_blocks, cluster in [(0, 0, 1), (1, 0, 1), (0, 2, 1), (0, 4, 1), (0, 0, 2), (1, 0, 2)] * 80:
+    for of_pairs, thin_blocks, cluster in [
+        (0, 0, 1),
+        (1, 0, 1),
+        (0, 2, 1),
+        (0, 4, 1),
+        (0, 0, 2),
+        (1, 0, 2),
+    ] * 80:
         blocks = up_to(rng, 800) if cluster == 1 else 16 * up_to(rng, 50) - int(rng.integers(8))
         sizes = cluster * up_to(rng, 132 // cluster), blocks, up_to(rng, 200), up_to(rng, 2)
         shape = dealing.MatmulShape(*sizes, int(rng.choice([32, 128, 256])), thin_blocks, cluster)

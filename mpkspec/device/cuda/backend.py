@@ -35,7 +35,7 @@ from mpkspec.trace.record import Clock, Recorder
 
 _SPARE_BYTES = 300_000_000  # for staging weights, tables and traces
 _POLL_S = 20e-6
-_SM_BYTES_A_SECOND, _SM_FLOPS = 24e9, 4.5e12  # of an H100
+_SM_BYTES_A_SECOND, _SM_FLOPS = 24e9, 4.1e12  # of an H100 that is held to its power limit
 _WATCHDOG_S, _SLOWEST_SM_BYTES_A_SECOND = 0.4, 10e9
 _ENDLESS_STEPS = 1 << 30
 

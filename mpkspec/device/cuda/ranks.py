@@ -162,7 +162,9 @@ class Ranks:
 
     # ---- Kernels
 
-    def load(self, image: bytes, name: str, threads: int, shared_bytes: int, cluster: int) -> Function:
+    def load(
+        self, image: bytes, name: str, threads: int, shared_bytes: int, cluster: int
+    ) -> Function:
         function = Function([], [], threads, shared_bytes, cluster)
         for _, card in self._in_turn(self.cards):
             function.modules.append(module := card.load_module(image))

@@ -1,6 +1,5 @@
 """The plans of steps of many rows, whose ops run as pools of workers."""
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -50,7 +49,7 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
 
 def _cluster(op: FusedOp, wave: list[FusedOp], bucket: Bucket) -> int:
     """A matmul's workers go in clusters where its tiles of columns and the SMs divide evenly."""
-    if not isinstance(op.core, Gemm) or bucket.rows <= _MOST_UNSHARED_ROWS or os.environ.get("NOCL"):
+    if not isinstance(op.core, Gemm) or bucket.rows <= _MOST_UNSHARED_ROWS:
         return 1
     divides = ceil_div(op.core.pack.blocks, WARPS) % CLUSTER_SMS == bucket.sms % CLUSTER_SMS == 0
     return CLUSTER_SMS if divides and CLUSTER_SMS * len(wave) <= bucket.sms else 1
