@@ -191,8 +191,8 @@ class Ranks:
         shape = sms * self.on_a_card, function.threads
         for number, card in self._in_turn(self.cards):
             own = [np.roll(records, -number) if number else records]
-            how = function.shared_bytes, cooperative, function.cluster
-            card.launch(function.handles[number], *shape, own, *how)
+            handle, shared_bytes = function.handles[number], function.shared_bytes
+            card.launch(handle, *shape, own, shared_bytes, cooperative, function.cluster)
 
     def is_busy(self) -> bool:
         return sum(card.is_busy() for _, card in self._in_turn(self.cards)) > 0

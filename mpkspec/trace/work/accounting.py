@@ -229,8 +229,7 @@ class Accountant:
             return _OneRowAttention(token_bytes, cache.window, *sharing, score_flops / core.units)
         heads = cache.heads, stream.group, stream.bundles
         slabs = cache.tile_slabs(self._input_slot_bytes), cache.tile_slabs(TILE_BYTES)
-        cuts = cache.window, *slabs, core.decode_parts
-        shape = dealing.AttentionShape(core.units, *heads, *cuts)
+        shape = dealing.AttentionShape(core.units, *heads, cache.window, *slabs, core.decode_parts)
         return _PagedAttention(shape, cache.slab_bytes, score_flops)
 
     def _floor_bytes(self, step: _Step) -> int:
