@@ -71,8 +71,14 @@ class Residents:
         return needed - len(used.keys() & self.prefixes.pages_of(sequence))
 
     def admit(self) -> None:
-        """Only where the pages would last a while, since a preempted sequence is computed again."""
         self.prefixes.update()
+        self._admit_in_turn()
+        if self.waiting:
+            is_full = len(self.running) >= self.most_running
+            self._note(self.waiting[0], "no_slot" if is_full else "no_pages")
+
+    def _admit_in_turn(self) -> None:
+        """Only where the pages would last a while, since a preempted sequence is computed again."""
         if not self.waiting or len(self.running) >= self.most_running:
             return
         spare = self.pool.free

@@ -12,6 +12,7 @@ REQUEST, POSITION, ROWS, OUTPUTS = range(4)  # the columns of a chunk
 REQUEST_EVENTS = (
     *("queued", "admitted", "first_token", "preempted"),
     *("finished", "cancelled", "failed"),
+    *("no_slot", "no_pages"),  # why the first in the queue was not admitted
 )
 
 
@@ -52,6 +53,7 @@ class Log:
     floor_bytes: Array = field(default_factory=empty)  # [steps], that one GPU must read
     op_bytes: Array = field(default_factory=empty)  # [steps, ops], that leave one rank's memory
     op_flops: Array = field(default_factory=empty)  # [steps, ops], of one rank
+    host_ns: Array = field(default_factory=empty)  # [steps], when the host read its results
 
     def __len__(self) -> int:
         return len(self.number)
@@ -85,3 +87,4 @@ class Requests:
     request: Array = field(default_factory=empty)
     event: Array = field(default_factory=empty)  # in REQUEST_EVENTS
     steps_before: Array = field(default_factory=empty)  # how many steps had ended
+    host_ns: Array = field(default_factory=empty)  # on the same clock as the log's

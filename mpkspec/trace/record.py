@@ -1,5 +1,6 @@
 """Gathers the steps of a run, and describes the programs that ran, to make a trace."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -78,6 +79,7 @@ class _Kept:
         default_factory=lambda: deque(maxlen=_MOST_LOGGED_STEPS)
     )
     timed: deque[_Timed] = field(default_factory=deque)
+    host_ns: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_LOGGED_STEPS))
 
 
 def _timed_steps(timed: Sequence[_Timed], work: dict[int, Work], start_ns: int) -> Steps:
@@ -92,8 +94,9 @@ def _timed_steps(timed: Sequence[_Timed], work: dict[int, Work], start_ns: int) 
     return Steps(position, rows, times, experts, np.array(numbers), *by_task)
 
 
-def _log(chunks: dict[int, Array], work: dict[int, Work], ranks_on_a_gpu: int) -> Log:
+def _log(kept: _Kept, chunks: dict[int, Array], work: dict[int, Work], ranks_on_a_gpu: int) -> Log:
     numbers = sorted(chunks)
+    host_ns = {number: ns for (number, _), ns in zip(kept.counted, kept.host_ns, strict=False)}
     by_op = np.stack([work[number].by_op for number in numbers], axis=1)
     return Log(
         number=np.array(numbers),
@@ -102,6 +105,7 @@ def _log(chunks: dict[int, Array], work: dict[int, Work], ranks_on_a_gpu: int) -
         floor_bytes=ranks_on_a_gpu * np.array([work[number].floor_bytes for number in numbers]),
         op_bytes=by_op[MEMORY],
         op_flops=by_op[FLOPS],
+        host_ns=np.array([host_ns.get(number, 0) for number in numbers]),
     )
 
 
@@ -112,7 +116,8 @@ class Recorder:
         self._kinds: list[parts.Kind] = []
         self._kept: dict[str, _Kept] = defaultdict(_Kept)
         self._steps_counted = 0
-        self._events: deque[tuple[int, int, int]] = deque(maxlen=_MOST_REQUEST_EVENTS)
+        self._events: deque[tuple[int, int, int, int]] = deque(maxlen=_MOST_REQUEST_EVENTS)
+        self._began_ns = None if clock.measured_on == "simulated" else time.perf_counter_ns()
         self.hang: parts.Hang | None = None
         self._plan = plan = kernels[0].program.plan
         for kernel in kernels:
@@ -237,13 +242,18 @@ class Recorder:
             polls=program.bucket.polls,
         )
 
+    def _host_ns(self) -> int:
+        return 0 if self._began_ns is None else time.perf_counter_ns() - self._began_ns
+
     def note(self, request: int, event: str) -> None:
         """Something that happened to a request, after the steps counted so far."""
-        self._events.append((request, REQUEST_EVENTS.index(event), self._steps_counted))
+        number = REQUEST_EVENTS.index(event)
+        self._events.append((request, number, self._steps_counted, self._host_ns()))
 
     def count_step(self, bucket: str, chunks: Array) -> None:
         """Called for every step in turn, with [chunks, (request, position, rows, outputs)]."""
         self._kept[bucket].counted.append((self._steps_counted, chunks))
+        self._kept[bucket].host_ns.append(self._host_ns())
         self._steps_counted += 1
 
     def add(self, bucket: str, times: Array, experts: Array) -> None:
@@ -269,7 +279,7 @@ class Recorder:
             chunks |= {step.number: step.chunks for step in kept.timed}
             experts = {step.number: step.experts for step in kept.timed}
             work = {n: accountant.work(own, experts.get(n)) for n, own in chunks.items()}
-            log = _log(chunks, work, manifest.ranks // manifest.gpus)
+            log = _log(kept, chunks, work, manifest.ranks // manifest.gpus)
             steps = _timed_steps(kept.timed, work, start_ns) if kept.timed else steps
         return Timeline(manifest.seen_from(kind), kind, program.tasks, program.events, steps, log)
 
@@ -279,5 +289,5 @@ class Recorder:
         latest = {"hang": self.hang, "kinds": tuple(self._kinds)}
         manifest = self._manifest.model_copy(update=latest)
         timelines = tuple(self._timeline(manifest, kind, start_ns) for kind in manifest.kinds)
-        events = np.array(self._events, np.int64).reshape(-1, 3)
+        events = np.array(self._events, np.int64).reshape(-1, 4)
         return Trace(manifest, timelines, Requests(*events.T))

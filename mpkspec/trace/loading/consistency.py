@@ -24,6 +24,12 @@ def _rising(numbers: Array) -> bool:
     return bool((np.diff(numbers) >= 0).all())
 
 
+def _is_clock(times_ns: Array, count: int) -> bool:
+    """Of so many entries. A trace may lack it."""
+    is_whole = times_ns.shape in ((0,), (count,))
+    return is_whole and _within(times_ns, _LATEST_NS) and _rising(times_ns)
+
+
 def _check_manifest(manifest: Manifest, own: Kind) -> Checks:
     ops = manifest.ops
     yield all(op.main < len(op.members) for op in ops), "an op's main step is missing"
@@ -125,6 +131,7 @@ def _check_log(log: Log, ops: int) -> Checks:
     count, chunks = log.number.size, log.chunks
     by_step = (log.number, log.chunk_count, log.floor_bytes)
     yield all(array.shape == (count,) for array in by_step), "the log's arrays differ in length"
+    yield _is_clock(log.host_ns, count), "the host's times are out of order"
     if not count:
         return
     in_order = _within(log.number, _MOST_WORK) and (np.diff(log.number) > 0).all()
@@ -160,6 +167,7 @@ def _check_run(timelines: tuple[Timeline, ...], requests: Requests) -> Checks:
     yield _within(requests.event, len(REQUEST_EVENTS)), "a request's event is unknown"
     in_order = _within(requests.steps_before, _MOST_WORK) and _rising(requests.steps_before)
     yield in_order, "the requests' events are out of order"
+    yield _is_clock(requests.host_ns, requests.event.size), "the host's times are out of order"
     yield any(len(timeline.steps) for timeline in timelines), "it holds no steps"
 
 
