@@ -13,6 +13,7 @@ from mpkspec.ir.cores.base import Mode
 from mpkspec.ir.program import Events, OpLabel, Tasks
 from mpkspec.ir.values import Array, visible
 from mpkspec.schema import limits
+from mpkspec.trace.colours import op_colour
 from mpkspec.trace.log import OUTPUTS, Contents, Log, Requests, empty
 
 FORMAT, VERSION = "mpkspec-trace", 2
@@ -320,9 +321,8 @@ class Timeline:
 
     @cached_property
     def colour(self) -> Array:
-        """For each task, the place of its op's name among the manifest's."""
-        numbers = {name: number for number, name in enumerate(self.manifest.op_names)}
-        return np.asarray(np.array([numbers[op.name] for op in self.manifest.ops])[self.tasks.op])
+        """For each task, that of its op."""
+        return np.asarray(np.array([op_colour(op.name) for op in self.manifest.ops])[self.tasks.op])
 
     def memory_bytes(self, context: float) -> Array:
         """For each task."""

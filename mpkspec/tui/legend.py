@@ -4,6 +4,7 @@ from rich.text import Text
 from textual.geometry import Size
 from textual.widget import Widget
 
+from mpkspec.trace.colours import op_colour
 from mpkspec.trace.format import Manifest
 from mpkspec.trace.step import State, Step, shown
 from mpkspec.tui.look import GLYPHS, PUT, Palette, plain
@@ -59,6 +60,6 @@ def state_entries(step: Step, palette: Palette, shows_critical: bool) -> list[Te
 
 def op_entries(manifest: Manifest, palette: Palette) -> list[Text]:
     return [
-        Text.assemble((GLYPHS[State.WORKING], palette.op(colour)), plain(f" {name}"))
-        for colour, name in enumerate(manifest.op_names)
+        Text.assemble((GLYPHS[State.WORKING], palette.op(op_colour(name))), plain(f" {name}"))
+        for name in manifest.op_names
     ]

@@ -29,7 +29,7 @@ class Palette:
     link: str
 
     def op(self, colour: int) -> str:
-        return self.ops[colour % len(self.ops)]
+        return self.ops[colour]
 
     def stall(self, state: State) -> str:
         return {State.HANDOFF: self.alert, State.COMMUNICATION: self.link}.get(state, self.muted)
@@ -47,6 +47,8 @@ DARK = Palette(
         "#c08bf0",
         "#b5d957",
         "#d9b38c",
+        "#2fb8a0",
+        "#f2a7a7",
     ),
     ink="#ffffff",
     muted="#8b94a1",
@@ -66,6 +68,8 @@ LIGHT = Palette(
         "#8445c4",
         "#668a00",
         "#8a6238",
+        "#00705c",
+        "#b05a5a",
     ),
     ink="#000000",
     muted="#5d6673",

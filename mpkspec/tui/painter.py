@@ -1,7 +1,6 @@
 """Turns a window on a step into rows of styled text."""
 
 import itertools
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,13 +9,14 @@ from rich.segment import Segment
 from rich.style import Style
 
 from mpkspec.ir.values import Array
-from mpkspec.trace.analysis.lanes import COLOURS, Lanes
+from mpkspec.trace.analysis.lanes import Lanes
+from mpkspec.trace.colours import COLOURS
 from mpkspec.trace.format import Manifest
 from mpkspec.trace.step import State
 from mpkspec.tui.look import GLYPHS, HEIGHTS, PUT, Palette
+from mpkspec.tui.zoomable import ruler, window_in_whole
 
 GUTTER = 9
-_TICK_COLUMNS = 12  # at least, between the ruler's marks
 _SHORTEST_LABEL = 3
 _SHORTEST_MARKED = 6  # columns of a task, for its put to be marked
 _LEAST_RUNNING = 0.04  # of a row of several SMs, for its cell to be drawn as running
@@ -38,7 +38,7 @@ def gutter_width(manifest: Manifest) -> int:
     return GUTTER + len(f"{manifest.rank_noun} 0") * (manifest.ranks > 1)
 
 
-def _runs(numbers: Array) -> list[tuple[int, int]]:
+def runs(numbers: Array) -> list[tuple[int, int]]:
     edges = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
     return list(itertools.pairwise([0, *edges.tolist(), len(numbers)]))
 
@@ -68,31 +68,26 @@ class Painter:
     def _text(self, words: str, look: int = _MUTED) -> Segment:
         return Segment(words, self._styles[look])
 
+    def _label_of_row(self, words: str) -> Segment:
+        return self._text(f"{words} ".rjust(self._gutter_width))
+
     def ruler(self) -> Row:
-        start_ns, column_ns = self.edges_ns[0], self.edges_ns[1] - self.edges_ns[0]
-        scale = 10 ** math.floor(math.log10(column_ns * _TICK_COLUMNS))
-        tick_ns = next(n * scale for n in (1, 2, 5, 10) if n * scale >= column_ns * _TICK_COLUMNS)
-        digits = max(0, 3 - math.floor(math.log10(tick_ns)))
-        line = ""
-        for tick in range(math.ceil(start_ns / tick_ns), math.ceil(self.edges_ns[-1] / tick_ns)):
-            label = f"▏{tick * tick_ns / 1e3:,.{digits}f}"
-            column = int((tick * tick_ns - start_ns) / column_ns)
-            if column + len(label) < len(self.edges_ns):
-                line = line.ljust(column) + label
-        return [self._text("SM \\ µs ".rjust(self._gutter_width) + line)]
+        return [self._label_of_row("SM \\ µs"), self._text(ruler(self.edges_ns, 1000))]
+
+    def layers(self) -> Row:
+        """Each is marked where it begins, and numbered where there is room."""
+        columns, line = len(self.edges_ns) - 1, ""
+        for layer, start_ns, end_ns in self.lanes.layers:
+            first, end = np.searchsorted(self.edges_ns[:-1], [start_ns, end_ns]).tolist()
+            if end > first >= len(line):
+                label = "▏" * bool(start_ns >= self.edges_ns[0]) + str("" if layer is None else layer)
+                line = line.ljust(first) + label + " " * (len(label) > end - first)
+        return [self._label_of_row("layer"), self._text(line[:columns], _INK)]
 
     def minimap(self) -> Row:
         """Where the window lies in the step."""
-        columns = len(self.edges_ns) - 1
-        first, last = self.edges_ns[[0, -1]] * columns / self.lanes.step.length_ns
-        first = min(int(first), columns - 1)
-        shown = max(1, min(columns, round(last)) - first)
-        return [
-            self._text("step ".rjust(self._gutter_width)),
-            self._text("─" * first, _FAINT),
-            self._text("━" * shown, _INK),
-            self._text("─" * (columns - first - shown), _FAINT),
-        ]
+        parts = window_in_whole(self.edges_ns, self.lanes.step.length_ns)
+        return [self._label_of_row("step"), *map(self._text, parts, (_FAINT, _INK, _FAINT))]
 
     def _rank(self, first: int, end: int) -> Row:
         """Its name on its first row in view, and a bracket down the others."""
@@ -125,23 +120,23 @@ class Painter:
         alone = np.diff(self.row_edges)[:, None] == 1
         working, starved = cells.states[..., State.WORKING], cells.states[..., State.STARVED]
         stalls, running = cells.states[..., list(_STALLS)], working + starved
-        runs = running >= np.where(alone, stalls.max(axis=2), _LEAST_RUNNING)
+        is_running = running >= np.where(alone, stalls.max(axis=2), _LEAST_RUNNING)
         height = np.where(alone, 1, np.minimum(running, 1))
         bars = np.array([*HEIGHTS, HEIGHTS[-1]])[(height * len(HEIGHTS)).astype(int)]
         bars[(starved > working) & (height >= 0.4)] = GLYPHS[State.STARVED]
         # Few SMs receive while the rest wait for them, so one that does speaks for its row.
         stalls[..., -1] *= np.diff(self.row_edges)[:, None]
         stall = stalls.argmax(axis=2)
-        glyphs = np.where(runs, bars, np.array([GLYPHS[state] for state in _STALLS])[stall])
-        looks = np.where(runs, cells.colour, np.array(list(_STALLS.values()))[stall])
+        glyphs = np.where(is_running, bars, np.array([GLYPHS[state] for state in _STALLS])[stall])
+        looks = np.where(is_running, cells.colour, np.array(list(_STALLS.values()))[stall])
         if self.shows_critical:
-            glyphs, looks = np.where(runs, HEIGHTS[0], " "), np.full_like(looks, _FAINT)
+            glyphs, looks = np.where(is_running, HEIGHTS[0], " "), np.full_like(looks, _FAINT)
             step = self.lanes.step
             for row, held, run, task in self.lanes.critical_path(self.row_edges, self.edges_ns):
                 state = State.COMMUNICATION if step.is_remote[task] else State.HANDOFF
                 glyphs[row, held], looks[row, held] = GLYPHS[state], _STALLS[state]
                 glyphs[row, run] = HEIGHTS[-1]
-                looks[row, run] = step.timeline.colour[task] % COLOURS
+                looks[row, run] = step.timeline.colour[task]
         else:
             puts = self._puts()
             glyphs[puts], looks[puts] = PUT, _LINK
@@ -160,7 +155,7 @@ class Painter:
     def _label(self, glyphs: Array, looks: Array, tasks: Array) -> None:
         """Writes each op's name on those of its bars that have room."""
         bars = np.where(glyphs == HEIGHTS[-1], tasks, -1)
-        for at, end in _runs(bars):
+        for at, end in runs(bars):
             if end - at >= _SHORTEST_LABEL and bars[at] >= 0:
                 name = self.lanes.step.timeline.op_of(bars[at]).name[: end - at]
                 glyphs[at : at + len(name)] = [c if " " <= c <= "~" else "?" for c in name]
@@ -183,6 +178,6 @@ class Painter:
             if task is not None and first <= self.lanes.step.timeline.tasks.sm[task] < end:
                 self._highlight(looks, task)
             line, styles = "".join(glyphs.tolist()), [self._styles[n] for n in looks.tolist()]
-            segments = (Segment(line[at:until], styles[at]) for at, until in _runs(looks))
+            segments = (Segment(line[at:until], styles[at]) for at, until in runs(looks))
             rows.append([*self._rank(first, end), self._gutter(first, end), *segments])
         return rows

@@ -3,38 +3,26 @@
 from typing import ClassVar
 
 import numpy as np
-from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Offset
-from textual.message import Message
 from textual.strip import Strip
-from textual.widget import Widget
 
 from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.step import Step
-from mpkspec.tui.look import DARK, Palette
 from mpkspec.tui.painter import Painter, gutter_width
+from mpkspec.tui.zoomable import Zoomable
 
-_NARROWEST_NS = 200
-_ZOOM, _WHEEL_ZOOM, _PAN = 1.6, 1.25, 0.2
-_FIT_MARGIN = 0.35
+_ROWS_ABOVE, _ROWS_BELOW = 2, 2  # the rulers of time and of layers; the bandwidth and the map
 
 
-class TimelineView(Widget, can_focus=True):
-    ALLOW_SELECT = False
+class TimelineView(Zoomable):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("w,plus,equals_sign", "zoom(1)"),
-        Binding("s,minus", "zoom(-1)"),
-        Binding("a,left", "pan(-1)"),
-        Binding("d,right", "pan(1)"),
         Binding("up", "lane(-1)"),
         Binding("down", "lane(1)"),
         Binding("pageup", "page(-1)"),
         Binding("pagedown", "page(1)"),
         Binding("comma", "along(-1)"),
         Binding("full_stop", "along(1)"),
-        Binding("0,home", "whole_step"),
         Binding("f", "fit"),
         Binding("o", "overview"),
         Binding("c", "critical"),
@@ -44,19 +32,11 @@ class TimelineView(Widget, can_focus=True):
         Binding("escape", "deselect"),
     ]
 
-    class Selected(Message):
-        pass
-
     def __init__(self, step: Step) -> None:
         super().__init__()
-        self.lanes, self.palette = Lanes(step), DARK
-        self.start_ns, self.span_ns = 0.0, float(step.length_ns)
-        self.first_sm, self.overview, self.shows_critical = 0, True, False
+        self.lanes, self.overview, self.shows_critical = Lanes(step), True, False
         self.selected: int | None = None
         self._trail: list[int] = []  # the tasks that `b` has left
-        self._strips: list[Strip] | None = None
-        self._grabbed: tuple[Offset, float, int] | None = None
-        self._dragged = False
 
     @property
     def step(self) -> Step:
@@ -69,14 +49,18 @@ class TimelineView(Widget, can_focus=True):
         return gutter_width(self.step.timeline.manifest)
 
     @property
-    def _columns(self) -> int:
-        return max(1, self.size.width - self._gutter)
+    def length_ns(self) -> int:
+        return self.step.length_ns
+
+    @property
+    def _hidden_rows(self) -> int:
+        return self.step.timeline.kind.sms - self._rows
 
     @property
     def _rows(self) -> int:
-        """Between the ruler and the map. When folded, each rank has an equal number."""
+        """When folded, each rank has an equal number."""
         timeline = self.step.timeline
-        rows = min(max(1, self.size.height - 2), timeline.kind.sms)
+        rows = min(max(1, self.size.height - _ROWS_ABOVE - _ROWS_BELOW), timeline.kind.sms)
         return (rows - rows % timeline.tasks.ranks or rows) if self.overview else rows
 
     @property
@@ -84,41 +68,20 @@ class TimelineView(Widget, can_focus=True):
         sms = self.step.timeline.kind.sms
         if self.overview:
             return np.arange(self._rows + 1) * sms // self._rows
-        return np.arange(self._rows + 1) + min(self.first_sm, sms - self._rows)
+        return np.arange(self._rows + 1) + min(self.first_row, sms - self._rows)
 
     def paint(self) -> list[Strip]:
-        edges_ns = np.linspace(self.start_ns, self.start_ns + self.span_ns, self._columns + 1)
         painter = Painter(
             self.lanes,
             self.palette,
             self.rich_style,
-            edges_ns,
+            self.edges_ns,
             self.row_edges,
             self.selected,
             self.shows_critical,
         )
-        rows = [painter.ruler(), *painter.lanes_rows(), painter.minimap()]
-        return list(map(Strip, rows))
-
-    def render_line(self, y: int) -> Strip:
-        self._strips = self._strips or self.paint()
-        strip = self._strips[y] if y < len(self._strips) else Strip([])
-        return strip.adjust_cell_length(self.size.width, self.rich_style)
-
-    def redraw(self) -> None:
-        length_ns, sms = self.step.length_ns, self.step.timeline.kind.sms
-        self.span_ns = min(max(self.span_ns, _NARROWEST_NS), length_ns)
-        self.start_ns = min(max(self.start_ns, 0), length_ns - self.span_ns)
-        self.first_sm = min(max(self.first_sm, 0), sms - self._rows)
-        self._strips = None
-        self.refresh()
-
-    def on_resize(self) -> None:
-        self.redraw()
-
-    def set_palette(self, palette: Palette) -> None:
-        self.palette = palette
-        self.redraw()
+        rows = [painter.ruler(), painter.layers(), *painter.lanes_rows()]
+        return list(map(Strip, [*rows, painter.bandwidth(), painter.minimap()]))
 
     # ---- Moving about
 
@@ -131,11 +94,6 @@ class TimelineView(Widget, can_focus=True):
         self.start_ns, self.span_ns = self.start_ns * stretch, self.span_ns * stretch
         self.select(self.selected)
 
-    def frame(self, start_ns: float, end_ns: float, margin: float = _FIT_MARGIN) -> None:
-        span_ns = end_ns - start_ns
-        self.start_ns, self.span_ns = start_ns - margin * span_ns, (1 + 2 * margin) * span_ns
-        self.redraw()
-
     def select(self, task: int | None) -> None:
         """Also brings the task into view."""
         self.selected = task
@@ -145,11 +103,7 @@ class TimelineView(Widget, can_focus=True):
                 self.step.ready[task],
                 self.step.ended[task],
             )
-            if not self.first_sm <= sm < self.first_sm + self._rows:
-                nearest = sm if sm < self.first_sm else sm - self._rows + 1
-                self.first_sm = int(
-                    nearest if abs(nearest - self.first_sm) == 1 else sm - self._rows // 2
-                )
+            self._scroll_to(int(sm), self._rows)
             if ended_ns < self.start_ns or self.step.free[task] > self.start_ns + self.span_ns:
                 self.start_ns = float(ready_ns + ended_ns - self.span_ns) / 2
         self.redraw()
@@ -160,37 +114,24 @@ class TimelineView(Widget, can_focus=True):
         self.action_fit()
         self.select(task)
 
-    def zoom(self, factor: float, about_ns: float) -> None:
-        share = (about_ns - self.start_ns) / self.span_ns
-        self.span_ns = max(self.span_ns / factor, _NARROWEST_NS)
-        self.start_ns = about_ns - share * self.span_ns
-        self.redraw()
-
     def select_at(self, sm: int, at_ns: float) -> None:
         task = int(self.lanes.tasks_at(np.array([sm]), np.array([at_ns]))[0, 0])
         self.select(task if self.step.timeline.tasks.sm[task] == sm else None)
 
+    def _click(self, y: int, at_ns: float) -> None:
+        if 0 <= (row := y - _ROWS_ABOVE) < self._rows:
+            self.select_at(int(self.row_edges[row]), at_ns)
+
     @property
-    def _focus_ns(self) -> float:
-        """The selected task if it is in view, and else the middle."""
-        if self.selected is not None:
-            at_ns = float(self.step.ready[self.selected] + self.step.ended[self.selected]) / 2
-            if 0 <= at_ns - self.start_ns <= self.span_ns:
-                return at_ns
-        return self.start_ns + self.span_ns / 2
-
-    def action_zoom(self, direction: int) -> None:
-        self.zoom(_ZOOM**direction, self._focus_ns)
-
-    def action_pan(self, direction: int) -> None:
-        self.start_ns += direction * _PAN * self.span_ns
-        self.redraw()
+    def _selected_ns(self) -> float | None:
+        task = self.selected
+        return None if task is None else float(self.step.ready[task] + self.step.ended[task]) / 2
 
     def action_lane(self, lanes: int) -> None:
         """Moves the selection if there is one, and else scrolls."""
         self.overview, tasks = False, self.step.timeline.tasks
         if self.selected is None:
-            self.first_sm += lanes
+            self.first_row += lanes
             self.redraw()
         else:
             busy = np.unique(tasks.sm)
@@ -217,9 +158,6 @@ class TimelineView(Widget, can_focus=True):
 
     def action_deselect(self) -> None:
         self.select(None)
-
-    def action_whole_step(self) -> None:
-        self.frame(0, self.step.length_ns)
 
     def action_fit(self) -> None:
         """From the start of the producer to blame, to the end of the selected task."""
@@ -250,35 +188,3 @@ class TimelineView(Widget, can_focus=True):
     def action_back(self) -> None:
         if self._trail:
             self.select(self._trail.pop())
-
-    # ---- The mouse
-
-    def _time_at(self, x: int) -> float:
-        return self.start_ns + (max(0, x - self._gutter) + 0.5) * self.span_ns / self._columns
-
-    def on_mouse_scroll_up(self, event: events.MouseEvent) -> None:
-        self.zoom(_WHEEL_ZOOM, self._time_at(event.x))
-
-    def on_mouse_scroll_down(self, event: events.MouseEvent) -> None:
-        self.zoom(1 / _WHEEL_ZOOM, self._time_at(event.x))
-
-    def on_mouse_down(self, event: events.MouseDown) -> None:
-        self._grabbed, self._dragged = (event.offset, self.start_ns, self.first_sm), False
-        self.capture_mouse()
-
-    def on_mouse_move(self, event: events.MouseMove) -> None:
-        if self._grabbed and (moved := event.offset - self._grabbed[0]):
-            self._dragged = True
-            self.start_ns = self._grabbed[1] - moved.x * self.span_ns / self._columns
-            self.first_sm = self._grabbed[2] - moved.y
-            self.redraw()
-
-    def on_mouse_up(self, event: events.MouseUp) -> None:
-        self.release_mouse()
-        clicked, self._grabbed = self._grabbed and not self._dragged, None
-        if clicked and 1 <= event.y <= self._rows:
-            self.select_at(int(self.row_edges[event.y - 1]), self._time_at(event.x))
-        elif clicked and event.y == self._rows + 1:  # the map
-            share = (event.x - self._gutter + 0.5) / self._columns
-            self.start_ns = share * self.step.length_ns - self.span_ns / 2
-            self.redraw()

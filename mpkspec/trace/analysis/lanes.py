@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpkspec.ir.values import Array
+from mpkspec.trace.analysis.layers import layer_spans
+from mpkspec.trace.colours import COLOURS
 from mpkspec.trace.step import TASK_STATES, State, Step
 
-COLOURS = 10  # folds beyond so many share colours
 _STATES, _BY_COLOUR = slice(0, TASK_STATES), slice(TASK_STATES, TASK_STATES + COLOURS)
 
 
@@ -25,12 +26,13 @@ class Lanes:
 
     def __init__(self, step: Step) -> None:
         self.step, tasks = step, step.timeline.tasks
+        self.layers = layer_spans(step)
         order = tasks.queue
         self._starts = (step.bounds[order, :-1] + tasks.sm[order, None] * step.length_ns).ravel()
         self._lengths = step.spent[order].ravel()
         counts_for = np.zeros((len(order), TASK_STATES, _BY_COLOUR.stop), bool)
         counts_for[:, :, _STATES] = np.eye(TASK_STATES)
-        colours = _BY_COLOUR.start + step.timeline.colour[order] % COLOURS
+        colours = _BY_COLOUR.start + step.timeline.colour[order]
         counts_for[np.arange(len(order)), State.WORKING :, colours] = True
         self._counts_for = counts_for.reshape(len(self._starts), -1)
         amounts = self._counts_for * self._lengths[:, None]
