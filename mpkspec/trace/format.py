@@ -1,5 +1,6 @@
 """What a trace holds. docs/trace-format.md describes the file."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -92,6 +93,7 @@ class Op(Part):
     splits: Positive = 1  # and shares those out with so many units
     choices: tuple[Count, Count] | None = None  # the experts that it chooses or runs, as a range
     only_outputs: bool = False  # it runs for the rows whose logits are wanted, and not for all
+    format: str | None = None  # of a matmul's weights, unless they are bf16
 
     @property
     def place(self) -> Place:
@@ -329,6 +331,28 @@ class Timeline:
         of_unit = np.array([op.memory_bytes(context) for op in self.manifest.ops])
         return np.asarray(of_unit[self.tasks.op] * (self.tasks.last - self.tasks.first))
 
+    def task_bytes(self, step: int) -> Array:
+        """For each task, those that leave memory for it."""
+        if self.is_logged:
+            return np.asarray(self.steps.memory_bytes[step])
+        return self.memory_bytes(int(self.steps.position[step]))
+
+    def task_flops(self, step: int) -> Array:
+        """For each task. Without a log, only matmuls inside layers count, and no expert's."""
+        if self.is_logged:
+            return np.asarray(self.steps.flops[step])
+        return self._row_flops * int(self.steps.rows[step])
+
+    @cached_property
+    def _row_flops(self) -> Array:
+        of_unit = [
+            sum(2 * math.prod(w.shape) for w in op.weights if len(w.shape) == 2) / op.units
+            if op.unit_bytes and op.layer is not None and not op.choices
+            else 0
+            for op in self.manifest.ops
+        ]
+        return np.asarray(np.array(of_unit)[self.tasks.op] * (self.tasks.last - self.tasks.first))
+
     def streamed_bytes(self, step: int, task: int) -> float:
         if self.is_logged:
             return int(self.steps.streamed_bytes[step, task])
@@ -371,8 +395,10 @@ class Timeline:
         manifest, rows_are = self.manifest, self.kind.rows_are
         if self.is_logged:
             return manifest.read_ns(int(self.log.floor_bytes[self.entries[step]]))
-        varies = manifest.floor_bytes_in_window or manifest.has_experts
-        has_floor = rows_are == "next" or (rows_are == "batch" and not varies)
+        if rows_are == "wide" and not manifest.has_experts:  # it has no head, and so ends early
+            return manifest.read_ns(float(self.task_bytes(step).sum()) / manifest.gpus)
+        varies = manifest.has_experts or (rows_are == "batch" and manifest.floor_bytes_in_window)
+        has_floor = self.kind.rows == 1 or not varies
         return manifest.floor_ns(int(self.steps.position[step])) if has_floor else None
 
     def experts(self, step: int, op: Op) -> Array:

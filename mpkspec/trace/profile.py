@@ -1,6 +1,7 @@
 """What the simulator knows of a GPU. The profiles are JSON files, which calibration writes."""
 
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +54,7 @@ class Profile(_Data):
     cores: dict[str, CoreCost]
     # Not fitted, but as published for an H100 SXM. docs/debugger.md gives the sources.
     memory_bytes: int = Field(default=80 * 10**9, ge=1)
+    flops_a_second: float = Field(default=989e12, ge=1e6, le=1e21)  # dense bf16, at its peak
     link_bytes_a_second: float = Field(default=370e9, ge=1e6, le=1e18)  # out of a GPU, to all peers
     link_latency_ns: Figure = 600  # of a store, one way
 
@@ -91,9 +93,14 @@ def load_profile(reference: str) -> Profile:
         ) from None
 
 
+@cache
+def _shipped() -> dict[str, Profile]:
+    return {name: load_profile(name) for name in shipped_profiles()}
+
+
 def profile_for(manifest: Manifest) -> Profile:
     """The one that a trace was simulated with, or that of its device, or else the default."""
     with suppress(ValidationError):
         return Profile.model_validate(manifest.profile)
-    profiles = {name: load_profile(name) for name in shipped_profiles()}
+    profiles = _shipped()
     return next((p for p in profiles.values() if p.device == manifest.device), profiles[DEFAULT])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mpkspec.ir.cost import cached_token_bytes, floor_bytes, streamed_bytes
+from mpkspec.ir.formats import BF16
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.listing import Listing
 from mpkspec.ir.program import FusedOp, Plan, Program
@@ -202,6 +203,7 @@ class Recorder:
             unit_bytes=streamed_bytes(op.core, 0),
             choices=self._choices(op, plan),
             only_outputs=op.core.rows.kind == "outputs",
+            format=next((p.format.name for p in op.core.packs if p.format is not BF16), None),
             **cached,
         )
 

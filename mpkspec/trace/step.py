@@ -113,14 +113,36 @@ class Step:
         return np.column_stack([busy, self.length_ns - busy.sum(axis=1)]).astype(np.int64)
 
     @cached_property
+    def held_by(self) -> Array:
+        """For each task, the one whose end let it start, or -1 for the first of a chain."""
+        tasks = self.timeline.tasks
+        on_its_sm = np.where(tasks.turn > 0, tasks.before, -1)
+        return np.where(self.held_by_producer, self.blamed, on_its_sm)
+
+    @cached_property
+    def waits_by_cause(self) -> tuple[Array, Array, Array]:
+        """Waiters, the tasks to blame, and the ns. A task may wait for several in turn.
+
+        While a producer is itself held up, the blame passes to whatever holds it up.
+        """
+        waiter = np.flatnonzero(self.spent[:, State.WAITING])
+        culprit, (since, until) = self.blamed[waiter], self.bounds[waiter, :2].T
+        found = [(waiter[:0], culprit[:0], since[:0])]
+        while len(waiter):
+            passes = (self.runnable[culprit] > since) & (self.held_by[culprit] >= 0)
+            own_from = np.where(passes, np.minimum(self.runnable[culprit], until), since)
+            found.append((waiter, culprit, until - own_from))
+            waiter, since, until = waiter[passes], since[passes], own_from[passes]
+            culprit = self.held_by[culprit[passes]]
+        waiters, culprits, waited_ns = map(np.concatenate, zip(*found, strict=True))
+        return waiters, culprits, waited_ns
+
+    @cached_property
     def critical_path(self) -> Array:
         """From the first task to the last. Each could start only when the one before it ended."""
-        tasks = self.timeline.tasks
-        before = np.where(self.held_by_producer, self.blamed, tasks.before)
-        has_before = self.held_by_producer | (tasks.turn > 0)
-        path = [len(tasks) - 1 - int(self.ended[::-1].argmax())]
-        while has_before[path[-1]]:
-            path.append(int(before[path[-1]]))
+        path = [len(self.ended) - 1 - int(self.ended[::-1].argmax())]
+        while (before := int(self.held_by[path[-1]])) >= 0:
+            path.append(before)
         return np.array(path[::-1])
 
     @cached_property

@@ -13,6 +13,9 @@ from mpkspec.trace.format import Op, Timeline
 from mpkspec.trace.log import Contents
 from mpkspec.trace.step import TASK_STATES, State, Step
 
+# A task is singled out when it costs both this much time, and this share of the step.
+_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE = 2000, 0.005
+
 
 @dataclass(frozen=True)
 class Total:
@@ -58,17 +61,17 @@ class Totals:
             self._add(Step(timeline, index), 1 / len(self.steps))
 
     def _add(self, step: Step, weight: float) -> None:
-        path, waiting = step.critical_path, step.spent[:, State.WAITING] * weight
+        path, (waiter, culprit, waited_ns) = step.critical_path, step.waits_by_cause
         self.lengths_ns.append(step.length_ns)
         self.spent += step.spent * weight
         self.by_sm += step.by_sm * weight
-        self.caused += np.bincount(step.blamed, waiting, len(waiting))
+        self.caused += np.bincount(culprit, waited_ns * weight, len(self.caused))
         self.critical[path] += np.diff(step.critical_bounds, axis=1) * weight
         self.critical_share[path] += weight
         self.overrun[path] += self._overruns(step) * weight
         fold = self.timeline.fold
-        pairs = fold * len(self.waits_between) + fold[step.blamed]
-        sums = np.bincount(pairs, waiting, self.waits_between.size)
+        pairs = fold[waiter] * len(self.waits_between) + fold[culprit]
+        sums = np.bincount(pairs, waited_ns * weight, self.waits_between.size)
         self.waits_between += sums.reshape(self.waits_between.shape)
         # The wait at the barrier between steps counts for each rank's last task.
         ranks, rank_sms = self.timeline.tasks.ranks, self.timeline.tasks.rank_sms
@@ -88,6 +91,12 @@ class Totals:
         """How much longer than its peers each critical task ran."""
         run = step.ended - step.ready
         return np.asarray(np.maximum(run - self.peers.typical(run), 0)[step.critical_path])
+
+    @cached_property
+    def slow_ns(self) -> Array:
+        """For a task that stands out from its peers, by how much when it is critical. Else 0."""
+        is_slow = self.overrun >= max(_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE * self.step_ns)
+        return np.asarray(self.overrun * is_slow / np.where(is_slow, self.critical_share, 1))
 
     @property
     def step_ns(self) -> float:

@@ -1,0 +1,60 @@
+"""Cuts a step along its critical path, and measures what all the SMs did in each stretch."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mpkspec.ir.values import Array
+from mpkspec.trace.step import State, Step
+
+# Each task of the path gives three stretches in turn. Any of them may be empty.
+COMMUNICATING, HANDING_OFF, RUNNING = (slice(part, None, 3) for part in range(3))
+
+_LEAST_JOB_SHARE = 0.25  # of its op's longest task; a worker that ends sooner found no job
+
+
+class Stretches:
+    """Times are in ns, and bytes are those of one GPU."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, self.timeline, self.path = step, step.timeline, step.critical_path
+        ends = step.critical_bounds[:, [State.HANDOFF, State.WORKING, -1]].ravel()
+        self.edges: Array = np.maximum.accumulate(np.concatenate([[0], ends]))
+        self.length: Array = np.diff(self.edges).astype(float)
+        self.task: Array = np.repeat(self.path, 3)
+        self.run_ns: Array = step.ended - step.ready
+        self.task_bytes: Array = self.timeline.task_bytes(step.index) / self.timeline.manifest.gpus
+        self.wave: Array = np.array([op.wave for op in self.timeline.manifest.ops])[
+            self.timeline.tasks.op
+        ]
+        # Every start and end of a task, in order of time.
+        instants = np.concatenate([step.ready, np.maximum(step.ended, step.ready + 1)])
+        self._order = np.argsort(instants, kind="stable")
+        self._instants = instants[self._order]
+
+    def spread(self, of_tasks: Array) -> Array:
+        """For each stretch, its share of amounts that tasks get through at an even pace."""
+        pace = of_tasks / np.maximum(self.run_ns, 1)
+        total_pace = np.cumsum(np.concatenate([pace, -pace])[self._order])
+        so_far = np.concatenate([[0], np.cumsum(total_pace[:-1] * np.diff(self._instants))])
+        return np.diff(np.interp(self.edges, self._instants, so_far))
+
+    def wave_mean(self, of_tasks: Array) -> Array:
+        """For each task of the path, the sum over its wave, for each SM."""
+        return np.asarray(
+            np.bincount(self.wave, of_tasks)[self.wave[self.path]] / self.timeline.kind.sms
+        )
+
+    @cached_property
+    def has_job(self) -> Array:
+        """For each task. Only a worker can be without one."""
+        timeline, op = self.timeline, self.timeline.tasks.op
+        longest = np.zeros(len(timeline.manifest.ops))
+        np.maximum.at(longest, op, self.run_ns.astype(float))
+        is_worker = np.array([own.has_workers for own in timeline.manifest.ops])[op]
+        has_job = ~is_worker | (self.run_ns >= _LEAST_JOB_SHARE * longest[op])
+        if not timeline.is_logged:
+            return np.asarray(has_job)
+        streamed = timeline.steps.streamed_bytes[self.step.index]
+        streams = np.bincount(op, streamed)[op] > 0
+        return np.where(is_worker & streams, streamed > 0, has_job)
