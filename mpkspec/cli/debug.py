@@ -1,9 +1,10 @@
 """The debugger's commands: `view`, `report`, `graph` and `simulate`."""
 
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -11,10 +12,15 @@ from mpkspec.cli import common
 from mpkspec.cli.common import show, show_json, tell
 from mpkspec.errors import InputError
 from mpkspec.schema import limits
+from mpkspec.server.limits import KEY_VARIABLE
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE
 
 if TYPE_CHECKING:
+    from textual.app import App
+
     from mpkspec.trace.format import Timeline, Trace
+
+T = TypeVar("T")
 
 TableName = StrEnum(
     "TableName", ["ops", "stalls", "lines", "layers", "sms", "experts", "exchanges", "contents"]
@@ -46,36 +52,74 @@ def require_terminal() -> None:
         )
 
 
-def open_viewer(trace: "Trace", other: "Trace | None" = None) -> None:
+def _show(app: "App[T]") -> "T | None":
+    result = app.run()
+    if app.return_code:
+        raise typer.Exit(app.return_code)
+    return result
+
+
+def open_viewer(trace: "Trace") -> None:
     from mpkspec.tui.app import Viewer
 
-    (viewer := Viewer(trace, other)).run()
-    if viewer.return_code:
-        raise typer.Exit(viewer.return_code)
+    _show(Viewer(trace))
+
+
+def _attach(url: str, key: str | None, other: "Trace | None") -> None:
+    from mpkspec.tools.attach import Attachment
+    from mpkspec.tui.app import Viewer
+    from mpkspec.tui.live import Attached, Live
+
+    server = Attachment(url, os.environ.get(KEY_VARIABLE) if key is None else key)
+    attached = Attached(server, server.load())
+    require_terminal()
+    while trace := _show(Live(attached)):
+        _show(Viewer(trace, other, first_tab="Run"))
 
 
 def view(
     subject: Annotated[
-        str | None, typer.Argument(metavar="TRACE|SPEC", help="A spec is simulated.")
+        str | None,
+        typer.Argument(
+            metavar="TRACE|SPEC|URL",
+            help="A spec is simulated, and again when it is saved. A URL is a running server's.",
+        ),
     ] = None,
     demo: Annotated[
         bool, typer.Option("--demo", help="Opens a trace recorded on an H100.")
     ] = False,
     against: AgainstOption = None,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help=f"The server's. By default ${KEY_VARIABLE}.")
+    ] = None,
     overrides: common.SetOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
-    """Shows each SM's timeline in the terminal."""
-    from mpkspec.tools.subjects import DEMO, open_subject
+    """Shows a run's requests and each SM's timeline in the terminal."""
+    from mpkspec.tools.attach import names_a_server
+    from mpkspec.tools.subjects import DEMO, names_a_trace, open_subject
     from mpkspec.trace.analysis.selection import choose_timeline
 
     if demo == (subject is not None):
         raise InputError("give a trace, a spec, or --demo")
-    reference = str(DEMO) if subject is None else subject
-    trace = open_subject(reference, overrides or (), ranks=tensor_parallel)
+    reference, watched = str(DEMO) if subject is None else subject, None
+    if names_a_server(reference):
+        if overrides or tensor_parallel is not None:
+            raise InputError("`--set` and `--tensor-parallel` change a spec, and this is a server")
+        return _attach(reference, api_key, None if against is None else open_subject(against))
+    if api_key is not None:
+        raise InputError("`--api-key` is for the URL of a server")
+    if names_a_trace(reference):
+        trace = open_subject(reference, overrides or (), ranks=tensor_parallel)
+    else:
+        from mpkspec.tools.watched_spec import WatchedSpec
+
+        trace = (watched := WatchedSpec(reference, overrides or (), tensor_parallel)).trace
     other = None if against is None else open_subject(against, like=choose_timeline(trace))
     require_terminal()
-    open_viewer(trace, other)
+    from mpkspec.tui.app import Viewer
+
+    return _show(Viewer(trace, other, watched))
 
 
 def _counterpart(timeline: "Timeline", other: "Trace", kind: str | None) -> "Timeline":

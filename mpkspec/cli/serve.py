@@ -39,6 +39,9 @@ def serve(
     no_prefix_cache: Annotated[
         bool, typer.Option("--no-prefix-cache", help="Computes every prompt from its start.")
     ] = False,
+    allow_tracing: Annotated[
+        bool, typer.Option("--allow-tracing", help="Lets `mpkspec view URL` attach and capture.")
+    ] = False,
     drain_timeout: Annotated[
         int,
         typer.Option(min=0, max=limits.SIZE, metavar="SECONDS", help="To finish, after SIGTERM."),
@@ -76,6 +79,7 @@ def serve(
         max_sequences=max_sequences,
         max_queue=max_queue,
         prefix_cache=not no_prefix_cache,
+        allow_tracing=allow_tracing,
     )
     with (
         bind(host, port) as bound,

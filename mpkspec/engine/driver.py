@@ -4,12 +4,16 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Request, Sequence
+
+T = TypeVar("T")
 
 log = logging.getLogger("mpkspec")
 
@@ -37,6 +41,7 @@ class Driver:
         """`on_step` is called in the driver's thread, so it should only wake another."""
         self._engine, self._on_step = engine, on_step
         self._arrivals: deque[Submission] = deque()
+        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._has_arrivals, self._is_closing = threading.Event(), False
         self._failures = engine.scheduler.failures
         self.is_healthy = True  # unless a step has failed, and so has a trial after it
@@ -48,6 +53,12 @@ class Driver:
         self._arrivals.append(submission := Submission(requests))
         self._has_arrivals.set()
         return submission
+
+    def between_steps(self, errand: Callable[[], T]) -> Future[T]:
+        """Runs it in the driver's thread, which then reports any steps that it has taken."""
+        self._errands.append((errand, future := Future[T]()))
+        self._has_arrivals.set()
+        return future
 
     def close(self) -> None:
         """Waits for the step in progress. What has not ended is left to `Engine.close`."""
@@ -69,6 +80,14 @@ class Driver:
             if submission.is_cancelled:
                 submission.cancel()
 
+    def _run_errands(self) -> None:
+        while self._errands:
+            errand, future = self._errands.popleft()
+            try:
+                future.set_result(errand())
+            except Exception as error:
+                future.set_exception(error)
+
     def _step(self) -> None:
         scheduler = self._engine.scheduler
         steps = scheduler.steps
@@ -88,7 +107,8 @@ class Driver:
 
     def _work(self) -> None:
         scheduler = self._engine.scheduler
-        while (self._arrivals or scheduler.has_work) and not self._is_closing:
+        while (self._arrivals or self._errands or scheduler.has_work) and not self._is_closing:
+            self._run_errands()
             if self._arrivals:
                 self._submit_arrivals()
             self._step()
@@ -107,3 +127,4 @@ class Driver:
                 self._engine.scheduler.abandon(error)
                 self._on_step()
                 self._check_health()
+        self._run_errands()

@@ -19,6 +19,7 @@ from mpkspec.server.reply import Reply, Writer
 from mpkspec.server.routes import chat, completions, responses, tokens
 from mpkspec.server.routes.response_fields import ResponseFields
 from mpkspec.server.service import Service
+from mpkspec.trace import remote
 
 F = TypeVar("F", bound=ModelFields)
 
@@ -125,6 +126,9 @@ def build_app(service: Service) -> FastAPI:
         "/detokenize": _post(service, tokens.DetokenizeFields, tokens.detokenize),
     }.items():
         app.add_route(path, route, methods=["POST"])
+    if service.settings.allow_tracing:
+        app.add_route(remote.LOAD_PATH, service.tracing.load, methods=["GET"])
+        app.add_route(remote.TRACE_PATH, service.tracing.capture, methods=["POST"])
     if key := service.settings.api_key:
         app.add_middleware(_RequireKey, service, key)
     return app

@@ -49,6 +49,10 @@ class Metrics:
             "time_per_output_token_seconds", "From one token of a sequence to its next.", _TOKEN_S
         )
 
+    def sample(self, name: str) -> float:
+        """One that has no labels, by its name in the text less `mpkspec_`."""
+        return self.registry.get_sample_value(f"mpkspec_{name}") or 0
+
     def count(self, sequence: Sequence, delta: Delta, earlier: int, arrived_s: float) -> None:
         """`earlier` is the number of the sequence's new tokens before this delta."""
         times_s = sequence.times_s

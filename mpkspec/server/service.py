@@ -19,6 +19,7 @@ from mpkspec.server.calls import Calls
 from mpkspec.server.errors import ApiError, blaming
 from mpkspec.server.fields import SamplingFields
 from mpkspec.server.metrics import Metrics
+from mpkspec.server.tracing import Tracing
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -35,6 +36,7 @@ class Settings:
     max_sequences: int = MAX_SEQUENCES
     max_queue: int = limits.QUEUE
     prefix_cache: bool = True
+    allow_tracing: bool = False
 
     def __post_init__(self) -> None:
         check_count("the most sequences", self.max_sequences, MAX_SEQUENCES)
@@ -65,6 +67,7 @@ class Service:
         engine.scheduler.residents.most_running = settings.max_sequences
         self.metrics = Metrics(engine.scheduler)
         self.calls = Calls(engine, self.metrics, settings.max_sequences + settings.max_queue)
+        self.tracing = Tracing(settings.name, engine, self.calls.driver, self.metrics)
 
     def close(self) -> None:
         self.calls.driver.close()

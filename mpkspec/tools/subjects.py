@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.errors import InputError
 from mpkspec.files import holds
 from mpkspec.trace.file import load_trace, looks_like_trace
 from mpkspec.trace.format import Timeline, Trace
+
+if TYPE_CHECKING:
+    from mpkspec.lower.pipeline import Lowered
 
 DEMO = Path(__file__).parent.parent / "trace" / "demo.mpktrace"
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
@@ -16,6 +20,19 @@ _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 def names_a_trace(reference: str) -> bool:
     is_named_so = reference.lower().endswith((".mpktrace", ".trace"))
     return is_named_so or looks_like_trace(Path(reference))
+
+
+def lower_subject(reference: str, overrides: Sequence[str], ranks: int | None) -> "Lowered":
+    from mpkspec.checkpoint.as_spec import resolve_spec
+    from mpkspec.lower.pipeline import lower  # a trace opens faster without the compiler
+
+    try:
+        return lower(resolve_spec(reference), overrides, ranks)
+    except InputError as error:
+        path = Path(reference)
+        if path.suffix.lower() in _SPEC_SUFFIXES or not holds(path.is_file):
+            raise
+        raise InputError(f"{path} is not an mpkspec trace, nor a valid spec:\n{error}") from None
 
 
 def open_subject(
@@ -37,20 +54,12 @@ def open_subject(
         if ranks is not None:
             raise InputError("`--tensor-parallel` changes a spec, and this is a trace")
         return load_trace(Path(reference))
-    from mpkspec.checkpoint.as_spec import resolve_spec
-    from mpkspec.lower.pipeline import lower  # a trace opens faster without the compiler
     from mpkspec.tools.what_if import simulate_spec
     from mpkspec.trace.profile import DEFAULT, load_profile, profile_for, shipped_profiles
 
     if like and ranks is None:
         ranks = like.manifest.ranks
-    try:
-        lowered = lower(resolve_spec(reference), overrides, ranks)
-    except InputError as error:
-        path = Path(reference)
-        if path.suffix.lower() in _SPEC_SUFFIXES or not holds(path.is_file):
-            raise
-        raise InputError(f"{path} is not an mpkspec trace, nor a valid spec:\n{error}") from None
+    lowered = lower_subject(reference, overrides, ranks)
     if output:
         check_output(output, *shipped_profiles().values(), spec=lowered.spec)
     if like is None:

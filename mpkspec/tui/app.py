@@ -1,9 +1,8 @@
 """The viewer: its tabs, and the step that they all show."""
 
 import gc
-import os
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from rich.text import Text
@@ -12,9 +11,12 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Static, TabbedContent, TabPane
 
 from mpkspec.trace.analysis import search
+from mpkspec.trace.analysis.run import has_run
 from mpkspec.trace.analysis.selection import choose_timeline, counterpart
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Timeline, Trace
+from mpkspec.trace.ledger.accounts import ledger
+from mpkspec.trace.ledger.causes import Ledger
 from mpkspec.trace.step import Step
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views import tables
@@ -22,11 +24,18 @@ from mpkspec.trace.views.sentences import NO_TOTALS, exchanges_text, hang_lines,
 from mpkspec.tui import captions
 from mpkspec.tui.dialogs import Help, Prompt, Source
 from mpkspec.tui.findings_view import FindingsView
+from mpkspec.tui.ledger_view import LedgerView
 from mpkspec.tui.legend import Legend, op_entries, state_entries
-from mpkspec.tui.look import DARK, LIGHT, Palette, plain
+from mpkspec.tui.look import DARK, LIGHT, Palette, plain, terminal_theme
+from mpkspec.tui.run_tab import RunTab
+from mpkspec.tui.run_view import OpenStep
 from mpkspec.tui.table_view import GoTo, TableView
 from mpkspec.tui.timeline import TimelineView
+from mpkspec.tui.watcher import Reloaded, Watcher
 from mpkspec.tui.what_if_view import WhatIfView
+
+if TYPE_CHECKING:
+    from mpkspec.tools.watched_spec import WatchedSpec
 
 _SORTING = "s sort  r reverse  enter show  m mean or one step"
 _KEYS = {
@@ -38,13 +47,12 @@ _KEYS = {
     "Compare": _SORTING,
     "What-if": "enter ask your own  s sort",
     "Puts": _SORTING,
+    "Ledger": "enter show  m mean or one step",
+    "Run": "wasd move  ↑↓ request  n slowest  f its wait  , . step  enter its SMs",
 }
+_TAB_KEYS = dict(zip(_KEYS, "12345678LR", strict=True))
+_PICTURES = ("Timeline", "Run")
 _GROUPINGS = (tables.by_op, tables.by_line, tables.by_layer)
-
-
-def _terminal_is_light() -> bool:
-    """Some terminals put their colours' numbers in COLORFGBG, the background's last."""
-    return os.environ.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
 
 
 class Viewer(App[None]):
@@ -53,8 +61,9 @@ class Viewer(App[None]):
     CSS = """
     #title, #keys { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
     #title, #keys { background: $panel; }
-    TabbedContent, TabPane, ContentSwitcher, TimelineView, DataTable, FindingsView { height: 1fr; }
+    TabbedContent, TabPane, ContentSwitcher, Zoomable, DataTable, FindingsView { height: 1fr; }
     ContentTabs, ContentTabs #tabs-list { height: 1; }
+    ContentTabs ContentTab { padding: 0 1 0 0; }
     ContentTabs Underline { display: none; }
     ContentTabs ContentTab.-active { text-style: bold reverse; }
     #details { height: 5; background: $surface; text-overflow: ellipsis; }
@@ -64,7 +73,7 @@ class Viewer(App[None]):
     * { scrollbar-size: 1 1; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
-        *(Binding(str(number), f"tab('{name}')") for number, name in enumerate(_KEYS, 1)),
+        *(Binding(key, f"tab('{name}')") for name, key in _TAB_KEYS.items()),
         Binding("left_square_bracket", "token(-1)"),
         Binding("right_square_bracket", "token(1)"),
         Binding("slash", "search"),
@@ -78,19 +87,34 @@ class Viewer(App[None]):
         Binding("q,ctrl+c", "quit"),
     ]
 
-    def __init__(self, trace: Trace, other: Trace | None = None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        other: Trace | None = None,
+        watched: "WatchedSpec | None" = None,
+        first_tab: str = "Timeline",
+    ) -> None:
+        """Without `other`, a watched spec is compared with its version before."""
         super().__init__()
-        self.other, self.has_ranks = other, trace.manifest.ranks > 1
-        steps = [(t, index) for t in trace.timelines for index in range(len(t.steps))]
-        self.steps = sorted(steps, key=lambda step: step[0].end_ns(step[1]))
-        first = choose_timeline(trace)
-        self.view = TimelineView(Step(first, len(first.steps) - 1))
+        self.other, self._has_own_other, self._first_tab = other, other is not None, first_tab
+        self.view = TimelineView(self._take(trace))
+        self.run_tab = RunTab(trace) if has_run(trace) else None
+        self.watcher = Watcher(watched) if watched else None
         self.states_legend, self.ops_legend = Legend(gap="  "), Legend(gap=" ")
         self.totals: Totals | None = None
         self.other_totals: Totals | None = None
         self.found: list[Finding] = []
+        self.ledger: Ledger | None = None
         self.shows_mean, self.grouping = True, 0
         self.matches: list[int] = []
+
+    def _take(self, trace: Trace) -> Step:
+        """Gives the step to open on."""
+        self.has_ranks = trace.manifest.ranks > 1
+        steps = [(t, index) for t in trace.timelines for index in range(len(t.steps))]
+        self.steps = sorted(steps, key=lambda step: step[0].end_ns(step[1]))
+        first = choose_timeline(trace)
+        return Step(first, len(first.steps) - 1)
 
     @property
     def step(self) -> Step:
@@ -107,22 +131,42 @@ class Viewer(App[None]):
             "Findings": (FindingsView(),),
             **{name: (TableView(name.lower()),) for name in ("Ops", "Stalls", "SMs", "Compare")},
             "What-if": (WhatIfView("what-if"),),
-            **({"Puts": (TableView("puts"),)} if self.has_ranks else {}),
+            "Puts": (TableView("puts"),),
+            "Ledger": (LedgerView("ledger"),),
+            **({"Run": (self.run_tab,)} if self.run_tab else {}),
         }
-        with TabbedContent():
-            for number, (name, body) in enumerate(bodies.items(), 1):
-                caption = () if name == "Timeline" else (Static("Adding up...", classes="caption"),)
-                yield TabPane(f"{number} {name}", *caption, *body, id=name)
+        with TabbedContent(initial=self._first_tab):
+            for name, body in bodies.items():
+                caption = () if name in _PICTURES else (Static("Adding up...", classes="caption"),)
+                yield TabPane(f"{_TAB_KEYS[name]} {name}", *caption, *body, id=name)
+        if self.watcher:
+            yield self.watcher
         yield Static(id="keys")
 
     def on_mount(self) -> None:
         self.main = self.screen
-        self.theme = "textual-light" if _terminal_is_light() else "textual-dark"
+        self.theme = terminal_theme()
         self.theme_changed_signal.subscribe(self, lambda _: self._recolour())
+        self._offer_puts()
         self._recolour()
         self._frame_at_first()
         self._analyse()
         gc.freeze()  # or a full collection would now and then stall a frame for 80 ms
+
+    @property
+    def tab(self) -> str:
+        return self.main.query_one(TabbedContent).active or self._first_tab
+
+    def _offer_puts(self) -> None:
+        tabs = self.main.query_one(TabbedContent)
+        if self.tab == "Puts" and not self.has_ranks:
+            self.action_tab("Timeline")
+        (tabs.show_tab if self.has_ranks else tabs.hide_tab)("Puts")
+
+    def on_reloaded(self, message: Reloaded) -> None:
+        self.other = self.other if self._has_own_other else message.before
+        self._show_step(self._take(message.after))
+        self._offer_puts()
 
     def _say(self, selector: str, words: Text) -> None:
         self.main.query_one(selector, Static).update(words)
@@ -147,12 +191,18 @@ class Viewer(App[None]):
 
     def _recolour(self) -> None:
         self.view.set_palette(self.palette)
-        self.on_timeline_view_selected()
+        if self.run_tab:
+            self.run_tab.set_palette(self.palette)
+        self.on_zoomable_selected()
         self._fill_tab()
 
-    def on_timeline_view_selected(self) -> None:
+    def _entitle(self) -> None:
+        run_tab = self.run_tab if self.tab == "Run" else None
+        self._say("#title", run_tab.title if run_tab else captions.title(self.step))
+
+    def on_zoomable_selected(self) -> None:
         task, step = self.view.selected, self.step
-        self._say("#title", captions.title(step))
+        self._entitle()
         self.states_legend.show(state_entries(step, self.palette, self.view.shows_critical))
         self.ops_legend.show(op_entries(step.timeline.manifest, self.palette))
         self.main.query_one("#details").set_class(task is not None, "task")
@@ -173,11 +223,25 @@ class Viewer(App[None]):
         before = self.step
         at = self.steps.index((before.timeline, before.index)) + direction
         if 0 <= at < len(self.steps):
-            self.view.show_step(Step(*self.steps[at]))
-            if self.step.timeline is not before.timeline:
-                self.matches = []
-            if self.step.timeline is not before.timeline or not self.shows_mean:
-                self._analyse()
+            self._show_step(Step(*self.steps[at]))
+
+    def on_open_step(self, message: OpenStep) -> None:
+        """The tables are then of that step alone."""
+        self.shows_mean, before = False, self.step
+        self._show_step(Step(message.timeline, message.index))
+        if self.step.timeline is not before.timeline:
+            self._frame_at_first()
+        self.action_tab("Timeline")
+
+    def _show_step(self, step: Step) -> None:
+        is_other_bucket = step.timeline is not self.step.timeline
+        self.view.show_step(step)
+        if self.run_tab and self.tab != "Run":
+            self.run_tab.follow(step)
+        if is_other_bucket:
+            self.matches = []
+        if is_other_bucket or not self.shows_mean:
+            self._analyse()
 
     def action_search(self) -> None:
         def find(query: str | None) -> None:
@@ -203,7 +267,7 @@ class Viewer(App[None]):
             self.push_screen(Source(self.step.timeline, task))
 
     def action_help(self) -> None:
-        self.push_screen(Help(self.has_ranks))
+        self.push_screen(Help(self.has_ranks, self.tab == "Run"))
 
     # ---- The other tabs
 
@@ -216,12 +280,13 @@ class Viewer(App[None]):
         totals = Totals(*wanted)
         theirs = counterpart(self.other, wanted[0].kind.name) if self.other else None
         other_totals = Totals(theirs) if theirs else None
-        found = findings(totals)
+        found, accounts = findings(totals), ledger(totals)
 
         def deliver() -> None:
             if wanted is self._wanted:
                 self.totals, self.other_totals, self.found = totals, other_totals, found
-                self.on_timeline_view_selected()
+                self.ledger = accounts
+                self.on_zoomable_selected()
                 self._fill_tab()
 
         if self.is_running:
@@ -235,6 +300,8 @@ class Viewer(App[None]):
             assert view.oracle
             simulated = f"SIMULATED for {view.oracle.profile.device}"
             return view.oracle.refusal or f"{simulated}. The trace: {headline(totals)}"
+        if isinstance(view, LedgerView):
+            return view.show_ledger(totals, self.ledger)
         if totals.hung or (name == "Compare" and other and other.hung):
             view.show(tables.Table("", (), [], []))
             return NO_TOTALS
@@ -252,9 +319,10 @@ class Viewer(App[None]):
         return f"In µs. The other is {other.timeline.manifest.title}: {headline(other)}"
 
     def _fill_tab(self) -> None:
-        name = self.main.query_one(TabbedContent).active or "Timeline"
+        name = self.tab
+        self._entitle()
         self._say("#keys", plain("? help  ", "bold") + plain(_KEYS[name], "not bold"))
-        if name == "Timeline" or self.totals is None:
+        if name in _PICTURES or self.totals is None:
             return
         if name == "Findings":
             self.main.query_one(FindingsView).show(self.totals, self.found, self.palette)
@@ -265,11 +333,13 @@ class Viewer(App[None]):
 
     def on_tabbed_content_tab_activated(self, event: TabbedContent.TabActivated) -> None:
         self._fill_tab()
-        event.pane.query("TimelineView, TableView, OptionList").first().focus()
+        event.pane.query("Zoomable, TableView, OptionList").first().focus()
 
     def action_tab(self, name: str) -> None:
         tabs = self.main.query_one(TabbedContent)
-        if tabs.active != name and (self.has_ranks or name != "Puts"):
+        if name == "Run" and not self.run_tab:
+            self.notify("A simulation has no requests, and nor has a trace of version 1.")
+        elif tabs.active != name and (self.has_ranks or name != "Puts"):
             self.main.set_focus(None)  # or the focused widget would bring its own tab back
             tabs.active = name
 

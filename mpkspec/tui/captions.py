@@ -6,7 +6,7 @@ import numpy as np
 from rich.text import Text
 
 from mpkspec.errors import format_bytes
-from mpkspec.trace.format import Op
+from mpkspec.trace.format import Manifest, Op
 from mpkspec.trace.step import TASK_STATES, State, Step
 from mpkspec.trace.views.sentences import microseconds
 from mpkspec.tui.look import Palette, plain
@@ -34,6 +34,11 @@ def title(step: Step) -> Text:
             plain(f"{ranks}{manifest.device} {manifest.what_if}", "dim"),
         ]
     )
+
+
+def run_title(manifest: Manifest, summary: str) -> Text:
+    source = plain(_SOURCES[manifest.measured_on], "bold reverse")
+    return Text("  ").join([source, plain(manifest.spec, "bold"), plain(summary)])
 
 
 def _experts(op: Op, chosen: list[int]) -> str:

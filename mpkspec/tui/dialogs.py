@@ -23,7 +23,7 @@ Timeline                             Tasks
   c              the critical path   Tables
   [ ]            token before, after   s S r, click  sort, and reverse
 Anywhere                               enter         show in the timeline
-  1 to 7         tabs                  g             ops, lines or layers
+  1 to 7, L, R   tabs                  g             ops, lines or layers
   t, q           light or dark; quit   m             mean, or this step alone
 What an SM is doing
   ▇ working   on a task. A lower bar means that fewer of the row's SMs are
@@ -31,6 +31,7 @@ What an SM is doing
   · waiting   for a producer; the last one to end takes the blame
   » hand-off  the producers have ended, and their signal is on its way
     idle      with no task left in the step
+  mem         is memory's estimated rate; a full bar is a streaming read's
 Columns, in µs a step and as means over the SMs
   cost        working, starved and hand-off, plus the waits `blamed` on it
   floor       its bytes at full bandwidth. Look-ahead can bring cost below it
@@ -40,6 +41,24 @@ With several ranks
   ≈ communication   its own rank's producers have ended, and it awaits others'
   ↑ put             a task has stored its last result in every rank's memory
   8                 the tab of exchanges, with how much of each work hid"""
+_RUN_HELP = """\
+Moving about
+  w s, wheel     zoom in, out          ↑ ↓, click    select a request
+  a d ← →, drag  pan                   n N           the next slowest to start
+  0, f           fit run, its wait     , .           the step before, after
+  enter          the step's SMs        R             back here from any tab
+What a request is doing
+  · queued       it has no slot or no KV pages yet
+  ░ waiting      it has them, but no rows in a running step
+  ▇ prompt       a step runs its prompt, or after a preemption all its tokens
+  ━ decoding     a step runs its latest token
+  x preempted    it gave up its pages to an older request
+  ◆ cache hit    the prefix cache had its first tokens
+  ! cut short    it was cancelled, or failed
+Beneath the requests
+  prompt         the most rows of prompts in any step of the column
+  decoding       likewise, the sequences that decode
+  steps          ▇ has times for its SMs, ░ has none, and ▲ is selected"""
 
 
 class _Sheet(ModalScreen[None]):
@@ -56,12 +75,12 @@ class _Sheet(ModalScreen[None]):
 class Help(_Sheet):
     DEFAULT_CSS = "Help > VerticalScroll { width: 80; }"
 
-    def __init__(self, has_ranks: bool) -> None:
+    def __init__(self, has_ranks: bool, is_of_run: bool) -> None:
         super().__init__()
-        self.has_ranks = has_ranks
+        self._words = _RUN_HELP if is_of_run else _HELP + _RANKS_HELP * has_ranks
 
     def compose(self) -> ComposeResult:
-        words = Text(_HELP + _RANKS_HELP * self.has_ranks)
+        words = Text(self._words)
         words.highlight_regex(r"(?m)^\S[^\n]*?(?= {3}|$)|(Tasks|Tables)$", "bold")
         box = VerticalScroll(Static(words))
         box.border_title = "Keys (escape closes)"

@@ -1,5 +1,6 @@
 """Colours and glyphs. A state has a glyph of its own, so that it shows without colour."""
 
+import os
 from dataclasses import dataclass
 
 from rich.text import Text
@@ -77,6 +78,12 @@ LIGHT = Palette(
     alert="#d11a1a",
     link="#b800b8",
 )
+
+
+def terminal_theme() -> str:
+    """Some terminals put their colours' numbers in COLORFGBG, the background's last."""
+    is_light = os.environ.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
+    return "textual-light" if is_light else "textual-dark"
 
 
 def plain(words: str, look: str = "") -> Text:

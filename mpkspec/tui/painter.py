@@ -20,6 +20,7 @@ GUTTER = 9
 _SHORTEST_LABEL = 3
 _SHORTEST_MARKED = 6  # columns of a task, for its put to be marked
 _LEAST_RUNNING = 0.04  # of a row of several SMs, for its cell to be drawn as running
+_LEAST_BUSY = 0.5  # of memory's rate, below which it is drawn as a warning
 
 # A cell's look is an op's colour or one of these, plus perhaps _REVERSED.
 _MUTED, _ALERT, _LINK, _FAINT, _INK, _SELECTED, _REVERSED = range(COLOURS, COLOURS + 7)
@@ -80,9 +81,23 @@ class Painter:
         for layer, start_ns, end_ns in self.lanes.layers:
             first, end = np.searchsorted(self.edges_ns[:-1], [start_ns, end_ns]).tolist()
             if end > first >= len(line):
-                label = "▏" * bool(start_ns >= self.edges_ns[0]) + str("" if layer is None else layer)
+                label = "▏" * bool(start_ns >= self.edges_ns[0]) + str(
+                    "" if layer is None else layer
+                )
                 line = line.ljust(first) + label + " " * (len(label) > end - first)
         return [self._label_of_row("layer"), self._text(line[:columns], _INK)]
+
+    def bandwidth(self) -> Row:
+        """Memory's estimated rate. A full bar is that of a streaming read."""
+        if not self.lanes.bandwidth:
+            return [self._label_of_row("memory"), self._text("no estimate", _FAINT)]
+        shares = np.clip(self.lanes.bandwidth.shares(self.edges_ns), 0, 1)
+        bars = "".join(
+            np.array(["_", *HEIGHTS])[np.rint(shares * len(HEIGHTS)).astype(int)].tolist()
+        )
+        looks = np.where(shares < _LEAST_BUSY, _ALERT, _MUTED)
+        parts = (self._text(bars[at:end], looks[at]) for at, end in runs(looks))
+        return [self._label_of_row(f"mem {shares.mean():.0%}"), *parts]
 
     def minimap(self) -> Row:
         """Where the window lies in the step."""

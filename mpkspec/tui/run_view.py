@@ -14,14 +14,12 @@ from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.requests import Histories, History, Phase
 from mpkspec.trace.analysis.run import STEP, time_before
 from mpkspec.trace.format import Timeline
-from mpkspec.trace.views.first_token import delay_parts, milliseconds, request_text, step_text
-from mpkspec.tui.look import HEIGHTS, Palette, plain
+from mpkspec.tui.look import HEIGHTS, Palette
 from mpkspec.tui.painter import runs
 from mpkspec.tui.zoomable import Zoomable, ruler, window_in_whole
 
 GUTTER = 16
 _OTHER_ROWS = 5  # the ruler, three for the steps, and the map
-_PARTS_LISTED = 3
 _GLYPHS = {
     Phase.QUEUED: "·",
     Phase.WAITING: "░",
@@ -29,7 +27,7 @@ _GLYPHS = {
     Phase.DECODING: "━",
     Phase.PREEMPTED: "x",
 }
-_HIT, _CUT, _TIMED, _UNTIMED, _CURSOR = "◆", "!", "▇", "░", "▲"
+_HIT, _CUT, _TIMED, _UNTIMED, CURSOR = "◆", "!", "▇", "░", "▲"
 
 
 def _colours(palette: Palette) -> dict[str, str]:
@@ -77,18 +75,6 @@ class RunView(Zoomable):
     @property
     def history(self) -> History:
         return self.histories.all[self.row]
-
-    def details(self) -> Text:
-        """Of the selected request, and the selected step."""
-        parts = delay_parts(self.histories, self.history)
-        total_ns, lines = sum(ns for ns, _ in parts), [plain(request_text(self.history), "bold")]
-        if len(parts) > _PARTS_LISTED:
-            rest_ns = sum(ns for ns, _ in parts[_PARTS_LISTED:])
-            parts[_PARTS_LISTED:] = [(rest_ns, "the rest")]
-        for ns, cause in parts:
-            lines.append(plain(f"{milliseconds(ns):>11} {ns / total_ns:>4.0%}  {cause}", "not bold"))
-        lines += [Text()] * (_PARTS_LISTED + 2 - len(lines))
-        return Text("\n").join([*lines, plain(f"{_CURSOR} {step_text(self.run, self.step)}")])
 
     # ---- Drawing
 
@@ -158,10 +144,10 @@ class RunView(Zoomable):
         is_timed = run.timed >= 0
         timed_ns = np.diff(time_before(run.start_ns[is_timed], run.end_ns[is_timed], edges_ns))
         glyphs = np.select([timed_ns > 0, firsts < ends], [_TIMED, _UNTIMED], " ")
-        self._mark(glyphs, self._selected_ns, _CURSOR)
+        self._mark(glyphs, self._selected_ns, CURSOR)
         # Where a step has a few columns, it differs in shade from its neighbours.
         is_wide = ends[-1] - firsts[0] < len(glyphs)
-        shades = np.where(glyphs == _CURSOR, 2, firsts % 2 * is_wide)
+        shades = np.where(glyphs == CURSOR, 2, firsts % 2 * is_wide)
         line, colours = "".join(glyphs.tolist()), (palette.muted, palette.faint, palette.ink)
         steps = (self._text(line[at:end], colours[shades[at]]) for at, end in runs(shades))
         return [*rows, [self._label("steps"), *steps]]
@@ -232,7 +218,9 @@ class RunView(Zoomable):
     def action_open(self) -> None:
         run, step = self.run, self.run.most_alike(self.step)
         if step != self.step:
-            instead = "" if step is None else f" This is step {run.number[step] + 1:,}, most like it."
+            instead = (
+                "" if step is None else f" This is step {run.number[step] + 1:,}, most like it."
+            )
             self.notify(f"The trace has no times for step {run.number[self.step] + 1:,}.{instead}")
         if step is not None:
             self.post_message(OpenStep(run.timeline(step), int(run.timed[step])))

@@ -106,7 +106,7 @@ async def test_the_mouse_selects_zooms_and_drags():
         await pilot.hover(view, (GUTTER + 30, 4))
         await pilot.mouse_up(view, (GUTTER + 30, 4))
         assert view._time_at(GUTTER + 30) == pytest.approx(at_ns) and (
-            view.first_sm,
+            view.first_row,
             view.selected,
         ) == (2, task)
 

@@ -83,7 +83,9 @@ class History:
         steps, positions = self.chunks[:, STEP], self.chunks[:, POSITION]
         admitted_ns = [at_ns for name, at_ns in self.events if name == "admitted" and at_ns >= 0]
         firsts = np.unique(np.searchsorted(self.run.end_ns[steps], admitted_ns, side="right"))
-        return [(int(steps[n]), int(positions[n])) for n in firsts if n < len(steps) and positions[n]]
+        return [
+            (int(steps[n]), int(positions[n])) for n in firsts if n < len(steps) and positions[n]
+        ]
 
     @cached_property
     def _phases(self) -> tuple[Array, Array]:
@@ -142,7 +144,9 @@ class Histories:
         chunks = run.chunks[np.argsort(run.chunks[:, REQUEST], kind="stable")]
         numbers = np.union1d(chunks[:, REQUEST], recorded.request)
         own = np.split(chunks, np.searchsorted(chunks[:, REQUEST], numbers[1:]))
-        histories = (History(run, n, events[n], c) for n, c in zip(numbers.tolist(), own, strict=True))
+        histories = (
+            History(run, n, events[n], c) for n, c in zip(numbers.tolist(), own, strict=True)
+        )
         self.all = [h for h in histories if len(h.chunks) or (h.when(*_ENDINGS) or 0) >= 0]
 
     @cached_property

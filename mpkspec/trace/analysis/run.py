@@ -59,7 +59,10 @@ class Run:
 
         events = trace.requests
         host_ns = np.concatenate([log.host_ns for log in logs])
-        self.has_host_clock = (len(host_ns), len(events.host_ns)) == (len(numbers), len(events.event))
+        self.has_host_clock = (len(host_ns), len(events.host_ns)) == (
+            len(numbers),
+            len(events.event),
+        )
         steps_before = np.clip(events.steps_before - self.number[0], 0, len(self))
         if self.has_host_clock:
             ends_ns, events_ns = np.maximum.accumulate(host_ns[order]), events.host_ns
@@ -87,7 +90,9 @@ class Run:
         for bucket in np.unique(self.bucket):
             own = self.bucket == bucket
             known = lengths_ns[own & is_timed]
-            typical_ns[own & ~is_timed] = np.median(known) if len(known) else max(1, lengths_ns.max())
+            typical_ns[own & ~is_timed] = (
+                np.median(known) if len(known) else max(1, lengths_ns.max())
+            )
         return typical_ns
 
     def _estimated_ends(self, lengths_ns: Array, device_ends_ns: Array) -> Array:
