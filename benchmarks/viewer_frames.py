@@ -24,7 +24,7 @@ async def measure(path, launched):
         frames_ms = []
         for overview in (True, False):
             app.view.overview = overview
-            app.view.action_whole_step()
+            app.view.action_whole()
             for _ in range(15):
                 began = time.perf_counter()
                 app.view.action_zoom(1)

@@ -70,7 +70,7 @@ def test_a_trace_in_a_picture(cli, trace, tmp_path, level):
 
 @pytest.mark.parametrize(
     ("trace", "tour"),
-    [("whole", ["enter", "y", "escape 2", *"3467"]), ("hung", ["", "2"])],
+    [("whole", ["enter", "y", "escape 2", *"3467L"]), ("hung", ["", "2"])],
     indirect=["trace"],
 )
 def test_a_trace_in_the_viewer(trace, tour):

@@ -39,7 +39,7 @@ def _seconds(request: Request) -> float:
     return seconds
 
 
-def _file_of(recorder: Recorder) -> bytes:
+def trace_file(recorder: Recorder) -> bytes:
     """Without the experts that each row chose, from which its token could be guessed."""
     trace = recorder.finish()
     timelines = (replace(t, steps=replace(t.steps, experts=empty())) for t in trace.timelines)
@@ -107,7 +107,7 @@ class Tracing:
             if not recorder.has_steps:
                 message = f"the server ran no step in {remote.FIRST_STEP_S} s"
                 raise ApiError(message, status=409, code="no_steps")
-            content = await asyncio.to_thread(_file_of, recorder)
+            content = await asyncio.to_thread(trace_file, recorder)
         except Exception as error:
             raise ApiError.of(error) from None
         finally:

@@ -58,12 +58,13 @@ _GROUPINGS = (tables.by_op, tables.by_line, tables.by_layer)
 class Viewer(App[None]):
     ENABLE_COMMAND_PALETTE = False
     TITLE = "mpkspec"
+    HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (96, "wide")]  # noqa: RUF012
     CSS = """
     #title, #keys { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
     #title, #keys { background: $panel; }
     TabbedContent, TabPane, ContentSwitcher, Zoomable, DataTable, FindingsView { height: 1fr; }
     ContentTabs, ContentTabs #tabs-list { height: 1; }
-    ContentTabs ContentTab { padding: 0 1 0 0; }
+    .narrow ContentTabs ContentTab { padding: 0 1 0 0; }
     ContentTabs Underline { display: none; }
     ContentTabs ContentTab.-active { text-style: bold reverse; }
     #details { height: 5; background: $surface; text-overflow: ellipsis; }
@@ -213,6 +214,7 @@ class Viewer(App[None]):
         else:
             finding = "".join(f"{finding.text}\n" for finding in self.found[:1])
             hint = "Click a task or press enter to select one. Tab 2 has more findings."
+            hint += "\nR shows the whole run, with its requests." * bool(self.run_tab)
             self._say("#details", plain(finding) + plain(hint, self.palette.muted))
 
     def on_go_to(self, message: GoTo) -> None:

@@ -9,6 +9,7 @@ from mpkspec.trace.views.tables import Column, Table
 from mpkspec.tui.table_view import TableView
 
 _OPS_LISTED, _BAR_COLUMNS = 3, 10
+_LEAST_NS = 50  # that does not round to 0
 _COLUMNS = (
     Column("cause", "cause, and its ops", None),
     Column("us", "µs", "z,.1f"),
@@ -23,7 +24,8 @@ def _table(totals: Totals, ledger: Ledger) -> Table:
     rows: list[tuple[Any, ...]] = []
     tasks: list[int | None] = []
     for account in ledger.accounts:
-        share, entries = ledger.share(account.ns), account.entries[:_OPS_LISTED]
+        share = ledger.share(account.ns)
+        entries = [entry for entry in account.entries[:_OPS_LISTED] if entry.ns >= _LEAST_NS]
         bar = "▇" * round(min(share, 1) * _BAR_COLUMNS)
         rows.append((account.cause.label, account.ns / 1e3, share, bar, account.cause.meaning))
         tasks += [entries[0].task if entries else None, *(entry.task for entry in entries)]

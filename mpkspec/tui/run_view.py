@@ -157,7 +157,7 @@ class RunView(Zoomable):
         before, window, after = window_in_whole(edges_ns, self.length_ns)
         shown = range(self.first_row, self.first_row + self._rows)
         rows = [
-            [self._label("request 1st, ms"), self._text(ruler(edges_ns, 10**6), palette.muted)],
+            [self._label("request TTFT ms"), self._text(ruler(edges_ns, 10**6), palette.muted)],
             *(self._request_row(row, edges_ns) for row in shown),
             *self._step_rows(edges_ns),
             [
@@ -219,7 +219,7 @@ class RunView(Zoomable):
         run, step = self.run, self.run.most_alike(self.step)
         if step != self.step:
             instead = (
-                "" if step is None else f" This is step {run.number[step] + 1:,}, most like it."
+                "" if step is None else f"\nThis is step {run.number[step] + 1:,}, most like it."
             )
             self.notify(f"The trace has no times for step {run.number[self.step] + 1:,}.{instead}")
         if step is not None:

@@ -17,7 +17,7 @@ options:
   import: -o --output --family --revision --ignore --force
   emit: -o --output --kind --gpu --sms --tensor-parallel --set
   simulate: -o --output --gpu --context --sms --what-if --tensor-parallel --set
-  view: --demo --against --tensor-parallel --set
+  view: --demo --api-key --against --tensor-parallel --set
   report: --against --kind --step --by --what-if --perfetto --json --tensor-parallel --set
   graph: -o --output --level --layer --kind --step --tensor-parallel --set
   verify: >

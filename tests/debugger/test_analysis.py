@@ -11,6 +11,7 @@ from mpkspec.tools.what_if import simulate_spec
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.search import search
 from mpkspec.trace.analysis.selection import choose_timeline
+from mpkspec.trace.colours import op_colour
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import Hang, Wait
@@ -103,7 +104,8 @@ def test_lanes_share_out_each_cell():
     cells = lanes.cells(np.array([0, 1, 2]), np.array([0, 100, 200]))
     expected = [[[60, 10, 30, 0, 0], [0, 10, 25, 15, 50]], [[0, 20, 50, 30, 0], [25, 25, 50, 0, 0]]]
     assert np.allclose(np.delete(cells.states, State.COMMUNICATION, 2) * 100, expected)
-    assert cells.colour.tolist() == [[0, 1], [0, 3]]
+    a, b, end = map(op_colour, ("a", "b", "end"))
+    assert cells.colour.tolist() == [[a, b], [a, end]] and len({a, b, end}) == 3
     _, second, _ = lanes.critical_path(np.array([0, 1, 2]), np.arange(0, 201, 10) + 0.5)
     assert second == (0, slice(9, 10), slice(10, 15), 2)
     assert lanes.tasks_at(np.array([0, 1]), np.array([5, 120, 200])).tolist() == [

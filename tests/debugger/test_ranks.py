@@ -287,7 +287,7 @@ async def test_the_viewer_groups_lanes_by_rank(real):
             (SNAPSHOTS / "ranks.txt").write_text(screen, encoding="utf-8")
         assert screen == (SNAPSHOTS / "ranks.txt").read_text(encoding="utf-8")
         assert 66 in view.row_edges
-        await pilot.click(view, (60, view.row_edges.tolist().index(66) + 1))
+        await pilot.click(view, (60, view.row_edges.tolist().index(66) + 2))
         assert "on SM 0 of rank 1" in await press(pilot)
         assert "% hidden" in await press(pilot, "8")
         screen = await press(pilot, "down enter")

@@ -6,12 +6,16 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from textual import events
 
 from mpkspec.tools.subjects import DEMO, open_subject
+from mpkspec.trace.analysis.layers import layer_spans
+from mpkspec.trace.colours import COLOURS
+from mpkspec.trace.step import Step
 from mpkspec.tui.app import Viewer
-from mpkspec.tui.look import LIGHT
+from mpkspec.tui.look import DARK, LIGHT
 from mpkspec.tui.painter import GUTTER
 from tests.compatibility.test_traces import TWO_RANKS
 from tests.debugger.conftest import HANG
@@ -43,6 +47,13 @@ async def press(pilot, keys=""):
     return "".join(strip.text.rstrip() + "\n" for strip in strips(pilot))
 
 
+def assert_is_snapshot(name, screen):
+    screen = "".join(line[:79].rstrip() + "\n" for line in screen.splitlines())  # no scroll bars
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        (SNAPSHOTS / f"{name}.txt").write_text(screen, encoding="utf-8")
+    assert screen == (SNAPSHOTS / f"{name}.txt").read_text(encoding="utf-8")
+
+
 def viewing(subject=DEMO, other=None, size=(80, 24)):
     return Viewer(open_subject(str(subject)), other and open_subject(other)).run_test(size=size)
 
@@ -62,13 +73,41 @@ def viewing(subject=DEMO, other=None, size=(80, 24)):
 @in_a_loop
 async def test_snapshots(name, subject, keys):
     async with viewing(subject) as pilot:
-        screen = await press(pilot, keys)
-    screen = "".join(
-        line[:79].rstrip() + "\n" for line in screen.splitlines()
-    )  # without scroll bars
-    if os.environ.get("UPDATE_SNAPSHOTS"):
-        (SNAPSHOTS / f"{name}.txt").write_text(screen, encoding="utf-8")
-    assert screen == (SNAPSHOTS / f"{name}.txt").read_text(encoding="utf-8")
+        assert_is_snapshot(name, await press(pilot, keys))
+
+
+def test_the_layers_follow_each_other_through_a_step(demo):
+    for timeline in (timeline for timeline in demo.timelines if len(timeline.steps)):
+        step = Step(timeline, 0)
+        layers, starts_ns, ends_ns = zip(*layer_spans(step), strict=True)
+        assert [layer for layer in layers if layer is not None] == list(range(16))
+        assert (0, *ends_ns) == (*starts_ns, step.length_ns)
+        of_third = np.array([op.layer == 3 for op in timeline.manifest.ops])[timeline.tasks.op]
+        assert ends_ns[layers.index(3)] == step.ended[of_third].max()
+
+
+def test_an_op_has_one_colour_in_every_bucket_and_trace(demo):
+    colours = {}
+    for timeline in (*demo.timelines, *open_subject(str(TWO_RANKS)).timelines):
+        for number, op in enumerate(timeline.manifest.ops):
+            colour = timeline.colour[timeline.tasks.of_op(number).start]
+            assert colours.setdefault(op.name, colour) == colour
+    in_a_layer = {op.name for op in demo.manifest.ops if op.layer == 3}
+    assert len({colours[name] for name in in_a_layer}) == len(in_a_layer) == 7
+    assert len(set(DARK.ops)) == len(set(LIGHT.ops)) == COLOURS
+
+
+@in_a_loop
+async def test_the_ledger_leads_to_tasks_and_the_bandwidth_agrees_with_it():
+    async with viewing() as pilot:
+        app = pilot.app
+        screen = await press(pilot, "m L s")
+        account, busy = app.ledger.accounts[0], app.ledger.floor_ns / app.ledger.step_ns
+        assert f"add up to {app.ledger.lost_ns / 1e3:.1f} µs" in screen
+        assert re.search(rf"{account.cause.label} +{account.ns / 1e3:.1f} ", screen)
+        screen = await press(pilot, "down down enter 0 R")
+        assert (app.tab, app.view.selected) == ("Timeline", account.entries[1].task)
+        assert int(re.search(r"mem (\d+)%", screen)[1]) == pytest.approx(100 * busy, abs=1.5)
 
 
 @in_a_loop
@@ -83,7 +122,7 @@ async def test_keys_zoom_pan_and_scroll():
         assert view.start_ns == pytest.approx(start_ns + 0.2 * span_ns)
         await press(pilot, "s s s down pagedown")
         assert (view.start_ns, view.span_ns) == (0, view.step.length_ns)
-        assert view.row_edges.tolist() == list(range(12, 24))
+        assert view.row_edges.tolist() == list(range(10, 19))
 
 
 @in_a_loop
@@ -92,7 +131,7 @@ async def test_the_mouse_selects_zooms_and_drags():
         view = pilot.app.view
         await press(pilot, "o")
         at_ns = view.start_ns + 40.5 * view.span_ns / (80 - GUTTER)
-        await pilot.click(view, (GUTTER + 40, 4))
+        await pilot.click(view, (GUTTER + 40, 5))
         task = view.selected
         assert (
             view.step.timeline.tasks.sm[task] == 3
@@ -195,7 +234,7 @@ async def test_every_tab_says_where_its_trace_is_from(cli, hostile_spec, tmp_pat
         "hang": (HANG, "GPU-measured"),
     }[subject]
     async with viewing(path) as pilot:
-        for keys in ("enter b f c o down", "2", "3 g", "4", "5", "6 s", "7"):
+        for keys in ("enter b f c o down", "2", "3 g", "4", "5", "6 s", "L s", "R", "7"):
             screen = await press(pilot, keys)
             assert screen.startswith(f" {badge}") and "\x1b" not in screen
         assert "\x1b" not in await press(pilot, "y")

@@ -137,7 +137,7 @@ class Run:
         return step if step >= 0 else None
 
     def most_alike(self, step: int) -> int | None:
-        """Itself if it has times, or else the step of its bucket with times that held most like it."""
+        """Of the steps in its bucket that have times. That may be itself."""
         own = np.flatnonzero((self.bucket == self.bucket[step]) & (self.timed >= 0))
         rows = self.prompt_rows, self.decoding
         distance = sum(abs(counts[own] - counts[step]) for counts in rows)

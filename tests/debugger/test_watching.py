@@ -1,0 +1,50 @@
+"""`view SPEC`, as its files are saved."""
+
+from mpkspec.tools.watched_spec import WatchedSpec
+from mpkspec.tui.app import Viewer
+from tests.debugger.test_viewer import in_a_loop, press
+
+BASE = """\
+params: {size: 512}
+model:
+  - x: {op: embed, in: tokens, weight: table, rows: 64, size: 512}
+  - y: {op: linear, in: x, weight: wide, size: size}
+  - logits: {op: linear, in: y, weight: head, size: 64}
+"""
+
+
+@in_a_loop
+async def test_a_saved_spec_is_simulated_again_and_compared(tmp_path):
+    (base := tmp_path / "base.yaml").write_text(BASE)
+    (spec := tmp_path / "mine.yaml").write_text("extends: base.yaml\n")
+    watched = WatchedSpec(str(spec), (), None)
+    async with Viewer(watched.trace, None, watched).run_test(size=(100, 30)) as pilot:
+        app = pilot.app
+
+        async def save(path, text, keys=""):
+            """As editors do, by way of another file."""
+            (new := tmp_path / "new").write_text(text)
+            new.replace(path)
+            app.watcher.look()
+            await press(pilot)
+            return await press(pilot, keys)
+
+        assert "Saved" not in await press(pilot)
+        before_ns = app.step.length_ns
+        screen = await save(base, BASE.replace("{size: 512}", "{size: 65536}"))
+        after_ns = app.step.length_ns
+        assert after_ns > 2 * before_ns
+        assert f"Saved: {before_ns / 1e3:.1f} µs → {after_ns / 1e3:.1f} µs (+" in screen
+        assert "- base.yaml:1  params: {size: 512}\n+ base.yaml:1  params: {size: 65536}" in screen
+        assert "The other is mine, SIMULATED" in await press(pilot, "6")
+        assert app.other_totals.step_ns == before_ns
+
+        screen = await save(spec, "extends: base.yaml\nparams: {sise: '[/red]'}\n", "1")
+        assert "Still showing the last version" in screen and "[/red]" in screen
+        spec.unlink()
+        app.watcher.look()
+        assert "Still showing" in await press(pilot) and app.step.length_ns == after_ns
+
+        screen = await save(spec, "extends: base.yaml\nparams: {size: 512}\n")
+        assert "+ mine.yaml:2" in screen and app.step.length_ns == before_ns
+        assert not watched.was_saved()
