@@ -179,4 +179,4 @@ def test_both_run_on_a_card(cli, card, monkeypatch, tiny_spec, case):
     monkeypatch.setattr("mpkspec.device.cuda.support.Support.bandwidth", lambda *_: 3e12)
     status, _, errors = cli("bench", tiny_spec, "--device", "cuda", *case, "--new-tokens", 4)
     assert status == 0, errors
-    assert {name for name, _, _ in card.launches} >= {"mpk_rows2048", "mpk_rows128"}
+    assert {name for name, _, _ in card.launches} >= {"mpk_rows2048", "mpk_rows32"}

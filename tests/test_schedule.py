@@ -221,7 +221,7 @@ def test_a_cache_read_that_may_pass_the_same_steps_append_is_rejected(deep_spec,
 
 def test_partial_sums_that_may_be_overwritten_while_in_use_are_rejected(deep_spec):
     """Two matmuls of one wave have slots of their own, and nothing orders them."""
-    program = program_of(lower(deep_spec), "rows32", 12)
+    program = program_of(lower(deep_spec), "rows128", 12)
     ops = list(program.plan.ops)
     first, second = [n for n, op in enumerate(ops) if op.core.uses_partial_sums][:2]
     assert ops[first].wave == ops[second].wave

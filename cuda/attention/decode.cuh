@@ -61,7 +61,7 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
     if (is_old) worker.free_tile();
     else worker.free_input();
   }
-  asm volatile("" ::"r"(pulled));
+  worker.missed |= pulled & worker.launch.zero;  // or ptxas would drop the load
   auto sink_of = [&](int query) INLINED {
     return Shape::has_sinks && !piece.part ? settings.sinks[first_head + query] : minus_infinity();
   };

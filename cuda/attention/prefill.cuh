@@ -8,7 +8,8 @@
 template <class Shape>
 struct Prefill {
   static constexpr int HEAD_DIM = Shape::head_dim, DIMS = round_up(HEAD_DIM, 16),
-                       TOKENS = Shape::prefill_slabs * SLAB_TOKENS;
+                       TOKENS =
+                           (HAS_WGMMA ? Shape::prefill_slabs : 1) * SLAB_TOKENS;  // at a time: mma has few registers
   static constexpr u32 OCTET_BYTES = key_index<DIMS>(8, 0) * sizeof(bf16), MATRIX_BYTES = 128;
   static_assert(PREFILL_QUERIES == WARPS * 16);
 
@@ -103,7 +104,7 @@ struct Prefill {
   // Waits until at most PENDING of the multiplications are running, after which `results` are there.
   template <int PENDING, int COUNT>
   INLINE static void await(float (&results)[COUNT]) {
-    if constexpr (HAS_WGMMA) await_wgmmas<PENDING>(), pin<COUNT>(results);
+    await_wgmmas<PENDING>(), pin<COUNT>(results);
   }
 
   // Once the last tile's values have been added.
@@ -164,23 +165,33 @@ struct Prefill {
       hide_unseen(first_slab * SLAB_TOKENS);
       weigh(factor);
     };
-    // The tensor cores add one tile's values while the next tile's scores are weighed.
     const int first = uniform(job.first_slab), last = uniform(job.last_slab);
-    const Turns turns;
-    const bf16* tile = take_tile(0);
-    multiply_keys(tile), await<0>(scores);
-    weigh_tile(first), take_up_weights();
+    if constexpr (HAS_WGMMA) {  // the tensor cores add one tile's values while the next tile's scores are weighed
+      const Turns turns;
+      const bf16* tile = take_tile(0);
+      multiply_keys(tile), await<0>(scores);
+      weigh_tile(first), take_up_weights();
 #pragma unroll 1
-    for (int slab = first + Shape::prefill_slabs; slab < last; slab += Shape::prefill_slabs) {
-      const bf16* next = take_tile(1);
-      if (HAS_WGMMA) turns.take(slab == first + Shape::prefill_slabs);
-      multiply_keys(next), multiply_values(tile);
-      if (HAS_WGMMA) turns.pass(slab + Shape::prefill_slabs >= last);
-      await<1>(scores), weigh_tile(slab);
-      await<0>(sums), worker.free_input();
-      take_up_weights(), tile = next;
+      for (int slab = first + Shape::prefill_slabs; slab < last; slab += Shape::prefill_slabs) {
+        const bf16* next = take_tile(1);
+        turns.take(slab == first + Shape::prefill_slabs);
+        multiply_keys(next), multiply_values(tile);
+        turns.pass(slab + Shape::prefill_slabs >= last);
+        await<1>(scores), weigh_tile(slab);
+        await<0>(sums), worker.free_input();
+        take_up_weights(), tile = next;
+      }
+      multiply_values(tile), await<0>(sums), worker.free_input();
+    } else {
+#pragma unroll 1
+      for (int slab = first; slab < last; slab += Shape::prefill_slabs) {
+        const bf16* tile = take_tile(0);
+#pragma unroll 1
+        for (int own = 0; own < Shape::prefill_slabs; own++, tile += key_index<DIMS>(SLAB_TOKENS, 0))
+          multiply_keys(tile), weigh_tile(slab + own), take_up_weights(), multiply_values(tile);
+        worker.free_input();
+      }
     }
-    multiply_values(tile), await<0>(sums), worker.free_input();
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const float sink =

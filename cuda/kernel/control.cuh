@@ -29,6 +29,7 @@ struct Control {
   u32 steps_noted;   // steps whose tables the loader, or the dispatcher, has done with
   u32 began_ns[TASK_SLOTS], starved_ns[TASK_SLOTS];
   u32 ready_ns[TASK_SLOTS], ended_ns[TASK_SLOTS];  // for each of `task`, stamped by whichever warp comes last
+  u32 queue[2];
   u32 weight_tiles_sent;
   u32 stop;     // the workers have left
   Fetch fetch;  // that the dispatcher is working on

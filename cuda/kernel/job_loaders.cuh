@@ -117,7 +117,8 @@ struct InputLoader {
     known_event = job.event;
   }
 
-  // The partner gets no further ahead than the next tile, since it waits for this arrival too.
+  // The partner gets no further ahead than the next tile, since it waits for this arrival too. Should this SM stop
+  // after arriving, the partner's tile never fills, and the partner gives it up in Filler::finish.
   INLINE void await_partner() {
     Mbarrier& has_room = control.partner_has_room[multicasts % 2];
     if (!filler.stopped) arrive_at_partner(has_room);

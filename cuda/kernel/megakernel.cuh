@@ -8,16 +8,21 @@ constexpr bool TRADES_REGISTERS = WORKER_REGISTERS > EVEN_REGISTERS;
 
 INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of task
 
-INLINE void work(Worker& worker, u32 queue_first, u32 queue_last) {
-  worker.request_task(queue_first, 0);
+// This SM's tasks are [first, last). With many rows registers are scarce, so those two are kept in shared memory.
+INLINE void work(Worker& worker, u32 first, u32 last) {
+  volatile u32* const queue = control.queue;
+  if (ROWS > 1) queue[0] = first, queue[1] = last;
+  auto queue_first = [&]() INLINED { return ROWS > 1 ? queue[0] : first; };
+  auto queue_last = [&]() INLINED { return ROWS > 1 ? queue[1] : last; };
+  worker.request_task(first, 0);
   await_copies();
   for (;; worker.step++) {
 #pragma unroll 1
-    for (worker.index = queue_first; worker.index < queue_last; worker.index++, worker.which = worker.next_slot()) {
+    for (worker.index = queue_first(); worker.index < queue_last(); worker.index++, worker.which = worker.next_slot()) {
       if (worker.tracing() && worker.leads())
         control.began_ns[worker.which] = stamp_ns(), control.starved_ns[worker.which] = 0;
-      worker.request_task(worker.index + 1 == queue_last ? queue_first : worker.index + 1, worker.next_slot());
-      if (worker.index == queue_first && !worker.open_step(queue_last)) return;
+      worker.request_task(worker.index + 1 == queue_last() ? queue_first() : worker.index + 1, worker.next_slot());
+      if (worker.index == queue_first() && !worker.open_step(queue_last())) return;
       worker.inputs_ready = false;
       run_task(worker);
       if (worker.failed) return;

@@ -13,7 +13,7 @@ struct Ring {
 
     INLINE u32 offset_bytes() const { return START + slot * BYTES; }
     INLINE Cursor after(u32 slots) const {  // at most a lap
-      return slot + slots < SLOTS ? Cursor{slot + slots, parity} : Cursor{slot + slots - SLOTS, parity ^ 1};
+      return slot + slots < larger(SLOTS, 1) ? Cursor{slot + slots, parity} : Cursor{slot + slots - SLOTS, parity ^ 1};
     }
     INLINE void advance() {
       if (++slot == SLOTS) slot = 0, parity ^= 1;

@@ -137,7 +137,7 @@ struct ThinMatmul {
   template <class WithOutput>
   INLINE void run(const MatmulJob& job, WithOutput with_output) {
     const u32 rows = uniform(job.rows);
-    if (rows <= 8) multiply<1, 4>(job, rows);
+    if (LOADS_AHEAD && rows <= 8) multiply<1, 4>(job, rows);
     else if (rows <= 16) multiply<2, 2>(job, rows);
     else multiply<4, 1>(job, rows);
 #pragma unroll 1

@@ -13,14 +13,12 @@ INLINE float* adjusted_logits(const Launch& launch, u32 output) {
 INLINE void penalise(const Segment& span, SegmentValues& logits, const Penalties& table) {
   const float presence = table.presence, frequency = table.frequency;
   const float repetition = table.repetition, inverse_repetition = table.inverse_repetition;
-  Packet<u32, 4> words[Segment::N / 4] = {};
-#pragma unroll
-  for (int i = 0; i < Segment::N; i += 4)
-    if (span.holds(i))
-      words[i / 4] = *reinterpret_cast<const Packet<u32, 4>*>(table.word + span.first + span.offset(i));
+  Packet<u32, 4> words = {};
 #pragma unroll
   for (int i = 0; i < Segment::N; i++) {
-    const u32 word = words[i / 4].at[i % 4], count = word % IN_PROMPT;
+    if (i % 4 == 0 && span.holds(i))
+      words = *reinterpret_cast<const Packet<u32, 4>*>(table.word + span.first + span.offset(i));
+    const u32 word = words.at[i % 4], count = word % IN_PROMPT;
     float logit = logits.at[i] + table.bias[word >> BIAS_SHIFT];
     if (word % (1u << BIAS_SHIFT)) logit = __fmul_rn(logit, logit > 0.0f ? inverse_repetition : repetition);
     if (count) logit -= __fmul_rn(count, frequency) + presence;

@@ -158,7 +158,7 @@ INLINE void plan(Worker& worker, Planned planned) {
 }
 
 // Builds the tables of a launch's first step, in a small launch just before it. A block takes a rank.
-extern "C" __global__ void __launch_bounds__(WORKERS) plan_first_step(const __grid_constant__ Launches launches) {
+extern "C" __global__ void __launch_bounds__(WORKERS, 1) plan_first_step(const __grid_constant__ Launches launches) {
   __shared__ Planner::Scratch scratch;
   const Launch& launch = launches.of[blockIdx.x];
   Planner{launch, scratch, launch.steps[0]}.run(launch.commands_at_launch, true);

@@ -37,8 +37,7 @@ weights:
   tie: {lm_head: model.embed_tokens, if: tie_word_embeddings}
   ignore: ["*.rotary_emb.inv_freq"]
 chat:  # the other families inherit these, since fine-tunes of any of them borrow Qwen's forms
-  reasoning:
-    - {when: </think>, start: <think>, end: </think>}
+  reasoning: [{when: </think>, start: <think>, end: </think>}]
   tool_calls:
     - when: <parameter=  # Qwen's XML, as in Qwen3-Coder
       forms: ["<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>"]
@@ -68,8 +67,7 @@ blocks:
     - use: rope
     - use: attend
     - out: {op: linear, in: a, weight: o_proj, size: hidden_size, bias: attention_bias}
-  mlp:
-    - {use: gated_mlp, let: {mlp_size: intermediate_size}}
+  mlp: [{use: gated_mlp, let: {mlp_size: intermediate_size}}]
   # Their parts, which a family can replace one by one.
   qkv:
     - q: {op: linear, in: h, weight: q_proj, size: q_size, bias: qkv_bias}
@@ -89,9 +87,7 @@ model:
   - x: {op: embed, in: tokens, weight: model.embed_tokens, rows: vocab_size, size: hidden_size}
   - repeat: num_hidden_layers
     prefix: model.layers.$layer
-    let:
-      q_size: num_attention_heads * head_dim
-      kv_size: num_key_value_heads * head_dim
+    let: {q_size: num_attention_heads * head_dim, kv_size: num_key_value_heads * head_dim}
     steps:
       - h: {op: rms_norm, in: x, weight: input_layernorm, eps: rms_norm_eps}
       - {use: attention, prefix: self_attn}

@@ -34,6 +34,7 @@ def all_memory_taken(device):
 def test_a_gpu_that_is_out_of_memory(loaded, device):
     with loaded.load_afresh(max_context=10**6) as model:
         expected = model.generate([1, 2], 9).token_ids
+        model._engine.backend.prepare("long")
         with all_memory_taken(device):
             with pytest.raises(InputError, match="the model would take"):
                 loaded.load_afresh()
