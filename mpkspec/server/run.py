@@ -60,7 +60,6 @@ class _Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=drain_s + _LAST_WORDS_S,
         )
         super().__init__(config)
         self._service, self._drain_s = service, drain_s
@@ -77,8 +76,18 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         cut = ApiError("the server is shutting down", status=503)
-        asyncio.get_running_loop().call_later(self._drain_s, self._service.calls.abort, cut)
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._drain_s, self._service.calls.abort, cut)
+        loop.call_later(self._drain_s + _LAST_WORDS_S, self._hang_up)
         await super().shutdown(sockets)
+        if tasks := self.server_state.tasks:  # after a second Ctrl-C
+            self._hang_up()
+            await asyncio.wait(tasks, timeout=_LAST_WORDS_S)
+
+    def _hang_up(self) -> None:
+        """Uvicorn's own timeout would cancel the requests' tasks, and print each one's stack."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def run(service: Service, bound: socket.socket, drain_s: int) -> None:

@@ -5,10 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import openai
 import pytest
 
+from mpkspec.server.limits import DRAIN_S
 from tests.server.process import HOST, serving, wait_for
 from tests.server.scripted import flags
 from tests.server.soak import soak
@@ -38,12 +40,16 @@ def test_sigterm_lets_requests_finish_until_the_drain_timeout(tmp_path):
         assert server.process.wait() == 0
 
 
-def test_a_short_soak(tmp_path):
+def test_a_short_soak_and_then_ctrl_c_twice(tmp_path):
     more = "--max-context", 512, "--cache-gb", 0.001, "--max-sequences", 32, "--max-queue", 32
     with serving(*flags(tmp_path), *more) as server:
         assert soak(server, seconds=1.5, most_words=40, most_tokens=8)["queue_full"]
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait() == 130
+        with closing(server.send("/v1/completions", b"{", {"Content-Length": "2"})):
+            assert server.ask("/health")[0] == 200  # so the unfinished request has been seen
+            server.process.send_signal(signal.SIGINT)
+            wait_for(lambda: refuses_connections(server))
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(timeout=DRAIN_S - 1) == 130
 
 
 @pytest.mark.parametrize(
