@@ -117,7 +117,7 @@ class CheckpointTokenizer(Codec):
         with self._trying("add `eos_token` and the other tokens of tokenizer_config.json to"):
             added = read_added_tokens(repository, self._settings, parsed := json.loads(text))
             tokenizer.add_tokens([AddedToken(**token) for token in added.to_add])
-            self._tokenizer = _finished(tokenizer)
+            self._source, self._tokenizer = tokenizer, _finished(tokenizer)
         id_of, self.named_tokens = self._tokenizer.token_to_id, added.named
         self.special_tokens = {id_of(token): token for token in added.special}
         own = [entry["content"] for entry in parsed.get("added_tokens", ())]
@@ -210,7 +210,7 @@ class CheckpointTokenizer(Codec):
 
     def as_json(self) -> str:
         """As a tokenizer.json that has all the added tokens."""
-        return str(self._tokenizer.to_str())
+        return str(self._source.to_str())  # from tokenizers 1.0, a compiled one cannot be saved
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         try:
