@@ -21,22 +21,33 @@ def refuses_connections(server):
         return probe.connect_ex((HOST, server.port)) != 0
 
 
-def test_sigterm_lets_requests_finish_until_the_drain_timeout(tmp_path):
-    more = "--served-model-name", "m", "--drain-timeout", 2, "--max-context", 200_000
+def stream(client, tokens):
+    more = {"stream": True, "extra_body": {"ignore_eos": True}}
+    return client.completions.create(model="m", prompt="?", max_tokens=tokens, **more)
+
+
+def test_sigterm_lets_requests_finish(tmp_path):
+    more = "--served-model-name", "m", "--drain-timeout", 1000, "--cache-gb", 0.01
     environment = os.environ | {"MPKSPEC_API_KEY": "sesame"}
     with (
-        serving(*flags(tmp_path), *more, "--cache-gb", 0.11, environment=environment) as server,
+        serving(*flags(tmp_path), *more, environment=environment) as server,
         server.client("sesame") as client,
     ):
         assert server.ask("/v1/models")[0] == 401
-        request = {"model": "m", "prompt": "?", "stream": True, "extra_body": {"ignore_eos": True}}
-        endless = client.completions.create(**request, max_tokens=100_000)
-        short = client.completions.create(**request, max_tokens=20)
+        chunks = stream(client, 150)
         server.process.send_signal(signal.SIGTERM)
-        assert list(short)[-1].choices[0].finish_reason == "length"
         wait_for(lambda: refuses_connections(server))
+        assert list(chunks)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait() == 0
+
+
+def test_a_request_that_outlasts_the_drain_timeout_is_told(tmp_path):
+    more = "--served-model-name", "m", "--drain-timeout", 0, "--max-context", 20_001
+    with serving(*flags(tmp_path), *more, "--cache-gb", 0.02) as server, server.client() as client:
+        chunks = stream(client, 20_000)
+        server.process.send_signal(signal.SIGTERM)
         with pytest.raises(openai.APIError, match="shutting down"):
-            list(endless)
+            list(chunks)
         assert server.process.wait() == 0
 
 
