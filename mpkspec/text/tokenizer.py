@@ -20,6 +20,7 @@ from mpkspec.text.messages import Message as Message
 
 _TEMPLATE_BYTES = 1_000_000
 _TOOL_USE_FILE = "additional_chat_templates/tool_use.jinja"
+_ADDED_TOKEN_KEYS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells printable bytes as themselves, and the rest in order from U+0100.
 _PRINTABLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -110,14 +111,14 @@ def _finished(tokenizer: Any) -> Any:
 
 class CheckpointTokenizer(Codec):
     def __init__(self, repository: TokenizerFiles, text: str) -> None:
-        self._repository = repository
+        self._repository, self._text = repository, text
         with self._trying("read"):
             tokenizer: Any = Tokenizer.from_str(text)
         self._settings = repository.json("tokenizer_config.json")
         with self._trying("add `eos_token` and the other tokens of tokenizer_config.json to"):
             added = read_added_tokens(repository, self._settings, parsed := json.loads(text))
             tokenizer.add_tokens([AddedToken(**token) for token in added.to_add])
-            self._source, self._tokenizer = tokenizer, _finished(tokenizer)
+            self._tokenizer = _finished(tokenizer)
         id_of, self.named_tokens = self._tokenizer.token_to_id, added.named
         self.special_tokens = {id_of(token): token for token in added.special}
         own = [entry["content"] for entry in parsed.get("added_tokens", ())]
@@ -209,8 +210,16 @@ class CheckpointTokenizer(Codec):
         return int(self._tokenizer.get_vocab_size())
 
     def as_json(self) -> str:
-        """As a tokenizer.json that has all the added tokens."""
-        return str(self._source.to_str())  # from tokenizers 1.0, a compiled one cannot be saved
+        """As a tokenizer.json that has all the added tokens.
+
+        From 1.0, tokenizers itself writes a format that llguidance cannot read.
+        """
+        added = [
+            {"id": number} | {name: getattr(token, name) for name in _ADDED_TOKEN_KEYS}
+            for number, token in sorted(self._tokenizer.get_added_tokens_decoder().items())
+        ]
+        unlimited = {"truncation": None, "padding": None}
+        return json.dumps(json.loads(self._text) | unlimited | {"added_tokens": added})
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         try:
