@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from mpkspec.trace.format import Timeline, Trace
 
 TableName = StrEnum(
-    "TableName", ["ops", "stalls", "lines", "layers", "sms", "experts", "exchanges", "contents"]
+    "TableName",
+    ["ops", "causes", "stalls", "lines", "layers", "sms", "experts", "exchanges", "contents"],
 )
 Level = StrEnum("Level", ["op", "task"])
 
@@ -112,22 +113,32 @@ def report(
             metavar="FILE", callback=common.not_stdout, help="Also writes JSON for ui.perfetto.dev."
         ),
     ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", callback=common.not_stdout, help="Also writes one page to share."
+        ),
+    ] = None,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Says where a token's time went, and who is to blame."""
     from mpkspec.tools import report as tool
+    from mpkspec.tools.page.write import write_page
     from mpkspec.tools.subjects import open_subject
     from mpkspec.trace.analysis.selection import choose_steps, choose_timeline
     from mpkspec.trace.totals import Totals
     from mpkspec.trace.views.perfetto import write_perfetto
 
-    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=perfetto)
+    outputs = [path for path in (perfetto, html) if path]
+    if perfetto and html and perfetto.resolve() == html.resolve():
+        raise InputError("`--perfetto` and `--html` name the same file")
+    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, outputs=outputs)
     timeline = choose_timeline(trace, kind)
     steps, other = choose_steps(timeline, step), None
     if against is not None:
-        other_trace = open_subject(against, like=timeline, output=perfetto)
+        other_trace = open_subject(against, like=timeline, outputs=outputs)
         other = Totals(_counterpart(timeline, other_trace, kind))
     made = tool.make_report(Totals(timeline, steps), what_if or (), other, trace)
     if as_json:
@@ -137,6 +148,9 @@ def report(
     if perfetto:
         count = write_perfetto(timeline, steps, perfetto)
         tell(f"wrote {count} of {len(timeline.steps)} {timeline.kind.name} steps to {perfetto}")
+    if html:
+        write_page(made, html)
+        tell(f"wrote {html}")
 
 
 def graph(
@@ -161,7 +175,7 @@ def graph(
     from mpkspec.trace.views.task_graph import task_graph
 
     check_picture_path(output)
-    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=output)
+    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, outputs=[output])
     timeline = choose_timeline(trace, kind)
     steps, timed = choose_steps(timeline, step), names_a_trace(subject)
     if level == Level.op:

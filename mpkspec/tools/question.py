@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mpkspec.errors import InputError, suggest
 from mpkspec.schema import limits
@@ -12,7 +12,10 @@ from mpkspec.schema import limits
 if TYPE_CHECKING:
     from mpkspec.trace.simulator import Changes
 
-USAGE = "OP=2x, OP=free, handoffs=free, sms=66, ranks=8, link=2x or link=free"
+USAGE = (
+    "OP=2x, OP=free, handoffs=free, sms=66, ranks=8, link=2x, link=free, a schedule key such as "
+    "attention_parts=4, quantize=fp8 or params.NAME=VALUE"
+)
 DEFAULT_CONTEXT = 256  # cached tokens
 
 _COUNTED = {"sms": ("SMs", limits.SMS), "ranks": ("ranks", limits.RANKS)}
@@ -23,6 +26,36 @@ class Question:
     changes: "Changes"
     sms: int | None  # of a rank
     ranks: int | None  # each on a GPU of its own
+    schedule: Mapping[str, Any]  # keys of that section
+    format: str | None  # of the weights
+    overrides: tuple[str, ...]  # as for `--set`
+
+    @property
+    def edits_the_spec(self) -> bool:
+        return bool(self.schedule or self.format or self.overrides)
+
+
+def _schedule_value(key: str, text: str) -> Any:
+    from pydantic import ValidationError
+
+    from mpkspec.schema.tuning import Tuning
+
+    if key not in Tuning.model_fields:
+        raise InputError(f"`schedule` has no key `{key}`; {suggest(key, Tuning.model_fields)}")
+    value = int(text) if re.fullmatch(r"[0-9]{1,9}", text) else None if text == "null" else text
+    try:
+        Tuning.model_validate({key: value})
+    except ValidationError as error:
+        raise InputError(f"`{key}={text}`: {error.errors()[0]['msg']}") from None
+    return value
+
+
+def _format(name: str) -> str:
+    from mpkspec.ir.formats import BF16, FORMATS
+
+    if name not in (known := [BF16.name, *FORMATS]):
+        raise InputError(f"there is no format `{name}`; {suggest(name, known, 'formats')}")
+    return name
 
 
 def _known_op(name: str, op_names: Sequence[str] | None) -> str:
@@ -35,8 +68,11 @@ def _known_op(name: str, op_names: Sequence[str] | None) -> str:
 
 def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question:
     """Changes that hold together are separated by commas. Without `op_names`, any op will do."""
+    from mpkspec.schema.tuning import Tuning
     from mpkspec.trace.simulator import Changes
 
+    schedule: dict[str, Any] = {}
+    format, overrides = None, []
     speedups: dict[str, float] = {}
     counts: dict[str, int] = {}
     free_ops, free_handoffs, link_speedup = set(), False, 1.0
@@ -44,8 +80,16 @@ def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question
         name, _, value = (side.strip() for side in part.rpartition("="))
         is_link = name == "link" and name not in (op_names or ())
         factor = float(value[:-1]) if re.fullmatch(r"[0-9]{1,6}(\.[0-9]{1,3})?x", value) else 0
-        if (name.replace("-", ""), value) == ("handoffs", "free"):
+        is_of_an_op = factor or value == "free"
+        if part.startswith("params."):
+            overrides.append(part.removeprefix("params."))
+        elif name in ("quantize", "quantize.format") and not is_of_an_op:
+            format = _format(value)
+        elif (name.replace("-", ""), value) == ("handoffs", "free"):
             free_handoffs = True
+        elif (name.startswith("schedule.") or name in Tuning.model_fields) and not is_of_an_op:
+            key = name.removeprefix("schedule.")
+            schedule[key] = _schedule_value(key, value)
         elif is_link and (factor or value == "free"):
             link_speedup *= factor or math.inf
         elif name and value == "free":
@@ -59,4 +103,5 @@ def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question
         else:
             raise InputError(f"cannot read the what-if `{part}`; write {USAGE}")
     changes = Changes(speedups, frozenset(free_ops), free_handoffs, link_speedup=link_speedup)
-    return Question(changes, counts.get("sms"), counts.get("ranks"))
+    sms, ranks = counts.get("sms"), counts.get("ranks")
+    return Question(changes, sms, ranks, schedule, format, tuple(overrides))

@@ -2,17 +2,24 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from mpkspec.errors import InputError
 from mpkspec.tools.what_if import Answer, Oracle
+from mpkspec.trace.analysis.differences import differences
+from mpkspec.trace.analysis.run import Run
 from mpkspec.trace.analysis.selection import choose_timeline as choose_timeline
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Trace
-from mpkspec.trace.log import Contents
+from mpkspec.trace.ledger.accounts import ledger
+from mpkspec.trace.ledger.advice import IF_NO_GAIN, advice_on_the_floor
+from mpkspec.trace.ledger.bound import mean_bound
 from mpkspec.trace.step import State, shown
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.ledger_tables import bound_text, by_cause, compare_ledgers
 from mpkspec.trace.views.sentences import (
     NO_TOTALS,
     exchanges_text,
@@ -24,24 +31,8 @@ from mpkspec.trace.views.sentences import (
 from mpkspec.trace.views.tables import TABLES, Table, compare
 
 _WIDTH = 100
+_DIFFERENCES_SHOWN = 60  # lines
 _ROWS_SHOWN = 8  # of a table that was not asked for by name
-
-
-@dataclass(frozen=True)
-class Run:
-    """The logged steps of all buckets, with times or without."""
-
-    steps: int
-    mixed: list[Contents]  # those with both prompts and decoding
-
-    @classmethod
-    def of(cls, trace: Trace) -> "Run":
-        held = [contents for timeline in trace.timelines for contents in timeline.log.contents]
-        return cls(len(held), [contents for contents in held if contents.is_mixed])
-
-    @property
-    def fullest(self) -> Contents | None:
-        return max(self.mixed, key=lambda held: held.prompt_rows + held.decoding, default=None)
 
 
 def _remedy_text(answer: Answer) -> str:
@@ -50,14 +41,57 @@ def _remedy_text(answer: Answer) -> str:
     return f"Simulated with {answer.question}, a step {change}."
 
 
+def _advice_text(finding: Finding, trial: Answer | None) -> str:
+    if trial is None:
+        return finding.advice.text
+    if trial.change_ns < 0:
+        return f"{finding.advice.text} {_remedy_text(trial)}"
+    return f"{_remedy_text(trial)} {IF_NO_GAIN}"
+
+
 @dataclass(frozen=True)
 class Report:
     totals: Totals
-    findings: list[tuple[Finding, Answer | None]]
+    findings: list[Finding]
     answers: list[Answer]
-    simulated_for: str  # the device whose profile gave the answers
+    oracle: Oracle
     other: Totals | None
     run: Run | None
+
+    @cached_property
+    def trials(self) -> list[Answer | None]:
+        """For each finding, the simulation of what it says to try."""
+        return [self.simulated(finding.advice.what_if) for finding in self.findings]
+
+    def simulated(self, question: str | None) -> Answer | None:
+        """None for a question that the simulator cannot answer of this trace."""
+        with suppress(InputError):
+            return self.oracle.ask(question) if question else None
+        return None
+
+    def finding_texts(self) -> list[str]:
+        pairs = zip(self.findings, self.trials, strict=True)
+        return [f"{finding.problem} {_advice_text(finding, trial)}" for finding, trial in pairs]
+
+    def summary(self) -> list[str]:
+        """The sentences that follow the title."""
+        totals, timeline = self.totals, self.totals.timeline
+        has_flops = timeline.is_logged and timeline.kind.rows > 1 and not totals.hung
+        work = [flops_text(totals) * has_flops, bound_text(totals) * (timeline.kind.rows > 1)]
+        run = self.run.sentences() if self.run else []
+        return [headline(totals), *filter(None, work), *run]
+
+    def notes(self) -> list[str]:
+        """Those that follow the findings."""
+        notes, device = [], self.oracle.profile.device
+        if on_the_floor := advice_on_the_floor(self.totals):
+            notes.append(on_the_floor.text)
+        if device != self.totals.timeline.manifest.device and any(self.trials):
+            notes.append(f"This GPU has no profile, so the simulations are for {device}.")
+        return notes
+
+    def answer_texts(self) -> list[str]:
+        return list(map(_remedy_text, self.answers))
 
 
 def make_report(
@@ -67,16 +101,12 @@ def make_report(
         raise InputError("a step that hung has no times to compare")
     oracle = Oracle(totals)
     answers = list(map(oracle.ask, questions))
-    found = [
-        (f, oracle.ask(f.remedy) if f.remedy and not oracle.refusal else None)
-        for f in findings(totals)
-    ]
-    return Report(
-        totals, found, answers, oracle.profile.device, other, Run.of(trace) if trace else None
-    )
+    return Report(totals, findings(totals), answers, oracle, other, trace and Run.of(trace))
 
 
-def _answer_json(answer: Answer) -> dict[str, Any]:
+def _answer_json(answer: Answer | None) -> dict[str, Any] | None:
+    if answer is None:
+        return None
     times = {
         "simulated_before_us": answer.before_ns / 1e3,
         "simulated_after_us": answer.after_ns / 1e3,
@@ -99,8 +129,20 @@ def _ranks_json(totals: Totals) -> dict[str, Any]:
     return {**layout, "communication": None if totals.hung else figures}
 
 
+def _ledger_json(totals: Totals) -> list[dict[str, Any]]:
+    lost, cite = ledger(totals), totals.timeline.manifest.cite
+    return [
+        {
+            "cause": account.cause.label,
+            "us": account.ns / 1e3,
+            "lines": list(dict.fromkeys(cite(entry.op.place) for entry in account.entries)),
+        }
+        for account in (lost.accounts if lost else ())
+    ]
+
+
 def _totals_json(totals: Totals) -> dict[str, Any]:
-    manifest, floor_ns = totals.timeline.manifest, totals.floor_ns
+    manifest, floor_ns, bound = totals.timeline.manifest, totals.floor_ns, mean_bound(totals)
     states = {
         state.name.lower(): float(totals.by_sm[:, state].mean()) / 1e3
         for state in shown(State, totals.timeline)
@@ -114,6 +156,9 @@ def _totals_json(totals: Totals) -> dict[str, Any]:
         "holds": totals.contents._asdict(),
         "step_us": None if totals.hung else totals.step_ns / 1e3,
         "floor_us": floor_ns and floor_ns / 1e3,
+        "bound_us": bound and bound.ns / 1e3,
+        "bound_by": bound and bound.by,
+        "ledger": _ledger_json(totals),
         "states_us": None if totals.hung else states,
         **(_ranks_json(totals) if manifest.ranks > 1 else {}),
     }
@@ -124,6 +169,14 @@ def _run_json(run: Run) -> dict[str, Any]:
     return {"steps": run.steps, "mixed_steps": len(run.mixed), "fullest_mixed_step": fullest}
 
 
+def _against_json(totals: Totals, other: Totals) -> dict[str, Any]:
+    return _totals_json(other) | {
+        "ops": compare(totals, other).as_json(),
+        "causes": compare_ledgers(totals, other).as_json(),
+        "differences": differences(totals.timeline, other.timeline),
+    }
+
+
 def report_json(report: Report) -> dict[str, Any]:
     totals, timeline, tasks = report.totals, report.totals.timeline, report.totals.timeline.tasks
     tables = {
@@ -132,28 +185,30 @@ def report_json(report: Report) -> dict[str, Any]:
     found = [
         {
             "kind": finding.kind,
+            "cause": None if finding.cause is None else finding.cause.label,
             "cost_us": finding.cost_ns / 1e3,
-            "text": finding.text,
+            "text": f"{finding.problem} {_advice_text(finding, trial)}",
             "task": finding.task,
             "op": (op := timeline.op_of(finding.task)).name,
             "layer": op.layer,
             **({"rank": int(tasks.rank[finding.task])} if tasks.ranks > 1 else {}),
             "sm": int(tasks.sm[finding.task]) % tasks.rank_sms,
             "line": timeline.manifest.cite(op.place),
-            "what_if": answer and _answer_json(answer),
+            "what_if": _answer_json(report.simulated(finding.remedy)),
+            "try": {"text": _advice_text(finding, trial), "what_if": _answer_json(trial)},
         }
-        for finding, answer in report.findings
+        for finding, trial in zip(report.findings, report.trials, strict=True)
     ]
-    other = report.other
     return {
         **_totals_json(totals),
         "run": _run_json(report.run) if report.run and report.run.steps else None,
+        "untimed": [own._asdict() for own in report.run.untimed] if report.run else [],
         "hang": hang_lines(timeline) or None,
         "findings": found,
         **{name: [] if totals.hung else build(totals).as_json() for name, build in tables.items()},
-        "simulated_for": report.simulated_for,
+        "simulated_for": report.oracle.profile.device,
         "what_if": list(map(_answer_json, report.answers)),
-        "against": other and _totals_json(other) | {"ops": compare(totals, other).as_json()},
+        "against": report.other and _against_json(totals, report.other),
     }
 
 
@@ -174,40 +229,43 @@ def _table_lines(table: Table, most: int | None = None) -> Iterator[str]:
         yield "  " + "  ".join(t.rjust(w) if c.format else t.ljust(w) for t, c, w in sides).rstrip()
 
 
+def _wrapped(text: str, lead: str = "") -> str:
+    indent = " " * len(lead)
+    return textwrap.fill(
+        text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def _against_lines(totals: Totals, other: Totals) -> Iterator[str]:
+    yield from _table_lines(compare(totals, other))
+    yield f"  The other is {other.timeline.manifest.title}:"
+    yield f"  {headline(other)}"
+    if (causes := compare_ledgers(totals, other)).rows:
+        yield from _table_lines(causes)
+    lines = differences(totals.timeline, other.timeline)
+    yield "\nFrom the other's spec to this one" + ": no change, nor in its settings" * (not lines)
+    yield from (f"  {line}" for line in lines[:_DIFFERENCES_SHOWN])
+    if len(lines) > _DIFFERENCES_SHOWN:
+        yield f"  and {len(lines) - _DIFFERENCES_SHOWN:,} more lines, which `--json` has"
+
+
 def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
     totals, timeline = report.totals, report.totals.timeline
     yield timeline.manifest.title
-    yield headline(totals)
-    has_many_rows = timeline.is_logged and timeline.kind.rows > 1
-    if has_many_rows and not totals.hung:
-        yield flops_text(totals)
-    if (run := report.run) and run.mixed:
-        yield (
-            f"Prompts and decoding share {len(run.mixed):,} of the run's {run.steps:,} steps. "
-            f"The fullest holds {run.fullest}."
-        )
+    first, *others = report.summary()
+    yield first
+    yield from (_wrapped(sentence) for sentence in others)
     if hang := hang_lines(timeline):
         yield from ("", f"Hang: {hang[0]}", *hang[1:])
     if totals.hung:
         yield f"\n{NO_TOTALS}"
         return
     yield "\nFindings"
-    for number, (finding, answer) in enumerate(report.findings, 1):
-        text = f"{finding.text} {_remedy_text(answer)}" if answer else finding.text
-        if answer and abs(answer.change_ns) < finding.cost_ns / 4:
-            text += " Loading goes on meanwhile, which hides most of the cost."
-        yield textwrap.fill(
-            text,
-            _WIDTH,
-            initial_indent=f"  {number}. ",
-            subsequent_indent=" " * 5,
-            break_on_hyphens=False,
-        )
-    if (floor_ns := totals.floor_ns) and len(report.findings) > 1:
-        above = microseconds(totals.step_ns - floor_ns)
-        yield f"  These overlap: the whole step is {above} above its floor."
-    if report.simulated_for != timeline.manifest.device and any(a for _, a in report.findings):
-        yield f"  This GPU has no profile, so the simulations are for {report.simulated_for}."
+    for number, text in enumerate(report.finding_texts(), 1):
+        yield _wrapped(text, f"  {number}. ")
+    yield from (_wrapped(note, "  ") for note in report.notes())
+    if ledger(totals):
+        yield from _table_lines(by_cause(totals))
     yield "\nWhere an SM's time goes, on average"
     states = shown(State, timeline)
     width = max(len(state.label) for state in states) + 1
@@ -216,7 +274,8 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
         yield f"  {state.label:<{width}}{microseconds(ns):>14}{ns / totals.step_ns:>8.1%}"
     if has_ranks := timeline.manifest.ranks > 1:
         yield "\nOverlap"
-        yield textwrap.indent(textwrap.fill(exchanges_text(totals), _WIDTH - 2), "  ")
+        yield _wrapped(exchanges_text(totals), "  ")
+    has_many_rows = timeline.is_logged and timeline.kind.rows > 1
     has_experts = bool(timeline.steps.experts.size)
     wanted = {"exchanges": has_ranks, "experts": has_experts, "contents": has_many_rows}
     for name in tables or ("ops", "stalls", *filter(wanted.get, wanted)):
@@ -224,10 +283,8 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
             TABLES[name](totals), None if tables or name == "ops" else _ROWS_SHOWN
         )
     if other := report.other:
-        yield from _table_lines(compare(totals, other))
-        yield f"  The other is {other.timeline.manifest.title}:"
-        yield f"  {headline(other)}"
+        yield from _against_lines(totals, other)
     if report.answers:
         before = microseconds(report.answers[0].before_ns)
-        yield f"\nWhat if, from {before} on a simulated {report.simulated_for}"
-        yield from (f"  {_remedy_text(answer)}" for answer in report.answers)
+        yield f"\nWhat if, from {before} on a simulated {report.oracle.profile.device}"
+        yield from (f"  {text}" for text in report.answer_texts())

@@ -23,14 +23,14 @@ def open_subject(
     overrides: Sequence[str] = (),
     like: Timeline | None = None,
     ranks: int | None = None,
-    output: Path | None = None,
+    outputs: Sequence[Path] = (),
 ) -> Trace:
     """A spec that is to be compared with `like` gets its GPU, SMs, ranks and context.
 
-    `output` is a file that the command will write, and is refused if it is one of the subject's.
+    `outputs` are files that the command will write, and are refused if they are the subject's.
     """
     if names_a_trace(reference):
-        if output:
+        for output in outputs:
             check_output(output, reference)
         if overrides:
             raise InputError("`--set` changes a spec, and this is a trace")
@@ -51,7 +51,7 @@ def open_subject(
         if path.suffix.lower() in _SPEC_SUFFIXES or not holds(path.is_file):
             raise
         raise InputError(f"{path} is not an mpkspec trace, nor a valid spec:\n{error}") from None
-    if output:
+    for output in outputs:
         check_output(output, *shipped_profiles().values(), spec=lowered.spec)
     if like is None:
         return simulate_spec(lowered, load_profile(DEFAULT))

@@ -1,5 +1,7 @@
 """Asks the simulator about specs, and about changes to traced runs."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,9 +11,10 @@ import numpy as np
 from mpkspec.device.describe import describe_kernel
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
+from mpkspec.ir.formats import BF16
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema.source import Source
-from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, parse_question
+from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, Question, parse_question
 from mpkspec.trace.format import ENDED, Kind, Trace
 from mpkspec.trace.profile import Profile, profile_for
 from mpkspec.trace.record import Clock, Recorder
@@ -38,6 +41,21 @@ def _scheduled_as(lowered: Lowered, kind: Kind) -> Lowered:
     return lowered.tuned(lowered.tuning.model_copy(update=settings))
 
 
+def _edited(
+    sources: tuple[Source, ...], overrides: Sequence[str], ranks: int, asked: Question
+) -> Lowered:
+    """With the question's params and format. The latter is a file that extends the spec."""
+    if asked.format:
+        section = None if asked.format == BF16.name else {"format": asked.format}
+        text = json.dumps({"extends": sources[0].name, "quantize": section})
+        sources = (Source(f"what-if/{sources[0].name}", text), *sources)
+    return lower(sources, (*overrides, *asked.overrides), ranks)
+
+
+def _with_keys(lowered: Lowered, asked: Question) -> Lowered:
+    return lowered.tuned(lowered.tuning.but(**asked.schedule)) if asked.schedule else lowered
+
+
 def simulate_spec(
     lowered: Lowered,
     profile: Profile,
@@ -47,8 +65,10 @@ def simulate_spec(
 ) -> Trace:
     """Each rank has a GPU of the profile, or with `shared_gpu` an equal part of one."""
     asked, spec = parse_question(what_if), lowered.spec
-    if asked.ranks not in (None, lowered.plan.ranks):
-        lowered = lower(spec.sources, spec.overrides, asked.ranks).tuned(spec.tuning)
+    ranks = asked.ranks or lowered.plan.ranks
+    if ranks != lowered.plan.ranks or asked.format or asked.overrides:
+        lowered = _edited(spec.sources, spec.overrides, ranks, asked).tuned(spec.tuning)
+    lowered = _with_keys(lowered, asked)
     shared_gpu &= lowered.plan.ranks > 1 and not asked.ranks
     sms = asked.sms or max(1, profile.sms // (lowered.plan.ranks if shared_gpu else 1))
     recorder = _recorder(lowered, profile, sms, context, shared_gpu)
@@ -90,17 +110,20 @@ class Oracle:
             return "the simulator models decode steps only, with one row"
         return missing_costs(self.timeline, self.profile)
 
-    def _step_ns(self, question: str) -> float:
+    def _step_ns(self, question: str, afresh: bool = False) -> float:
+        """With `afresh`, the spec is lowered again even if the question does not call for it."""
         schedule, manifest = self.timeline, self.timeline.manifest
         asked = parse_question(text := f"{manifest.what_if},{question}")
         now = ranks, sms, shared_gpu = manifest.ranks, schedule.tasks.rank_sms, manifest.shared_gpu
         if asked.ranks:  # each gets all that the trace had of one card
             ranks, sms, shared_gpu = asked.ranks, schedule.kind.sms // manifest.gpus, False
-        if (ranks, sms := asked.sms or sms, shared_gpu) != now:
+        if (ranks, sms := asked.sms or sms, shared_gpu) != now or asked.edits_the_spec or afresh:
             sources = tuple(Source(source.name, source.text) for source in manifest.sources)
-            lowered = lower(sources, manifest.overrides, ranks)
-            if ranks == manifest.ranks:  # another shard has defaults of its own
+            lowered = _edited(sources, manifest.overrides, ranks, asked)
+            # Another shard, or another format, has defaults of its own.
+            if ranks == manifest.ranks and not parse_question(question).format:
                 lowered = _scheduled_as(lowered, schedule.kind)
+            lowered = _with_keys(lowered, asked)
             recorder = _recorder(lowered, self.profile, sms, self.context, shared_gpu)
             (schedule,) = recorder.finish().timelines
         names = [op.name for op in (*manifest.ops, *schedule.manifest.ops)]
@@ -111,10 +134,16 @@ class Oracle:
     def before_ns(self) -> float:
         return self._step_ns("")
 
+    @cached_property
+    def _unedited_ns(self) -> float:
+        """Today's compiler may differ from the trace's, which is no part of an edit's gain."""
+        return self._step_ns("", afresh=True)
+
     def ask(self, question: str) -> Answer:
         if self.refusal:
             raise InputError(self.refusal)
         if not question.strip(", "):
             raise InputError(f"this what-if is empty; write {USAGE}")
         after_ns = self._step_ns(question)
-        return Answer(question, self.before_ns, after_ns)
+        is_edit = parse_question(question).edits_the_spec
+        return Answer(question, self._unedited_ns if is_edit else self.before_ns, after_ns)

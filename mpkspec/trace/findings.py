@@ -1,4 +1,4 @@
-"""The few things that most deserve attention, in plain sentences."""
+"""The few things that most deserve attention, in plain sentences that end in something to try."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,77 +6,52 @@ from typing import Literal
 
 import numpy as np
 
-from mpkspec.trace.step import State
-from mpkspec.trace.totals import Total, Totals
+from mpkspec.trace.ledger.accounts import ledger
+from mpkspec.trace.ledger.advice import Advice, advice
+from mpkspec.trace.ledger.bound import peak_flops
+from mpkspec.trace.ledger.causes import Account, Cause, Entry, Ledger
+from mpkspec.trace.ledger.stretches import Stretches
+from mpkspec.trace.step import State, Step
+from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.sentences import microseconds
 
 _SHOWN = 3
+_LEAST_RATIO_ON_A_CPU = 3  # of a slow task to its peers, where times are noisy
 
-# A task is singled out when it costs both this much time, and this share of the step.
-_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE = 2000, 0.005
-_LEAST_RATIO_ON_A_CPU = 3  # where times are noisy
+# A slow task has a finding of its own, and the FLOPs' time is part of the step's bound.
+_NOT_FINDINGS = Cause.SLOW_TASK, Cause.PEAK_FLOPS
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: Literal["slow task", "op", "hand-offs", "communication"]
     cost_ns: float
-    text: str
+    problem: str
     task: int  # to look at
-    remedy: str | None = None  # a what-if that would tell what mending it is worth
+    advice: Advice
+    remedy: str | None = None  # a what-if that would tell what removing it is worth
+    cause: Cause | None = None  # None where the steps have no ledger
+
+    @property
+    def text(self) -> str:
+        return f"{self.problem} {self.advice.text}"
 
 
 def _slow_tasks(totals: Totals) -> Iterator[Finding]:
-    least_ns = max(_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE * totals.step_ns)
     run = totals.spent[:, State.WORKING :].sum(axis=1)
-    typical, overrun = totals.peers.typical(run), totals.overrun
+    typical, overrun = totals.peers.typical(run), totals.overrun * (totals.slow_ns > 0)
     if totals.is_serial:
         overrun = overrun * (run > _LEAST_RATIO_ON_A_CPU * typical)
     for task in np.argsort(-overrun)[:_SHOWN].tolist():
-        if (cost_ns := float(overrun[task])) >= least_ns:
-            text = (
+        if cost_ns := float(overrun[task]):
+            problem = (
                 f"One slow task costs {microseconds(cost_ns)}: {totals.timeline.describe(task)}. "
                 f"It runs for {microseconds(run[task])}, where its like take "
                 f"{microseconds(typical[task])}."
             )
-            yield Finding("slow task", cost_ns, text, task)
-
-
-def _reason(totals: Totals, total: Total) -> str:
-    spent, sms = total.spent_ns, totals.timeline.kind.sms
-    receives = any(r.exchanged and r.mode == "read" for r in total.ops[0].regions)
-    if receives and total.caused_ns + spent[State.COMMUNICATION] > total.cost_ns / 2:
-        return "SMs wait for it, while it waits for every rank's last put"
-    used = round(len(total.tasks) / total.times)
-    narrow = f"it runs on {used} of {sms} SMs while the others wait"
-    own = "the work itself" if total.floor_ns is None else "work that outlasts its bytes"
-    reasons = {
-        narrow if used < 0.75 * sms else "SMs wait for its last tasks to end": total.caused_ns,
-        "its tasks are slow to learn that their inputs are ready": spent[State.HANDOFF],
-        own if spent[State.WORKING] > spent[State.STARVED] else "its weights arrive slowly": (
-            spent[State.WORKING :].sum() - (total.floor_ns or 0)
-        ),
-    }
-    return max(reasons, key=reasons.__getitem__)
-
-
-def _costly_ops(totals: Totals, explained: list[Finding]) -> Iterator[Finding]:
-    for total in totals.folds:
-        op, count = total.ops[0], total.times
-        counted_ns = sum(found.cost_ns for found in explained if found.task in total.tasks)
-        own_ns = (
-            totals.spent[total.tasks, State.WORKING].sum() if totals.is_serial else total.cost_ns
-        )
-        if (cost_ns := float(own_ns) - (total.floor_ns or 0) - counted_ns) <= 0:
-            continue
-        over = " more than its bytes need" if total.floor_ns else ""
-        each = f", {microseconds(cost_ns / count)} in each of {count} layers" if count > 1 else ""
-        text = (
-            f"`{op.name}` ({totals.timeline.manifest.cite(op.place)}) takes "
-            f"{microseconds(cost_ns)}{over}{each}."
-        )
-        text += "" if totals.is_serial else f" The main cause: {_reason(totals, total)}."
-        yield Finding("op", cost_ns, text, totals.worst(total.tasks), f"{op.name}=free")
+            entry = Entry(Cause.SLOW_TASK, totals.timeline.op_of(task), cost_ns, task)
+            to_try = advice(totals, entry)
+            yield Finding("slow task", cost_ns, problem, task, to_try, cause=Cause.SLOW_TASK)
 
 
 def _remote_waits(totals: Totals) -> float:
@@ -84,33 +59,79 @@ def _remote_waits(totals: Totals) -> float:
     return float(totals.critical_share[totals.critical[:, State.COMMUNICATION] > 0].sum())
 
 
-def _communication(totals: Totals) -> Iterator[Finding]:
-    if not totals.is_serial and (cost_ns := totals.communication_ns):
-        count, on_path = _remote_waits(totals), totals.critical[:, State.COMMUNICATION]
-        text = (
-            f"Communication takes {microseconds(cost_ns)} of the critical path: {count:.0f} "
-            f"waits, at {microseconds(cost_ns / count)} each. Work hides "
-            f"{totals.overlap().byte_hidden_share:.0%} of the average byte's time from its put."
-        )
-        remedy = None if totals.timeline.manifest.shared_gpu else "link=free"
-        yield Finding("communication", cost_ns, text, int(on_path.argmax()), remedy)
+def _waits_text(totals: Totals, state: State, count: float, cost_ns: float) -> str:
+    on_path_ns = float(totals.critical[:, state].sum())
+    return (
+        f"The critical path has {count:.0f} of them, at {microseconds(on_path_ns / count)} each, "
+        f"and loading hides {max(0, 1 - cost_ns / on_path_ns):.0%} of that."
+    )
 
 
-def _handoffs(totals: Totals) -> Iterator[Finding]:
-    on_path = totals.critical[:, State.HANDOFF]
-    if not totals.is_serial and (cost_ns := float(on_path.sum())):
+def _op_text(totals: Totals, entry: Entry) -> str:
+    """The evidence for a cause, in the op where it is largest."""
+    timeline = totals.timeline
+    total = totals.folds[timeline.fold[entry.task]]
+    if entry.cause == Cause.TOO_FEW_JOBS:
+        stretches = Stretches(Step(timeline, totals.steps[-1]))
+        used = int(stretches.has_job[stretches.wave == entry.op.wave].sum())
+        return f", while {used} of {timeline.kind.sms} SMs have work"
+    if entry.cause == Cause.IMBALANCE:
+        own = timeline.tasks.of_op(int(timeline.tasks.op[entry.task]))
+        run = totals.spent[own, State.WORKING :].sum(axis=1)
+        return f", whose tasks take from {microseconds(run.min())} to {microseconds(run.max())}"
+    peak = peak_flops(timeline.manifest)
+    if entry.cause == Cause.COMPUTE and timeline.kind.rows > 1 and total.flops and peak:
+        rate = total.flops / total.cost_ns / 1e3
+        return f", which runs at {rate:,.0f} of the card's {peak / 1e12:,.0f} TFLOP/s"
+    return ""
+
+
+def _of_account(totals: Totals, lost: Ledger, account: Account) -> Finding:
+    cause, entry, manifest = account.cause, account.entries[0], totals.timeline.manifest
+    cost = f"{microseconds(account.ns)}, {lost.share(account.ns):.0%} of the lost time"
+    kind: Literal["op", "hand-offs", "communication"]
+    if cause == Cause.HANDOFFS:
         count = totals.critical_share.sum() - _remote_waits(totals)
-        text = (
-            f"Hand-offs take {microseconds(cost_ns)} of the critical path: {count:.0f} of them, "
-            f"at {microseconds(cost_ns / count)} each."
+        kind, remedy = "hand-offs", "handoffs=free"
+        waits = _waits_text(totals, State.HANDOFF, max(count, 1), account.ns)
+        problem = f"Hand-offs take {cost}. {waits}"
+    elif cause == Cause.COMMUNICATION:
+        waits = _waits_text(totals, State.COMMUNICATION, _remote_waits(totals), account.ns)
+        kind, remedy = "communication", "" if manifest.shared_gpu else "link=free"
+        problem = f"Waits for communication take {cost}. {waits}"
+    else:
+        kind, remedy = "op", f"{entry.op.name}=free"
+        label = cause.label[0].upper() + cause.label[1:]
+        problem = (
+            f"{label}: {cost}; {cause.meaning}. The largest part, {microseconds(entry.ns)}, is in "
+            f"`{entry.op.name}` ({manifest.cite(entry.op.place)}){_op_text(totals, entry)}."
         )
-        yield Finding("hand-offs", cost_ns, text, int(on_path.argmax()), "handoffs=free")
+    to_try = advice(totals, entry)
+    return Finding(kind, account.ns, problem, entry.task, to_try, remedy or None, cause)
+
+
+def _longest_ops(totals: Totals) -> Iterator[Finding]:
+    """For steps that have no floor, and so no ledger."""
+    to_try = Advice("Try `mpkspec report` on the spec, for where a GPU would lose time.")
+    for total in totals.folds:
+        op, count = total.ops[0], total.times
+        working_ns = totals.spent[total.tasks, State.WORKING].sum()
+        slow_ns = totals.overrun[total.tasks] @ (totals.slow_ns[total.tasks] > 0)
+        if (cost_ns := float((working_ns if totals.is_serial else total.cost_ns) - slow_ns)) > 0:
+            each = f", {microseconds(cost_ns / count)} in each of {count} layers" * (count > 1)
+            line = totals.timeline.manifest.cite(op.place)
+            problem = f"`{op.name}` ({line}) takes {microseconds(cost_ns)}{each}."
+            task = totals.worst(total.tasks)
+            yield Finding("op", cost_ns, problem, task, to_try, f"{op.name}=free")
 
 
 def findings(totals: Totals) -> list[Finding]:
     """Slow tasks come first, being faults rather than the price of a design. Then by cost."""
     if totals.hung:
         return []
-    slow = list(_slow_tasks(totals))
-    general = [*_costly_ops(totals, slow), *_handoffs(totals), *_communication(totals)]
-    return [*slow, *sorted(general, key=lambda finding: -finding.cost_ns)][:_SHOWN]
+    if lost := ledger(totals):
+        own = (a for a in lost.accounts if a.entries and a.ns > 0 and a.cause not in _NOT_FINDINGS)
+        general = [_of_account(totals, lost, account) for account in own]
+    else:
+        general = list(_longest_ops(totals))
+    return [*_slow_tasks(totals), *sorted(general, key=lambda finding: -finding.cost_ns)][:_SHOWN]

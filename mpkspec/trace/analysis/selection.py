@@ -64,6 +64,8 @@ def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
             f"{title}, has times only for each bucket's latest steps, and none holds a prompt; "
             "trace a run with fewer new tokens"
         )
+    if logs := [t.log for t in trace.timelines if t.kind.name == kind and len(t.log)]:
+        raise InputError(f"{title}, logged {len(logs[0]):,} {kind} steps, but has times for none")
     raise InputError(f"{title}, has no {kind} steps, only {' and '.join(recorded)}")
 
 

@@ -41,7 +41,7 @@ def flops_text(totals: Totals) -> str:
     flops = float(totals.flops.sum()) / totals.timeline.manifest.gpus
     return (
         f"Its matmuls and attention come to {flops / 1e9:,.1f} GFLOP, at "
-        f"{flops / totals.step_ns / 1e3:,.1f} TFLOP/s. A floor counts only bytes."
+        f"{flops / totals.step_ns / 1e3:,.1f} TFLOP/s."
     )
 
 

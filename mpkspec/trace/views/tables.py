@@ -1,8 +1,7 @@
 """The tables that the report and the viewer both show. Times are in µs a step."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,31 +9,9 @@ import numpy as np
 from mpkspec.trace.format import Place
 from mpkspec.trace.step import State, shown
 from mpkspec.trace.totals import Total, Totals
-
-
-@dataclass(frozen=True)
-class Column:
-    key: str
-    title: str
-    format: str | None = ",.1f"  # None for text
-    blank: str = ""
-
-    def show(self, cell: Any) -> str:
-        return self.blank if cell is None else format(cell, self.format or "")
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: tuple[Column, ...]
-    rows: list[tuple[Any, ...]]
-    tasks: Sequence[int | None]  # for each row, one to look at
-
-    def as_json(self) -> list[dict[str, Any]]:
-        return [
-            {c.key: cell for c, cell in zip(self.columns, row, strict=True)} for row in self.rows
-        ]
-
+from mpkspec.trace.views.ledger_tables import by_cause_and_op
+from mpkspec.trace.views.table import Column as Column
+from mpkspec.trace.views.table import Table as Table
 
 _OP, _LINE = Column("op", "op", None), Column("line", "line", None)
 _STATES = {state: Column(f"{state.name.lower()}_us", state.label) for state in State}
@@ -72,7 +49,9 @@ def _figures(totals: Totals, total: Total) -> tuple[float | None, ...]:
         *total.spent_ns[_own(totals)],
         total.caused_ns,
     )
-    speed = total.bytes / total.cost_ns if total.bytes and total.cost_ns else None
+    # Bytes that loaded ahead, during other ops, took at least their floor's time to do so.
+    loading_ns = max(total.cost_ns, total.floor_ns or 0)
+    speed = total.bytes / loading_ns if total.bytes and loading_ns else None
     tflop_s = total.flops / total.cost_ns / 1e3 if total.flops and total.cost_ns else None
     rates = speed, *[tflop_s] * _shows_flops(totals)
     return (*(None if ns is None else float(ns) / 1e3 for ns in times), total.bytes / 1e6, *rates)
@@ -244,6 +223,7 @@ TABLES: dict[str, Callable[[Totals], Table]] = {
     "experts": experts,
     "exchanges": exchanges,
     "contents": contents,
+    "causes": by_cause_and_op,
 }
 
 

@@ -1,0 +1,136 @@
+"""What to try against each cause, in the spec's terms."""
+
+import re
+from typing import NamedTuple
+
+from mpkspec.ir.bucket import DECODE, MOST_ROWS
+from mpkspec.schema.tuning import Tuning
+from mpkspec.trace.format import Op, Timeline
+from mpkspec.trace.ledger.bound import mean_bound
+from mpkspec.trace.ledger.causes import Cause, Entry
+from mpkspec.trace.totals import Totals
+
+_RING_TILES = Tuning().ring_tiles
+_TILES_IN_FLIGHT = 4  # the most that a model gets by default
+_MOST_ATTENTION_PARTS = 8
+_NEAR_THE_FLOOR = 1.25
+_UNEVEN_SHARE = 0.1  # of a matmul's blocks, that its last round over the SMs lacks
+
+_TUNE = "`mpkspec tune`, which searches the `schedule:` keys"
+_LESS_CONTEXT = "Only less to attend to would shorten it: try a `window` on that step."
+
+
+class Advice(NamedTuple):
+    text: str
+    what_if: str | None = None  # the same change, for the simulator
+
+
+IF_NO_GAIN = f"Try {_TUNE} on the GPU itself."  # in place of a change that the simulator rejects
+
+
+def _schedule(key: str, value: object, reason: str) -> Advice:
+    return Advice(f"Try `schedule: {{{key}: {value}}}`, {reason}.", f"{key}={value}")
+
+
+def _spec_has(timeline: Timeline, key: str) -> bool:
+    setting = re.compile(rf"^[^#\n]*\b{key}:", re.MULTILINE)
+    return any(setting.search(source.text) for source in timeline.manifest.sources)
+
+
+def _poor_setting(timeline: Timeline, cause: Cause) -> Advice | None:
+    """A key of the schedule that makes this cause worse than it need be."""
+    kind = timeline.kind
+    if kind.rows == 1 and cause == Cause.HANDOFFS and not kind.polls:
+        return _schedule("handoff", "data", "so that tasks poll their inputs and not a counter")
+    if kind.rows == 1 and cause == Cause.UNEXPLAINED and kind.tiles_in_flight < _TILES_IN_FLIGHT:
+        return _schedule("tiles_in_flight", _TILES_IN_FLIGHT, "so that SMs ask for more at once")
+    if kind.ring_slots < _RING_TILES - 2 and _spec_has(timeline, "ring_tiles"):
+        return _schedule("ring_tiles", _RING_TILES, "so that loading hides longer stalls")
+    return None
+
+
+def _for_attention(totals: Totals, op: Op) -> Advice:
+    timeline = totals.timeline
+    parts = min(_MOST_ATTENTION_PARTS, timeline.tasks.rank_sms * op.splits // op.units)
+    if timeline.kind.name == DECODE and _spec_has(timeline, "long_from"):
+        context = max(1, int(timeline.steps.position[list(totals.steps)].min()))
+        return _schedule("long_from", context, "so that all the SMs share this context")
+    if timeline.kind.name == DECODE and op.core != "merge" and parts > op.splits:
+        return _schedule("attention_parts", parts, "so that more SMs share each head")
+    return Advice(_LESS_CONTEXT)
+
+
+def _for_hand_offs(timeline: Timeline) -> Advice:
+    rewrite = "a parallel residual, as in gpt_neox.yaml, would take some out of each layer"
+    if timeline.kind.rows == 1:
+        return Advice(f"Try {_TUNE}. In a new model, {rewrite}.")
+    return Advice(f"Try a larger `--batch`, whose rows share them. In a new model, {rewrite}.")
+
+
+def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
+    op, line = entry.op, totals.timeline.manifest.cite(entry.op.place)
+    has_room = totals.contents.prompt_rows + totals.contents.decoding < MOST_ROWS / 2
+    if entry.cause != Cause.COMPUTE and has_room and op.core != "sort":
+        return Advice("Try more rows in a step, with a larger `--batch` or more prompts at once.")
+    if op.core == "attention":
+        return Advice(_LESS_CONTEXT)
+    if op.core == "matmul":
+        return Advice(f"Try a smaller `size` at {line}, or `parallel:` to divide it over GPUs.")
+    if op.core == "sort" or op.name in ("dispatch", "combine"):
+        return Advice(f"Its time follows each row's choices: try fewer in the route at {line}.")
+    return Advice(f"It is a pass of its own over all rows: try doing without the step at {line}.")
+
+
+def _for_one_row(totals: Totals, entry: Entry) -> Advice:
+    timeline, op = totals.timeline, entry.op
+    line, sms = timeline.manifest.cite(op.place), timeline.tasks.rank_sms
+    if op.core in ("attention", "split_attention", "merge"):
+        return _for_attention(totals, op)
+    if op.core != "matmul":
+        return Advice(f"Try rewriting the step at {line} to fuse, as `mpkspec check` explains.")
+    if entry.cause != Cause.COMPUTE and -op.units % sms > _UNEVEN_SHARE * op.units:
+        blocks = f"its {op.units:,} blocks do not divide evenly over {sms} SMs"
+        return Advice(f"Try another `size` at {line}, since {blocks}; or {_TUNE}.")
+    return Advice(f"Try {_TUNE}.")
+
+
+_FIXED = {
+    Cause.SLOW_TASK: "Try another trace. If the same task is slow, look at its data and its CUDA, "
+    "which `y` shows in the viewer; if only the same SM, at what else uses the GPU.",
+    Cause.COMMUNICATION: "Try fewer ranks in `parallel:`, if the model fits.",
+    Cause.UNCHOSEN_EXPERT: "Try a `route` that reads an earlier value, such as the layer's "
+    "input, or a shared expert, which loads while the others are chosen.",
+    Cause.PEAK_FLOPS: "Only fewer FLOPs or more GPUs would shorten it: try `parallel:`.",
+    Cause.FORMAT: "Try leaving its weights in bf16, with `quantize: {except: [...]}`.",
+    Cause.PADDING: "Try a `--batch` that is a multiple of 8, and sizes that are multiples of 64.",
+    Cause.REREADS: "Each group of rows reads the weights again, and each tile of columns the "
+    "input: try a smaller `size` on that step, or `parallel:` to divide it.",
+    Cause.SAMPLING: "Try without `top_k`, `top_p`, penalties or a grammar, whose mask the GPU "
+    "may wait for.",
+    Cause.HOST: "Try a host that is less busy, or fewer requests that arrive and end each step.",
+    Cause.UNEXPLAINED: "Try another trace with nothing else on the GPU, and check its power limit.",
+}
+
+
+def advice(totals: Totals, entry: Entry) -> Advice:
+    timeline, cause = totals.timeline, entry.cause
+    hides_it = cause not in (Cause.SLOW_TASK, Cause.PEAK_FLOPS, Cause.COMMUNICATION, Cause.HOST)
+    if hides_it and (setting := _poor_setting(timeline, cause)):
+        return setting
+    if cause == Cause.HANDOFFS:
+        return _for_hand_offs(timeline)
+    if cause in _FIXED:
+        return Advice(_FIXED[cause])
+    return (_for_one_row if timeline.kind.rows == 1 else _for_many_rows)(totals, entry)
+
+
+def advice_on_the_floor(totals: Totals) -> Advice | None:
+    """Where little but the floor is left, and the weights are in bf16."""
+    bound = mean_bound(totals)
+    if not bound or totals.step_ns > _NEAR_THE_FLOOR * bound.floor_ns:
+        return None
+    timeline = totals.timeline
+    if _spec_has(timeline, "quantize") or any(op.format for op in timeline.manifest.ops):
+        return None
+    share = f"The floor itself is {bound.floor_ns / totals.step_ns:.0%} of the step."
+    return Advice(f"{share} To lower it, try `quantize: {{format: fp8}}`.", "quantize=fp8")
