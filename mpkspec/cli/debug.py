@@ -141,6 +141,9 @@ def report(
         other_trace = open_subject(against, like=timeline, outputs=outputs)
         other = Totals(_counterpart(timeline, other_trace, kind))
     made = tool.make_report(Totals(timeline, steps), what_if or (), other, trace)
+    if html:  # first, as a reader such as `head` may end the command
+        write_page(made, html)
+        tell(f"wrote {html}")
     if as_json:
         show_json(tool.report_json(made))
     else:
@@ -148,9 +151,6 @@ def report(
     if perfetto:
         count = write_perfetto(timeline, steps, perfetto)
         tell(f"wrote {count} of {len(timeline.steps)} {timeline.kind.name} steps to {perfetto}")
-    if html:
-        write_page(made, html)
-        tell(f"wrote {html}")
 
 
 def graph(

@@ -13,8 +13,9 @@ from mpkspec.trace.format import Op, Timeline
 from mpkspec.trace.log import Contents
 from mpkspec.trace.step import TASK_STATES, State, Step
 
-# A task is singled out when it costs both this much time, and this share of the step.
+# A task is singled out when it costs both this much time and this share of the step,
 _LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE = 2000, 0.005
+_LEAST_OWN_SHARE = 0.05  # and this share of its own time
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,7 @@ class Totals:
     def slow_ns(self) -> Array:
         """For a task that stands out from its peers, by how much when it is critical. Else 0."""
         is_slow = self.overrun >= max(_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE * self.step_ns)
+        is_slow &= self.overrun >= _LEAST_OWN_SHARE * self.critical[:, State.WORKING :].sum(axis=1)
         return np.asarray(self.overrun * is_slow / np.where(is_slow, self.critical_share, 1))
 
     @property

@@ -65,6 +65,18 @@ def test_the_path_can_run_along_an_sm():
     assert step.slack.tolist() == [75, 0, 15, 0, 0]
 
 
+def test_blame_passes_from_a_producer_that_waits_to_what_it_waits_for():
+    # `side` and `end` run on a third SM, which waits from 30 on, while `b` waits for `a` until 100.
+    trace = small_trace([*TIMES[:3], (0, 10, 0, 30), (30, 170, 0, 200)])
+    (timeline,) = trace.timelines
+    queues = {"queue": np.array([0, 2, 1, 3, 4]), "queue_start": np.array([0, 2, 3, 5])}
+    kind = timeline.kind.model_copy(update={"sms": 3})
+    timeline = replace(timeline, kind=kind, tasks=replace(timeline.tasks, **queues))
+    waits = set(zip(*(each.tolist() for each in Step(timeline, 0).waits_by_cause), strict=True))
+    assert waits == {(2, 1, 60), (4, 2, 50), (4, 1, 70)}
+    assert Totals(timeline).caused.tolist() == [0, 130, 50, 0, 0]
+
+
 def test_totals_by_op():
     rows = tables.by_op(Totals(timeline_of())).as_json()
     in_ns = {
@@ -181,7 +193,8 @@ def test_a_delayed_task_is_the_first_finding(op, together):
 def test_a_worker_with_jobs_is_not_slow_beside_those_without(demo):
     totals = Totals(choose_timeline(demo, "wide"))
     first, *_ = found = findings(totals)
-    assert all(finding.kind == "op" for finding in found)
+    assert all(finding.kind != "slow task" for finding in found)
+    assert first.cause.label == "too few jobs" and "16 of 132 SMs have work" in first.text
     assert totals.timeline.op_of(first.task).name == "down_proj"
 
 

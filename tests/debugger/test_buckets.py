@@ -161,7 +161,11 @@ def test_steps_without_times_are_still_logged(spec, trace, cli, monkeypatch, tmp
     ours, whole = (choose_timeline(each, "rows32") for each in (short, trace))
     assert len(ours.steps) == 1 and ours.log.contents[0] == Contents(3, 12, 0)
     assert np.array_equal(ours.log.op_flops[0], whole.log.op_flops[0])
-    assert "The fullest holds 2 prompts, 8 rows; 2 decoding" in cli("report", tmp_path / "t")[1]
+    text, logged = " ".join(cli("report", tmp_path / "t")[1].split()), len(ours.log)
+    assert "The fullest holds 2 prompts, 8 rows; 2 decoding" in text
+    assert f"No times were kept for {logged - 1} of the {logged} rows32 steps, 2 of them" in text
+    untimed = {"kind": "rows32", "logged": logged, "steps": logged - 1, "with_prompts": 2}
+    assert untimed in json.loads(cli("report", tmp_path / "t", "--json")[1])["untimed"]
     with pytest.raises(InputError, match="none holds a prompt"):
         choose_timeline(short, "prefill")
 
@@ -188,6 +192,7 @@ def test_the_report_says_what_a_step_holds(cli, path, mixed):
     facts = json.loads(cli("report", path, "--kind", "wide", "--against", path, "--json")[1])
     held = {"prompts": 2, "prompt_rows": 149, "decoding": 2}
     assert facts["holds"] == facts["against"]["holds"] == held
+    assert facts["untimed"] == facts["ledger"] == facts["against"]["differences"] == []
     assert facts["run"] == {"steps": 40, "mixed_steps": 1, "fullest_mixed_step": held}
     assert facts["contents"][0].items() >= held.items() and len(facts["experts"]) == LAYERS
 

@@ -26,8 +26,9 @@ def test_report_leads_with_findings(cli):
     assert status == 0 and text.startswith("llama-3.2-1b, measured on a GPU, NVIDIA H100")
     parts = (
         "1. Hand-offs take",
-        "2. `attention` (llama.yaml:59)",
-        "\n  3. ",
+        "\n  3. Too few jobs",
+        "`attention` (llama.yaml:59)",
+        "Ledger of the 36.9 µs above the floor",
         "weight: down_proj",
         "\n  131 ",
         "with sms=66",
@@ -102,6 +103,8 @@ def test_an_output_never_replaces_an_input(cli, tiny_spec, spec_file):
         ["simulate", tiny_spec, "-o"],
         ["run", tiny_spec, "--trace"],
         ["report", tiny_spec, "--perfetto"],
+        ["report", child, "--html"],
+        ["report", DEMO, "--against", tiny_spec, "--html"],
     ):
         status, _, errors = cli(*command, tiny_spec)
         assert status == 2 and "is an input" in errors and tiny_spec.read_bytes() == before
@@ -191,6 +194,8 @@ def test_names_stay_text_in_the_report(cli, hostile_spec, tmp_path):
         (["report", DEMO, "--step", 99], "steps 1 to 6"),
         (["report", DEMO, "--kind", "batch"], "only decode and wide"),
         (["report", DEMO, "--kind", "wide", "--what-if", "sms=9"], "decode steps only"),
+        (["report", DEMO, "--html", "p", "--perfetto", "./p"], "the same file"),
+        (["report", DEMO, "--html", "absent/p.html"], "no folder"),
         (["graph", DEMO, "-o", "g.pdf"], "must end in"),
         (["graph", DEMO, "-o", "g.dot", "--layer", 16], "layers 0 to 15"),
         (["graph", DEMO, "-o", "g.dot", "--set", "a=1"], "this is a trace"),

@@ -10,10 +10,10 @@ from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.drawing import choose_layer, heat
 from mpkspec.trace.views.sentences import microseconds
 
-BOX_WIDTH, BOX_HEIGHT = 250, 58  # px
+BOX_WIDTH, BOX_HEIGHT = 290, 58  # px
 _GAP_X, _GAP_Y, _MARGIN = 24, 30, 8
 _ARC_STEP, _ARC_ROOM = 22, 130  # an arrow that skips waves goes round the right of the boxes
-_LONGEST_NAME = 28
+_LONGEST_NAME = 30
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def layer_picture(totals: Totals) -> Picture:
             op, task = ops[number], timeline.tasks.of_op(number).start
             total, (ns, cause) = totals.folds[timeline.fold[task]], lost.get(op.fold_key, (0, ""))
             each = f", {microseconds(total.cost_ns / total.times)}" * (not totals.hung)
-            loses = f"loses {microseconds(ns / total.times)}: {cause}" * bool(cause)
+            loses = f"loses {microseconds(ns / total.times)}, most to {cause}" * bool(cause)
             boxes[number] = Box(
                 x=_MARGIN + (column + (widest - len(wave)) / 2) * (BOX_WIDTH + _GAP_X),
                 y=_MARGIN + row * (BOX_HEIGHT + _GAP_Y),

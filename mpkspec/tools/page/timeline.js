@@ -8,11 +8,14 @@ const canvas = byId("timeline");
 const pen = canvas.getContext("2d");
 
 const [WAITING, COMMUNICATION, HANDOFF, WORKING, STARVED, TASK_STATES] = [0, 1, 2, 3, 4, 5];
-const OP_COLOURS = ["#3b78b5", "#e8833a", "#4d9e50", "#b5589f", "#2ea5a8", "#c9a227", "#7d6bc4", "#9c6644", "#e0708a", "#6b8e23"];
+const OP_COLOURS = [
+  "#3b78b5", "#e8833a", "#4d9e50", "#b5589f", "#2ea5a8", "#c9a227", "#7d6bc4", "#9c6644", "#e0708a", "#6b8e23",
+  "#1b3f73", "#a8430f", "#14603a", "#6d2077", "#58b6e8", "#7a6410", "#b48ee8", "#d9a679", "#8f1d46", "#9ccb3b",
+];
 const STALL_COLOURS = { [WAITING]: "#eceff3", [COMMUNICATION]: "#8a1fb8", [HANDOFF]: "#59636f" };
 const [INK, MUTED, CRITICAL, STARVED_ALPHA] = ["#1d2530", "#5f6b7a", "#c1121f", 0.4];
 // In px: the margin for labels, and the top of each track.
-const [LEFT, LAYERS_TOP, MEMORY_TOP] = [74, 18, 40];
+const [LEFT, LAYERS_TOP, MEMORY_TOP] = [84, 18, 40];
 const MEMORY_HEIGHT = data.memory ? 40 : 0;
 const LANES_TOP = MEMORY_TOP + MEMORY_HEIGHT + 6;
 const LANE = Math.max(1, Math.min(24, Math.floor(540 / data.sms)));
@@ -72,8 +75,8 @@ function drawRulers() {
 
 function drawMemory({ edges, shares }) {
   pen.fillStyle = MUTED;
-  pen.fillText("memory, of", 0, MEMORY_TOP + 17);
-  pen.fillText(`${Math.round(data.gbs)} GB/s`, 0, MEMORY_TOP + 31);
+  const label = ["memory use,", "estimated, of", `${Math.round(data.gbs)} GB/s`];
+  label.forEach((line, i) => pen.fillText(line, 0, MEMORY_TOP + 11 + 13 * i));
   pen.fillStyle = "#fbe3d0";
   fill(start, end, MEMORY_TOP, MEMORY_HEIGHT);
   pen.fillStyle = "#7f9bb8";

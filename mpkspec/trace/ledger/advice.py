@@ -1,6 +1,5 @@
 """What to try against each cause, in the spec's terms."""
 
-import re
 from typing import NamedTuple
 
 from mpkspec.ir.bucket import DECODE, MOST_ROWS
@@ -17,7 +16,7 @@ _NEAR_THE_FLOOR = 1.25
 _UNEVEN_SHARE = 0.1  # of a matmul's blocks, that its last round over the SMs lacks
 
 _TUNE = "`mpkspec tune`, which searches the `schedule:` keys"
-_LESS_CONTEXT = "Only less to attend to would shorten it: try a `window` on that step."
+_LESS_CONTEXT = "In a new model, try a `window` on that step, or fewer KV heads."
 
 
 class Advice(NamedTuple):
@@ -33,8 +32,10 @@ def _schedule(key: str, value: object, reason: str) -> Advice:
 
 
 def _spec_has(timeline: Timeline, key: str) -> bool:
-    setting = re.compile(rf"^[^#\n]*\b{key}:", re.MULTILINE)
-    return any(setting.search(source.text) for source in timeline.manifest.sources)
+    """Or the what-if that it was simulated with."""
+    lines = (line for source in timeline.manifest.sources for line in source.text.splitlines())
+    in_a_file = any(f"{key}:" in line.partition("#")[0] for line in lines)
+    return in_a_file or f"{key}=" in timeline.manifest.what_if
 
 
 def _poor_setting(timeline: Timeline, cause: Cause) -> Advice | None:
@@ -75,10 +76,12 @@ def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
     if op.core == "attention":
         return Advice(_LESS_CONTEXT)
     if op.core == "matmul":
-        return Advice(f"Try a smaller `size` at {line}, or `parallel:` to divide it over GPUs.")
+        return Advice(
+            f"Try `parallel:` to divide it, or in a new model a smaller `size` at {line}."
+        )
     if op.core == "sort" or op.name in ("dispatch", "combine"):
-        return Advice(f"Its time follows each row's choices: try fewer in the route at {line}.")
-    return Advice(f"It is a pass of its own over all rows: try doing without the step at {line}.")
+        return Advice("Its time follows the rows' choices. In a new model, try a lower `top`.")
+    return Advice(f"It is a pass of its own over all rows. In a new model, try without {line}.")
 
 
 def _for_one_row(totals: Totals, entry: Entry) -> Advice:
@@ -90,7 +93,7 @@ def _for_one_row(totals: Totals, entry: Entry) -> Advice:
         return Advice(f"Try rewriting the step at {line} to fuse, as `mpkspec check` explains.")
     if entry.cause != Cause.COMPUTE and -op.units % sms > _UNEVEN_SHARE * op.units:
         blocks = f"its {op.units:,} blocks do not divide evenly over {sms} SMs"
-        return Advice(f"Try another `size` at {line}, since {blocks}; or {_TUNE}.")
+        return Advice(f"Try {_TUNE}. In a new model try another `size` at {line}, as {blocks}.")
     return Advice(f"Try {_TUNE}.")
 
 
@@ -98,14 +101,13 @@ _FIXED = {
     Cause.SLOW_TASK: "Try another trace. If the same task is slow, look at its data and its CUDA, "
     "which `y` shows in the viewer; if only the same SM, at what else uses the GPU.",
     Cause.COMMUNICATION: "Try fewer ranks in `parallel:`, if the model fits.",
-    Cause.UNCHOSEN_EXPERT: "Try a `route` that reads an earlier value, such as the layer's "
-    "input, or a shared expert, which loads while the others are chosen.",
-    Cause.PEAK_FLOPS: "Only fewer FLOPs or more GPUs would shorten it: try `parallel:`.",
+    Cause.UNCHOSEN_EXPERT: "In a new model, try a `route` that reads an earlier value, such as "
+    "the layer's input, or a shared expert, which loads while the others are chosen.",
     Cause.FORMAT: "Try leaving its weights in bf16, with `quantize: {except: [...]}`.",
     Cause.PADDING: "Try a `--batch` that is a multiple of 8, and sizes that are multiples of 64.",
     Cause.REREADS: "Each group of rows reads the weights again, and each tile of columns the "
-    "input: try a smaller `size` on that step, or `parallel:` to divide it.",
-    Cause.SAMPLING: "Try without `top_k`, `top_p`, penalties or a grammar, whose mask the GPU "
+    "input. Try `parallel:` to divide that step, or in a new model a smaller `size`.",
+    Cause.SAMPLING: "Try without top-k, top-p, penalties or a grammar, whose mask the GPU "
     "may wait for.",
     Cause.HOST: "Try a host that is less busy, or fewer requests that arrive and end each step.",
     Cause.UNEXPLAINED: "Try another trace with nothing else on the GPU, and check its power limit.",
@@ -114,7 +116,7 @@ _FIXED = {
 
 def advice(totals: Totals, entry: Entry) -> Advice:
     timeline, cause = totals.timeline, entry.cause
-    hides_it = cause not in (Cause.SLOW_TASK, Cause.PEAK_FLOPS, Cause.COMMUNICATION, Cause.HOST)
+    hides_it = cause not in (Cause.SLOW_TASK, Cause.COMMUNICATION, Cause.HOST)
     if hides_it and (setting := _poor_setting(timeline, cause)):
         return setting
     if cause == Cause.HANDOFFS:

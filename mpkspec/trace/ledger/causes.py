@@ -47,7 +47,7 @@ _WORDS = {
     Cause.REREADS: ("rereads", "SMs wait for tiles that other SMs read too"),
     Cause.SAMPLING: ("sampling", "the next token is being chosen"),
     Cause.HOST: ("host", "the next step is planned from the host's command"),
-    Cause.UNEXPLAINED: ("unexplained", "what is left: mostly memory below its streaming rate"),
+    Cause.UNEXPLAINED: ("unexplained", "what is left, such as memory below its streaming rate"),
 }
 
 

@@ -1,0 +1,90 @@
+"""`report --html`: what the page holds, and what a browser makes of it."""
+
+import json
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from mpkspec.tools.subjects import DEMO
+from tests.compatibility.test_traces import TWO_RANKS
+from tests.compatibility.test_traces_v2 import MIXED
+from tests.debugger.conftest import HANG
+
+MARKUP = "</script><img src=x><!--{{7*7}}"
+SPEC = f"""\
+model:
+  - x: {{op: embed, in: tokens, weight: table, rows: 9, size: 4}}
+  - y: {{op: linear, in: x, weight: "{MARKUP.partition("{")[0]}", size: 4}}  # "{MARKUP}
+  - logits: {{op: linear, in: y, weight: head, size: 9}}
+"""
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text, self.by_id, self._id = [], set(), "", {}, None
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.update(name for name, _ in attributes)
+        self._id = dict(attributes).get("id", self._id)
+
+    def handle_data(self, data):
+        self.by_id[self._id] = self.by_id.get(self._id, "") + data
+        self.text += data * (self.lasttag not in ("script", "style"))
+
+    def assert_stands_alone(self):
+        assert self.tags.count("script") == 2 and not {"img", "link", "iframe"} & set(self.tags)
+        assert not {"src", "href"} & self.attributes
+
+
+def write(cli, path, *arguments):
+    assert cli("report", *arguments, "--html", path)[0] == 0
+    return Page(path.read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("subject", "words"),
+    [
+        ([DEMO, "--kind", "wide"], ["too few jobs", "x its bound", "layer 8"]),
+        ([TWO_RANKS, "--step", 1], ["communication", "decode step 1 of 2"]),
+        ([MIXED, "--against", MIXED], ["measured on the CPU", "No change"]),
+        ([HANG], ["Event 108 had 127 of its 128 signals", "never ended"]),
+    ],
+)
+def test_the_page_of_each_kind_of_trace(cli, tmp_path, subject, words):
+    page = write(cli, tmp_path / "p.html", *subject)
+    page.assert_stands_alone()
+    assert all(word in page.text for word in words) and {"canvas", "rect"} <= set(page.tags)
+    data, _ = json.JSONDecoder().raw_decode(page.by_id["data"])
+    ends = [free + sum(data["spent"][5 * t : 5 * t + 5]) for t, free in enumerate(data["free"])]
+    assert max(ends) == ends[data["path"][-1]] == data["length"]
+
+
+@pytest.fixture
+def marked_up(cli, spec_file, tmp_path):
+    spec = spec_file(SPEC, "<img src=y>.yaml")
+    write(cli, path := tmp_path / "p.html", spec, "--against", spec_file(SPEC + "# <b>\n"))
+    return path
+
+
+def test_names_stay_text(marked_up):
+    page = Page(marked_up.read_text("utf-8"))
+    page.assert_stands_alone()
+    assert "<img src=y>.yaml:3" in page.text and "-# <b>" in page.text and "b" not in page.tags
+    data, _ = json.JSONDecoder().raw_decode(page.by_id["data"])
+    assert any("</script><img src=x>" in name for name in data["names"])
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_a_browser_draws_the_timeline(marked_up, tmp_path):
+    # As root, which CI often is, Chromium starts only without its sandbox.
+    options = "--headless", "--no-sandbox", "--disable-background-networking", "--dump-dom"
+    command = "chromium", *options, f"--user-data-dir={tmp_path}/profile", marked_up.as_uri()
+    page = Page(subprocess.run(command, capture_output=True, text=True, timeout=300).stdout)
+    page.assert_stands_alone()
+    assert page.by_id["window"].startswith("0 µs to ")
+    assert "</script><img src=x>" in page.by_id["legend"]
