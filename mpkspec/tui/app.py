@@ -11,12 +11,12 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Static, TabbedContent, TabPane
 
 from mpkspec.trace.analysis import search
-from mpkspec.trace.analysis.run import has_run
 from mpkspec.trace.analysis.selection import choose_timeline, counterpart
 from mpkspec.trace.findings import Finding, findings
 from mpkspec.trace.format import Timeline, Trace
 from mpkspec.trace.ledger.accounts import ledger
 from mpkspec.trace.ledger.causes import Ledger
+from mpkspec.trace.run.steps import has_run
 from mpkspec.trace.step import Step
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views import tables

@@ -5,7 +5,7 @@ from typing import Any
 from mpkspec.trace.ledger.causes import Ledger
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.sentences import NO_TOTALS, headline, microseconds
-from mpkspec.trace.views.tables import Column, Table
+from mpkspec.trace.views.table import Column, Table
 from mpkspec.tui.table_view import TableView
 
 _OPS_LISTED, _BAR_COLUMNS = 3, 10

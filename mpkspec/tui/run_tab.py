@@ -5,9 +5,9 @@ from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.widgets import Static
 
-from mpkspec.trace.analysis.requests import Histories
-from mpkspec.trace.analysis.run import Run
 from mpkspec.trace.format import Trace
+from mpkspec.trace.run.requests import Histories
+from mpkspec.trace.run.steps import RunSteps
 from mpkspec.trace.step import Step
 from mpkspec.trace.views.first_token import (
     delay_parts,
@@ -32,7 +32,7 @@ class RunTab(Vertical):
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
-        self.view = RunView(Histories(Run(trace)))
+        self.view = RunView(Histories(RunSteps(trace)))
         self._legend, self._details = Legend(gap="  "), Static()
 
     def compose(self) -> ComposeResult:

@@ -11,9 +11,9 @@ from textual.message import Message
 from textual.strip import Strip
 
 from mpkspec.ir.values import Array
-from mpkspec.trace.analysis.requests import Histories, History, Phase
-from mpkspec.trace.analysis.run import STEP, time_before
 from mpkspec.trace.format import Timeline
+from mpkspec.trace.run.requests import Histories, History, Phase
+from mpkspec.trace.run.steps import STEP, time_before
 from mpkspec.tui.look import HEIGHTS, Palette
 from mpkspec.tui.painter import runs
 from mpkspec.tui.zoomable import Zoomable, ruler, window_in_whole

@@ -20,8 +20,8 @@ _CHANGES_LISTED = 2
 
 
 def _edit_text(before: Trace, after: Trace) -> Text:
-    effect = effect_text(*(Totals(trace.timelines[0]) for trace in (before, after)))
-    lines = changed_lines(before.manifest, after.manifest)
+    totals = Totals(before.timelines[0]), Totals(after.timelines[0])
+    effect, lines = effect_text(*totals), changed_lines(*totals)
     if (more := len(lines) - _CHANGES_LISTED) > 1:
         lines[_CHANGES_LISTED:] = [f"and {more} more lines"]
     return Text("\n").join([plain(f"Saved: {effect}", "bold"), *map(plain, lines)])

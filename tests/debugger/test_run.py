@@ -9,11 +9,11 @@ import pytest
 import mpkspec
 from mpkspec.engine.request import Request
 from mpkspec.lower.pipeline import lower
-from mpkspec.trace.analysis.requests import Delay, Histories, Phase
-from mpkspec.trace.analysis.run import Run
 from mpkspec.trace.file import load_trace, save_trace
 from mpkspec.trace.format import STAMPS
 from mpkspec.trace.log import REQUEST_EVENTS, Log, Requests, empty
+from mpkspec.trace.run.requests import Delay, Histories, Phase
+from mpkspec.trace.run.steps import RunSteps
 from mpkspec.trace.views.first_token import delay_parts, request_text, run_text, step_text
 from mpkspec.tui.app import Viewer
 from mpkspec.tui.run_view import GUTTER
@@ -68,7 +68,7 @@ def in_ms(*arrays):
 
 
 def test_the_wait_for_a_first_token_is_divided_among_its_causes():
-    histories = Histories(Run(paper_trace()))
+    histories = Histories(RunSteps(paper_trace()))
     first, second, cancelled, last = histories.all
     parts = {"no_slot": 18, "no_pages": 10, "queued": 2, "other_prompts": 10}
     parts |= {"other_decoding": 20, "no_step": 10, "own_prompt": 20, "preempted": 0}
@@ -83,14 +83,14 @@ def test_the_wait_for_a_first_token_is_divided_among_its_causes():
 
 
 def test_a_preempted_request_runs_its_prompt_twice():
-    second = Histories(Run(paper_trace())).all[1]
+    second = Histories(RunSteps(paper_trace())).all[1]
     assert in_ms(*second.spans(Phase.PROMPT)) == [(80, 100), (110, 130)]
     assert in_ms(*second.spans(Phase.PREEMPTED)) == [(100, 110)]
     assert second.cache_hits == [(TIMED, 64)]
 
 
 def test_a_run_begins_after_the_last_step_that_the_log_dropped():
-    histories = Histories(Run(paper_trace([0, 3, 4, 5, 6, 7])))
+    histories = Histories(RunSteps(paper_trace([0, 3, 4, 5, 6, 7])))
     assert histories.run.number.tolist() == [3, 4, 5, 6, 7]
     assert [own.number for own in histories.all] == [0, 1, 3]
     assert "3 requests, the last 5 steps" in run_text(histories)
@@ -105,7 +105,7 @@ def test_without_the_hosts_clock_steps_share_the_time_between_those_that_have_ti
     times[1][:, STAMPS] += 90 * MS
     steps = replace(timeline.steps, times=times, number=np.array([1, 4]))
     timeline = replace(timeline, steps=steps, log=replace(timeline.log, host_ns=empty()))
-    run = Run(replace(trace, timelines=(timeline,)))
+    run = RunSteps(replace(trace, timelines=(timeline,)))
     assert (run.end_ns // MS).tolist() == [20, 40, 70, 100, 130, 150, 170, 190]
     assert step_text(run, 2).endswith("about 30.0 ms") and step_text(run, 1).endswith("; 20.0 ms")
 
@@ -113,7 +113,7 @@ def test_without_the_hosts_clock_steps_share_the_time_between_those_that_have_ti
 def test_the_hosts_clock_is_saved_and_checked(tmp_path):
     trace, path = paper_trace(), tmp_path / "t"
     save_trace(trace, path)
-    assert Run(load_trace(path)).end_ns.tolist() == [end * MS for end, _ in STEPS]
+    assert RunSteps(load_trace(path)).end_ns.tolist() == [end * MS for end, _ in STEPS]
     for wrong in (trace.requests.host_ns[::-1], trace.requests.host_ns[1:]):
         save_trace(replace(trace, requests=replace(trace.requests, host_ns=wrong)), path)
         with pytest.raises(mpkspec.InputError, match="the host's times are out of order"):
@@ -131,7 +131,7 @@ def test_a_recorded_run_agrees_with_the_engine(tmp_path):
             requests = zip(prompts, (3, 3, 9, 2), strict=True)
             sequences = model._engine.submit(Request(*own, shares_prefix=True) for own in requests)
             model._engine.finish(sequences)
-    histories = Histories(Run(load_trace(path)))
+    histories = Histories(RunSteps(load_trace(path)))
     delays = [histories.delay(history) for history in histories.all]
     assert [sum(astuple(own)) for own in delays] == [own.first_token_ns for own in histories.all]
     reasons = [(own.no_slot > 0, own.no_pages > 0) for own in delays]

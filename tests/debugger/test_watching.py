@@ -35,7 +35,7 @@ async def test_a_saved_spec_is_simulated_again_and_compared(tmp_path):
         after_ns = app.step.length_ns
         assert after_ns > 2 * before_ns
         assert f"Saved: {before_ns / 1e3:.1f} µs → {after_ns / 1e3:.1f} µs (+" in screen
-        assert "- base.yaml:1  params: {size: 512}\n+ base.yaml:1  params: {size: 65536}" in screen
+        assert "- params: {size: 512}\n+ params: {size: 65536}" in screen
         assert "The other is mine, SIMULATED" in await press(pilot, "6")
         assert app.other_totals.step_ns == before_ns
 
@@ -46,5 +46,5 @@ async def test_a_saved_spec_is_simulated_again_and_compared(tmp_path):
         assert "Still showing" in await press(pilot) and app.step.length_ns == after_ns
 
         screen = await save(spec, "extends: base.yaml\nparams: {size: 512}\n")
-        assert "+ mine.yaml:2" in screen and app.step.length_ns == before_ns
+        assert "+ params: {size: 512}" in screen and app.step.length_ns == before_ns
         assert not watched.was_saved()

@@ -14,9 +14,9 @@ from mpkspec import InputError, RunError
 from mpkspec.server.tracing import trace_file
 from mpkspec.tools.attach import Attachment
 from mpkspec.trace import remote
-from mpkspec.trace.analysis.requests import Histories
-from mpkspec.trace.analysis.run import Run
 from mpkspec.trace.file import load_trace
+from mpkspec.trace.run.requests import Histories
+from mpkspec.trace.run.steps import RunSteps
 from mpkspec.tui.live import Attached, Live, readings
 from tests import shapes
 from tests.debugger.test_viewer import in_a_loop, press
@@ -94,7 +94,7 @@ def test_a_capture_in_the_middle_of_a_reply_does_not_change_it(traced):
         wait_for(lambda: has_begun)
         trace = attachment.capture(0.01)
         assert reply.result() == alone
-    (history,) = Histories(Run(trace)).all
+    (history,) = Histories(RunSteps(trace)).all
     assert history.queued_ns is None and history.decodes.all() and not history.cache_hits
 
 
@@ -125,7 +125,7 @@ async def test_the_live_screen_shows_the_load_and_captures(traced, tmp_path, mon
         await asyncio.to_thread(complete, traced, "Hello world")
         await asyncio.to_thread(wait_for, lambda: attached.capture)
     assert pilot.app.return_value is attached.capture
-    (history,) = Histories(Run(attached.capture)).all
+    (history,) = Histories(RunSteps(attached.capture)).all
     assert history.first_token_ns > 0
     load = readings(before, attachment.load().model_copy(update={"clock_s": before.clock_s + 2}))
     assert (load["prompt tokens/s"], load["new tokens/s"]) == pytest.approx((1, 1.5))

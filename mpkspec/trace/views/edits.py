@@ -1,10 +1,6 @@
 """What an edit of a spec changed, in its text and in its simulated step."""
 
-import difflib
-from itertools import zip_longest
-from pathlib import PurePath
-
-from mpkspec.trace.format import Manifest
+from mpkspec.trace.analysis.differences import differences
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views import tables
 from mpkspec.trace.views.sentences import microseconds
@@ -12,21 +8,11 @@ from mpkspec.trace.views.sentences import microseconds
 _OPS_LISTED, _LEAST_CHANGE_US = 3, 0.05
 
 
-def changed_lines(before: Manifest, after: Manifest) -> list[str]:
-    """Each begins with `-` or `+`, and then cites its place."""
-    changes = []
-    for pair in zip_longest(before.sources, after.sources):
-        texts = [source.text.split("\n") if source else [] for source in pair]
-        for tag, *ends in difflib.SequenceMatcher(None, *texts).get_opcodes():
-            for sign, source, lines, (first, end) in zip(
-                "-+", pair, texts, (ends[:2], ends[2:]), strict=True
-            ):
-                changes += [
-                    f"{sign} {PurePath(source.name).name}:{number + 1}  {lines[number].strip()}"
-                    for number in range(first, end)
-                    if tag != "equal" and lines[number].strip()
-                ]
-    return changes
+def changed_lines(before: Totals, after: Totals) -> list[str]:
+    """Those of the spec and of the settings that follow from it, each after `-` or `+`."""
+    lines = differences(after.timeline, before.timeline)
+    edits = (line for line in lines if line[0] in "-+" and not line.startswith(("--- ", "+++ ")))
+    return [f"{line[0]} {line[1:].strip()}" for line in edits if line[1:].strip()]
 
 
 def effect_text(before: Totals, after: Totals) -> str:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from mpkspec.trace.analysis.requests import Histories, History
-from mpkspec.trace.analysis.run import STEP, Run
 from mpkspec.trace.log import ROWS
+from mpkspec.trace.run.requests import Histories, History
+from mpkspec.trace.run.steps import STEP, RunSteps
 
 
 def milliseconds(ns: float) -> str:
@@ -64,7 +64,7 @@ def delay_parts(histories: Histories, history: History) -> list[tuple[int, str]]
     return sorted((part for part in parts if part[0] > 0), key=lambda part: -part[0])
 
 
-def step_text(run: Run, step: int) -> str:
+def step_text(run: RunSteps, step: int) -> str:
     length = milliseconds(run.end_ns[step] - run.start_ns[step])
     is_estimated = run.timed[step] < 0 and not run.has_host_clock
     where = f"Step {run.number[step] + 1:,}, {run.timeline(step).kind.name}"

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from mpkspec.ir.values import Array
-from mpkspec.trace.analysis.run import STEP, Run, time_before
 from mpkspec.trace.log import OUTPUTS, POSITION, REQUEST, REQUEST_EVENTS, ROWS
+from mpkspec.trace.run.steps import STEP, RunSteps, time_before
 
 
 class Phase(IntEnum):
@@ -29,10 +29,10 @@ _REFUSALS = ("no_slot", "no_pages")
 class History:
     """Of one request."""
 
-    run: Run
+    run: RunSteps
     number: int
     events: list[tuple[str, int]]  # each with its time, which is below 0 before the run's steps
-    chunks: Array  # its rows of `Run.chunks`
+    chunks: Array  # its rows of `RunSteps.chunks`
 
     def when(self, *names: str) -> int | None:
         return next((at_ns for name, at_ns in self.events if name in names), None)
@@ -132,7 +132,7 @@ class Delay:
 class Histories:
     """Of the requests that were there during a run's steps, in their order of arrival."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunSteps) -> None:
         self.run, recorded = run, run.trace.requests
         events: dict[int, list[tuple[str, int]]] = defaultdict(list)
         self._refused: list[tuple[str, int]] = []  # what the queue was stopped for, from when
