@@ -131,7 +131,9 @@ class Live(App[Trace]):
         for name, words in {
             "title": Text("  ").join(map(plain, title, looks)),
             "charts": Text("\n" * (1 + (self.size.height >= 2 * len(charts) + 5))).join(charts),
-            "status": plain(self._problem, palette.alert) + plain(self._status or hint),
+            "status": Text.assemble(
+                plain(self._problem, palette.alert), plain(self._status or hint)
+            ),
             "keys": plain(
                 _KEYS.format(attached.seconds, "v view  s save  " * bool(attached.capture))
             ),

@@ -1,5 +1,6 @@
 """The whole run: a row for each request, and the steps beneath them."""
 
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -30,6 +31,12 @@ _GLYPHS = {
 _HIT, _CUT, _TIMED, _UNTIMED, CURSOR = "◆", "!", "▇", "░", "▲"
 
 
+@cache
+def _style(background: Style, colour: str, reverse: bool) -> Style:
+    return background + Style(color=colour, reverse=reverse)
+
+
+@cache
 def _colours(palette: Palette) -> dict[str, str]:
     """By glyph."""
     phases = palette.muted, palette.op(6), palette.op(4), palette.op(0), palette.alert
@@ -70,7 +77,7 @@ class RunView(Zoomable):
         super().__init__()
         self.histories, self.run = histories, histories.run
         self.row = next(iter(histories.slowest_first), 0)
-        self.step = self._telling_step()
+        self.step, self._background = self._telling_step(), Style()
 
     @property
     def history(self) -> History:
@@ -99,7 +106,7 @@ class RunView(Zoomable):
         return float(self.run.start_ns[self.step] + self.run.end_ns[self.step]) / 2
 
     def _text(self, words: str, colour: str, reverse: bool = False) -> Segment:
-        return Segment(words, self.rich_style + Style(color=colour, reverse=reverse))
+        return Segment(words, _style(self._background, colour, reverse))
 
     def _label(self, words: str) -> Segment:
         return self._text(f"{words} ".rjust(GUTTER), self.palette.muted)
@@ -153,7 +160,7 @@ class RunView(Zoomable):
         return [*rows, [self._label("steps"), *steps]]
 
     def paint(self) -> list[Strip]:
-        edges_ns, palette = self.edges_ns, self.palette
+        edges_ns, palette, self._background = self.edges_ns, self.palette, self.rich_style
         before, window, after = window_in_whole(edges_ns, self.length_ns)
         shown = range(self.first_row, self.first_row + self._rows)
         rows = [

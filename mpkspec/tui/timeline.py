@@ -8,6 +8,7 @@ from textual.strip import Strip
 
 from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.lanes import Lanes
+from mpkspec.trace.analysis.layers import same_moments
 from mpkspec.trace.step import Step
 from mpkspec.tui.painter import Painter, gutter_width
 from mpkspec.tui.zoomable import Zoomable
@@ -86,12 +87,13 @@ class TimelineView(Zoomable):
     # ---- Moving about
 
     def show_step(self, step: Step) -> None:
-        """The window stays on the same part of the step."""
-        stretch = step.length_ns / self.step.length_ns
+        """The window stays on the same part of the same layers."""
+        window_ns = self.start_ns, self.start_ns + min(self.span_ns, self.length_ns)
+        start_ns, end_ns = same_moments(self.step, step, window_ns)
         if step.timeline is not self.step.timeline:
             self.selected, self._trail = None, []
         self.lanes = Lanes(step)
-        self.start_ns, self.span_ns = self.start_ns * stretch, self.span_ns * stretch
+        self.start_ns, self.span_ns = start_ns, end_ns - start_ns
         self.select(self.selected)
 
     def select(self, task: int | None) -> None:

@@ -37,7 +37,7 @@ class Watcher(Static):
     DEFAULT_CSS = """
     Watcher { display: none; max-height: 8; background: $panel; }
     Watcher { text-wrap: nowrap; text-overflow: ellipsis; }
-    Watcher.wrong { color: $text-error; }
+    Watcher.wrong { color: $text-error; text-wrap: wrap; }
     """
 
     def __init__(self, spec: "WatchedSpec") -> None:

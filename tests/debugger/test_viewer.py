@@ -172,6 +172,7 @@ async def test_tokens_step_back_into_the_prompt():
         assert "decode 5/6, token 255" in await press(pilot, "enter left_square_bracket")
         screen = await press(pilot, "left_square_bracket " * 9 + "3")
         assert "wide 1/1: 1 prompt, 251 rows" in screen and "wide step 1 of 1" in screen
+        assert re.search(r"layer 7 +▏8 +▏9", await press(pilot, "1"))
 
 
 @in_a_loop

@@ -1,6 +1,7 @@
 """When a step was in each layer."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,3 +24,14 @@ def layer_spans(step: Step) -> list[tuple[int | None, int, int]]:
         spans.append((layer, start_ns, end_ns))
         start_ns = end_ns
     return spans
+
+
+def same_moments(step: Step, other: Step, times_ns: Sequence[float]) -> list[float]:
+    """The times in `other` that lie as far through the same layers."""
+    ours, theirs = ({layer: span for layer, *span in layer_spans(own)} for own in (step, other))
+    layers = [layer for layer in ours if layer is not None and layer in theirs]
+    marks = (
+        np.maximum.accumulate([0, *(ns for layer in layers for ns in spans[layer]), own.length_ns])
+        for spans, own in ((ours, step), (theirs, other))
+    )
+    return list(np.interp(times_ns, *marks).tolist())

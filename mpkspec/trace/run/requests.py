@@ -110,9 +110,16 @@ class History:
         edges_ns, phases = self._phases
         return edges_ns[:-1][phases == phase], edges_ns[1:][phases == phase]
 
+    @cached_property
+    def _so_far(self) -> Array:
+        """[phases, instants]: its time in each, up to each instant of `_phases`."""
+        edges_ns, phases = self._phases
+        lengths_ns = (phases == np.arange(len(Phase))[:, None]) * np.diff(edges_ns)
+        return np.pad(lengths_ns.cumsum(axis=1), ((0, 0), (1, 0))).astype(float)
+
     def spent(self, edges_ns: Array) -> Array:
         """[phases, windows], in ns."""
-        return np.diff([time_before(*self.spans(phase), edges_ns) for phase in Phase])
+        return np.diff([np.interp(edges_ns, self._phases[0], own) for own in self._so_far])
 
 
 @dataclass(frozen=True)

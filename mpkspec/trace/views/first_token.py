@@ -24,15 +24,15 @@ def request_text(history: History) -> str:
     else:
         start_ns, end_ns = history.wait_ns
         facts.append(f"no token in {milliseconds(end_ns - start_ns)}")
-    ends_ns = history.run.end_ns[history.chunks[history.decodes, STEP]]
-    if len(ends_ns):
-        facts.append(f"decoded for {_count(len(ends_ns), 'step')}")
-    if len(ends_ns) > 1:
-        facts.append(f"longest gap {milliseconds(np.diff(ends_ns).max())}")
     if times := sum(name == "preempted" for name, _ in history.events):
         facts.append("preempted" + f" {times} times" * (times > 1))
     if history.ending in ("cancelled", "failed"):
         facts.append(str(history.ending))
+    ends_ns = history.run.end_ns[history.chunks[history.decodes, STEP]]
+    if len(ends_ns):
+        facts.append(f"{len(ends_ns):,} decoded")
+    if len(ends_ns) > 1:
+        facts.append(f"longest gap {milliseconds(np.diff(ends_ns).max())}")
     return f"Request {history.number}: {', '.join(facts)}"
 
 
@@ -77,5 +77,5 @@ def run_text(histories: Histories) -> str:
     words = f"{_count(len(histories.all), 'request')}, {steps}, {milliseconds(run.length_ns)}"
     if len(slowest) > 1:
         median_ns = np.median([histories.all[at].first_token_ns or 0 for at in slowest])
-        words += f"; median first token {milliseconds(median_ns)}"
+        words += f"; median TTFT {milliseconds(median_ns)}"
     return words
