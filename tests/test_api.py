@@ -87,6 +87,18 @@ def test_values_from_torch_and_numpy_serve_as_options(tiny_spec):
     assert generate("cpu", np.uint8, bool, float) == plain
 
 
+@pytest.mark.parametrize("name", ["deadline_s", "cache_gb"])
+@pytest.mark.parametrize("value", ["3", [3], True, 0, pytest.param(10**400, id="huge")])
+def test_an_amount_that_is_no_fit_number_is_refused(tiny_spec, name, value):
+    with pytest.raises(InputError, match=name.partition("_")[0]):
+        mpkspec.load(tiny_spec, device="cpu", **{name: value})
+
+
+def test_random_weights_take_a_chat_prompts_bytes_as_they_are(tiny):
+    chat, plain = tiny.generate("ab", 2, chat=True), tiny.generate([*b"ab"], 2)
+    assert (chat.prompt_tokens, chat.token_ids) == (2, plain.token_ids)
+
+
 def test_another_gpu_is_chosen_through_the_environment(tiny_spec):
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES=1"):
         mpkspec.load(tiny_spec, device=torch.device("cuda", 1))

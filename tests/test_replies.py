@@ -23,6 +23,7 @@ TEMPLATE = (
     "{% for c in m.tool_calls or [] %}({{ c.function.arguments.x }}){% endfor %};{% endfor %}"
     "a:{{ '<think>' if enable_thinking }}"
 )
+THOUGHT = "<think>\na.b\n</think>\n\nok"
 HELLO = [{"role": "user", "content": "hi"}]
 NUMBER = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "required": ["x"]}
 NUMBER["additionalProperties"] = False
@@ -86,20 +87,21 @@ def test_messages_are_the_prompt_that_the_tokenizer_renders(model):
 
 
 def test_reasoning_and_calls_come_apart_and_the_deltas_agree(model, will_say):
-    will_say(*[f"<think>a.b</think>ok{call(1)}\n{call(2)}"] * 2)
-    stream = model.stream(HELLO, 200, tools=TOOLS, stop=".")
+    said = f"<think>a.b</think>ok{call(1)}\n{call(2)}"
+    will_say(said, said)
+    stream = model.stream(HELLO, 200, tools=TOOLS, stop=["k!", "\n!"])
     deltas, pieces = list(stream.deltas()), []
     result, whole = (
         stream.generation,
         model.generate(HELLO, 200, tools=TOOLS, on_text=pieces.append),
     )
     for own in (result, whole):
-        assert (own.reasoning, own.text, own.finish_reason) == ("a.b", "ok", "tool_calls")
+        assert (own.reasoning, own.content, own.finish_reason) == ("a.b", "ok", "tool_calls")
         assert [(c.name, c.arguments) for c in own.tool_calls] == [
             ("f", '{"x": 1}'),
             ("f", '{"x": 2}'),
         ]
-    assert "".join(pieces) == "ok" and "".join(delta.reasoning for delta in deltas) == "a.b"
+    assert "".join(pieces) == said and "".join(delta.reasoning for delta in deltas) == "a.b"
     named = [(c.index, c.id) for delta in deltas for c in delta.tool_calls if c.name]
     assert named == list(enumerate(c.id for c in result.tool_calls)) and named[0][1] != named[1][1]
     assert [delta.finish_reason for delta in deltas[-2:]] == [None, "tool_calls"]
@@ -109,14 +111,50 @@ def test_one_call_is_all_that_is_given_if_only_one_is_allowed(model, will_say):
     will_say(f"{call(1)}\n{call(2)}")
     result = model.generate(HELLO, 200, tools=TOOLS, parallel_tool_calls=False)
     assert [c.arguments for c in result.tool_calls] == ['{"x": 1}']
-    assert (result.finish_reason, result.text) == ("tool_calls", "") and END not in result.token_ids
+    assert (result.finish_reason, result.content) == ("tool_calls", "")
+    assert END not in result.token_ids
 
 
 def test_markers_are_text_after_a_plain_prompt(model, will_say):
     will_say("<think>a</think>b", "a</think>b")
     assert model.generate("hi").text == "<think>a</think>b"
     result = model.generate(HELLO, template_variables={"enable_thinking": True})
-    assert (result.reasoning, result.text) == ("a", "b")
+    assert (result.text, result.reasoning, result.content) == ("a</think>b", "a", "b")
+
+
+def test_the_text_of_a_chat_is_the_whole_reply(model, will_say):
+    will_say(*[THOUGHT] * 5)
+    pieces, conversation = [], model.chat()
+    result = model.generate("hi", chat=True, on_text=pieces.append)
+    assert result.text == "".join(pieces) == "".join(model.stream("hi", chat=True)) == THOUGHT
+    assert result.message == {"role": "assistant", "content": "ok", "reasoning_content": "a.b"}
+    assert [own.text for own in model.generate(["a", "b"], chat=True)] == [THOUGHT] * 2
+    assert conversation.send("hi").text == THOUGHT
+    assert conversation.messages == [*HELLO, {"role": "assistant", "content": THOUGHT}]
+
+
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "content"),
+    [(".b", "a", ""), ("</think>", "a.b", ""), ("ok", "a.b", ""), ("ok!", "a.b", "ok")],
+)
+def test_stop_strings_match_anywhere_in_a_reply(model, will_say, stop, reasoning, content):
+    will_say(THOUGHT)
+    result = model.generate("hi", chat=True, stop=stop)
+    assert (result.text, result.finish_reason) == (THOUGHT.partition(stop)[0], "stop")
+    assert (result.reasoning, result.content) == (reasoning, content)
+
+
+def test_a_special_marker_does_not_overtake_held_text(folder, tmp_path, monkeypatch):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    described = json.loads(tokenizer.to_str().replace("<end>", "</think>"))
+    shutil.copytree(folder, own := tmp_path / "model")
+    (own / "tokenizer.json").write_text(json.dumps(described))
+    (script := Script("ab")).tokens += b"c"
+    monkeypatch.setattr(ReplyFormat, "grammar", lambda _: script)
+    with mpkspec.load(own, device="cpu") as model:
+        variables = {"enable_thinking": True}
+        result = model.generate(HELLO, 4, ignore_eos=True, stop="bx", template_variables=variables)
+    assert (result.text, result.reasoning, result.content) == ("abc", "ab", "c")
 
 
 def test_a_conversation_takes_the_results_of_calls(model, will_say):
@@ -237,6 +275,15 @@ def test_run_prints_reasoning_apart_and_then_the_calls(run, files, will_say):
         *("--template-var", "enable_thinking=true"),
     )
     assert (status, output) == (0, 'ok\nf({"x": 2})\n') and "hmm\n" in errors
+
+
+def test_run_and_chat_print_the_whole_reply(cli, run, folder, will_say, monkeypatch):
+    will_say(*[THOUGHT] * 3)
+    assert run("--chat", "--prompt", "hi")[:2] == (0, f"{THOUGHT}\n")
+    result = json.loads(run("--chat", "--prompt", "hi", "--json")[1])
+    assert (result["text"], result["reasoning"], result["content"]) == (THOUGHT, "a.b", "ok")
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
+    assert cli("chat", folder, "--device", "cpu")[:2] == (0, f"{THOUGHT}\n")
 
 
 def test_run_gives_what_python_gives(run, model, files, spec_file):

@@ -161,6 +161,21 @@ def test_the_checkpoints_defaults_and_what_wins(config, options, expected):
     assert with_defaults(config, **options) == expected
 
 
+@pytest.mark.parametrize(
+    ("do_sample", "options", "expected"),
+    [
+        (True, {}, (0.25, 2)),
+        (False, {}, (0, 2)),
+        (True, {"min_p": 0, "repetition_penalty": 1}, (0, 1)),
+    ],
+)
+def test_the_checkpoints_min_p_and_penalty_apply_unless_switched_off(do_sample, options, expected):
+    config = {"do_sample": do_sample, "min_p": 0.25, "repetition_penalty": 2}
+    checkpoint = Checkpoint("them", pytest.fail, NoTokenizer("them"), generation_config=config)
+    how = Options(checkpoint_defaults=True, **options).distribution(checkpoint)
+    assert (how.min_p, how.repetition_penalty) == expected
+
+
 @pytest.mark.parametrize("config", [{"do_sample": "yes"}, {"do_sample": True, "top_p": [2]}])
 def test_bad_defaults_are_blamed_on_their_file(config):
     with pytest.raises(InputError, match=r"generation_config\.json of them"):

@@ -178,3 +178,12 @@ def test_only_a_stop_string_that_spells_out_a_special_token_sees_it(stop, shown,
     stop_filter = StopFilter([stop], ["<end>"])
     pieces = [stop_filter.push(piece, special=piece == "<end>") for piece in ("ab", "<end>", "cd")]
     assert ("".join(pieces), stop_filter.stopped) == (shown, stopped)
+
+
+def test_a_stream_that_ended_unread_has_its_generation(tiny):
+    short, long = tiny.stream([1], 2), tiny.stream([1], 100)
+    text = tiny.generate([1], 4).text
+    assert short.generation.finish_reason == "length" and text.startswith(short.generation.text)
+    assert "".join(short) == short.generation.text
+    tiny.close()
+    assert long.generation.finish_reason == "cancelled"

@@ -32,7 +32,7 @@ def check_opening(requests: Requests, messages: list[Message], options: Options)
     prepare(requests, [first], None, options, sampling=Sampling())
 
 
-def _remembered(answer: Generation) -> Message:
+def _by_parts(answer: Generation) -> Message:
     """Without any call that was cut short or is no JSON, since no template could render it."""
     calls = []
     for call in answer.tool_calls:
@@ -93,10 +93,13 @@ class Conversation:
             default_tokens=self._new_tokens or _ANSWER_TOKENS,
             sampling=self._sampling,
             conversation=self._turns,
+            whole_text=True,
         )
+        wants_parts = self._options.wants_parts
 
         def remember(answer: Generation) -> None:
-            history.extend([*said, _remembered(answer)])
+            whole = {"role": "assistant", "content": answer.text}
+            history.extend([*said, _by_parts(answer) if wants_parts else whole])
 
         self._latest = Completion(self._engine, prepared, on_answer=remember)
         return Stream(self._latest, self._owner)

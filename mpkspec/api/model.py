@@ -205,7 +205,15 @@ class Model:
         how: Options,
     ) -> list[Prepared]:
         check_new_tokens(new_tokens)
-        return prepare(self._requests, prompts, new_tokens, how, chat=chat, ignore_eos=ignore_eos)
+        return prepare(
+            self._requests,
+            prompts,
+            new_tokens,
+            how,
+            chat=chat,
+            ignore_eos=ignore_eos,
+            whole_text=True,
+        )
 
     def _start(self, prepared: Prepared) -> Stream:
         return Stream(Completion(self._engine, prepared), self)

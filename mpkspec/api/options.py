@@ -170,6 +170,11 @@ class Options:
         self.template_variables = check_variables(template_variables)
         self.prefix_cache = _switch("prefix_cache", prefix_cache)
 
+    @property
+    def wants_parts(self) -> bool:
+        """With tools or a schema, a reply is printed and remembered by its parts, not as text."""
+        return bool(self.wanted.listed) or self.wanted.schema is not None
+
     def distribution(self, checkpoint: Checkpoint) -> Sampling:
         """All but the seed."""
         sampled, defaults = bool(self._given), {"temperature": 1}

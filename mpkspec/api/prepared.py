@@ -19,7 +19,7 @@ from mpkspec.errors import FieldError
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
 from mpkspec.text.reply.format import ReplyFormat
-from mpkspec.text.tokenizer import Codec
+from mpkspec.text.tokenizer import ByteStandIn, Codec
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Prepared:
     codec: Codec
     stop_strings: tuple[str, ...]
     reply: ReplyFormat
+    whole_text: bool
 
     @property
     def prompt(self) -> Array:
@@ -50,7 +51,10 @@ def _tokenise(
 ) -> tuple[Array, ReplyFormat]:
     chat_format, wanted = requests.checkpoint.chat_format, options.wanted
     if messages := as_messages(prompt, chat):
-        ids = requests.chat_ids(messages, wanted, options.template_variables)
+        if isinstance(prompt, str) and isinstance(requests.checkpoint.codec, ByteStandIn):
+            ids = requests.token_ids(prompt, chat)  # random weights have no template to wrap it in
+        else:
+            ids = requests.chat_ids(messages, wanted, options.template_variables)
         return ids, chat_format.reply(ids.tolist(), wanted)
     if options.template_variables:
         raise FieldError("template_variables", "needs a chat; give the prompt as messages")
@@ -69,12 +73,16 @@ def prepare(
     scores_prompt: bool = False,
     sampling: Sampling | None = None,
     conversation: Turns | None = None,
+    whole_text: bool = False,
 ) -> list[Prepared]:
     """Each prompt is text, token ids or a list of messages. Any thread may call this.
 
     `new_tokens` may be 0. Without it, each gets `default_tokens`, or what the context leaves if
     that is less. `scores_prompt` asks for `Transcript.prompt_logprobs`. `sampling` is for a caller
     that has asked `options` for it already, and keeps its seed.
+
+    A result's `text`, in which stop strings are sought, is the content alone, as in OpenAI's API.
+    With `whole_text` it is all that the model wrote, as in the Python API.
     """
     checkpoint, vocabulary = requests.checkpoint, requests.vocabulary
     if outside := [token for token, _ in options.logit_bias if token >= vocabulary]:
@@ -93,6 +101,6 @@ def prepare(
             logprobs=options.logprobs,
             scores_from=1 if scores_prompt else None,
         )
-        return Prepared(request, checkpoint.codec, options.stop, reply)
+        return Prepared(request, checkpoint.codec, options.stop, reply, whole_text)
 
     return each_prompt(prompts, None if new_tokens == 0 else new_tokens, one)

@@ -30,6 +30,7 @@ class Delta:
     """What some new tokens add to a reply. Text that is held back comes in a later one."""
 
     token_ids: list[int] = field(default_factory=list)
+    text: str = ""  # as the model wrote it; the next three are its parts
     content: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
@@ -41,7 +42,7 @@ class Delta:
 class Generation:
     """What one prompt gave. `token_ids` are the new ones, with those that stopped it."""
 
-    text: str
+    text: str  # the whole reply, as the model wrote it
     token_ids: list[int]
     finish_reason: FinishReason
     device: str
@@ -51,6 +52,7 @@ class Generation:
     reused_tokens: int = 0  # of the prompt, whose keys and values were already in the cache
     seed: int | None = None  # None if greedy
     error: str | None = None  # why one prompt of a list failed
+    content: str = ""  # the text without its reasoning and tool calls
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] | None = None  # for each of `token_ids`, if they were asked for
@@ -65,7 +67,8 @@ class Generation:
         """The reply as the assistant's message, to add to the next prompt."""
         calls = [call.as_dict() for call in self.tool_calls]
         more = {"reasoning_content": self.reasoning, "tool_calls": calls}
-        return {"role": "assistant", "content": self.text} | {k: v for k, v in more.items() if v}
+        given = {key: value for key, value in more.items() if value}
+        return {"role": "assistant", "content": self.content} | given
 
     @property
     def cached_tokens(self) -> int:

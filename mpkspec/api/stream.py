@@ -87,6 +87,8 @@ class Stream:
     @property
     def generation(self) -> Generation:
         """The result, once the stream has ended or been cancelled."""
+        if self._completion.sequence.has_ended:  # in another call's steps, or as the model closed
+            self._completion.finish()
         if not self._completion.generation:
             raise RunError("this stream has not ended; read it to the end, or close it")
         return self._completion.generation
@@ -106,12 +108,12 @@ class Stream:
 
     def __next__(self) -> str:
         while delta := self._next_delta():
-            if delta.content:
-                return delta.content
+            if delta.text:
+                return delta.text
         raise StopIteration
 
     def deltas(self) -> Iterator[Delta]:
-        """In place of the text alone: all that each token adds, with reasoning and tool calls."""
+        """In place of the text alone: all that each token adds, with the text's parts."""
         with self:
             while delta := self._next_delta():
                 yield delta
@@ -141,8 +143,8 @@ def listener(on_text: Callable[[str], object] | None, on_delta: OnDelta | None) 
     def listen(delta: Delta) -> None:
         if on_delta:
             on_delta(delta)
-        if on_text and delta.content:
-            on_text(delta.content)
+        if on_text and delta.text:
+            on_text(delta.text)
 
     return listen
 

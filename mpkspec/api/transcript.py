@@ -1,6 +1,7 @@
 """Turns one sequence's tokens into deltas as they come, and at their end into a Generation."""
 
 import sys
+from collections import deque
 
 from mpkspec.api.prepared import Prepared
 from mpkspec.api.results import Delta, FinishReason, Generation, Logprob, ToolCallDelta
@@ -28,7 +29,8 @@ def _whole_calls(deltas: list[Delta]) -> list[parts.ToolCall]:
 class Transcript:
     """One thread at a time may read it, which need not be the one that drives the engine.
 
-    Tokens become text, the parser divides that, and stop strings apply to the content alone.
+    Tokens become text, and the parser divides that. Stop strings apply before the parser if the
+    whole text is wanted, and otherwise after it, to the content alone.
     """
 
     def __init__(self, sequence: Sequence, prepared: Prepared, device: str) -> None:
@@ -37,7 +39,8 @@ class Transcript:
         self._text = TextStream(codec, sequence.tokens[: self._position])
         self._special, self._parser = codec.special_tokens, prepared.reply.parser()
         self._filter = StopFilter(prepared.stop_strings, self._special.values())
-        self._filters = bool(prepared.stop_strings)  # most have none, and each token's time counts
+        self._is_whole = prepared.whole_text
+        self._unparsed: deque[tuple[str, bool]] = deque()  # held text, and whether it is special
         self._most_calls = sys.maxsize if prepared.reply.wanted.several_calls else 1
         self._calls = 0  # that the model has begun
         self.deltas: list[Delta] = []  # all that `read` has given
@@ -57,20 +60,47 @@ class Transcript:
         """By a stop string, or by one call too many."""
         return self._filter.stopped or self._calls > self._most_calls
 
-    def _add(self, delta: Delta, parsed: list[parts.Delta]) -> None:
+    def _add_content(
+        self, delta: Delta, piece: str, last: bool = False, special: bool = False
+    ) -> None:
+        if not self._is_whole:
+            delta.text += (piece := self._filter.push(piece, last, special))
+        delta.content += piece
+
+    def _add_parts(self, delta: Delta, parsed: list[parts.Delta]) -> None:
         for part in parsed:
+            if self._filter.stopped and not self._is_whole:
+                return
             self._calls += part.kind == "call"
-            if self._is_cut:
+            if self._calls > self._most_calls:
                 return
             if part.kind == "content":
-                delta.content += self._filter.push(part.text) if self._filters else part.text
+                self._add_content(delta, part.text)
             elif part.kind == "reasoning":
                 delta.reasoning += part.text
             elif part.kind == "call":
-                delta.content += self._filter.push("", last=True)
+                self._add_content(delta, "", last=True)
                 delta.tool_calls.append(ToolCallDelta(part.index, part.text, "", part.id))
             else:
                 delta.tool_calls.append(ToolCallDelta(part.index, None, part.text))
+
+    def _add(self, delta: Delta, piece: str, last: bool = False, special: bool = False) -> None:
+        if not self._is_whole:
+            self._add_parts(delta, self._parser.push(piece, special))
+            if special:
+                self._add_content(delta, piece, special=True)
+            return
+        delta.text += (safe := self._filter.push(piece, last, special))
+        # A special token may be a marker, so it must not overtake the text that is held before it.
+        self._unparsed.append((piece, special))
+        while self._unparsed:
+            piece, special = self._unparsed.popleft()
+            count = len(piece) if special else min(len(piece), len(safe))
+            self._add_parts(delta, self._parser.push(piece[:count], special))
+            if count < len(piece):
+                self._unparsed.appendleft((piece[count:], special))
+                return
+            safe = safe if special else safe[count:]
 
     def _take_token(self, delta: Delta) -> None:
         sequence, request = self.sequence, self.sequence.request
@@ -79,15 +109,15 @@ class Transcript:
             delta.logprobs.append(_logprob(sequence.logprobs[self._position - len(request.prompt)]))
         self._position += 1
         if spelled := self._special.get(token):
-            self._add(delta, self._parser.push(spelled, special=True))
-            delta.content += self._filter.push(spelled, special=True)
+            self._add(delta, spelled, special=True)
         elif token not in request.stop_tokens:
-            self._add(delta, self._parser.push(self._text.push(token)))
+            self._add(delta, self._text.push(token))
 
     def _finish(self, delta: Delta) -> FinishReason:
         """After the last token. Lets go of the text that was held back."""
-        self._add(delta, self._parser.push(self._text.flush()) + self._parser.finish())
-        delta.content += self._filter.push("", last=True)
+        self._add(delta, self._text.flush(), last=True)
+        self._add_parts(delta, self._parser.finish())
+        self._add_content(delta, "", last=True)
         request = self.sequence.request
         at_stop_token = request.new_tokens and self.sequence.tokens[-1] in request.stop_tokens
         if not (at_stop_token or self._is_cut):
@@ -130,7 +160,7 @@ class Transcript:
         logprobs, steps = [own for delta in deltas for own in delta.logprobs], len(ids) - 1
         first_s, last_s = (sequence.times_s[at] if ids else 0.0 for at in (0, steps))
         return Generation(
-            text="".join(delta.content for delta in deltas),
+            text="".join(delta.text for delta in deltas),
             token_ids=ids,
             finish_reason=self.finish_reason or reason,
             device=self._device,
@@ -139,6 +169,7 @@ class Transcript:
             ms_per_token=(last_s - first_s) * 1e3 / steps if steps > 0 else None,
             reused_tokens=sequence.reused_tokens,
             seed=request.sampling.seed if request.sampling.temperature else None,
+            content="".join(delta.content for delta in deltas),
             reasoning="".join(delta.reasoning for delta in deltas),
             tool_calls=_whole_calls(deltas),
             logprobs=None if request.logprobs is None else logprobs,

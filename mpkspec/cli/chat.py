@@ -12,6 +12,7 @@ import typer
 
 from mpkspec.cli import common, generating
 from mpkspec.cli.common import DeviceChoice, show_json, tell
+from mpkspec.cli.generating import Printer
 from mpkspec.errors import InputError
 from mpkspec.schema import limits
 
@@ -51,18 +52,19 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _answer(
-    conversation: "Conversation", said: "str | Messages", max_context: int, as_json: bool
+    conversation: "Conversation", said: "str | Messages", max_context: int, printer: Printer | None
 ) -> None:
-    stream, printer = None, generating.Printer()
+    """Without a printer, as JSON."""
+    stream = None
     with suppress(KeyboardInterrupt):
         stream = conversation.stream(said)
         for delta in stream.deltas():
-            if not as_json:
+            if printer:
                 printer.add(delta)
     if stream:
         stream.close()
     result = stream.generation if stream else None
-    if not as_json:
+    if printer:
         printer.end(result)
     elif result:
         show_json(asdict(result))
@@ -89,7 +91,7 @@ def _awaited_calls(conversation: "Conversation") -> list[dict[str, Any]]:
 
 
 def _converse(
-    conversation: "Conversation", lines: Iterator[str], max_context: int, as_json: bool
+    conversation: "Conversation", lines: Iterator[str], max_context: int, printer: Printer | None
 ) -> bool:
     """Returns whether every message was answered."""
     from mpkspec.api.prompts import ContextFullError
@@ -113,7 +115,7 @@ def _converse(
                     continue
             said, results = results or line, []
             try:
-                _answer(conversation, said, max_context, as_json)
+                _answer(conversation, said, max_context, printer)
             except InputError as error:
                 all_answered = False
                 tell(error.report())
@@ -183,5 +185,6 @@ def chat(
     ) as model:
         conversation = model.chat(system, max_new_tokens, **keywords)
         lines = _typed_lines() if typed else _piped_lines()
-        if not _converse(conversation, lines, model.max_context, as_json) and not typed:
+        printer = None if as_json else Printer(options.wants_parts)
+        if not _converse(conversation, lines, model.max_context, printer) and not typed:
             raise typer.Exit(InputError.exit_status)

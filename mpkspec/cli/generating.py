@@ -98,10 +98,10 @@ def keywords(context: typer.Context) -> "Keywords":
 
 
 class Printer:
-    """Replies as text: reasoning on stderr, and content and then tool calls on stdout."""
+    """Replies as text. `by_parts` puts reasoning on stderr, and content and calls on stdout."""
 
-    def __init__(self) -> None:
-        self._is_reasoning = False
+    def __init__(self, by_parts: bool) -> None:
+        self._by_parts, self._is_reasoning = by_parts, False
 
     def _end_reasoning(self) -> None:
         if self._is_reasoning:
@@ -109,17 +109,17 @@ class Printer:
         self._is_reasoning = False
 
     def add(self, delta: "Delta") -> None:
-        if delta.reasoning:
+        if delta.reasoning and self._by_parts:
             tell(delta.reasoning, end="")
             self._is_reasoning = True
-        if delta.content:
+        if text := delta.content if self._by_parts else delta.text:
             self._end_reasoning()
-            show(delta.content, end="")
+            show(text, end="")
 
     def end(self, result: "Generation | None") -> None:
         self._end_reasoning()
         calls = result.tool_calls if result else []
-        if not (result and calls) or result.text:
+        if not (result and calls) or result.content:
             show("")
         for call in calls:
             show(f"{call.name}({call.arguments})")

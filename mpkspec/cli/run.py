@@ -177,7 +177,7 @@ def run(
     ):
         if not given:
             tell(f'no prompt was given, so using "{_DEFAULT_PROMPT}"')
-        printer = generating.Printer()
+        printer = generating.Printer(options.wants_parts)
         results = model.generate(
             given or [_DEFAULT_PROMPT],
             max_new_tokens,

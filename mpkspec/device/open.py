@@ -4,6 +4,7 @@ import logging
 import re
 from contextlib import ExitStack
 from numbers import Real
+from typing import TypeGuard, cast
 
 from mpkspec.arguments import check_count, shown
 from mpkspec.device.backend import Backend
@@ -16,6 +17,7 @@ from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
 
 _LONGEST_DEADLINE_S = 1e6
+_MOST_CACHE_GB = 1e6
 
 log = logging.getLogger("mpkspec")
 
@@ -39,14 +41,15 @@ def open_device(named: object) -> Device | None:
         return None
 
 
+def _is_positive(number: object, most: float) -> TypeGuard[float]:
+    is_real = isinstance(number, Real) and not isinstance(number, bool)
+    return is_real and 0 < cast("float", number) <= most
+
+
 def _cache_bytes(cache_gb: object) -> int | None:
     if cache_gb is None:
         return None
-    if (
-        isinstance(cache_gb, bool)
-        or not isinstance(cache_gb, Real)
-        or not 0 < float(cache_gb) <= 1e6
-    ):
+    if not _is_positive(cache_gb, _MOST_CACHE_GB):
         raise InputError(f"the cache's size must be a number of GiB above 0, not {shown(cache_gb)}")
     return int(float(cache_gb) * 2**30)
 
@@ -60,9 +63,10 @@ def open_backend(
     cache_gb: float | None = None,
 ) -> Backend:
     """`sms` are those of one GPU, which the ranks that share it divide between them."""
-    if not 0 < deadline_s <= _LONGEST_DEADLINE_S:
+    if not _is_positive(deadline_s, _LONGEST_DEADLINE_S):
         raise InputError(
-            f"the deadline must be above 0 and at most {_LONGEST_DEADLINE_S:,.0f} seconds"
+            f"the deadline must be above 0 and at most {_LONGEST_DEADLINE_S:,.0f} seconds, "
+            f"not {shown(deadline_s)}"
         )
     cache_bytes = _cache_bytes(cache_gb)
     if (device := open_device(choice)) is None:

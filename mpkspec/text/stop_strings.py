@@ -28,6 +28,8 @@ class StopFilter:
         """The text that is now safe to show. Nothing is held back after the `last` piece."""
         if self.stopped:
             return ""
+        if not self._stops:  # most requests have none, and each token's time counts
+            return "" if special else piece
         whole, is_visible = self._held + piece, self._is_visible + [not special] * len(piece)
         visible_places = [place for place, visible in enumerate(is_visible) if visible]
         visible_text = "".join(whole[place] for place in visible_places)

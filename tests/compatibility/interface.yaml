@@ -39,7 +39,7 @@ json:
       text token_ids finish_reason device prompt_tokens first_token_ms ms_per_token reused_tokens
       seed error
   run {tiny} --device cpu --max-new-tokens 1 --logprobs 1:
-    .: reasoning tool_calls logprobs
+    .: content reasoning tool_calls logprobs
     logprobs: token_id logprob top
     logprobs.top: token_id logprob
   check {whole} --resolved:

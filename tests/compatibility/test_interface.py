@@ -51,7 +51,7 @@ OPTIONS = """
     template_variables prefix_cache
 """
 FIELDS = {
-    "Delta": "token_ids content reasoning tool_calls logprobs finish_reason",
+    "Delta": "token_ids text content reasoning tool_calls logprobs finish_reason",
     "Logprob": "token_id logprob top",
     "ToolCall": "id name arguments",
 }
