@@ -199,7 +199,7 @@ def reported(source, arch):
     [
         ((), {"decode": "decode", "prefill": "rows128"}),
         (("--kind=batch8", "--kind=rows32"), {"batch8": "rows32", "rows32": "rows32"}),
-        (("--kind=wide", "--kind=batch32"), {"wide": "rows2048", "batch32": "rows128"}),
+        (("--kind=wide", "--kind=batch32"), {"wide": "rows2048", "batch32": "rows32"}),
     ],
 )
 def test_emit_names_files_as_asked(cli, monkeypatch, tiny_spec, tmp_path, options, buckets):

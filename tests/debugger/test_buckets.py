@@ -166,6 +166,13 @@ def test_steps_without_times_are_still_logged(spec, trace, cli, monkeypatch, tmp
         choose_timeline(short, "prefill")
 
 
+def test_decode_finds_the_steps_of_a_batch_that_never_had_one_row(spec, tmp_path):
+    with mpkspec.load(spec, device="cpu") as model:
+        model.generate([[1, 2], [3]], 3, trace=(path := tmp_path / "t.mpktrace"))
+    timeline = choose_timeline(load_trace(path), "decode")
+    assert [timeline.contents[step].decoding for step in timeline.shown] == [2, 2]
+
+
 def test_the_old_kinds_find_their_steps(trace, demo):
     def held(kind):
         totals = Totals(choose_timeline(trace, kind))

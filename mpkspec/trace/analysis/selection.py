@@ -29,7 +29,7 @@ def _by_old_name(trace: Trace, kind: str) -> Timeline | None:
         tests = [lambda held: not held.prompts, lambda held: held.decoding]
     for test in tests:
         if found := [replace(t, selected=own) for t in timelines if (own := _where(t, test))]:
-            return max(found, key=lambda t: (t.kind.name == ALIASES[kind], len(t.selected)))
+            return max(found, key=lambda t: (t.kind.name == bucket_named(kind), len(t.selected)))
     return None
 
 
@@ -57,6 +57,8 @@ def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
             key=lambda t: (bool(t.hang), len(_where(t, lambda held: held.decoding)), len(t.steps)),
         )
     if found := find_timeline(trace, kind):
+        return found
+    if kind == DECODE and (found := _by_old_name(trace, kind)):  # as in a batch that ends together
         return found
     title, logged = trace.manifest.title, (own for t in trace.timelines for own in t.log.contents)
     if kind in _PROMPT_KINDS and any(held.prompt_rows > 1 for held in logged):
