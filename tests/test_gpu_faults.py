@@ -8,6 +8,7 @@ import pytest
 from cuda.bindings import driver
 
 import mpkspec
+from mpkspec.device.commands import Command
 from mpkspec.device.cuda.trace_buffer import _unwrap
 from tests.test_ranks import stand_in
 
@@ -50,3 +51,14 @@ def test_the_driver_is_put_in_words(status, words):
 def test_stamps_on_both_sides_of_the_timers_wrap():
     times = np.array([7 << 32, 7 << 32, 0, 7 << 32]) + np.array([-900, -100, 40, 300])
     assert np.array_equal(_unwrap(times.astype(np.uint32), np.array([times[-1] + 50])), times)
+
+
+def test_a_launch_under_a_watchdog_takes_fewer_steps_as_the_cache_grows(card, tiny_spec):
+    card.has_watchdog, steps = True, []
+    with mpkspec.load(tiny_spec, device="cuda", sms=1) as model:
+        backend = model._engine.backend
+        for tokens in (64, 100_000):
+            backend.reserve(1, tokens)
+            steps.append(backend._steps_a_launch(Command("decode", 1)))
+    cache_bytes = 100_000 * 2 * 2 * 32 * 2  # layers, K and V, columns, bfloat16
+    assert steps[0] > steps[1] > 0 and steps[1] * cache_bytes <= 0.4 * 10e9  # 0.4 s of a slow SM
