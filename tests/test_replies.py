@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import mpkspec
-from mpkspec import ContextFullError, InputError
+from mpkspec import ContextFullError, InputError, RunError
 from mpkspec.text.reply.format import ReplyFormat
 from tests import reference
 from tests.engine.watch import commands_of
@@ -173,6 +173,15 @@ def test_a_conversation_goes_on_after_a_call_that_was_cut_short(model, will_say)
     first = conversation.send("hi")
     assert (first.finish_reason, first.tool_calls[0].arguments) == ("length", '{"x": ')
     assert conversation.send("again").text == "done"
+
+
+def test_a_prompt_of_a_list_whose_grammar_fails_fails_alone(model, monkeypatch):
+    scripts, results = [Script("ab"), Script("cdef")], []
+    scripts[0].tokens[1] = 319  # beyond the vocabulary
+    monkeypatch.setattr(ReplyFormat, "grammar", lambda _: scripts.pop(0))
+    with pytest.raises(RunError, match="prompt 1: the grammar allows none"):
+        model.generate(["a", "b"], on_done=results.append)
+    assert [(own.text, own.finish_reason) for own in results] == [("a", "error"), ("cdef", "stop")]
 
 
 def test_each_prompt_of_a_list_has_a_grammar_of_its_own(model):

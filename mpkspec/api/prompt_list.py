@@ -7,7 +7,7 @@ from mpkspec.api.prepared import Prepared
 from mpkspec.api.results import Delta, Generation
 from mpkspec.api.transcript import Transcript
 from mpkspec.engine.engine import Engine
-from mpkspec.engine.request import NanError, Sequence
+from mpkspec.engine.request import RequestError, Sequence
 from mpkspec.errors import InputError, MpkspecError, RunError
 
 _FAILURES_NAMED = 10
@@ -76,7 +76,7 @@ class PromptList:
                 if not own.finish_reason:
                     continue
                 result = own.generation(began_s=began_s)
-            except (InputError, NanError) as error:
+            except (InputError, RequestError) as error:
                 self._errors[number] = error
                 result = replace(own.generation("error", began_s), error=str(error))
             self._held[number] = self._live.pop(number), result

@@ -13,8 +13,8 @@ import numpy as np
 
 from mpkspec.device.backend import Backend
 from mpkspec.device.commands import Command
-from mpkspec.engine.request import Sequence
-from mpkspec.errors import MpkspecError, RunError
+from mpkspec.engine.request import RequestError, Sequence
+from mpkspec.errors import InputError, RunError
 from mpkspec.ir.layout import ceil_div
 from mpkspec.ir.values import Array
 
@@ -56,10 +56,12 @@ class Masks:
             return None
         try:
             return _next_mask(sequence, self._backend.vocabulary)
-        except MpkspecError as error:
+        except InputError as error:
             self._end(sequence, "failed", error)
+        except RunError as error:
+            self._end(sequence, "failed", RequestError(str(error)))
         except Exception as error:
-            failure = RunError(f"the grammar failed: {error}")
+            failure = RequestError(f"the grammar failed: {error}")
             failure.__cause__ = error
             self._end(sequence, "failed", failure)
         return None

@@ -109,7 +109,11 @@ class Request:
         return self.max_length - (not self.logits)
 
 
-class NanError(RunError):
+class RequestError(RunError):
+    """It ends one request, and the others in its steps go on."""
+
+
+class NanError(RequestError):
     def __init__(self, position: int) -> None:
         super().__init__(
             f"the logits for the token at position {position} are NaN; "
