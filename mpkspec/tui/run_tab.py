@@ -22,12 +22,12 @@ from mpkspec.tui.look import Palette, plain
 from mpkspec.tui.run_view import CURSOR, RunView, phase_entries
 from mpkspec.tui.zoomable import Zoomable
 
-_PARTS_LISTED = 4
+_PARTS_LISTED, _MORE_PARTS, _TALL_ROWS = 4, 2, 27  # a tall tab lists more
 
 
 class RunTab(Vertical):
     DEFAULT_CSS = """
-    RunTab > Static { height: 6; background: $surface; text-wrap: nowrap; text-overflow: ellipsis; }
+    RunTab > Static { background: $surface; text-wrap: nowrap; text-overflow: ellipsis; }
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -56,15 +56,18 @@ class RunTab(Vertical):
         message.stop()
         self._describe()
 
+    def on_resize(self) -> None:
+        self._describe()
+
     def _describe(self) -> None:
-        view = self.view
+        view, listed = self.view, _PARTS_LISTED + _MORE_PARTS * (self.size.height >= _TALL_ROWS)
         parts = delay_parts(view.histories, view.history)
         total_ns = sum(ns for ns, _ in parts)
-        if len(parts) > _PARTS_LISTED:
-            rest_ns = sum(ns for ns, _ in parts[_PARTS_LISTED - 1 :])
-            parts[_PARTS_LISTED - 1 :] = [(rest_ns, "the rest")]
+        if len(parts) > listed:
+            rest_ns = sum(ns for ns, _ in parts[listed - 1 :])
+            parts[listed - 1 :] = [(rest_ns, "the rest")]
         lines = [f"{milliseconds(ns):>11} {ns / total_ns:>4.0%}  {cause}" for ns, cause in parts]
-        lines += [""] * (_PARTS_LISTED - len(parts))
+        lines += [""] * (listed - len(parts))
         lines.append(f"{CURSOR} {step_text(view.run, view.step)}")
         heading = plain(request_text(view.history), "bold")
         self._details.update(Text("\n").join([heading, *map(plain, lines)]))
