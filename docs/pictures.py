@@ -30,7 +30,7 @@ def record_arrivals(path):
                     own = random.integers(256, size=random.integers(20, 400))
                     prompt, new_tokens = (
                         np.append(np.ones(shared, int), own),
-                        random.integers(10, 60),
+                        int(random.integers(10, 60)),
                     )
                     sequences += engine.submit([Request(prompt, new_tokens, shares_prefix=True)])
                 until = scheduler.steps + 10

@@ -142,15 +142,16 @@ def test_a_recorded_run_agrees_with_the_engine(tmp_path):
 
 @in_a_loop
 async def test_the_tab_opens_on_the_slowest_request_and_leads_to_its_sms():
-    async with Viewer(paper_trace()).run_test(size=(80, 24), notifications=True) as pilot:
+    async with Viewer(paper_trace()).run_test(size=(80, 24)) as pilot:
         assert_is_snapshot("run", await press(pilot, "R"))
         view = pilot.app.run_tab.view
         await press(pilot, "f")
         assert (view.start_ns, view.span_ns) == pytest.approx((1 * MS, 108 * MS))
         assert "decode 1/1" in await press(pilot, "enter") and pilot.app.tab == "Timeline"
         assert "Request 0: first token after 50.0 ms" in await press(pilot, "R n")
-        screen = await press(pilot, "enter")
-        assert "no times for step 1." in screen and "step 5, most like it" in screen
+        view.notify = (notices := []).append
+        await press(pilot, "enter")
+        assert notices == ["The trace has no times for step 1.\nThis is step 5, most like it."]
         await press(pilot, "R 0")
         await pilot.click(view, (GUTTER + 34, 3))
         assert (view.history.number, view.step) == (2, 6)
