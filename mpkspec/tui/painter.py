@@ -12,6 +12,7 @@ from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.colours import COLOURS
 from mpkspec.trace.format import Manifest
+from mpkspec.trace.ledger.memory import Bandwidth
 from mpkspec.trace.step import State
 from mpkspec.tui.look import GLYPHS, HEIGHTS, PUT, Palette
 from mpkspec.tui.zoomable import ruler, window_in_whole
@@ -47,6 +48,7 @@ def runs(numbers: Array) -> list[tuple[int, int]]:
 @dataclass(frozen=True)
 class Painter:
     lanes: Lanes
+    memory: Bandwidth | None
     palette: Palette
     background: Style
     edges_ns: Array  # of the columns
@@ -89,9 +91,9 @@ class Painter:
 
     def bandwidth(self) -> Row:
         """Memory's estimated rate. A full bar is that of a streaming read."""
-        if not self.lanes.bandwidth:
+        if not self.memory:
             return [self._label_of_row("memory"), self._text("no estimate", _FAINT)]
-        shares = np.clip(self.lanes.bandwidth.shares(self.edges_ns), 0, 1)
+        shares = np.clip(self.memory.shares(self.edges_ns), 0, 1)
         bars = "".join(
             np.array(["_", *HEIGHTS])[np.rint(shares * len(HEIGHTS)).astype(int)].tolist()
         )

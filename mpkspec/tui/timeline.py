@@ -9,11 +9,17 @@ from textual.strip import Strip
 from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.layers import same_moments
+from mpkspec.trace.ledger.memory import Bandwidth
 from mpkspec.trace.step import Step
 from mpkspec.tui.painter import Painter, gutter_width
 from mpkspec.tui.zoomable import Zoomable
 
 _ROWS_ABOVE, _ROWS_BELOW = 2, 2  # the rulers of time and of layers; the bandwidth and the map
+
+
+def _bandwidth(step: Step) -> Bandwidth | None:
+    """None where the card's is not known, or the step never ended."""
+    return Bandwidth(step) if step.timeline.manifest.bytes_a_second and not step.hung else None
 
 
 class TimelineView(Zoomable):
@@ -36,6 +42,7 @@ class TimelineView(Zoomable):
     def __init__(self, step: Step) -> None:
         super().__init__()
         self.lanes, self.overview, self.shows_critical = Lanes(step), True, False
+        self._memory = _bandwidth(step)
         self.selected: int | None = None
         self._trail: list[int] = []  # the tasks that `b` has left
 
@@ -74,6 +81,7 @@ class TimelineView(Zoomable):
     def paint(self) -> list[Strip]:
         painter = Painter(
             self.lanes,
+            self._memory,
             self.palette,
             self.rich_style,
             self.edges_ns,
@@ -92,7 +100,7 @@ class TimelineView(Zoomable):
         start_ns, end_ns = same_moments(self.step, step, window_ns)
         if step.timeline is not self.step.timeline:
             self.selected, self._trail = None, []
-        self.lanes = Lanes(step)
+        self.lanes, self._memory = Lanes(step), _bandwidth(step)
         self.start_ns, self.span_ns = start_ns, end_ns - start_ns
         self.select(self.selected)
 

@@ -122,7 +122,7 @@ async def test_keys_zoom_pan_and_scroll():
         assert view.start_ns == pytest.approx(start_ns + 0.2 * span_ns)
         await press(pilot, "s s s down pagedown")
         assert (view.start_ns, view.span_ns) == (0, view.step.length_ns)
-        assert view.row_edges.tolist() == list(range(10, 19))
+        assert view.row_edges.tolist() == list(range(10, 20))
 
 
 @in_a_loop

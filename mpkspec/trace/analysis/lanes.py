@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.layers import layer_spans
 from mpkspec.trace.colours import COLOURS
-from mpkspec.trace.ledger.memory import Bandwidth
 from mpkspec.trace.step import TASK_STATES, State, Step
 
 _STATES, _BY_COLOUR = slice(0, TASK_STATES), slice(TASK_STATES, TASK_STATES + COLOURS)
@@ -39,12 +37,6 @@ class Lanes:
         self._counts_for = counts_for.reshape(len(self._starts), -1)
         amounts = self._counts_for * self._lengths[:, None]
         self._before = np.cumsum(amounts, axis=0) - amounts
-
-    @cached_property
-    def bandwidth(self) -> Bandwidth | None:
-        """None where the card's is not known, or the step never ended."""
-        is_known = self.step.timeline.manifest.bytes_a_second and not self.step.hung
-        return Bandwidth(self.step) if is_known else None
 
     def _locate(self, sms: Array, times_ns: Array) -> tuple[Array, Array]:
         along = sms[:, None] * self.step.length_ns + np.clip(times_ns, 0, self.step.length_ns)
