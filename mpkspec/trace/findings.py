@@ -73,7 +73,7 @@ def _op_text(totals: Totals, entry: Entry) -> str:
     total = totals.folds[timeline.fold[entry.task]]
     if entry.cause == Cause.TOO_FEW_JOBS:
         stretches = Stretches(Step(timeline, totals.steps[-1]))
-        used = int(stretches.has_job[stretches.wave == entry.op.wave].sum())
+        used = int(stretches.has_job[stretches.wave == stretches.wave[entry.task]].sum())
         return f", while {used} of {timeline.kind.sms} SMs have work"
     if entry.cause == Cause.IMBALANCE:
         own = timeline.tasks.of_op(int(timeline.tasks.op[entry.task]))

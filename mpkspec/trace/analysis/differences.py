@@ -13,14 +13,11 @@ _NO_FILE = SourceFile(name="nothing", text="")
 
 def _pairs(theirs: Manifest, ours: Manifest) -> Iterator[tuple[SourceFile, SourceFile]]:
     """Files that both have drop out. The rest are paired by name, or else in turn."""
-    old = [file for file in theirs.sources if file.text not in {f.text for f in ours.sources}]
-    new = [file for file in ours.sources if file.text not in {f.text for f in theirs.sources}]
-    for file in list(new):
-        if same := next((other for other in old if other.name == file.name), None):
-            old.remove(same)
-            new.remove(file)
-            yield same, file
-    yield from zip_longest(old, new, fillvalue=_NO_FILE)
+    shared = {file.text for file in theirs.sources} & {file.text for file in ours.sources}
+    old, new = ({f.name: f for f in own.sources if f.text not in shared} for own in (theirs, ours))
+    for name in [name for name in new if name in old]:
+        yield old.pop(name), new.pop(name)
+    yield from zip_longest(old.values(), new.values(), fillvalue=_NO_FILE)
 
 
 def _file_changes(old: SourceFile, new: SourceFile) -> Iterator[str]:

@@ -24,9 +24,8 @@ class Stretches:
         self.task: Array = np.repeat(self.path, 3)
         self.run_ns: Array = step.ended - step.ready
         self.task_bytes: Array = self.timeline.task_bytes(step.index) / self.timeline.manifest.gpus
-        self.wave: Array = np.array([op.wave for op in self.timeline.manifest.ops])[
-            self.timeline.tasks.op
-        ]
+        _, waves = np.unique([op.wave for op in self.timeline.manifest.ops], return_inverse=True)
+        self.wave: Array = waves[self.timeline.tasks.op]  # for each task, numbered without gaps
         # Every start and end of a task, in order of time.
         instants = np.concatenate([step.ready, np.maximum(step.ended, step.ready + 1)])
         self._order = np.argsort(instants, kind="stable")
