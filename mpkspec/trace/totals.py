@@ -98,6 +98,9 @@ class Totals:
         """For a task that stands out from its peers, by how much when it is critical. Else 0."""
         is_slow = self.overrun >= max(_LEAST_OVERRUN_NS, _LEAST_OVERRUN_SHARE * self.step_ns)
         is_slow &= self.overrun >= _LEAST_OWN_SHARE * self.critical[:, State.WORKING :].sum(axis=1)
+        # One that is only starved for longer than its peers is not at fault.
+        working = self.spent[:, State.WORKING]
+        is_slow &= working - self.peers.typical(working) >= self.overrun / 2
         return np.asarray(self.overrun * is_slow / np.where(is_slow, self.critical_share, 1))
 
     @property

@@ -3,22 +3,20 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 
 from mpkspec.tools.subjects import DEMO
+from mpkspec.trace.file import save_trace
+from mpkspec.trace.format import SourceFile
 from tests.compatibility.test_traces import TWO_RANKS
 from tests.compatibility.test_traces_v2 import MIXED
 from tests.debugger.conftest import HANG
+from tests.debugger.small import small_trace
 
 MARKUP = "</script><img src=x><!--{{7*7}}"
-SPEC = f"""\
-model:
-  - x: {{op: embed, in: tokens, weight: table, rows: 9, size: 4}}
-  - y: {{op: linear, in: x, weight: "{MARKUP.partition("{")[0]}", size: 4}}  # "{MARKUP}
-  - logits: {{op: linear, in: y, weight: head, size: 9}}
-"""
 
 
 class Page(HTMLParser):
@@ -65,18 +63,24 @@ def test_the_page_of_each_kind_of_trace(cli, tmp_path, subject, words):
 
 
 @pytest.fixture
-def marked_up(cli, spec_file, tmp_path):
-    spec = spec_file(SPEC, "<img src=y>.yaml")
-    write(cli, path := tmp_path / "p.html", spec, "--against", spec_file(SPEC + "# <b>\n"))
+def marked_up(cli, tmp_path):
+    """The page of a trace in which every name and line is markup, against one in which none is."""
+    trace = small_trace()
+    source = SourceFile(name="<img src=y>.yaml", text="\n".join([f'"{MARKUP}'] * 4))
+    ops = tuple(op.model_copy(update={"name": f"`{MARKUP}{op.name}"}) for op in trace.manifest.ops)
+    names = {"spec": MARKUP, "device": MARKUP, "sources": (source,), "ops": ops}
+    save_trace(replace(trace, manifest=trace.manifest.model_copy(update=names)), tmp_path / "t")
+    save_trace(trace, tmp_path / "other")
+    write(cli, path := tmp_path / "p.html", tmp_path / "t", "--against", tmp_path / "other")
     return path
 
 
 def test_names_stay_text(marked_up):
     page = Page(marked_up.read_text("utf-8"))
     page.assert_stands_alone()
-    assert "<img src=y>.yaml:3" in page.text and "-# <b>" in page.text and "b" not in page.tags
+    assert "<img src=y>.yaml:1" in page.text and f'+"{MARKUP}' in page.text
     data, _ = json.JSONDecoder().raw_decode(page.by_id["data"])
-    assert any("</script><img src=x>" in name for name in data["names"])
+    assert data["names"][0] == f"`{MARKUP}a"
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
@@ -87,4 +91,4 @@ def test_a_browser_draws_the_timeline(marked_up, tmp_path):
     page = Page(subprocess.run(command, capture_output=True, text=True, timeout=300).stdout)
     page.assert_stands_alone()
     assert page.by_id["window"].startswith("0 µs to ")
-    assert "</script><img src=x>" in page.by_id["legend"]
+    assert MARKUP in page.by_id["legend"]

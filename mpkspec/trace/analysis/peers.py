@@ -12,7 +12,8 @@ class Peers:
     """Those of its fold with as many units. Failing that, its fold's commonest kind, scaled by
     units. Failing that, and if it streams nothing, the commonest kind that streams nothing.
 
-    A worker has none, as it runs whichever jobs fall to it, and perhaps none at all.
+    A worker has none, as it runs whichever jobs fall to it, and perhaps none at all. Nor has
+    the step's plan, which alone reads the host's memory.
     """
 
     def __init__(self, timeline: Timeline) -> None:
@@ -31,7 +32,8 @@ class Peers:
                     reference[group] = (sizes * alike).argmax()
         self._reference = reference[own]
         self._scale = np.maximum(1, units / units[example[self._reference]])
-        self._has_peers = (sizes[self._reference] >= _FEWEST) & ~is_worker
+        is_plan = np.array([op.core == "plan" for op in timeline.manifest.ops])[timeline.tasks.op]
+        self._has_peers = (sizes[self._reference] >= _FEWEST) & ~is_worker & ~is_plan
 
     def typical(self, run_ns: Array) -> Array:
         """For each task, its peers' median, or its own time if it has none."""
