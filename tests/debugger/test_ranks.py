@@ -299,7 +299,8 @@ async def test_every_tab_opens_with_more_gpus_than_rows():
     trace = simulate_spec(lower(SPEC, SHORT, 8), H100, what_if="sms=2,link=0.25x")
     async with Viewer(trace).run_test(size=(80, 24)) as pilot:
         assert "GPU 7" in await press(pilot, "c")
-        assert "≈" in await press(pilot, "2")
+        assert "1. Too few jobs" in await press(pilot, "2")  # the plan has one of a rank's two SMs
+        assert "≈" in str(pilot.app.main.query_one("#states").content)
         assert "comm." in await press(pilot, "3 4 5")
         assert "link=free" in await press(pilot, "7")
         await pilot.resize_terminal(80, 16)

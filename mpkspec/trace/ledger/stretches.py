@@ -46,12 +46,13 @@ class Stretches:
 
     @cached_property
     def has_job(self) -> Array:
-        """For each task. Only a worker can be without one."""
+        """For each task. A worker may find none, and the plan is no part of its wave's work."""
         timeline, op = self.timeline, self.timeline.tasks.op
         longest = np.zeros(len(timeline.manifest.ops))
         np.maximum.at(longest, op, self.run_ns.astype(float))
         is_worker = np.array([own.has_workers for own in timeline.manifest.ops])[op]
-        has_job = ~is_worker | (self.run_ns >= _LEAST_JOB_SHARE * longest[op])
+        is_plan = np.array([own.core == "plan" for own in timeline.manifest.ops])[op]
+        has_job = np.where(is_worker, self.run_ns >= _LEAST_JOB_SHARE * longest[op], ~is_plan)
         if not timeline.is_logged:
             return np.asarray(has_job)
         streamed = timeline.steps.streamed_bytes[self.step.index]
