@@ -101,7 +101,8 @@ def make_report(
         raise InputError("a step that hung has no times to compare")
     oracle = Oracle(totals)
     answers = list(map(oracle.ask, questions))
-    return Report(totals, findings(totals), answers, oracle, other, trace and Run.of(trace))
+    run = Run.of(trace) if trace else None
+    return Report(totals, findings(totals), answers, oracle, other, run)
 
 
 def _answer_json(answer: Answer | None) -> dict[str, Any] | None:

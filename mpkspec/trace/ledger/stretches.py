@@ -36,7 +36,7 @@ class Stretches:
         pace = of_tasks / np.maximum(self.run_ns, 1)
         total_pace = np.cumsum(np.concatenate([pace, -pace])[self._order])
         so_far = np.concatenate([[0], np.cumsum(total_pace[:-1] * np.diff(self._instants))])
-        return np.diff(np.interp(self.edges, self._instants, so_far))
+        return np.asarray(np.diff(np.interp(self.edges, self._instants, so_far)))
 
     def wave_mean(self, of_tasks: Array) -> Array:
         """For each task of the path, the sum over its wave, for each SM."""
@@ -57,4 +57,4 @@ class Stretches:
             return np.asarray(has_job)
         streamed = timeline.steps.streamed_bytes[self.step.index]
         streams = np.bincount(op, streamed)[op] > 0
-        return np.where(is_worker & streams, streamed > 0, has_job)
+        return np.asarray(np.where(is_worker & streams, streamed > 0, has_job))
