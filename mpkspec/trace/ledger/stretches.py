@@ -24,9 +24,8 @@ class Stretches:
         self.task: Array = np.repeat(self.path, 3)
         self.run_ns: Array = step.ended - step.ready
         self.task_bytes: Array = self.timeline.task_bytes(step.index) / self.timeline.manifest.gpus
-        self.wave: Array = np.array([op.wave for op in self.timeline.manifest.ops])[
-            self.timeline.tasks.op
-        ]
+        _, waves = np.unique([op.wave for op in self.timeline.manifest.ops], return_inverse=True)
+        self.wave: Array = waves[self.timeline.tasks.op]  # for each task, numbered without gaps
         # Every start and end of a task, in order of time.
         instants = np.concatenate([step.ready, np.maximum(step.ended, step.ready + 1)])
         self._order = np.argsort(instants, kind="stable")
@@ -37,7 +36,7 @@ class Stretches:
         pace = of_tasks / np.maximum(self.run_ns, 1)
         total_pace = np.cumsum(np.concatenate([pace, -pace])[self._order])
         so_far = np.concatenate([[0], np.cumsum(total_pace[:-1] * np.diff(self._instants))])
-        return np.diff(np.interp(self.edges, self._instants, so_far))
+        return np.asarray(np.diff(np.interp(self.edges, self._instants, so_far)))
 
     def wave_mean(self, of_tasks: Array) -> Array:
         """For each task of the path, the sum over its wave, for each SM."""
@@ -47,14 +46,15 @@ class Stretches:
 
     @cached_property
     def has_job(self) -> Array:
-        """For each task. Only a worker can be without one."""
+        """For each task. A worker may find none, and the plan is no part of its wave's work."""
         timeline, op = self.timeline, self.timeline.tasks.op
         longest = np.zeros(len(timeline.manifest.ops))
         np.maximum.at(longest, op, self.run_ns.astype(float))
         is_worker = np.array([own.has_workers for own in timeline.manifest.ops])[op]
-        has_job = ~is_worker | (self.run_ns >= _LEAST_JOB_SHARE * longest[op])
+        is_plan = np.array([own.core == "plan" for own in timeline.manifest.ops])[op]
+        has_job = np.where(is_worker, self.run_ns >= _LEAST_JOB_SHARE * longest[op], ~is_plan)
         if not timeline.is_logged:
             return np.asarray(has_job)
         streamed = timeline.steps.streamed_bytes[self.step.index]
         streams = np.bincount(op, streamed)[op] > 0
-        return np.where(is_worker & streams, streamed > 0, has_job)
+        return np.asarray(np.where(is_worker & streams, streamed > 0, has_job))
