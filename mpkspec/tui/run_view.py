@@ -190,7 +190,7 @@ class RunView(Zoomable):
         """Also brings both into view."""
         self.row = min(max(row, 0), len(self.histories.all) - 1)
         self.step = self._telling_step() if step is None else min(max(step, 0), len(self.run) - 1)
-        self._scroll_to(self.row, self._rows)
+        self._reveal_row(self.row, self._rows)
         start_ns, end_ns = self.run.start_ns[self.step], self.run.end_ns[self.step]
         if end_ns < self.start_ns or start_ns > self.start_ns + self.span_ns:
             self.start_ns = self._selected_ns - self.span_ns / 2
@@ -198,7 +198,7 @@ class RunView(Zoomable):
         self.post_message(self.Selected())
 
     def on_resize(self) -> None:
-        self._scroll_to(self.row, self._rows)  # the base class then redraws
+        self._reveal_row(self.row, self._rows)  # the base class then redraws
 
     def _click(self, y: int, at_ns: float) -> None:
         row = self.first_row + y - 1 if 1 <= y <= self._rows else self.row

@@ -113,7 +113,7 @@ class TimelineView(Zoomable):
                 self.step.ready[task],
                 self.step.ended[task],
             )
-            self._scroll_to(int(sm), self._rows)
+            self._reveal_row(int(sm), self._rows)
             if ended_ns < self.start_ns or self.step.free[task] > self.start_ns + self.span_ns:
                 self.start_ns = float(ready_ns + ended_ns - self.span_ns) / 2
         self.redraw()

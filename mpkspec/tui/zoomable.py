@@ -133,7 +133,7 @@ class Zoomable(Widget, can_focus=True):
         self.start_ns = about_ns - share * self.span_ns
         self.redraw()
 
-    def _scroll_to(self, row: int, rows: int) -> None:
+    def _reveal_row(self, row: int, rows: int) -> None:
         """By one if that brings it among the `rows` in view, and else to their middle."""
         if not self.first_row <= row < self.first_row + rows:
             nearest = row if row < self.first_row else row - rows + 1

@@ -30,8 +30,8 @@ def same_moments(step: Step, other: Step, times_ns: Sequence[float]) -> list[flo
     """The times in `other` that lie as far through the same layers."""
     ours, theirs = ({layer: span for layer, *span in layer_spans(own)} for own in (step, other))
     layers = [layer for layer in ours if layer is not None and layer in theirs]
-    marks = (
+    marks_ns, other_marks_ns = (
         np.maximum.accumulate([0, *(ns for layer in layers for ns in spans[layer]), own.length_ns])
         for spans, own in ((ours, step), (theirs, other))
     )
-    return list(np.interp(times_ns, *marks).tolist())
+    return list(np.interp(times_ns, marks_ns, other_marks_ns).tolist())

@@ -78,7 +78,7 @@ class RunSteps:
         self.events_ns: Array = events_ns - begin_ns  # below 0 for one before these steps
         self.length_ns = max(1, int(self.end_ns[-1]), int(self.events_ns.max(initial=0)))
         timed_start_ns = np.where(self.timed >= 0, self.end_ns - lengths_ns, 0)
-        starts_ns = np.maximum.reduce([[0, *self.end_ns[:-1]], timed_start_ns, self._admitted_ns()])
+        starts_ns = np.max([np.append(0, self.end_ns[:-1]), timed_start_ns, self._admitted_ns()], 0)
         self.start_ns: Array = np.minimum(starts_ns, self.end_ns)
 
     def __len__(self) -> int:
@@ -139,6 +139,6 @@ class RunSteps:
     def most_alike(self, step: int) -> int | None:
         """Of the steps in its bucket that have times. That may be itself."""
         own = np.flatnonzero((self.bucket == self.bucket[step]) & (self.timed >= 0))
-        rows = self.prompt_rows, self.decoding
-        distance = sum(abs(counts[own] - counts[step]) for counts in rows)
+        held = np.column_stack([self.prompt_rows, self.decoding])
+        distance = abs(held[own] - held[step]).sum(axis=1)
         return int(own[np.lexsort((abs(own - step), distance))[0]]) if len(own) else None
