@@ -74,7 +74,9 @@ def test_a_preempted_sequence_resumes_where_it_was(open_engine):
     had, times_s = list(younger.tokens), list(younger.times_s)
     assert len(had) > PAGE_TOKENS and not engine.scheduler.pool.held(younger)
     engine.run_until(lambda: younger.has_ended)
-    assert events[2:] == [(younger, "preempted"), (younger, "admitted")] and older.has_ended
+    preempted, *refusals, admitted = events[2:]
+    assert (preempted, admitted) == ((younger, "preempted"), (younger, "admitted"))
+    assert set(refusals) == {(younger, "no_pages")} and older.has_ended
     assert had in [order.tokens for command in commands for order in command.orders]
     assert younger.times_s[: len(times_s)] == times_s
     assert_as_alone(engine, sequences)
