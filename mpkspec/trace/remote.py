@@ -1,18 +1,20 @@
 """What a server with `--allow-tracing` and a viewer that attaches to it agree on."""
 
-from mpkspec.trace.format import Count, Part
+from pydantic import BaseModel, FiniteFloat
+
+from mpkspec.trace.format import Count
 
 LOAD_PATH, TRACE_PATH = "/debug/load", "/debug/trace"
 DEFAULT_S, MOST_S = 2, 10  # of a capture
 FIRST_STEP_S = 20  # that a capture waits for on a quiet server
 
 
-class Load(Part):
+class Load(BaseModel):
     """From `steps` on, these are sums since the server started."""
 
     model: str
     device: str
-    clock_s: float
+    clock_s: FiniteFloat
     running: Count
     waiting: Count
     kv_pages: Count
@@ -22,4 +24,4 @@ class Load(Part):
     cached_tokens: Count
     new_tokens: Count
     first_tokens: Count
-    first_tokens_s: float  # the time that they took
+    first_tokens_s: FiniteFloat  # the time that they took
