@@ -12,8 +12,8 @@ INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of ta
 INLINE void work(Worker& worker, u32 first, u32 last) {
   volatile u32* const queue = control.queue;
   if (ROWS > 1) queue[0] = first, queue[1] = last;
-  auto queue_first = [&]() INLINED { return ROWS > 1 ? queue[0] : first; };
-  auto queue_last = [&]() INLINED { return ROWS > 1 ? queue[1] : last; };
+  auto queue_first = [&]() INLINED { return ROWS > 1 ? u32(queue[0]) : first; };
+  auto queue_last = [&]() INLINED { return ROWS > 1 ? u32(queue[1]) : last; };
   worker.request_task(first, 0);
   await_copies();
   for (;; worker.step++) {

@@ -6,14 +6,17 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 from mpkspec.emit.baseline import as_launches, emit_per_op
 from mpkspec.emit.nvrtc import cache_folder, compile_cubin
 from mpkspec.emit.source import emit_source, support_source
 from mpkspec.ir.bucket import DECODE
+from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.gpu import CARDS, H100
 from tests.gpu.injector import source_with_a_delay
 from tests.gpu.models import CASES, QUICK, USUAL, WITH_BASELINE, WITH_DELAYS
+from tests.toy_format import TOY
 
 
 def sources_of(name):
@@ -38,7 +41,8 @@ def sources_of(name):
 
 
 def _compile(source):
-    cubin = compile_cubin(source, H100.arch)
+    with mock.patch.dict(FORMATS, {TOY.name: TOY}):  # for its header
+        cubin = compile_cubin(source, H100.arch)
     spilt = f", spills {cubin.spill_bytes} bytes" * bool(cubin.spill_bytes)
     return ("cached" if cubin.cached else "compiled") + spilt
 
