@@ -17,6 +17,7 @@ from tests.text.toy import (
     ANALYSIS,
     CALLS,
     QWEN_CALLS,
+    SECOND,
     SYNTAXES,
     TEXT,
     THOUGHT,
@@ -63,9 +64,11 @@ def allows(model, reply, text):
     return True
 
 
-def walk(model, reply, rng):
+def walk(model, reply, rng, opening):
     """Random tokens, with a liking for those that end things. None at the length limit."""
-    grammar, ids = reply.grammar(), []
+    grammar, ids = reply.grammar(), list(opening)
+    for token in opening:
+        grammar.accept(token)
     closers = {*model.ids('"}],'), *model.codec.added_tokens.values()}
     script = []
     while len(ids) < 600:
@@ -84,9 +87,9 @@ def walk(model, reply, rng):
     return None
 
 
-def finished_walks(model, reply, seed):
+def finished_walks(model, reply, seed, opening=()):
     rng = random.Random(seed)
-    walks = [ids for _ in range(12) if (ids := walk(model, reply, rng))]
+    walks = [ids for _ in range(12) if (ids := walk(model, reply, rng, opening))]
     assert len(walks) >= 6
     return [parts(model.deltas(reply, ids)) for ids in walks]
 
@@ -156,6 +159,81 @@ def test_a_schema_beside_optional_tools_allows_either():
     reply = model.reply(tools=TOOLS, schema=POINT)
     assert allows(model, reply, QWEN_CALLS) and allows(model, reply, '{"x": 1}')
     assert not allows(model, reply, "Words.")
+
+
+def strict(given):
+    return given | {"function": given["function"] | {"strict": True}}
+
+
+MARKED = [syntax for syntax in CALLS if syntax != "llama"]
+UNSUPPORTED = tool("get_time", zones={"type": "array", "uniqueItems": True})
+
+
+@pytest.mark.parametrize("syntax", MARKED)
+def test_a_strict_tool_is_checked_if_the_model_chooses_to_call_it(syntax):
+    model, (text, reasoning, calls) = toy(syntax), CALLS[syntax]
+    tools, prose = [strict(TOOLS[0]), UNSUPPORTED], 'A {"b"} <tool [TOOL 🦊.'
+    if syntax == "harmony":
+        alone = f"<|channel|>final<|message|>{prose}"
+        before = f"<|channel|>commentary<|message|>{prose}<|end|><|start|>assistant"
+    else:
+        alone = before = prose
+    thought = {"harmony": ANALYSIS, "mistral": "[THINK]Hm.[/THINK]"}.get(syntax, THOUGHT)
+    thought *= bool(reasoning)
+    both, reply = thought + before + text.removeprefix(thought), model.reply(tools=tools)
+    for right in (text, both, alone, thought + alone):
+        assert allows(model, reply, right)
+    assert model.read(both, tools=tools) == (reasoning, prose, calls)
+    for right, wrong in ("days", "weeks"), ("3}", "true}"), ("\n3\n", "\nx\n"), ("get", "put"):
+        assert right not in both or not allows(model, reply, both.replace(right, wrong))
+    assert model.reply(tools=TOOLS).grammar() is None
+
+
+@pytest.mark.parametrize("syntax", MARKED)
+def test_every_call_of_a_strict_tool_parses(syntax):
+    model = toy(syntax)
+    reply = model.reply(tools=[strict(STRICT[0])])
+    opening = "<|channel|>commentary " if syntax == "harmony" else f"So {reply.syntax.opener}"
+    for _, _, calls in finished_walks(model, reply, syntax, model.ids(opening)):
+        assert calls
+        for _, arguments in calls:
+            jsonschema.validate(json.loads(arguments), SCHEMA)
+
+
+@pytest.mark.parametrize("syntax", ["qwen", "spelled"])
+def test_reasoning_may_mention_a_strict_call(syntax):
+    model = toy(syntax)
+    reply, mention = model.reply(tools=[strict(TOOLS[0])]), "<tool_call>" * (syntax == "spelled")
+    assert allows(model, reply, f"<think>Use {mention}?</think>No.")
+    assert not allows(model, reply, "<think>Unfinished")
+
+
+def test_a_tool_beside_a_strict_one_keeps_its_free_arguments():
+    model, tools = toy("xml"), [strict(TOOLS[0]), tool("f", x={"type": "boolean"})]
+    text = "<tool_call>\n<function=f>\n<parameter=x>\nTrue\n</parameter>\n</function>\n</tool_call>"
+    assert allows(model, model.reply(tools=tools), text)
+    assert model.read(text, tools=tools) == ("", "", [("f", '{"x": true}')])
+
+
+def test_a_strict_tool_needs_a_schema_that_can_be_enforced():
+    with pytest.raises(FieldError, match="uniqueItems") as refusal:
+        toy("qwen").reply(tools=[TOOLS[0], strict(UNSUPPORTED)])
+    assert refusal.value.field == "tools[1].function.parameters"
+
+
+def test_calls_that_have_no_marker_stay_free():
+    assert toy("llama").reply(tools=[strict(TOOLS[0])]).grammar() is None
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_the_allowed_tools_can_be_called(mode):
+    model, allowed = toy("qwen"), {"mode": mode, "tools": [{"function": {"name": "get_time"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = model.reply(tools=TOOLS, tool_choice=choice)
+    assert reply.wanted.listed == TOOLS
+    assert allows(model, reply, f"<tool_call>\n{SECOND}\n</tool_call>")
+    assert not allows(model, reply, QWEN_CALLS)
+    assert allows(model, reply, "Words.") == (mode == "auto")
 
 
 def test_a_constant_that_spells_special_tokens_stays_text():

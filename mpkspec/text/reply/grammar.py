@@ -111,9 +111,9 @@ class Grammars:
     def start(self, syntax: Syntax, wanted: Wanted) -> TokenGrammar:
         if not (matcher := self._matcher(syntax, wanted)).is_error():
             return TokenGrammar(matcher, self._others, self._stops).copy()
-        for tool in wanted.tools.values():  # to name the one at fault
+        for tool in filter(wanted.checks, wanted.tools.values()):  # to name the one at fault
             alone = replace(wanted, tools={tool.name: tool}, must_call=True)
             if (failed := self._matcher(syntax, alone)).is_error():
                 raise FieldError(tool.field, f"is not supported: {_cause(failed)}")
-        field = "tools" if wanted.must_call else "schema"
+        field = "tools" if wanted.must_call or wanted.schema is None else "schema"
         raise FieldError(field, f"is not supported: {_cause(matcher)}")

@@ -12,7 +12,7 @@ from mpkspec.text.messages import expect
 from mpkspec.text.reply.markers import KEY
 from mpkspec.text.reply.parameters import bare_choices, is_bare_text, reachable, types_of
 from mpkspec.text.reply.syntax import Syntax
-from mpkspec.text.reply.wanted import Schema, Tool, Wanted
+from mpkspec.text.reply.wanted import ANY_OBJECT, Schema, Tool, Wanted
 
 SCHEMA_BYTES = 100_000
 GRAMMAR_BYTES = 2_000_000
@@ -107,13 +107,20 @@ class Lark:
                 items += [json.dumps(filled)] if filled else []
         return " ".join(items)
 
-    def _through(self, marker: str) -> str:
+    def _lexeme(self, pattern: str, not_first: str) -> str:
+        but = f" & ~/{_regex(not_first)}(?s:.*)/" if not_first else ""
+        return self._rule(pattern + but, prefix="FREE")
+
+    def _without(self, marker: str, not_first: str = "") -> str:
+        """Any text that lacks `marker`, and does not begin with `not_first`."""
+        return self._lexeme(f"/(?s:.*)/ & ~/(?s:.*){_regex(marker)}(?s:.*)/", not_first)
+
+    def _through(self, marker: str, not_first: str = "") -> str:
         """Any text, and then the first `marker`."""
         if len(self._split(marker)) == 1:
-            return self._rule(f"/(?s:.*){_regex(marker)}/", "[lazy]")
+            return self._rule(self._lexeme(f"/(?s:.*){_regex(marker)}/", not_first), "[lazy]")
         # The parser would take the marker for one even if it were spelled in ordinary tokens.
-        free = self._rule(f"/(?s:.*)/ & ~/(?s:.*){_regex(marker)}(?s:.*)/", prefix="FREE")
-        return f"{free} {self._text(marker)}"
+        return f"{self._without(marker, not_first)} {self._text(marker)}"
 
     def _json(self, schema: Schema) -> str:
         return self._rule(f"%json {json.dumps(schema | _JSON_OPTIONS)}")
@@ -154,27 +161,59 @@ class Lark:
                 items.append(rule if key in required else f"{rule}?")
         return " ".join(items)
 
-    def _call(self, calls: ToolCalls, tool: Tool) -> str:
+    def _arguments(self, calls: ToolCalls, tool: Tool, is_checked: bool) -> str:
+        """With the rest of the call."""
+        tail = calls.forms[0].partition(ARGUMENTS)[2]
+        if not is_checked and calls.parameter:
+            return self._through(tail.split()[-1])
+        if not is_checked:
+            return f"{self._json(ANY_OBJECT)} {self._text(tail, name=tool.name)}"
         _check_schema(tool.field, tool.parameters)
         if "object" not in (types_of(tool.parameters, tool.parameters) or {"object"}):
             raise FieldError(tool.field, "must describe an object")
-        head, _, tail = calls.forms[0].partition(ARGUMENTS)
         if calls.parameter:
             arguments = self._parameters(calls.parameter, tool)
         else:
             arguments = self._json(_closed(tool.parameters) | {"type": "object"})
-        head, tail = self._text(head, name=tool.name), self._text(tail, name=tool.name)
-        return self._rule(f"{head} {arguments} {tail}")
+        return f"{arguments} {self._text(tail, name=tool.name)}"
 
-    def _calls(self, calls: ToolCalls, wanted: Wanted) -> str:
-        call = self._rule(" | ".join(self._call(calls, tool) for tool in wanted.tools.values()))
+    def _calls(self, calls: ToolCalls, wanted: Wanted, written: str = "") -> str:
+        """Less their beginning, if that is `written` already."""
+        head = calls.forms[0].partition(ARGUMENTS)[0]
+        rests = {
+            name: self._rule(self._arguments(calls, tool, wanted.checks(tool)))
+            for name, tool in wanted.tools.items()
+        }
+
+        def call(form: str) -> str:
+            each = (f"{self._text(form, name=name)} {rest}" for name, rest in rests.items())
+            return self._rule(" | ".join(each))
+
         several = wanted.several_calls and calls.separator is not None
-        more = f"({self._text(calls.separator or '')} {call})*" if several else ""
-        return self._rule(f"{self._text(calls.start)} {call} {more} {self._text(calls.end)}")
+        more = f"({self._text(calls.separator or '')} {call(head)})*" if several else ""
+        first = call((calls.start + head).removeprefix(written))
+        return self._rule(f"{first} {more} {self._text(calls.end)}")
+
+    def _prose_then_calls(self, syntax: Syntax, wanted: Wanted) -> list[str]:
+        """Either may be absent."""
+        calls, channels, opener = syntax.calls, syntax.channels, syntax.opener
+        assert calls and opener
+        if channels:
+            header = self._rule(" | ".join(map(self._text, channels.content)))
+            preamble = f"{header} {self._through(channels.end)} {self._text(channels.start)}"
+            prose = f"{header} {self._without(channels.end)}"
+            return [f"({preamble})? ({prose} | {self._calls(calls, wanted)})"]
+        # The lexer takes the longest match, so prose would swallow a marker that is only text.
+        thinks = syntax.reasoning.start if syntax.reasoning else ""
+        called = f"{self._through(opener, thinks)} {self._calls(calls, wanted, opener)}"
+        return [self._without(opener, thinks), called]
 
     def write(self, syntax: Syntax, wanted: Wanted) -> str:
         reasoning, channels = syntax.reasoning, syntax.channels
-        answers = [self._calls(syntax.calls, wanted)] if syntax.calls else []
+        if wanted.forbids_prose:
+            answers = [self._calls(syntax.calls, wanted)] if syntax.calls else []
+        else:
+            answers = self._prose_then_calls(syntax, wanted)
         if wanted.schema is not None and not wanted.must_call:
             _check_schema("schema", wanted.schema)
             header = self._text(channels.content[0]) if channels else ""

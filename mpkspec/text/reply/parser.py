@@ -11,7 +11,7 @@ from mpkspec.text.reply.markers import Found, Marker, Markers, exact, loose
 from mpkspec.text.reply.parameters import as_json, is_bare_text, json_type, schema_of, types_of
 from mpkspec.text.reply.parts import Delta, new_call_id
 from mpkspec.text.reply.syntax import Syntax
-from mpkspec.text.reply.wanted import Schema, Wanted
+from mpkspec.text.reply.wanted import Tool, Wanted
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields whenever it needs more text
@@ -110,7 +110,7 @@ class ReplyParser:
         later = [*thinks, *map(exact, headers)] if channels else []
         later += heads if calls and not calls.unmarked else []
         # What a grammar lets follow the first character of content is all content.
-        in_content = self._markers([] if self._wanted.is_constrained else later)
+        in_content = self._markers([] if self._wanted.forbids_prose else later)
         if syntax.starts_in_reasoning:
             yield from self._think()
         while at_start:
@@ -208,8 +208,7 @@ class ReplyParser:
         if ARGUMENTS not in forms[0]:
             self._arguments("{}")
         elif calls.parameter:
-            tool = self._wanted.tools.get(head.name)
-            yield from self._parameters(calls.parameter, tool.parameters if tool else {})
+            yield from self._parameters(calls.parameter, self._wanted.tools.get(head.name))
         else:
             yield from self._json_object(self._arguments)
         yield from self._close(tails)
@@ -243,7 +242,7 @@ class ReplyParser:
                 use(self._take(at))
                 return
 
-    def _parameters(self, form: str, schema: Schema) -> Reading[None]:
+    def _parameters(self, form: str, tool: Tool | None) -> Reading[None]:
         """Writes them as a JSON object, which is left open if the reply ends among them."""
         opening, _, closing = form.partition(VALUE)
         keys = Markers([loose(opening, after_space=True)])
@@ -258,15 +257,16 @@ class ReplyParser:
             comma = ", "
             if space := (yield from self._peek(first_space)):
                 self._take(space.end)
-            if not (yield from self._value(schema_of(key, schema), schema, ends)):
+            if not (yield from self._value(key, tool, ends)):
                 return
         if not keys.at(self._text, 0, is_last=False):
             self._arguments("}")
 
-    def _value(self, schema: object, root: Schema, ends: Markers) -> Reading[bool]:
+    def _value(self, key: str, tool: Tool | None, ends: Markers) -> Reading[bool]:
         """False if the reply ends inside it."""
-        types = types_of(schema, root)
-        is_json = self._wanted.is_constrained and not is_bare_text(schema, root)
+        root = tool.parameters if tool else {}
+        types = types_of(schema := schema_of(key, root), root)
+        is_json = self._wanted.checks(tool) and not is_bare_text(schema, root)
         if types == {"string"} and not is_json:
             self._arguments('"')
             if end := (yield from self._until(ends, self._string_piece)):

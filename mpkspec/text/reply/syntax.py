@@ -1,9 +1,10 @@
 """The markers that apply to one checkpoint, and to one reply."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from mpkspec.schema.chat import Channels, Reasoning, ToolCalls
+from mpkspec.schema.chat import ARGUMENTS, Channels, Reasoning, ToolCalls
 
 # For a forced call from a model that has no syntax of its own.
 PLAIN_CALLS = ToolCalls(
@@ -17,6 +18,16 @@ class Syntax:
     channels: Channels | None = None
     calls: ToolCalls | None = None
     starts_in_reasoning: bool = False  # the prompt has opened it
+
+    @property
+    def opener(self) -> str | None:
+        """The marker at which prose turns into calls, if a grammar can tell the two apart."""
+        if not (calls := self.calls) or calls.unmarked:
+            return None
+        if calls.parameter and not calls.forms[0].partition(ARGUMENTS)[2].strip():
+            return None  # nothing would end unchecked arguments
+        marker = re.match(r"<[^\s<>$]+>|\[[^\s\[\]$]+\]", calls.start + calls.forms[0])
+        return marker[0] if marker else None
 
     @cached_property
     def spelling(self) -> str:

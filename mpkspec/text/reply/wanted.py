@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mpkspec.arguments import shown
@@ -22,6 +22,7 @@ class Tool:
     name: str
     parameters: Schema
     field: str  # that holds the parameters in the request
+    is_strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,24 @@ class Wanted:
     must_call: bool = False
     several_calls: bool = True
     schema: Schema | None = None
+    limits_names: bool = False  # the template shows tools that must not be called
+
+    @property
+    def forbids_prose(self) -> bool:
+        return self.must_call or self.schema is not None
 
     @property
     def is_constrained(self) -> bool:
-        return self.must_call or self.schema is not None
+        is_any_strict = any(tool.is_strict for tool in self.tools.values())
+        return self.forbids_prose or self.limits_names or is_any_strict
+
+    def checks(self, tool: Tool | None) -> bool:
+        """Whether a grammar holds a call to its tool's schema."""
+        return self.forbids_prose or bool(tool and tool.is_strict)
+
+    def with_free_calls(self) -> "Wanted":
+        tools = {name: replace(tool, is_strict=False) for name, tool in self.tools.items()}
+        return replace(self, tools=tools, limits_names=False)
 
 
 def _tool(place: str, given: Any) -> Tool:
@@ -45,9 +60,11 @@ def _tool(place: str, given: Any) -> Tool:
     if not re.fullmatch(NAME, name):
         problem = 'must have 1 to 128 characters, and no space or any of <>[]{}"\\'
         raise FieldError(f"{place}.function.name", problem)
+    strict = function.get("strict")
+    is_strict = strict is not None and expect(f"{place}.function.strict", strict, bool)
     place, parameters = f"{place}.function.parameters", function.get("parameters")
     parameters = {} if parameters is None else expect(place, parameters, dict)
-    return Tool(name, parameters or _NO_PARAMETERS, place)
+    return Tool(name, parameters or _NO_PARAMETERS, place, is_strict)
 
 
 def _tools(listed: Any) -> dict[str, Tool]:
@@ -67,12 +84,22 @@ def _named(choice: Any, tools: Mapping[str, Tool]) -> Tool:
     function = choice.get("function") if is_function else None
     name = function.get("name") if isinstance(function, dict) else choice
     if not isinstance(name, str):
-        problem = f"must be auto, none, required or one function, not {shown(choice)}"
+        problem = f"must be auto, none, required, one function or allowed_tools, not {shown(choice)}"
         raise FieldError("tool_choice", problem)
     if name not in tools:
         problem = f"names {shown(name)}, which is no tool; {suggest(name[:200], tools, 'tools')}"
         raise FieldError("tool_choice", problem)
     return tools[name]
+
+
+def _allowed(given: Any, tools: Mapping[str, Tool]) -> tuple[str, dict[str, Tool]]:
+    """The mode, and the tools that may be called. The template still gets them all."""
+    place = "tool_choice.allowed_tools"
+    if (mode := expect(place, given, dict).get("mode")) not in ("auto", "required"):
+        raise FieldError(f"{place}.mode", f"must be auto or required, not {shown(mode)}")
+    if not (listed := expect(f"{place}.tools", given.get("tools"), list)):
+        raise FieldError(f"{place}.tools", "must not be empty")
+    return mode, {tool.name: tool for tool in (_named(choice, tools) for choice in listed)}
 
 
 def check_wanted(
@@ -92,5 +119,8 @@ def check_wanted(
         raise FieldError("tool_choice", "can only be auto or none, since there are no `tools`")
     if tool_choice == "required":
         return Wanted(listed, known, True, several, schema)
+    if isinstance(tool_choice, dict) and tool_choice.get("type") == "allowed_tools":
+        mode, allowed = _allowed(tool_choice.get("allowed_tools"), known)
+        return Wanted(listed, allowed, mode == "required", several, schema, limits_names=True)
     tool = _named(tool_choice, known)
     return Wanted(listed, {tool.name: tool}, True, False, schema)
