@@ -3,11 +3,13 @@
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from mpkspec.ir.sampling import MOST_BIASES, TOP_LOGPROBS
 from mpkspec.schema.limits import SIZE
 from mpkspec.server import limits
 from mpkspec.server.body import Fields, Part
+from mpkspec.server.errors import ApiError
 from mpkspec.text.reply.wanted import ANY_OBJECT
 
 T = TypeVar("T")
@@ -59,6 +61,22 @@ class ResponseFormat(Fields):
         return ANY_OBJECT if self.type == "json_object" else None
 
 
+def _parsed(schema: Any) -> Any:
+    return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+
+
+GuidingSchema = Annotated[Json, BeforeValidator(_parsed)]  # vLLM also takes one as JSON text
+
+
+class StructuredOutputs(Fields):
+    idle: ClassVar = dict.fromkeys(
+        ("json_object", "disable_any_whitespace", "disable_additional_properties"), (False,)
+    )
+
+    rules: GuidingSchema | None = Field(default=None, alias="json")
+    json_object: bool = False
+
+
 def template_variables(given: Json, effort: Effort | None) -> Json:
     """Some templates read the effort, and others only whether to think."""
     if effort is None:
@@ -75,15 +93,20 @@ class SamplingFields(ModelFields):
         {
             *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id"),
             *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+            *("prediction", "guided_decoding_backend"),
         }
     )
     idle: ClassVar = {
+        "bad_words": ([],),
         "best_of": (1,),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "min_tokens": (0,),
         "priority": (0,),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
         "skip_special_tokens": (True,),
+        "spaces_between_special_tokens": (True, False),  # those are skipped
         "use_beam_search": (False,),
     }
 
@@ -129,3 +152,27 @@ class SamplingFields(ModelFields):
             "stop": list(filter(None, self.stop)),
         }
         return {name: value for name, value in keywords.items() if value is not None}
+
+
+class ChoicesFields(SamplingFields):
+    """Of chat completions and text completions. vLLM has two more ways to give a schema."""
+
+    n: Choices = 1
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
+    guided_json: GuidingSchema | None = None
+
+    def reply_schema(self) -> tuple[str, Json | None]:
+        """The field that gives it, and the schema."""
+        outputs = self.structured_outputs
+        ways = {
+            "response_format": self.response_format and self.response_format.rules(),
+            "structured_outputs.json": outputs.rules,
+            "structured_outputs.json_object": ANY_OBJECT if outputs.json_object else None,
+            "guided_json": self.guided_json,
+        }
+        given = [(field, rules) for field, rules in ways.items() if rules is not None]
+        if len(given) > 1:
+            (first, _), (second, _), *_ = given
+            raise ApiError(f"give either `{first}` or `{second}`", second)
+        return given[0] if given else ("response_format", None)

@@ -95,6 +95,8 @@ def run(service: Service, bound: socket.socket, drain_s: int) -> None:
     server = _Server(service, drain_s)
     # Uvicorn raises the signal again once it has drained, which would kill the process.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    # It also hears Ctrl-C where a shell has had that ignored, so the exit status must agree.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # the usual 1,024 sockets are fewer than a full queue has
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -78,7 +78,7 @@ def _past_call(field: str, call: Any) -> dict[str, Any]:
 def _message(field: str, given: Any) -> Message:
     message = {key: item for key, item in expect(field, given, dict).items() if item is not None}
     role = expect(f"{field}.role", message.get("role"), str)
-    content = message.get("content", "" if role == "assistant" else None)
+    content = message.get("content", "" if role in ("assistant", "tool") else None)
     message["content"] = _text(f"{field}.content", content)
     if calls := expect(f"{field}.tool_calls", message.pop("tool_calls", []), list):
         message["tool_calls"] = [

@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -77,19 +76,12 @@ class Server:
         wait_for(lambda: not any(map(self.metrics().__getitem__, names)), patience_s)
 
 
-def _hear_ctrl_c():
-    """A shell's background job would ignore it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
 @contextmanager
 def serving(*arguments, environment=None, key=None):
     command = [sys.executable, "-m", "mpkspec", "serve", *map(str, arguments), "--port", "0"]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as output:
         log = Path(output.name)
-        process = subprocess.Popen(
-            command, stdout=output, stderr=output, env=environment, preexec_fn=_hear_ctrl_c
-        )
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
 
         def address():
             assert process.poll() is None, log.read_text()

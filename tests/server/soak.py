@@ -106,32 +106,42 @@ class _Client:
             await asyncio.sleep(0.05)
             return "half"
 
-    async def run(self, until_s, counts):
-        while time.monotonic() < until_s:
+    async def run(self, goes_on, counts):
+        while goes_on():
             async with asyncio.timeout(_HANG_S):
                 counts[await self.random.choice(self.acts)()] += 1
 
 
-async def _round(port, seconds, first_seed, sizes):
+async def _round(port, seconds, first_seed, sizes, awaited):
+    """It lasts until all that is `awaited` has happened, which on a slow machine takes longer."""
     counts, until_s = Counter(), time.monotonic() + seconds
+
+    def goes_on():
+        late_s, missing = time.monotonic() - until_s, awaited - counts.keys()
+        assert not missing or late_s < _HANG_S, missing
+        return late_s < 0 or missing
+
     clients = (_Client(port, first_seed + number, *sizes) for number in range(CLIENTS))
-    await asyncio.gather(*(client.run(until_s, counts) for client in clients))
+    await asyncio.gather(*(client.run(goes_on, counts) for client in clients))
     return counts
 
 
-def soak(server, seconds, most_words, most_tokens, device_bytes=lambda: 0):
-    """The first fifth of the time brings memory to its working size. Gives what happened."""
+def soak(server, seconds, most_words, most_tokens, device_bytes=lambda: 0, also=frozenset()):
+    """The first fifth of the time brings memory to its working size. Gives what happened.
+
+    That includes all that a client can do, and what is in `also`.
+    """
+    awaited = {"whole", "stream", "leave", "leave_stream", "bad", "half", *also}
     canary = {"prompt": "the fox", "max_tokens": 8, "temperature": 0}
     expected, states, counts = server.ask(TEXT, canary)[1]["choices"], [], Counter()
     for number, share in enumerate((0.2, 0.8)):
-        sizes = most_words, most_tokens
-        counts += asyncio.run(_round(server.port, share * seconds, number * CLIENTS, sizes))
+        how = share * seconds, number * CLIENTS, (most_words, most_tokens), awaited
+        counts += asyncio.run(_round(server.port, *how))
         server.wait_until_idle(_HANG_S)
         assert server.ask(TEXT, canary)[1]["choices"] == expected
         states.append(server.metrics() | {"device_bytes": device_bytes()})
     before, after = states
     growth = {name: after[name] - before.get(name, 0) for name in after}
-    assert {"whole", "stream", "leave", "leave_stream", "bad", "half"} <= counts.keys()
     assert after["sequences_ended_total:cancelled"]
     assert "sequences_ended_total:error" not in after
     assert growth["kv_pages"] == 0 and growth["device_bytes"] <= 0

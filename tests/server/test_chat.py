@@ -2,7 +2,9 @@
 
 import json
 
+import openai
 import pytest
+from pydantic import BaseModel
 
 from tests.server.replies import TOOLS, as_schema, call, calls_of, chat_both_ways, user
 from tests.server.scripted import END, XML_CALLS, scripted
@@ -60,6 +62,50 @@ def test_a_forced_call_fits_its_schema_whatever_the_weights(client, how):
     )
     ((name, arguments),) = calls_of(whole.choices[0].message)
     assert name == "weather" and json.loads(arguments)["city"] in ("Oslo", "Lima")
+
+
+class Weather(BaseModel):
+    city: str
+
+
+def test_the_clients_helpers_can_count_on_a_strict_tool(server, client):
+    chat, tool = client.chat.completions, openai.pydantic_function_tool(Weather, name="weather")
+    request, right = {"model": "tiny", "messages": user("?"), "tools": [tool]}, f"So.{call('Oslo')}"
+    server.will_say(right, right, right.replace("city", "town"))
+    with chat.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for reply in streamed, chat.parse(**request):
+        (message,) = (choice.message for choice in reply.choices)
+        assert message.content == "So."
+        assert message.tool_calls[0].function.parsed_arguments == Weather(city="Oslo")
+    with pytest.raises(openai.InternalServerError, match="grammar"):  # it forbids the script
+        chat.parse(**request)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        {"guided_json": {"const": [7]}, "guided_decoding_backend": "outlines"},
+        {"guided_json": '{"const": [7]}'},
+        {"structured_outputs": {"json": {"const": [7]}, "regex": None, "json_object": False}},
+    ],
+)
+def test_a_schema_may_come_as_for_vllm(server, way):
+    chat = {"messages": user("?"), "reasoning_effort": "none"}
+    assert json.loads(server.ask(CHAT, chat | way)[1]["choices"][0]["message"]["content"]) == [7]
+    (choice,) = server.ask("/v1/completions", {"prompt": "?", "max_tokens": 99} | way)[1]["choices"]
+    assert json.loads(choice["text"]) == [7]
+
+
+def test_fields_that_change_nothing_are_let_through(say):
+    idle = {"bad_words": [], "spaces_between_special_tokens": False, "return_token_ids": False}
+    prediction = {"type": "content", "content": "No"}
+    assert say("Hello", prediction=prediction, extra_body=idle)[0].message.content == "Hello"
+
+
+def test_a_tool_may_have_returned_nothing(server, say):
+    say("a", [*user("?"), {"role": "tool", "tool_call_id": "1", "content": None}])
+    assert server.last_prompt.endswith(f"[tool]{END}[assistant]")
 
 
 def test_xml_parameters_take_the_types_of_their_schema(tmp_path):

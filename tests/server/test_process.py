@@ -10,7 +10,6 @@ from contextlib import closing
 import openai
 import pytest
 
-from mpkspec.server.limits import DRAIN_S
 from tests.server.process import HOST, serving, wait_for
 from tests.server.scripted import flags
 from tests.server.soak import soak
@@ -51,16 +50,26 @@ def test_a_request_that_outlasts_the_drain_timeout_is_told(tmp_path):
         assert server.process.wait() == 0
 
 
-def test_a_short_soak_and_then_ctrl_c_twice(tmp_path):
+@pytest.fixture
+def in_the_background():
+    """A shell's background job ignores SIGINT, and so do the processes that it starts."""
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
+def test_a_short_soak_and_then_ctrl_c_twice(tmp_path, in_the_background):
     more = "--max-context", 512, "--cache-gb", 0.001, "--max-sequences", 32, "--max-queue", 32
-    with serving(*flags(tmp_path), *more) as server:
-        assert soak(server, seconds=1.5, most_words=40, most_tokens=8)["queue_full"]
-        with closing(server.send("/v1/completions", b"{", {"Content-Length": "2"})):
+    with serving(*flags(tmp_path), *more, "--drain-timeout", 1000) as server:
+        soak(server, seconds=1, most_words=40, most_tokens=8, also={"queue_full"})
+        with closing(server.send("/v1/completions", b"{", {"Content-Length": "2"})) as unfinished:
             assert server.ask("/health")[0] == 200  # so the unfinished request has been seen
             server.process.send_signal(signal.SIGINT)
             wait_for(lambda: refuses_connections(server))
             server.process.send_signal(signal.SIGINT)
-            assert server.process.wait(timeout=DRAIN_S - 1) == 130
+            with pytest.raises(ConnectionError):  # to wait for the body would end in status 408
+                unfinished.getresponse()
+        assert server.process.wait() == 130
 
 
 @pytest.mark.parametrize(

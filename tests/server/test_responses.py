@@ -10,6 +10,7 @@ from tests.server.replies import WEATHER, call, checked
 from tests.server.scripted import END, JSON_CALLS
 
 TOOLS = [{"type": "function"} | WEATHER]
+OTHER = {"type": "function", "name": "time"}
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
@@ -65,6 +66,15 @@ def test_reasoning_and_calls_are_items_that_can_be_sent_back(server, say):
         f"{JSON_CALLS} weather[user]?{END}[assistant]Both.weather city=Osloweather city=Lima{END}"
         f"[tool]9{END}[tool]9{END}[assistant]"
     )
+
+
+def test_a_call_is_forced_from_the_allowed_tools(client):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [OTHER]}
+    request = {"model": "tiny", "input": "?", "reasoning": {"effort": "none"}, "max_tool_calls": 1}
+    tools = {"tools": [*TOOLS, OTHER], "tool_choice": choice, "parallel_tool_calls": False}
+    whole = checked(Response, client.responses.create(**request, **tools))
+    assert [(own.name, json.loads(own.arguments)) for own in whole.output] == [("time", {})]
+    assert whole.tool_choice.to_dict() == choice
 
 
 def test_the_clients_helpers_parse_a_schema_and_gather_a_stream(client):

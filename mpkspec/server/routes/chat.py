@@ -9,13 +9,11 @@ from mpkspec.server.body import Part
 from mpkspec.server.calls import Call, Choice
 from mpkspec.server.errors import ApiError, blaming
 from mpkspec.server.fields import (
-    Choices,
+    ChoicesFields,
     Effort,
     Items,
     Json,
     NewTokens,
-    ResponseFormat,
-    SamplingFields,
     TopLogprobs,
     template_variables,
 )
@@ -42,18 +40,19 @@ def for_template(messages: list[Message]) -> list[Json]:
     return plain
 
 
-class ChatFields(SamplingFields):
-    idle: ClassVar = SamplingFields.idle | {
+class ChatFields(ChoicesFields):
+    idle: ClassVar = ChoicesFields.idle | {
         "add_generation_prompt": (True,),
         "add_special_tokens": (False,),
         "continue_final_message": (False,),
         "echo": (False,),
+        "functions": ([],),
+        "include_reasoning": (True,),
         "modalities": (["text"],),
         "verbosity": ("medium",),
     }
 
     messages: Items[Message] = Field(min_length=1)
-    n: Choices = 1
     max_tokens: NewTokens | None = None
     max_completion_tokens: NewTokens | None = None
     logprobs: bool = False
@@ -61,7 +60,6 @@ class ChatFields(SamplingFields):
     tools: Items[Json] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
-    response_format: ResponseFormat | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -124,7 +122,8 @@ def begin(service: Service, fields: ChatFields) -> Writer:
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
     variables = template_variables(fields.chat_template_kwargs, fields.reasoning_effort)
-    with blaming("messages", schema="response_format", template_variables="chat_template_kwargs"):
+    schema_field, schema = fields.reply_schema()
+    with blaming("messages", schema=schema_field, template_variables="chat_template_kwargs"):
         prompts = service.prepare(
             fields,
             [for_template(fields.messages)],
@@ -133,7 +132,7 @@ def begin(service: Service, fields: ChatFields) -> Writer:
             tools=fields.tools,
             tool_choice=fields.tool_choice,
             parallel_tool_calls=fields.parallel_tool_calls,
-            schema=fields.response_format and fields.response_format.rules(),
+            schema=schema,
             template_variables=variables,
         )
     call = Call(prompts, fields.n, fields.stream)

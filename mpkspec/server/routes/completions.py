@@ -12,14 +12,7 @@ from mpkspec.schema.limits import SIZE
 from mpkspec.server import limits
 from mpkspec.server.calls import Call, Choice
 from mpkspec.server.errors import ApiError, blaming
-from mpkspec.server.fields import (
-    Choices,
-    Json,
-    ResponseFormat,
-    SamplingFields,
-    TokenIds,
-    TopLogprobs,
-)
+from mpkspec.server.fields import ChoicesFields, Json, TokenIds, TopLogprobs
 from mpkspec.server.reply import Writer
 from mpkspec.server.routes.choices import ChoicesWriter, finite, token_text
 from mpkspec.server.service import Service
@@ -30,15 +23,13 @@ _DEFAULT_TOKENS = 16
 _Prompts = Annotated[list[str | TokenIds], Field(fail_fast=True, max_length=limits.CHOICES)]
 
 
-class CompletionFields(SamplingFields):
-    idle: ClassVar = SamplingFields.idle | {"add_special_tokens": (True,), "suffix": ("",)}
+class CompletionFields(ChoicesFields):
+    idle: ClassVar = ChoicesFields.idle | {"add_special_tokens": (True,), "suffix": ("",)}
 
     prompt: str | TokenIds | _Prompts
-    n: Choices = 1
     max_tokens: int | None = Field(None, ge=0, le=SIZE)
     echo: bool = False
     logprobs: TopLogprobs | None = None
-    response_format: ResponseFormat | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -124,7 +115,8 @@ class CompletionWriter(ChoicesWriter):
 def begin(service: Service, fields: CompletionFields) -> Writer:
     if (choices := len(fields.prompts) * fields.n) > limits.CHOICES:
         raise ApiError(f"the prompts times `n` are {choices:,}; the most is {limits.CHOICES}", "n")
-    with blaming("prompt", schema="response_format"):
+    schema_field, schema = fields.reply_schema()
+    with blaming("prompt", schema=schema_field):
         prompts = service.prepare(
             fields,
             fields.prompts,
@@ -132,6 +124,6 @@ def begin(service: Service, fields: CompletionFields) -> Writer:
             default_tokens=_DEFAULT_TOKENS,
             scores_prompt=fields.echo and fields.logprobs is not None,
             logprobs=fields.logprobs,
-            schema=fields.response_format and fields.response_format.rules(),
+            schema=schema,
         )
     return CompletionWriter(Call(prompts, fields.n, fields.stream), service.settings.name, fields)

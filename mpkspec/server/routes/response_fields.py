@@ -81,6 +81,19 @@ class NamedTool(Part):
     type: Literal["function"]
     name: str
 
+    def as_in_chat(self) -> Json:
+        return {"type": "function", "function": {"name": self.name}}
+
+
+class AllowedTools(Part):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[NamedTool]
+
+    def as_in_chat(self) -> Json:
+        allowed = {"mode": self.mode, "tools": [tool.as_in_chat() for tool in self.tools]}
+        return {"type": self.type, "allowed_tools": allowed}
+
 
 class Text(Fields):
     idle: ClassVar = {"verbosity": ("medium",)}
@@ -109,14 +122,15 @@ class Reasoning(Fields):
 
 
 class ResponseFields(SamplingFields):
-    harmless = SamplingFields.harmless - {"metadata"}
+    # `max_tool_calls` counts only OpenAI's built-in tools.
+    harmless = SamplingFields.harmless - {"metadata"} | {"max_tool_calls", "client_metadata"}
     idle: ClassVar = SamplingFields.idle | {"background": (False,), "truncation": ("disabled",)}
 
     input: Items[Item] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: NewTokens | None = None
     tools: Items[Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: Text = Field(default_factory=Text)
     reasoning: Reasoning = Field(default_factory=Reasoning)
@@ -168,7 +182,7 @@ class ResponseFields(SamplingFields):
     def chat_tool_choice(self) -> str | Json:
         if isinstance(self.tool_choice, str):
             return self.tool_choice
-        return {"type": "function", "function": {"name": self.tool_choice.name}}
+        return self.tool_choice.as_in_chat()
 
     def logprobs(self) -> int | None:
         is_wanted = self.top_logprobs or "message.output_text.logprobs" in self.include

@@ -84,7 +84,9 @@ def _named(choice: Any, tools: Mapping[str, Tool]) -> Tool:
     function = choice.get("function") if is_function else None
     name = function.get("name") if isinstance(function, dict) else choice
     if not isinstance(name, str):
-        problem = f"must be auto, none, required, one function or allowed_tools, not {shown(choice)}"
+        problem = (
+            f"must be auto, none, required, one function or allowed_tools, not {shown(choice)}"
+        )
         raise FieldError("tool_choice", problem)
     if name not in tools:
         problem = f"names {shown(name)}, which is no tool; {suggest(name[:200], tools, 'tools')}"
