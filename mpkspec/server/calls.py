@@ -39,11 +39,20 @@ class Call:
         self.unfinished = len(self.requests)
         self.news: list[tuple[Choice, Delta]] = []  # for a stream to send
         self.error: ApiError | None = None
-        self.has_news = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def next_change(self) -> "asyncio.Future[None]":
+        """Changes that came earlier do not count. An Event would cost each token more."""
+        self._waiter = asyncio.Future()
+        return self._waiter
+
+    def announce(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or ApiError.of(error)
-        self.has_news.set()
+        self.announce()
 
 
 class Calls:
@@ -123,7 +132,7 @@ class Calls:
             Choice(index, Transcript(sequence, call.prompts[index // call.n], self._device))
             for index, sequence in enumerate(submission.sequences)
         ]
-        call.has_news.set()
+        call.announce()
         return True
 
     def _read(self, call: Call) -> None:
@@ -139,4 +148,4 @@ class Calls:
                 if call.streams:
                     call.news.append((choice, delta))
         if call.news or not call.unfinished:
-            call.has_news.set()
+            call.announce()

@@ -1,8 +1,12 @@
 """What `/metrics` reports, in Prometheus's text format."""
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from mpkspec.api.results import Delta
 from mpkspec.engine.request import Sequence
@@ -12,7 +16,24 @@ _FIRST_TOKEN_S = (0.005, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10
 _TOKEN_S = (0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
-class Metrics:
+class _Histogram:
+    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._meaning, self._bounds = f"mpkspec_{name}", meaning, bounds
+        self.counts, self._sum = [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self) -> Metric:
+        names = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        buckets = list(zip(names, accumulate(self.counts), strict=True))
+        return HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
+
+
+class Metrics(Collector):
+    """Only the event loop touches it, so what each token adds is counted without locks."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -23,9 +44,6 @@ class Metrics:
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"mpkspec_{name}", meaning, labels, registry=registry)
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"mpkspec_{name}", meaning, buckets=buckets, registry=registry)
 
         gauge("sequences_waiting", "Sequences in the queue.", lambda: len(residents.waiting))
         gauge("sequences_running", "Sequences on the device.", lambda: len(residents.running))
@@ -39,15 +57,21 @@ class Metrics:
         )
         self._prompt = counter("prompt_tokens", "Prompt tokens.")
         self._cached = counter("prefix_cache_hit_tokens", "Prompt tokens found in the cache.")
-        self._generated = counter("generated_tokens", "New tokens.")
         self.ended = counter("sequences_ended", "Sequences that have ended.", "reason")
         self.refused = counter("requests_refused", "Requests that got an error status.", "status")
-        self._first_token = histogram(
+        self._first_token = _Histogram(
             "time_to_first_token_seconds", "From a request's arrival.", _FIRST_TOKEN_S
         )
-        self._token = histogram(
+        self._token = _Histogram(
             "time_per_output_token_seconds", "From one token of a sequence to its next.", _TOKEN_S
         )
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        tokens = sum(self._first_token.counts + self._token.counts)
+        yield CounterMetricFamily("mpkspec_generated_tokens", "New tokens.", tokens)
+        yield self._first_token.family()
+        yield self._token.family()
 
     def count(self, sequence: Sequence, delta: Delta, earlier: int, arrived_s: float) -> None:
         """`earlier` is the number of the sequence's new tokens before this delta."""
@@ -60,6 +84,5 @@ class Metrics:
                 self._token.observe(times_s[at] - times_s[at - 1])
             else:
                 self._first_token.observe(times_s[0] - arrived_s)
-        self._generated.inc(len(delta.token_ids))
         if delta.finish_reason:
             self.ended.labels(delta.finish_reason).inc()

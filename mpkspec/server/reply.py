@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
+from itertools import starmap
 
 from fastapi import Response
 from pydantic_core import to_json
@@ -65,7 +66,7 @@ class Reply(Response):
             watcher = asyncio.create_task(self._watch(receive))
             try:
                 while not (call.error or (call.choices and (call.streams or not call.unfinished))):
-                    await self._wait()
+                    await call.next_change()
                 if call.error:
                     raise call.error
                 if call.streams:
@@ -75,10 +76,6 @@ class Reply(Response):
                     await Response(body, media_type="application/json")(scope, receive, send)
             finally:
                 watcher.cancel()
-
-    async def _wait(self) -> None:
-        await self._call.has_news.wait()
-        self._call.has_news.clear()
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -91,12 +88,13 @@ class Reply(Response):
         body = writer.opening()
         while True:
             news, call.news = call.news, []
-            body += b"".join([writer.events(choice, delta) for choice, delta in news])
+            body += b"".join(starmap(writer.events, news))
             if call.error or not call.unfinished:
                 break
             if body:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-            body = b""
-            await self._wait()
+                body = b""
+            if not (call.news or call.error):  # which may have come while `send` was waiting
+                await call.next_change()
         body += writer.failure(call.error) if call.error else writer.closing()
         await send({"type": "http.response.body", "body": body})

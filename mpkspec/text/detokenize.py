@@ -24,16 +24,19 @@ def _context(codec: Codec, prompt: Sequence[int]) -> list[int]:
 class TextStream:
     """Turns ids into text as they come, holding back a character until all its bytes are there.
 
-    A token's text can depend on the one before, as when a decoder drops a leading space. So each
+    A token's text can depend on the one before, as when a decoder drops a leading space. Then each
     piece is decoded behind the last one, starting with the end of the prompt.
     """
 
     def __init__(self, codec: Codec, prompt: Sequence[int]) -> None:
         self._codec = codec
-        self._context = _context(codec, prompt) if isinstance(codec, CheckpointTokenizer) else []
+        follows_prompt = codec.needs_context and isinstance(codec, CheckpointTokenizer)
+        self._context = _context(codec, prompt) if follows_prompt else []
         self._pending: list[int] = []
 
     def flush(self) -> str:
+        if not self._context:
+            return self._codec.decode(self._pending)
         known = self._codec.decode(self._context)
         if (text := self._codec.decode(self._context + self._pending)).startswith(known):
             return text[len(known) :]
@@ -45,5 +48,5 @@ class TextStream:
         piece = self.flush()
         if not piece or piece.endswith(_REPLACEMENT):
             return ""
-        self._context, self._pending = self._pending, []
+        self._context, self._pending = self._pending if self._codec.needs_context else [], []
         return piece

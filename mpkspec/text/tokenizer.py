@@ -38,6 +38,7 @@ class Codec(ABC):
     special_tokens: Mapping[int, str] = {}  # by id; `decode` leaves them out by default
     named_tokens: Mapping[str, str] = {}  # by role, such as `eos_token`
     added_tokens: Mapping[str, int] = {}  # special or not
+    needs_context = True  # a token's text may depend on the tokens before it
 
     def most_characters(self, tokens: int) -> float:
         """That so many tokens can stand for."""
@@ -124,6 +125,7 @@ class CheckpointTokenizer(Codec):
         own = [entry["content"] for entry in parsed.get("added_tokens", ())]
         self.added_tokens = {t: id_of(t) for t in (*own, *(t["content"] for t in added.to_add))}
         self._is_byte_level = '"ByteLevel"' in json.dumps(parsed.get("decoder"))
+        self.needs_context = (parsed.get("decoder") or {}).get("type") != "ByteLevel"
         if eos := added.named.get("eos_token"):
             self.stop_tokens = (id_of(eos),)
         for token, listed_id in added.listed_ids.items():

@@ -173,6 +173,16 @@ def test_a_stream_ends_with_its_usage_and_then_done(server):
     assert all(chunk["usage"] is None and chunk["choices"] for chunk in earlier)
 
 
+def test_usage_may_come_with_every_chunk(server, client):
+    server.will_say("Hello world")
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = client.chat.completions.create(
+        model="tiny", messages=user("?"), stream=True, stream_options=options
+    )
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts) and counts[0] >= 1 and counts[-2:] == [3, 3]
+
+
 def test_no_part_of_a_stop_string_is_sent(say):
     choice, _ = say("Hello world and more", stop="lo w")
     assert (choice.message.content, choice.finish_reason) == ("Hel", "stop")

@@ -79,6 +79,9 @@ def test_cached_tokens_are_reported_and_counted(server, client):
     assert grown["prompt_tokens_total"] == 3 * (len(LONG) + 2)
     assert grown["time_to_first_token_seconds_count"] == 3
     assert grown["time_per_output_token_seconds_count"] == 6
+    buckets = [count for name, count in grown.items() if "output_token_seconds_bucket" in name]
+    assert buckets == sorted(buckets) and buckets[-1] == 6
+    assert grown["time_per_output_token_seconds_sum"] > 0
     assert (grown["generated_tokens_total"], grown["sequences_ended_total:length"]) == (9, 3)
 
 

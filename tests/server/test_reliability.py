@@ -9,7 +9,7 @@ import pytest
 
 from mpkspec.errors import RunError
 from mpkspec.ir.step_tables import COMMAND_STEPS
-from tests.server.process import HOST, wait_for
+from tests.server.process import HOST, PATIENCE_S, wait_for
 from tests.server.scripted import CONTEXT, scripted
 from tests.server.wire import encoded
 
@@ -56,6 +56,8 @@ def test_a_client_that_does_not_read_delays_nobody(server):
         server.wait_until_idle()
         assert all(own.is_complete for own in server.sequences[count:])
         assert server.service.calls._live, "the reply should still be waiting to be sent"
+        slow.settimeout(PATIENCE_S)
+        assert slow.makefile("rb").read().count(b'"finish_reason":"length"') == 2
 
 
 def test_an_idle_server_does_not_touch_the_device(server, monkeypatch):

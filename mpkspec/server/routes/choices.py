@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+from pydantic_core import to_json
+
 from mpkspec.api.results import Delta, Logprob
 from mpkspec.server.calls import Call, Choice
 from mpkspec.server.errors import ApiError
@@ -11,6 +13,7 @@ from mpkspec.server.reply import Writer, event, new_id
 from mpkspec.text.tokenizer import Codec
 
 _DONE = b"data: [DONE]\n\n"
+_CHUNK_END = b"]}\n\n"
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
@@ -69,6 +72,12 @@ class ChoicesWriter(Writer):
             "created": self.created,
             "model": model,
         }
+        self._chunk_start = self._start_of_chunk(None)
+
+    def _start_of_chunk(self, so_far: Json | None) -> bytes:
+        """Up to its one choice, which is all that most chunks have to write anew."""
+        counts = {"usage": so_far} if self._options.include_usage else {}
+        return event(self._head | counts | {"choices": []}).removesuffix(_CHUNK_END)
 
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...
@@ -82,12 +91,12 @@ class ChoicesWriter(Writer):
         return self._head | {"choices": choices, "usage": usage(self.call)}
 
     def events(self, choice: Choice, delta: Delta) -> bytes:
-        head = self._head
-        if self._options.include_usage:
-            so_far = usage(self.call) if self._options.continuous_usage_stats else None
-            head = head | {"usage": so_far}
-        chunks = self.chunk_choices(choice, delta, delta is choice.transcript.deltas[0])
-        return b"".join([event(head | {"choices": [own]}) for own in chunks])
+        start, written = self._chunk_start, b""
+        if self._options.continuous_usage_stats:
+            start = self._start_of_chunk(usage(self.call))
+        for own in self.chunk_choices(choice, delta, delta is choice.transcript.deltas[0]):
+            written += start + to_json(own) + _CHUNK_END
+        return written
 
     def closing(self) -> bytes:
         if not self._options.include_usage:

@@ -46,7 +46,7 @@ def loose(form: str, *, after_space: bool = False, followed_by: str = "") -> Mar
     return _marker([*atoms, _SPACE] if followed_by else atoms, followed_by)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Found:
     """Text before `start` is no marker. With no `markers`, the rest may yet turn out to be one."""
 

@@ -17,7 +17,7 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": function}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # each token makes one, and a frozen one is slow to make
 class Delta:
     """More of a reply. A `call` begins a tool call, and `arguments` continue the latest one."""
 
