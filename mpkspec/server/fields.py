@@ -166,7 +166,7 @@ class ChoicesFields(SamplingFields):
         """The field that gives it, and the schema."""
         outputs = self.structured_outputs
         ways = {
-            "response_format": self.response_format and self.response_format.rules(),
+            "response_format": self.response_format.rules() if self.response_format else None,
             "structured_outputs.json": outputs.rules,
             "structured_outputs.json_object": ANY_OBJECT if outputs.json_object else None,
             "guided_json": self.guided_json,

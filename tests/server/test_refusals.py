@@ -14,7 +14,7 @@ GOOD = {
     CHAT: {"messages": user("?"), "max_tokens": 1},
     TEXT: {"prompt": "?", "max_tokens": 1},
     RESPONSES: {"input": "?", "max_output_tokens": 1},
-    "/tokenize": {"prompt": "?"},
+    "/tokenize": {"prompt": "?", "continue_final_message": False},
     "/detokenize": {"tokens": [1]},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}

@@ -68,6 +68,12 @@ def test_reasoning_and_calls_are_items_that_can_be_sent_back(server, say):
     )
 
 
+def test_a_past_refusal_is_text(server, say):
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}
+    say("Yes", input=[refusal, {"role": "user", "content": "?"}])
+    assert server.last_prompt == f"[assistant]No{END}[user]?{END}[assistant]"
+
+
 def test_a_call_is_forced_from_the_allowed_tools(client):
     choice = {"type": "allowed_tools", "mode": "required", "tools": [OTHER]}
     request = {"model": "tiny", "input": "?", "reasoning": {"effort": "none"}, "max_tool_calls": 1}

@@ -142,6 +142,10 @@ def test_messages_that_are_refused(given, messages, field):
     assert refusal.value.field == field
 
 
+def allowing(**allowed):
+    return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+
 @pytest.mark.parametrize(
     ("wanted", "field"),
     [
@@ -152,7 +156,10 @@ def test_messages_that_are_refused(given, messages, field):
         ({"tools": [tool(f"f{n}") for n in range(513)]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "absent"}, "tool_choice"),
-        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "custom"}}, "tool_choice"),
+        (allowing(mode="none", tools=TOOLS), "tool_choice.allowed_tools.mode"),
+        (allowing(mode="auto", tools=[]), "tool_choice.allowed_tools.tools"),
+        (allowing(mode="auto", tools=[tool("absent")]), "tool_choice"),
         ({"parallel_tool_calls": 1}, "parallel_tool_calls"),
         ({"schema": "json"}, "schema"),
     ],

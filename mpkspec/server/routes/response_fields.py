@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import AliasChoices, BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from mpkspec.server.body import Fields, Part
 from mpkspec.server.fields import (
@@ -17,8 +17,8 @@ from mpkspec.server.fields import (
 
 
 class TextPart(Part):
-    type: Literal["input_text", "output_text", "reasoning_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 def _as_parts(content: Any) -> Any:

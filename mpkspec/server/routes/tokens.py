@@ -1,6 +1,7 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's form. OpenAI has no such routes."""
 
 from contextlib import suppress
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -15,6 +16,8 @@ from mpkspec.text.reply.wanted import check_wanted
 
 
 class TokenizeFields(ModelFields):
+    idle: ClassVar = {"continue_final_message": (False,)}
+
     prompt: str | None = None
     messages: Items[Message] | None = None
     tools: Items[Json] | None = None
