@@ -14,7 +14,7 @@ GOOD = {
     CHAT: {"messages": user("?"), "max_tokens": 1},
     TEXT: {"prompt": "?", "max_tokens": 1},
     RESPONSES: {"input": "?", "max_output_tokens": 1},
-    "/tokenize": {"prompt": "?"},
+    "/tokenize": {"prompt": "?", "continue_final_message": False},
     "/detokenize": {"tokens": [1]},
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
@@ -57,6 +57,12 @@ BAD = [
     (CHAT, {"response_format": as_schema({"type": "nothing"})}, "response_format"),
     (CHAT, {"response_format": as_schema({"$ref": "other.json"})}, "response_format"),
     (CHAT, {"response_format": as_schema({"enum": ["a" * 10**6]})}, "response_format"),
+    (CHAT, {"guided_json": "{"}, "guided_json"),
+    (CHAT, {"guided_json": {"type": "nothing"}}, "guided_json"),
+    (CHAT, {"guided_json": {}, "response_format": as_schema({})}, "guided_json"),
+    (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs.regex"),
+    (CHAT, {"tools": [{"function": {"name": "f", "strict": 1}}]}, "tools[0].function.strict"),
+    (CHAT, {"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
     (CHAT, {"chat_template_kwargs": nested(limits.NESTING)}, "chat_template_kwargs"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
