@@ -35,7 +35,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.bucket import ALIASES, bucket_named
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
-from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.lower.pipeline import Lowered, lower, with_quantize
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
 from mpkspec.text.tokenizer import Message
@@ -144,7 +144,8 @@ class Model:
         prepared = self._prepare(prompts, max_new_tokens, chat, ignore_eos, checked)
         listen = listener(on_text, on_delta)
         if trace is not None:
-            check_output(Path(trace), spec=self._lowered.spec, weights=self._checkpoint.name)
+            weights, adapter = self._checkpoint.name, self._checkpoint.adapter
+            check_output(Path(trace), spec=self._lowered.spec, weights=weights, adapter=adapter)
         with self._tracing(trace):
             if len(prepared) > 1:
                 return PromptList(self._engine, prepared, listen, on_done).run(rows)
@@ -242,6 +243,8 @@ def load(
     tensor_parallel: int | None = None,
     share_gpu: bool = False,
     cache_gb: float | None = None,
+    adapter: str | PathLike[str] | None = None,
+    quantize: str | None = None,
 ) -> Model:
     """Compiles a spec and loads its weights.
 
@@ -255,9 +258,12 @@ def load(
     `parallel`. With `share_gpu`, those ranks all run on the first GPU.
 
     `cache_gb` limits the GiB of KV pages on each GPU. By default they may take the free memory.
+
+    `adapter` is the folder or the Hub id of a PEFT LoRA, which is merged into the weights.
+    `quantize` is a format such as `fp8`, in place of the spec's section; it applies after that.
     """
     reference = resolve_spec(Path(spec) if isinstance(spec, PathLike) else spec)
-    lowered = lower(reference, overrides, tensor_parallel)
+    lowered = lower(reference, with_quantize(overrides, quantize), tensor_parallel)
     return load_lowered(
         lowered,
         weights,
@@ -267,6 +273,7 @@ def load(
         deadline_s,
         share_gpu=share_gpu,
         cache_gb=cache_gb,
+        adapter=adapter,
     )
 
 
@@ -301,6 +308,7 @@ def load_lowered(
     *,
     share_gpu: bool = False,
     cache_gb: float | None = None,
+    adapter: str | PathLike[str] | None = None,
     tokenizer: str | None = None,
     prompts: Sequence[Prompt] = (),
     new_tokens: int | None = None,
@@ -315,7 +323,8 @@ def load_lowered(
     backend = open_backend(lowered, device, sms, deadline_s, share_gpu, cache_gb)
     try:
         source = Path(weights) if isinstance(weights, PathLike) else weights
-        checkpoint = open_checkpoint(source, lowered.spec, lowered.graph, codec)
+        lora = Path(adapter) if isinstance(adapter, PathLike) else adapter
+        checkpoint = open_checkpoint(source, lowered.spec, lowered.graph, codec, lora)
         requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
         (options := options or Options()).distribution(checkpoint)
         prepare(requests, prompts, new_tokens, options, chat=chat, sampling=Sampling())

@@ -8,7 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from mpkspec.checkpoint.adapter.open import Adapter
 from mpkspec.checkpoint.generation_defaults import GenerationDefaults, read_generation_defaults
+from mpkspec.checkpoint.matching.leftovers import with_either_prefix
 from mpkspec.checkpoint.matching.preview import refuse_before_download
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import CONFIG, Repository, open_repository, refuse_lfs_pointer
@@ -19,6 +21,7 @@ from mpkspec.errors import InputError
 from mpkspec.files import holds, read_text
 from mpkspec.ir.graph import Graph
 from mpkspec.schema.chat import Chat
+from mpkspec.schema.config import quantization_config
 from mpkspec.schema.config.disagreements import disagreements
 from mpkspec.schema.config.hf_config import cleaned, foreign_type, text_config
 from mpkspec.schema.spec import Spec
@@ -41,6 +44,7 @@ class Checkpoint:
     generation_config: dict[str, Any] = field(default_factory=dict)
     chat: Chat = field(default_factory=Chat)  # the spec's section
     vocabulary: int = 0  # of the model, which may be padded beyond the tokenizer's
+    adapter: str | None = None  # its folder or Hub id
 
     @cached_property
     def chat_format(self) -> ChatFormat:
@@ -98,10 +102,19 @@ def _random(reference: str, spec: Spec, graph: Graph, codec: Codec | None, why: 
     return Checkpoint(reference, weights, codec, stops, {}, spec.chat, graph.vocabulary)
 
 
-def _stored(repository: Repository, config: dict[str, Any], spec: Spec, graph: Graph) -> Weights:
+def _stored(
+    repository: Repository,
+    config: dict[str, Any],
+    spec: Spec,
+    graph: Graph,
+    adapter: Adapter | None,
+) -> Weights:
+    changes = adapter.changes(graph, with_either_prefix(spec.weights, graph)) if adapter else None
     try:
-        refuse_before_download(repository, graph, spec.weights)
-        return StoredWeights(repository.shards(), graph, spec.weights)
+        refuse_before_download(
+            repository, graph, spec.weights, changes.applied_to if changes else dict
+        )
+        return StoredWeights(repository.shards(), graph, spec.weights, changes)
     except InputError as error:
         raise InputError(f"{foreign_type(spec, config)}{error}") from None
 
@@ -134,30 +147,62 @@ def _codec(checkpoint: Repository, named: Path | str | None) -> Codec:
     return _read_tokenizer(repository, path) if path else NoTokenizer(repository.name)
 
 
+def refuse_adapter_on_random(adapter: str | Path | None) -> None:
+    if adapter is not None:
+        raise InputError(
+            "an adapter needs the weights that it was trained on, and not random ones; "
+            "give them with `--weights`"
+        )
+
+
+def _open_adapter(reference: str | Path, base: Repository, config: dict[str, Any]) -> Adapter:
+    if text_config(config).get(quantization_config.KEY):
+        raise InputError(
+            f"an adapter cannot be merged into {base.name}, which is quantised; give the "
+            "unquantised checkpoint, with `--quantize fp8` to quantise it after the merge"
+        )
+    return Adapter(reference)
+
+
 def open_checkpoint(
-    reference: str | Path | None, spec: Spec, graph: Graph, codec: Codec | None = None
+    reference: str | Path | None,
+    spec: Spec,
+    graph: Graph,
+    codec: Codec | None = None,
+    adapter: str | Path | None = None,
 ) -> Checkpoint:
     """`reference` is a folder, a Hub id, `random[:SEED]`, or None for the spec's own.
 
-    `codec` replaces its tokenizer.
+    `codec` replaces its tokenizer. `adapter` is the folder or the Hub id of a LoRA to merge.
     """
     reference = spec.checkpoint if reference is None else reference
     if reference is None:
+        refuse_adapter_on_random(adapter)
         return _random("random", spec, graph, codec, "the spec names no checkpoint: ")
     if isinstance(reference, str) and reference.partition(":")[0] == "random":
+        refuse_adapter_on_random(adapter)
         return _random(reference, spec, graph, codec, "")
     repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
     if not (config := repository.json(CONFIG)):
         repository.refuse_other_format()  # or the lack of a tokenizer would be blamed
     refuse_quantised(repository, config)
-    warn_of_adapter(repository)
+    lora = None if adapter is None else _open_adapter(adapter, repository, config)
+    if lora is None:
+        warn_of_adapter(repository)
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
     codec = codec or _codec(repository, spec.tokenizer)
     generation_config = repository.json("generation_config.json")
     stops = _stop_tokens(repository.name, config, generation_config, codec)
     known = frozenset(t for t in stops if 0 <= t < graph.vocabulary)
-    open_weights = partial(_stored, repository, config, spec, graph)
+    open_weights = partial(_stored, repository, config, spec, graph, lora)
     return Checkpoint(
-        repository.name, open_weights, codec, known, generation_config, spec.chat, graph.vocabulary
+        repository.name,
+        open_weights,
+        codec,
+        known,
+        generation_config,
+        spec.chat,
+        graph.vocabulary,
+        lora.name if lora else None,
     )

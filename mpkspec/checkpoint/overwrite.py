@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mpkspec.checkpoint.repository import CONFIG, INDEX, shard_names
+from mpkspec.checkpoint.repository import ADAPTER_CONFIG, CONFIG, INDEX, shard_names
 from mpkspec.errors import InputError
 from mpkspec.files import check_writable, expand_home, holds, shipped
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mpkspec.schema.spec import Spec
 
 # Patterns of names in lower case. A file of the first kind makes its folder a checkpoint.
-_MAIN_FILES = (CONFIG, "tokenizer.json", "*.safetensors", "*.gguf")
+_MAIN_FILES = (CONFIG, ADAPTER_CONFIG, "tokenizer.json", "*.safetensors", "*.gguf")
 _OTHER_FILES = (
     *("*_config.json", "*.index.json", "*.bin", "*.pt", "*.pth", "*.onnx", "*.model", "*.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.json", "params.json"),
@@ -58,8 +58,9 @@ def check_output(
     *inputs: str | Path | None,
     spec: "Spec | None" = None,
     weights: str | Path | None = None,
+    adapter: str | Path | None = None,
 ) -> None:
-    """As `check_writable`, and refuses the files of `spec` and of any checkpoint too."""
+    """As `check_writable`, and refuses the files of `spec` and of any checkpoint or adapter too."""
     check_writable(path, *inputs, *(spec.files if spec else ()))
     if not holds(path.exists):
         return
@@ -67,7 +68,7 @@ def check_output(
     # A checkpoint's files may be links to files elsewhere, and `path` may be a link to one of its.
     named = (spec.checkpoint, spec.tokenizer) if spec else ()
     around = (path.absolute().parent.parent, path.resolve().parent.parent)
-    for folder in _folders(path, path.resolve(), *around, weights, *named):
+    for folder in _folders(path, path.resolve(), *around, weights, adapter, *named):
         if any(holds(file.exists) and file.samefile(path) for file in _checkpoint_files(folder)):
             raise InputError(
                 f"{path} is a file of the checkpoint {folder}; name another file to write"

@@ -312,8 +312,10 @@ def refuse_weights_file(path: Path) -> None:
         raise InputError(f"{path} is a file; name the folder that holds the checkpoint")
 
 
-def open_repository(reference: str | Path, revision: str | None = None) -> Repository:
-    """`revision` is that of a Hub id."""
+def open_repository(
+    reference: str | Path, revision: str | None = None, advice: str = _OTHER_WEIGHTS
+) -> Repository:
+    """`revision` and `advice` are those of a Hub id."""
     path = expand_home(reference)
     could_be_hub_id = isinstance(reference, str) and HUB_ID.fullmatch(reference)
     try:
@@ -326,4 +328,4 @@ def open_repository(reference: str | Path, revision: str | None = None) -> Repos
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if not could_be_hub_id:
         raise InputError(f"there is no folder `{reference}` to read weights from")
-    return Hub(str(reference), revision)
+    return Hub(str(reference), revision, advice)

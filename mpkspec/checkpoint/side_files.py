@@ -47,6 +47,6 @@ def warn_of_adapter(repository: Repository) -> None:
     if has_weights or repository.find_if_reachable(ADAPTER_CONFIG):
         log.warning(
             "%s holds a LoRA or other PEFT adapter, which is not applied; "
-            "to run it, merge it into the weights with PEFT's `merge_and_unload`",
-            repository.name,
+            "to apply it, give `--adapter %s`",
+            *(repository.name, repository.name),
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mpkspec.checkpoint.adapter.changes import Changes
 from mpkspec.checkpoint.matching.layouts import offered_entries
 from mpkspec.checkpoint.matching.leftovers import with_either_prefix
 from mpkspec.checkpoint.matching.misfits import misfits, unused_names
@@ -30,8 +31,17 @@ def _are_equal(one: Entry, other: Entry, tensor: Tensor) -> bool:
 
 
 class StoredWeights(Weights):
-    def __init__(self, paths: Sequence[Path], graph: Graph, rules: WeightRules) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        graph: Graph,
+        rules: WeightRules,
+        adapter: Changes | None = None,
+    ) -> None:
         self.paths, self.entries = paths, offered_entries(paths, with_either_prefix(rules, graph))
+        self.is_adapted = adapter is not None
+        if adapter:
+            self.entries = adapter.applied_to(self.entries)
         for tied, target in graph.ties.items():  # a tied pair may be saved under either name
             if tied in self.entries:
                 self.entries.setdefault(target, self.entries[tied])
@@ -50,9 +60,9 @@ class StoredWeights(Weights):
             stored, tensor = self.entries.get(tied), graph.tensors.get(target)
             if stored and tensor and not _are_equal(stored, self.entries[target], tensor):
                 log.warning(
-                    "the spec ties `%s` to `%s`, but the checkpoint has other values for it; "
+                    "the spec ties `%s` to `%s`, but the checkpoint%s has other values for it; "
                     "using those, as transformers does",
-                    *(tied, target),
+                    *(tied, target, " with its adapter" * self.is_adapted),
                 )
                 yield tied
 

@@ -100,6 +100,7 @@ def bench(
     ] = "192",
     new_tokens: common.TimedNewOption = 128,
     weights: common.TimedWeightsOption = "random",
+    adapter: common.AdapterOption = None,
     baseline: Annotated[
         bool,
         typer.Option("--baseline", help="Also times the same tasks as a CUDA graph of kernels."),
@@ -111,6 +112,7 @@ def bench(
     share_gpu: common.ShareGpuOption = False,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Times a step, beside the floor that memory bandwidth sets."""
     from mpkspec.api.model import load_lowered
@@ -125,7 +127,7 @@ def bench(
         raise InputError("`--requests` goes with neither `--batch` nor `--baseline`")
     if len(lengths) > 1 and not requests:
         raise InputError("a range of `--prompt-tokens` needs `--requests`")
-    lowered = common.lowered(spec, overrides, tensor_parallel)
+    lowered = common.lowered(spec, overrides, tensor_parallel, quantize)
     if baseline:
         from mpkspec.tools.baseline import check_baseline, time_baseline
 
@@ -135,7 +137,9 @@ def bench(
         check_baseline(bandwidth.device)  # `auto` may have found no GPU
     placing, rival = (bandwidth.device, lengths[-1] + new_tokens, sms), None
     result: Benchmark | LoadBenchmark
-    with load_lowered(lowered, weights, *placing, share_gpu=share_gpu, cache_gb=cache_gb) as model:
+    with load_lowered(
+        lowered, weights, *placing, share_gpu=share_gpu, cache_gb=cache_gb, adapter=adapter
+    ) as model:
         if requests:
             prompts = bench_requests.mixed_prompts(lowered, lengths, requests)
             result = bench_requests.time_load(model, prompts, new_tokens, bandwidth, share_gpu)

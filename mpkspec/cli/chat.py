@@ -151,6 +151,7 @@ def chat(
     template_var: generating.TemplateVarOption = None,
     prefix_cache: generating.PrefixCacheOption = True,
     weights: generating.WeightsOption = None,
+    adapter: common.AdapterOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
     cache_gb: common.CacheOption = None,
@@ -158,6 +159,7 @@ def chat(
     share_gpu: common.ShareGpuOption = False,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Holds a conversation, a line for each message."""
     from mpkspec.api.conversation import opening
@@ -170,7 +172,7 @@ def chat(
         raise InputError("chat reads its messages from stdin, which is closed")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # such a message is refused on its own
-    lowered, typed = common.lowered(spec, overrides, tensor_parallel), sys.stdin.isatty()
+    lowered, typed = common.lowered(spec, overrides, tensor_parallel, quantize), sys.stdin.isatty()
     with load_lowered(
         lowered,
         weights,
@@ -178,6 +180,7 @@ def chat(
         max_context,
         share_gpu=share_gpu,
         cache_gb=cache_gb,
+        adapter=adapter,
         options=options,
         opening=messages,
     ) as model:

@@ -33,6 +33,14 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="Overrides a param. May be repeated."),
 ]
+QuantizeOption = Annotated[
+    str | None,
+    typer.Option(metavar="fp8", help="Holds matrices so, in place of the spec's `quantize`."),
+]
+AdapterOption = Annotated[
+    str | None,
+    typer.Option(metavar="DIR|HUB_ID", help="A PEFT LoRA adapter, to merge into the weights."),
+]
 DeviceOption = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
 SmsOption = Annotated[
     int | None, typer.Option(min=1, max=limits.SMS, metavar="N", help="Lowers for this many SMs.")
@@ -67,11 +75,21 @@ TimedWeightsOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Prints JSON.")]
 
 
-def lowered(spec: str, overrides: list[str] | None, ranks: int | None) -> "Lowered":
+def all_overrides(overrides: list[str] | None, quantize: str | None) -> tuple[str, ...]:
+    if quantize is None:
+        return tuple(overrides or ())
+    from mpkspec.lower.pipeline import with_quantize  # a trace opens faster without the compiler
+
+    return with_quantize(overrides, quantize)
+
+
+def lowered(
+    spec: str, overrides: list[str] | None, ranks: int | None, quantize: str | None
+) -> "Lowered":
     from mpkspec.checkpoint.as_spec import resolve_spec
     from mpkspec.lower.pipeline import lower
 
-    return lower(resolve_spec(spec), overrides or (), ranks)
+    return lower(resolve_spec(spec), all_overrides(overrides, quantize), ranks)
 
 
 def not_stdout(path: Path | None) -> Path | None:

@@ -63,6 +63,7 @@ def view(
     ] = False,
     against: AgainstOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Shows each SM's timeline in the terminal."""
@@ -72,7 +73,9 @@ def view(
     if demo == (subject is not None):
         raise InputError("give a trace, a spec, or --demo")
     reference = str(DEMO) if subject is None else subject
-    trace = open_subject(reference, overrides or (), ranks=tensor_parallel)
+    trace = open_subject(
+        reference, common.all_overrides(overrides, quantize), ranks=tensor_parallel
+    )
     other = None if against is None else open_subject(against, like=choose_timeline(trace))
     require_terminal()
     open_viewer(trace, other)
@@ -114,6 +117,7 @@ def report(
     ] = None,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Says where a token's time went, and who is to blame."""
@@ -123,7 +127,9 @@ def report(
     from mpkspec.trace.totals import Totals
     from mpkspec.trace.views.perfetto import write_perfetto
 
-    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=perfetto)
+    trace = open_subject(
+        subject, common.all_overrides(overrides, quantize), ranks=tensor_parallel, output=perfetto
+    )
     timeline = choose_timeline(trace, kind)
     steps, other = choose_steps(timeline, step), None
     if against is not None:
@@ -149,6 +155,7 @@ def graph(
     kind: KindOption = None,
     step: StepOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Draws a layer with Graphviz."""
@@ -161,7 +168,9 @@ def graph(
     from mpkspec.trace.views.task_graph import task_graph
 
     check_picture_path(output)
-    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, output=output)
+    trace = open_subject(
+        subject, common.all_overrides(overrides, quantize), ranks=tensor_parallel, output=output
+    )
     timeline = choose_timeline(trace, kind)
     steps, timed = choose_steps(timeline, step), names_a_trace(subject)
     if level == Level.op:
@@ -182,6 +191,7 @@ def simulate(
     sms: common.SmsOption = None,
     what_if: WhatIfOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Predicts a decode step's timeline, with no GPU or weights."""
@@ -192,7 +202,7 @@ def simulate(
     from mpkspec.trace.totals import Totals
     from mpkspec.trace.views.sentences import headline
 
-    lowered = common.lowered(spec, overrides, tensor_parallel)
+    lowered = common.lowered(spec, overrides, tensor_parallel, quantize)
     check_output(output, gpu, *shipped_profiles().values(), spec=lowered.spec)
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
     trace = simulate_spec(lowered, load_profile(gpu), context, changes)

@@ -19,12 +19,13 @@ def check(
     as_json: common.JsonOption = False,
     tensor_parallel: common.TensorParallelOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Validates a spec, and says what fused and what did not."""
     from mpkspec.tools import check as tool
     from mpkspec.tools.check_text import check_lines
 
-    facts = tool.check(common.lowered(spec, overrides, tensor_parallel), resolved)
+    facts = tool.check(common.lowered(spec, overrides, tensor_parallel, quantize), resolved)
     if as_json:
         show_json(facts)
     else:
@@ -48,13 +49,14 @@ def emit(
     sms: common.SmsOption = None,
     tensor_parallel: common.TensorParallelOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Writes the CUDA source, the cubins and the task graphs."""
     from mpkspec.tools.emit_files import emit_files
 
     card = card_named(gpu)
     kernels = emit_files(
-        common.lowered(spec, overrides, tensor_parallel),
+        common.lowered(spec, overrides, tensor_parallel, quantize),
         output,
         replace(card, sms=sms or card.sms),
         kinds or ("decode", "prefill"),

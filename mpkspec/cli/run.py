@@ -128,6 +128,7 @@ def run(
     template_var: generating.TemplateVarOption = None,
     prefix_cache: generating.PrefixCacheOption = False,
     weights: generating.WeightsOption = None,
+    adapter: common.AdapterOption = None,
     device: common.DeviceOption = DeviceChoice.auto,
     max_context: generating.MaxContextOption = None,
     cache_gb: common.CacheOption = None,
@@ -144,6 +145,7 @@ def run(
     share_gpu: common.ShareGpuOption = False,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Generates text, greedily unless asked to sample."""
     from mpkspec.api.model import load_lowered
@@ -154,9 +156,18 @@ def run(
     keywords = generating.keywords(context)
     options, batch = Options(**keywords), check_batch(batch)
     given = _gather_prompts(prompt, prompt_ids, prompts, messages)
-    lowered = common.lowered(spec, overrides, tensor_parallel)
+    lowered = common.lowered(spec, overrides, tensor_parallel, quantize)
     if trace:
-        check_output(trace, prompts, messages, schema, tools, spec=lowered.spec, weights=weights)
+        check_output(
+            trace,
+            prompts,
+            messages,
+            schema,
+            tools,
+            spec=lowered.spec,
+            weights=weights,
+            adapter=adapter,
+        )
     with (
         _viewed(trace) if view else nullcontext(trace) as trace_path,
         load_lowered(
@@ -168,6 +179,7 @@ def run(
             deadline,
             share_gpu=share_gpu,
             cache_gb=cache_gb,
+            adapter=adapter,
             prompts=given or [_DEFAULT_PROMPT],
             new_tokens=max_new_tokens,
             chat=chat,

@@ -44,6 +44,7 @@ def serve(
         typer.Option(min=0, max=limits.SIZE, metavar="SECONDS", help="To finish, after SIGTERM."),
     ] = DRAIN_S,
     weights: generating.WeightsOption = None,
+    adapter: common.AdapterOption = None,
     tokenizer: Annotated[
         str | None,
         typer.Option(metavar="DIR|HUB_ID", help="Replaces the tokenizer and the chat template."),
@@ -63,6 +64,7 @@ def serve(
     tensor_parallel: common.TensorParallelOption = None,
     share_gpu: common.ShareGpuOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Serves the model with OpenAI's HTTP API."""
     from mpkspec.api.model import load_lowered
@@ -80,7 +82,7 @@ def serve(
     with (
         bind(host, port) as bound,
         load_lowered(
-            common.lowered(spec, overrides, tensor_parallel),
+            common.lowered(spec, overrides, tensor_parallel, quantize),
             weights,
             device,
             max_context,
@@ -88,6 +90,7 @@ def serve(
             deadline,
             share_gpu=share_gpu,
             cache_gb=cache_gb,
+            adapter=adapter,
             tokenizer=tokenizer,
         ) as model,
         closing(Service(model, settings)) as service,

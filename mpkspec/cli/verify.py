@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mpkspec.tools.verify.trial import Trial
 
 
-def _compare(trial: "Trial", weights: str | None, as_json: bool) -> None:
+def _compare(trial: "Trial", weights: str | None, adapter: str | None, as_json: bool) -> None:
     try:
         from mpkspec.tools.verify.compare import compare
     except ImportError as error:
@@ -23,7 +23,7 @@ def _compare(trial: "Trial", weights: str | None, as_json: bool) -> None:
             f"comparing needs torch and transformers ({error}); install mpkspec with its `verify` "
             "extra, as in `pip install '.[verify]'`. `--dump` works without them"
         ) from None
-    verdict = compare(trial, weights)
+    verdict = compare(trial, weights, adapter)
     if as_json:
         show_json(verdict.as_json())
     else:
@@ -35,6 +35,7 @@ def _compare(trial: "Trial", weights: str | None, as_json: bool) -> None:
 def verify(
     spec: common.SpecArgument,
     weights: generating.WeightsOption = None,
+    adapter: common.AdapterOption = None,
     prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="The text to compare on.")
     ] = None,
@@ -62,6 +63,7 @@ def verify(
     tensor_parallel: common.TensorParallelOption = None,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Compares with transformers; names the first line that differs."""
     from mpkspec.checkpoint.overwrite import check_output
@@ -76,14 +78,14 @@ def verify(
         raise InputError("--dump NAME and -o FILE go together")
     if layer is not None and not dump:
         raise InputError("--layer goes with --dump; to compare fewer layers, give --layers")
-    whole = common.lowered(spec, overrides, tensor_parallel)
+    whole = common.lowered(spec, overrides, tensor_parallel, quantize)
     if output:
-        check_output(output, spec=whole.spec, weights=weights)
+        check_output(output, spec=whole.spec, weights=weights, adapter=adapter)
     trial = Trial.prepare(whole, given[0] if given else None, max_context, layers)
     if not (dump and output):
-        _compare(trial, weights, as_json)
+        _compare(trial, weights, adapter, as_json)
         return
-    shapes = dumping.dump(trial, weights, dump, layer, output)
+    shapes = dumping.dump(trial, weights, dump, layer, output, adapter)
     if as_json:
         show_json({"file": str(output), "shapes": shapes})
     else:

@@ -11,6 +11,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.bucket import DECODE, LONG, MANY_ROWS, Bucket
 from mpkspec.ir.cores.match import match_many_rows, match_one_row
 from mpkspec.ir.expr import sources, walk
+from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Tensor, Value
@@ -31,8 +32,10 @@ from mpkspec.lower.schedule.verify import verify
 from mpkspec.lower.schedule.waves import end_step, sort_into_waves
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report
+from mpkspec.schema.overrides import override_texts, quantize_override
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 from mpkspec.schema.tuning import Tuning
+from mpkspec.schema.validation import describe
 
 Pass = Callable[[Graph], Graph]
 _FOR_EVERY_BUCKET: tuple[Pass, ...] = (drop_unused, fold_splits, drop_unused, shard, drop_unused)
@@ -159,6 +162,17 @@ class Lowered:
                     weighted[value] = None
         ends = (f"`{value.name}` ({value.origin.span})" for value in weighted if value not in read)
         return list(dict.fromkeys(ends))
+
+
+def with_quantize(overrides: Overrides, format: str | None) -> tuple[str, ...]:
+    """Overrides that also put `quantize: {format: ...}` in place of the spec's own section."""
+    if format is None:
+        return override_texts(overrides)
+    if not isinstance(format, str) or format not in FORMATS:
+        raise InputError(
+            f"quantising to {describe(format)} is not supported; use {' or '.join(FORMATS)}"
+        )
+    return (*override_texts(overrides), quantize_override(format))
 
 
 @_collector_paused()

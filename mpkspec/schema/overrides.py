@@ -21,6 +21,8 @@ from mpkspec.schema.yaml_tree import BROKEN, Node, parse_yaml
 Overrides = Mapping[str, Any] | Sequence[str] | str | None
 
 _COMMAND_LINE = "--set"
+# `--quantize` is kept among the overrides, with which a trace or a tool lowers a spec again.
+_QUANTIZE = "--quantize "
 
 
 def _as_json(value: Any) -> str:
@@ -40,6 +42,27 @@ def override_texts(overrides: Overrides) -> tuple[str, ...]:
     if not isinstance(overrides, Collection) or not all(isinstance(t, str) for t in overrides):
         raise InputError("overrides are a mapping of params to values, or texts like NAME=VALUE")
     return tuple(overrides)
+
+
+def quantize_override(format: str) -> str:
+    return _QUANTIZE + format
+
+
+def param_overrides(texts: Sequence[str]) -> list[str]:
+    return [text for text in texts if not text.startswith(_QUANTIZE)]
+
+
+def overriding_quantize(texts: Sequence[str]) -> Node | None:
+    """The `quantize` section that takes the place of the spec's, if one does."""
+    for text in reversed(texts):
+        if text.startswith(_QUANTIZE):
+            span = Span(Source(_QUANTIZE.strip(), text), len(_QUANTIZE), len(text))
+            return Node({"format": Node(span.text, span)}, span)
+    return None
+
+
+def as_flags(texts: Sequence[str]) -> list[str]:
+    return [text if text.startswith(_QUANTIZE) else f"{_COMMAND_LINE} {text}" for text in texts]
 
 
 def _kind(node: Node) -> str | None:

@@ -19,7 +19,12 @@ from mpkspec.schema.expressions.evaluate import Function
 from mpkspec.schema.expressions.expression import check_name, parse_expression
 from mpkspec.schema.expressions.params import Param, resolve_params
 from mpkspec.schema.overrides import Overrides as Overrides
-from mpkspec.schema.overrides import ParamMerger, override_texts
+from mpkspec.schema.overrides import (
+    ParamMerger,
+    override_texts,
+    overriding_quantize,
+    param_overrides,
+)
 from mpkspec.schema.source import Source, Span
 from mpkspec.schema.steps import Steps, Unreadable, every_step, parse_steps
 from mpkspec.schema.tuning import Tuning, merged_tuning
@@ -98,7 +103,7 @@ def _merge_params(
         merger.add_file(root)
         if root.get("model_type"):
             defaults = dict(merger.nodes)
-    for text in overrides:
+    for text in param_overrides(overrides):
         with report.catching():
             merger.add_override(text)
     return merger, defaults
@@ -169,7 +174,7 @@ def _config_rules(chain: list[Node], report: Report) -> ConfigRules:
 
 def overridden(overrides: Sequence[str]) -> list[str]:
     """The params that `NAME=VALUE` texts set, or reach into."""
-    return [re.split("[.=]", text)[0].strip() for text in overrides]
+    return [re.split("[.=]", text)[0].strip() for text in param_overrides(overrides)]
 
 
 def _claimed(chain: list[Node], overrides: Sequence[str]) -> frozenset[str]:
@@ -238,7 +243,7 @@ def load_spec(reference: Reference, overrides: Overrides, report: Report) -> Spe
     params = resolve_params(merged.nodes, sources, report)
     _check_context(params, report)
     model_type = last_given(chain, "model_type")
-    quantize = last_given(chain, "quantize")
+    quantize = overriding_quantize(texts) or last_given(chain, "quantize")
     spec = Spec(
         name=Path(chain[0].span.source.name).stem,
         sources=sources,

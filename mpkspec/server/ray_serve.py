@@ -14,7 +14,7 @@ from mpkspec.api.model import load_lowered
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.errors import RunError
 from mpkspec.ir.layout import MAX_SEQUENCES
-from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.lower.pipeline import Lowered, lower, with_quantize
 from mpkspec.server import limits
 from mpkspec.server.app import build_app
 from mpkspec.server.run import favour_the_engine
@@ -29,6 +29,8 @@ class Arguments(BaseModel):
     spec: str
     replicas: int = Field(1, ge=1)
     weights: str | None = None
+    adapter: str | None = None
+    quantize: str | None = None
     tokenizer: str | None = None
     device: Literal["cuda", "cpu"] = "cuda"
     overrides: dict[str, Any] = Field(default_factory=dict)
@@ -41,7 +43,8 @@ class Arguments(BaseModel):
     prefix_cache: bool = True
 
     def lowered(self) -> Lowered:
-        return lower(resolve_spec(self.spec), self.overrides, self.tensor_parallel)
+        overrides = with_quantize(self.overrides, self.quantize)
+        return lower(resolve_spec(self.spec), overrides, self.tensor_parallel)
 
 
 class Replica:
@@ -52,6 +55,7 @@ class Replica:
             given.device,
             given.max_context,
             cache_gb=given.cache_gb,
+            adapter=given.adapter,
             tokenizer=given.tokenizer,
         )
         self._service = Service(model, settings)

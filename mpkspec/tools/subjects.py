@@ -6,6 +6,7 @@ from pathlib import Path
 from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.errors import InputError
 from mpkspec.files import holds
+from mpkspec.schema.overrides import as_flags
 from mpkspec.trace.file import load_trace, looks_like_trace
 from mpkspec.trace.format import Timeline, Trace
 
@@ -33,7 +34,9 @@ def open_subject(
         if output:
             check_output(output, reference)
         if overrides:
-            raise InputError("`--set` changes a spec, and this is a trace")
+            raise InputError(
+                f"`{as_flags(overrides)[0].split()[0]}` changes a spec, and this is a trace"
+            )
         if ranks is not None:
             raise InputError("`--tensor-parallel` changes a spec, and this is a trace")
         return load_trace(Path(reference))

@@ -1,5 +1,6 @@
 """Matches a checkpoint's tensors against a spec by their headers, before they are downloaded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from mpkspec.checkpoint.matching.layouts import offer
@@ -22,11 +23,16 @@ class _Remote(Entry):
         return replace(self, shape=self.shape[1:])
 
 
-def refuse_before_download(repository: Repository, graph: Graph, rules: WeightRules) -> None:
+def refuse_before_download(
+    repository: Repository,
+    graph: Graph,
+    rules: WeightRules,
+    adapted: Callable[[dict[str, Entry]], dict[str, Entry]] = dict,
+) -> None:
     if not (headers := repository.remote_tensors()):
         return
     rules = with_either_prefix(rules, graph)
-    entries = offer((_Remote(*header) for header in headers), rules, repository.name)
+    entries = adapted(offer((_Remote(*header) for header in headers), rules, repository.name))
     stand_ins = {target: entries[tied] for tied, target in graph.ties.items() if tied in entries}
     if problems := misfits(stand_ins | entries, graph, rules):
         raise InputError("\n  ".join([f"{repository.name} does not fit the spec:", *problems]))

@@ -24,6 +24,7 @@ from mpkspec.schema import limits
 from mpkspec.schema.config.spec_text import comment_lines, entry_lines
 from mpkspec.schema.diagnostics import Report, SpecError
 from mpkspec.schema.document import FORMAT_VERSION
+from mpkspec.schema.overrides import as_flags, overriding_quantize
 from mpkspec.schema.sections import NotEditableError, with_section
 from mpkspec.schema.source import Source
 from mpkspec.schema.spec import Spec, load_spec, overridden, shipped_specs
@@ -55,7 +56,7 @@ def section_lines(tuning: Tuning, header: str) -> list[str]:
 def _header(tuned: Tuned, spec: Spec) -> str:
     where = f"{tuned.device_name} ({tuned.sms} SMs) at {tuned.case}"
     where += f", {spec.ranks} ranks" * (spec.ranks > 1)
-    where += "".join(f", --set {text}" for text in spec.overrides)
+    where += "".join(f", {flag}" for flag in as_flags(spec.overrides))
     how = "Simulated, not measured, for" if tuned.simulated else _MEASURED
     return (
         f"{how} {where}: {tuned.ms_per_step:.3f} ms a step, and {tuned.defaults_ms_per_step:.3f} "
@@ -161,6 +162,8 @@ def _imported(reference: str, output: Path) -> str:
 
 
 def _with_overrides(text: str, spec: Spec) -> str:
+    if section := overriding_quantize(spec.overrides):
+        text = with_section(text, "quantize", [*entry_lines("quantize", section.plain(), "")])
     names = overridden(spec.overrides)
     params = _sections(text).get("params", {}) | {n: spec.params[n].node.plain() for n in names}
     lines = [line for name, value in params.items() for line in entry_lines(name, value, "  ")]

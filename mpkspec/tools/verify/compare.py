@@ -10,7 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from mpkspec.checkpoint.open import Checkpoint, open_checkpoint, random_seed
+from mpkspec.checkpoint.open import (
+    Checkpoint,
+    open_checkpoint,
+    random_seed,
+    refuse_adapter_on_random,
+)
 from mpkspec.checkpoint.repository import open_repository
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.device.host_memory import free_host_bytes
@@ -71,15 +76,16 @@ def _initialised(trial: Trial, seed: int) -> Iterator[_Reference]:
 
 
 @contextmanager
-def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
+def _reference(trial: Trial, weights: str | None, adapter: str | None) -> Iterator[_Reference]:
     spec = trial.whole.spec
     source = spec.checkpoint if weights is None else weights
     source = "random" if source is None else source
     if (seed := random_seed(source)) is not None:
+        refuse_adapter_on_random(adapter)
         with _initialised(trial, seed) as reference:
             yield reference
         return
-    checkpoint = open_checkpoint(source, spec, trial.whole.graph)
+    checkpoint = open_checkpoint(source, spec, trial.whole.graph, adapter=adapter)
     repository = open_repository(source, spec.revision if source == spec.checkpoint else None)
     if (path := repository.find("config.json")) is None:
         raise InputError(f"{repository.name} has no config.json, which transformers needs")
@@ -88,12 +94,16 @@ def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
 
 
 def _load(trial: Trial, reference: _Reference, stack: ExitStack) -> Any:
-    """transformers' model, holding the numbers that any FP8 weights stand for."""
+    """transformers' model, holding the numbers that any FP8 or adapted weights stand for."""
     weights, graph = reference.checkpoint.weights, trial.lowered.graph
     assert isinstance(weights, StoredWeights)
-    if not (weights.stored_format or trial.lowered.spec.quantize):
+    is_quantised = weights.stored_format or trial.lowered.spec.quantize
+    if not (is_quantised or weights.is_adapted):
         return hf_model.load(reference.folder, reference.config)
-    log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
+    if weights.is_adapted:
+        log.info("transformers gets the merged weights, so the merge itself is not checked")
+    if is_quantised:
+        log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     write_dequantised(weights, graph, trial.whole.graph, folder)
     return hf_model.load(folder, hf_model.save_unquantised(reference.config, folder))
@@ -128,9 +138,9 @@ def _fits_in_float64(reference: _Reference) -> bool:
     return True
 
 
-def compare(trial: Trial, weights: str | None) -> Verdict:
+def compare(trial: Trial, weights: str | None, adapter: str | None = None) -> Verdict:
     trial.require_memory(trial.lowered.graph.parameters)
-    with _reference(trial, weights) as reference, ExitStack() as stack:
+    with _reference(trial, weights, adapter) as reference, ExitStack() as stack:
         stored, tokens = reference.checkpoint.weights, reference.tokens
         trial = trial.holding(stored)
         graph = trial.lowered.graph

@@ -1,4 +1,4 @@
-"""Writes a checkpoint with the numbers that FP8 weights stand for, for transformers to load."""
+"""Writes a checkpoint with the numbers that FP8 or adapted weights stand for, for transformers."""
 
 import json
 from collections import defaultdict
@@ -8,6 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from mpkspec.checkpoint.adapter.entries import Adapted
 from mpkspec.checkpoint.matching.layouts import decoded
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.tensor_files import FLOATS, entries_of
@@ -22,7 +23,9 @@ def write_dequantised(weights: StoredWeights, graph: Graph, whole: Graph, folder
         offered[entry.source].append(name)
     stored = {entry.source: entry for path in weights.paths for entry in entries_of(path)}
     files: dict[str, str] = {}
-    for stored_name, entry in decoded(stored).items():
+    # An adapter may give a tied head values of its own, which the checkpoint does not store.
+    added = {name: weights.entries[name] for name in offered.keys() - stored.keys()}
+    for stored_name, entry in (decoded(stored) | added).items():
         names = offered[entry.source]
         tensors = [graph.tensors[name] for name in names if name in graph.tensors]
         is_cut = not tensors and any(name in whole.tensors for name in names)
@@ -31,6 +34,10 @@ def write_dequantised(weights: StoredWeights, graph: Graph, whole: Graph, folder
         if len(tensors) == len(names) and any(tensor.is_quantised for tensor in tensors):
             parts = [weights.read(tensor, 0, tensor.shape[0]) for tensor in tensors]
             data = np.concatenate(parts, dtype=np.float32).reshape(entry.shape)
+        elif any(isinstance(weights.entries[name], Adapted) for name in names):
+            adapted = [weights.entries[name] for name in names]
+            parts = [own.rows(0, own.shape[0]) for own in adapted]
+            data = np.concatenate(parts, dtype=np.float32).reshape(-1, *entry.shape[1:])
         else:
             data = np.ascontiguousarray(entry.rows(0, entry.shape[0]))
         files[stored_name] = f"{len(files)}.safetensors"

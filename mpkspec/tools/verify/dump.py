@@ -59,7 +59,12 @@ def _keys(values: Sequence[Value]) -> dict[Value, str]:
 
 
 def dump(
-    trial: Trial, weights: str | None, selectors: Sequence[str], layer: int | None, path: Path
+    trial: Trial,
+    weights: str | None,
+    selectors: Sequence[str],
+    layer: int | None,
+    path: Path,
+    adapter: str | None = None,
 ) -> dict[str, tuple[int, ...]]:
     """Gives the shape of each array written."""
     graph, suffix = trial.lowered.graph, path.suffix.lower()
@@ -77,7 +82,7 @@ def dump(
     if unread := [_line_of(value) for value in keys if value not in trial.lowered.used.definitions]:
         raise InputError(f"the logits do not depend on {_listed(unread)}, so it is never computed")
     trial.require_memory(graph.parameters)
-    checkpoint = open_checkpoint(weights, trial.whole.spec, trial.whole.graph)
+    checkpoint = open_checkpoint(weights, trial.whole.spec, trial.whole.graph, adapter=adapter)
     tokens = trial.tokens(checkpoint)
     trial.require_memory(graph.parameters, len(tokens))
     trial = trial.holding(checkpoint.weights)  # whose values are these, in the same order
