@@ -228,9 +228,9 @@ def test_no_command_writes_over_an_adapter(cli, plain, edited, tmp_path, name):
     ):
         status, _, errors = cli(*command)
         assert status == 2 and "name another file" in errors
-    with mpkspec.load(base, device="cpu", adapter=folder) as model:
-        with pytest.raises(InputError, match="name another file"):
-            model.generate([1], trace=outside)
+    refused = pytest.raises(InputError, match="name another file")
+    with mpkspec.load(base, device="cpu", adapter=folder) as model, refused:
+        model.generate([1], trace=outside)
     assert outside.read_bytes() == (folder / name).read_bytes() == before
 
 
@@ -310,10 +310,14 @@ def test_other_refusals(plain, weightless, edited):
             logits(weightless, plain[1])
 
 
-def test_stacks_from_an_older_peft_are_refused(family_checkpoint, tmp_path):
-    train(reference.load(base := family_checkpoint("qwen3_moe")), tmp_path, CASES["stacks"][1])
+@pytest.mark.parametrize(
+    ("case", "version"), [("stacks", "0.18.1"), ("transposed-stacks", "0.19.0")]
+)
+def test_stacks_from_an_older_peft_are_refused(family_checkpoint, tmp_path, case, version):
+    family, settings = CASES[case]
+    train(reference.load(base := family_checkpoint(family)), tmp_path, settings)
     config = json.loads((path := tmp_path / "adapter_config.json").read_text())
-    path.write_text(json.dumps(config | {"peft_version": "0.18.1"}))
+    path.write_text(json.dumps(config | {"peft_version": version}))
     with pytest.raises(InputError, match="another layout"):
         logits(base, tmp_path)
 

@@ -230,7 +230,7 @@ def _with_nan(codes, byte):
     [
         (SCALES, None, f"its scales, `{SCALES}`, are missing"),
         (SCALES, lambda x: x.T, r"is \[2, 3\], but a matrix of \[261, 140\] needs \[3, 2\]"),
-        (SCALES, lambda x: x[0, 0], r"is \[\], but"),
+        (SCALES, lambda x: x[0, 0], "is one number, but"),
         (SCALES, lambda x: x.to(torch.uint8), "is U8, not bfloat16"),
         (SCALES, lambda x: x / 0, "not finite"),
         (SCALES, lambda x: torch.full(x.shape, 255.9), "scale of 256.*`quantize: except`"),
@@ -297,10 +297,8 @@ def test_import_reads_regular_expressions(cli, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"weight_block_size": None}, "per-tensor scales"),
         ({"weight_block_size": [1, 32]}, "blocks of 1 x 32"),
         ({"fmt": "e5m2"}, '"e5m2" numbers'),
-        ({"activation_scheme": "static"}, '"static" activation scales'),
         ({"quant_method": "compressed-tensors"}, '"compressed-tensors"'),
         ({"quant_method": "fbgemm_fp8"}, '"fbgemm_fp8"'),
         ({"modules_to_not_convert": "lm_head"}, "not a list of names"),

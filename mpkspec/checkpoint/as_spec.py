@@ -16,7 +16,7 @@ from mpkspec.checkpoint.repository import (
     Repository,
     refuse_weights_file,
 )
-from mpkspec.checkpoint.side_files import refuse_quantised
+from mpkspec.checkpoint.side_files import quantisation_of
 from mpkspec.errors import InputError
 from mpkspec.files import expand_home, holds, read_json_object
 from mpkspec.schema.config.families import family_for, load_family
@@ -86,8 +86,7 @@ def as_spec(
     ignore: Sequence[str] = (),
 ) -> Source:
     """Paths in the text start from `output`, or else from the current folder."""
-    if found.repository:
-        refuse_quantised(found.repository, found.config)
+    quantisation = quantisation_of(found.repository, found.config)
     parent = family_for(found.config) if family is None else load_family(family)
     is_own = family is not None and holds((own := expand_home(family)).is_file)
     checkpoint = found.checkpoint
@@ -97,7 +96,7 @@ def as_spec(
         if isinstance(checkpoint, Path)
         else checkpoint,
         "revision": found.revision,
-        "quantize": quantize_section(parent, found.config),
+        "quantize": quantize_section(parent, found.config, quantisation),
     }
     written = spec_text(parent, found.config, found.origin, header, ignore, found.file)
     for notice in written.notices:

@@ -12,9 +12,10 @@ from mpkspec.checkpoint.adapter.open import Adapter
 from mpkspec.checkpoint.generation_defaults import GenerationDefaults, read_generation_defaults
 from mpkspec.checkpoint.matching.leftovers import with_either_prefix
 from mpkspec.checkpoint.matching.preview import refuse_before_download
+from mpkspec.checkpoint.quantised.fp8 import check_scales
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.checkpoint.repository import CONFIG, Repository, open_repository, refuse_lfs_pointer
-from mpkspec.checkpoint.side_files import refuse_quantised, warn_of_adapter
+from mpkspec.checkpoint.side_files import quantisation_of, warn_of_adapter
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.errors import InputError
@@ -114,7 +115,10 @@ def _stored(
         refuse_before_download(
             repository, graph, spec.weights, changes.applied_to if changes else dict
         )
-        return StoredWeights(repository.shards(), graph, spec.weights, changes)
+        weights = StoredWeights(repository.shards(), graph, spec.weights, changes)
+        if isinstance(settings := text_config(config).get(quantization_config.KEY), dict):
+            check_scales(weights.entries.values(), settings)
+        return weights
     except InputError as error:
         raise InputError(f"{foreign_type(spec, config)}{error}") from None
 
@@ -155,8 +159,8 @@ def refuse_adapter_on_random(adapter: str | Path | None) -> None:
         )
 
 
-def _open_adapter(reference: str | Path, base: Repository, config: dict[str, Any]) -> Adapter:
-    if text_config(config).get(quantization_config.KEY):
+def _open_adapter(reference: str | Path, base: Repository, quantisation: Any) -> Adapter:
+    if quantisation:
         raise InputError(
             f"an adapter cannot be merged into {base.name}, which is quantised; give the "
             "unquantised checkpoint, with `--quantize fp8` to quantise it after the merge"
@@ -185,10 +189,15 @@ def open_checkpoint(
     repository = open_repository(reference, spec.revision if reference == spec.checkpoint else None)
     if not (config := repository.json(CONFIG)):
         repository.refuse_other_format()  # or the lack of a tokenizer would be blamed
-    refuse_quantised(repository, config)
-    lora = None if adapter is None else _open_adapter(adapter, repository, config)
+    quantisation = quantisation_of(repository, config)
+    lora = None if adapter is None else _open_adapter(adapter, repository, quantisation)
     if lora is None:
         warn_of_adapter(repository)
+    if others := quantization_config.also_quantised(quantisation):
+        log.warning(
+            "%s also asks for quantised %s; mpkspec quantises only weights, and uses bf16 there",
+            *(repository.name, " and ".join(others)),
+        )
     for difference in disagreements(spec, config):
         log.warning("%s", difference)
     codec = codec or _codec(repository, spec.tokenizer)

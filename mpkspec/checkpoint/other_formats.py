@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 # A pattern of names in lower case, and what such a file is.
 _FORMATS = {
     "*.gguf": "in the GGUF format",
-    "adapter_model.*": "a LoRA or other PEFT adapter, to be given to `--adapter` with its base model",
+    "adapter_model.*": "a LoRA or other PEFT adapter, for `--adapter` with its base model",
     "consolidated*": "in its maker's own layout",
     "*model*.bin": "a PyTorch pickle",
     "*.pt": "a PyTorch pickle",

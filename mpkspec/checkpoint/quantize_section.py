@@ -44,11 +44,12 @@ def _joined_over_layers(names: list[str], layers: Any) -> list[str]:
     return list(dict.fromkeys(patterns[n] if patterns.get(n) in whole else n for n in names))
 
 
-def quantize_section(family: Spec, config: Mapping[str, Any]) -> dict[str, Any] | None:
-    settings = text_config(config)
-    modules = quantization_config.unconverted_modules(settings.get(quantization_config.KEY))
+def quantize_section(
+    family: Spec, config: Mapping[str, Any], quantisation: Any
+) -> dict[str, Any] | None:
+    modules = quantization_config.unconverted_modules(quantisation)
     if modules is None:
         return None
     names = [name for module in modules for name in _in_step_names(module, family.weights)]
-    patterns = _joined_over_layers(names, settings.get(_LAYERS_PARAM))
+    patterns = _joined_over_layers(names, text_config(config).get(_LAYERS_PARAM))
     return {"format": "fp8", "except": patterns} if patterns else {"format": "fp8"}

@@ -29,17 +29,31 @@ def _format(quantiser: str, settings: dict[str, Any]) -> str | None:
     return describe(method) if method else quantiser
 
 
-def refuse_quantised(repository: Repository, config: dict[str, Any]) -> None:
-    """A config that names its own quantisation is judged by that."""
-    if text_config(config).get(quantization_config.KEY):
-        return
+def quantisation_of(repository: Repository | None, config: dict[str, Any]) -> Any:
+    """The config's own `quantization_config`, or else what a file beside it amounts to.
+
+    Refuses what cannot be read.
+    """
+    settings = text_config(config).get(quantization_config.KEY) or (
+        repository and _beside(repository)
+    )
+    quantization_config.refuse_unreadable(settings)
+    return settings
+
+
+def _beside(repository: Repository) -> dict[str, Any] | None:
     for filename, quantiser in _QUANTISERS.items():
-        path = repository.find_if_reachable(filename)
-        if path and (kind := _format(quantiser, read_json_object(path))):
+        if not (path := repository.find_if_reachable(filename)):
+            continue
+        inner = (settings := read_json_object(path)).get("quantization")
+        if isinstance(inner, dict) and inner.get("quant_algo") in quantization_config.MODELOPT_FP8:
+            return inner | {"quant_method": "modelopt"}
+        if kind := _format(quantiser, settings):
             raise InputError(
                 f"{repository.name} is quantised ({kind} in {filename}); "
                 f"{quantization_config.READABLE}"
             )
+    return None
 
 
 def warn_of_adapter(repository: Repository) -> None:

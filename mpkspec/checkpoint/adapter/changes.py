@@ -25,8 +25,9 @@ _BIAS = ".lora_B.bias"
 # The parts that peft's wrappers put in a name: around the model's own module, and around a copy.
 _OF_BASE, _OF_COPY = re.compile(r"\.(base_layer|original_module)(?=\.|$)"), ".modules_to_save."
 _FACTORS_KEPT = 4  # each holds every expert's share, and experts are read one after another
-# Before it, peft took the rows of any stack of experts for its inputs.
-_KNOWS_EXPERT_LAYOUTS = (0, 19, 1)
+# Earlier versions of peft took the rows of any stack of experts for its inputs, which is right only
+# for a transposed one. This version exchanged inputs and outputs for both kinds.
+_PEFT_OF_OTHER_LAYOUTS = (0, 19, 0)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class _Target(NamedTuple):
     @property
     def experts(self) -> int:
         return self.shape[0] if len(self.shape) > 2 else 1
+
+    def differs_in(self, peft_version: tuple[int, ...]) -> bool:
+        """Whether that version gave its factors other shapes."""
+        is_older = peft_version < _PEFT_OF_OTHER_LAYOUTS and not self.is_transposed
+        return len(self.shape) > 2 and (is_older or peft_version == _PEFT_OF_OTHER_LAYOUTS)
 
     def factor_shapes(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
         outputs, inputs = self.shape[-2:][:: -1 if self.is_transposed else 1]
@@ -120,12 +126,10 @@ class _Matcher:
     def update(self, module: str, is_table: bool, a: Entry, b: Entry) -> LowRank:
         if not (targets := self._targets(module, is_table)):
             raise _unused(a.source)
-        is_old = self._config.peft_version < _KNOWS_EXPERT_LAYOUTS
-        if is_old and any(len(t.shape) > 2 and not t.is_transposed for t in targets):
-            version = ".".join(map(str, _KNOWS_EXPERT_LAYOUTS))
+        if any(target.differs_in(self._config.peft_version) for target in targets):
             raise InputError(
-                f"`{a.source}` is for stacked experts, and a peft older than {version} wrote it, "
-                "in another layout; merge it with that version of peft"
+                f"`{a.source}` is for stacked experts, and peft 0.19.0 or older wrote it in "
+                "another layout; merge it with that version of peft"
             )
         needs = {t: t.factor_shapes(self._config.rank_of(t.key)) for t in targets}
         fitting = [target for target, shapes in needs.items() if shapes == (a.shape, b.shape)]
@@ -185,6 +189,7 @@ def changes_of(
             originals.append(replace(entry, source=name))
         elif name == wrapped or name not in copies:  # a copy may be saved under both names
             copies[name] = replace(entry, source=name)
+    saved = matcher.offered(originals), matcher.offered(copies.values())
     for (module, is_table), pair in factors.items():
         if len(pair) == 1:
             (alone,) = pair.values()
@@ -192,5 +197,4 @@ def changes_of(
         updates.append(matcher.update(_OF_BASE.sub("", module), is_table, pair["A"], pair["B"]))
     if not (originals or copies or updates):
         raise InputError("it holds no tensor that a step uses")
-    offered = (matcher.offered(entries) for entries in (originals, copies.values(), updates))
-    return Changes(next(offered), next(offered), next(offered), graph.ties)
+    return Changes(*saved, matcher.offered(updates), graph.ties)

@@ -8,7 +8,7 @@ from mpkspec.checkpoint.matching.leftovers import is_buffer, other_heads
 from mpkspec.checkpoint.matching.names import is_ignored
 from mpkspec.checkpoint.matching.nearest import NearestNames, pattern_of
 from mpkspec.checkpoint.quantised.coded_entry import holds_codes_of
-from mpkspec.checkpoint.quantised.fp8 import SCALES_SUFFIX
+from mpkspec.checkpoint.quantised.fp8 import SCALES_SUFFIXES
 from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Tensor
@@ -35,7 +35,8 @@ def _fits(tensor: Tensor, entry: Entry) -> bool:
 def _unfit(tensor: Tensor, entry: Entry) -> str:
     name = f"`{tensor.name}`" + f" (from `{entry.source}`)" * (entry.source != tensor.name)
     if entry.dtype == E4M3 and len(entry.shape) > 1:
-        return f"{name} is {E4M3}, but its scales, `{entry.source}{SCALES_SUFFIX}`, are missing"
+        usual, other = (f"`{entry.source}{suffix}`" for suffix in SCALES_SUFFIXES)
+        return f"{name} is {E4M3}, but its scales, {usual}, are missing, and so is {other}"
     if entry.shape == tensor.shape and _cuts_a_block(tensor, entry):
         return (
             f"{name} starts inside a block of scales, so it cannot stay in "

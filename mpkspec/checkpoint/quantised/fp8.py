@@ -1,32 +1,44 @@
-"""Reads FP8 as Qwen's checkpoints spell it: `X` in e4m3, and its scales in `X_scale_inv`."""
+"""Reads FP8: `X` in e4m3, with a scale for each block or for all of it, which multiplies."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from mpkspec.checkpoint.quantised.coded_entry import CodedEntry
-from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
+from mpkspec.checkpoint.tensor_files import E4M3, E8M0, FLOATS, Entry
 from mpkspec.errors import InputError
 from mpkspec.ir.formats import FP8
 from mpkspec.ir.formats.base import Coded
 from mpkspec.ir.layout import ceil_div
 
-SCALES_SUFFIX = "_scale_inv"
+# The first is Qwen's and DeepSeek's; the second that of compressed-tensors and ModelOpt.
+SCALES_SUFFIXES = "_scale_inv", "_scale"
+_EXPONENTS = E8M0, "U8"  # ue8m0, which some save as plain bytes
+_OF_ACTIVATIONS = re.compile(r".+\.(input|output|activation|q|k|v|kv|prob)_scale")
 
 
 @dataclass(frozen=True)
 class _Scaled(CodedEntry):
     codes: Entry
-    scales: Entry
+    scales: Entry  # [..., blocks down, blocks across], or [..., 1, 1]
 
     def item(self, index: int) -> "_Scaled":
         codes, scales = (entry.item(self.start + index) for entry in (self.codes, self.scales))
         return _Scaled(self.source, self.shape[1:], self.dtype, codes, scales, format=FP8)
 
     def stored_rows(self, first: int, last: int) -> Coded:
-        scales = self.scales.rows(first // FP8.group[0], ceil_div(last, FP8.group[0]))
-        return Coded(self.codes.rows(first, last), scales.astype(np.float32))
+        top, bottom = first // FP8.group[0], ceil_div(last, FP8.group[0])
+        scales = self.scales.rows(*((0, 1) if self.scales.shape == (1, 1) else (top, bottom)))
+        if self.scales.dtype in _EXPONENTS:
+            scales = scales.view(ml_dtypes.float8_e8m0fnu)
+        blocks = bottom - top, ceil_div(self.shape[1], FP8.group[1])
+        of_blocks = np.broadcast_to(scales, blocks).astype(np.float32, order="C")
+        return Coded(self.codes.rows(first, last), of_blocks)
 
     def check(self, name: str, coded: Coded) -> None:
         """The kernel would read a NaN's code as 480."""
@@ -35,23 +47,65 @@ class _Scaled(CodedEntry):
             raise InputError(f"`{name}` holds a NaN")
 
 
+def _as_grid(scales: Entry, codes: Entry) -> Entry:
+    """With an axis for each of the matrix's. Only axes of length 1 come or go."""
+    *stack, rows, columns = codes.shape
+    down, across = map(ceil_div, (rows, columns), FP8.group)
+    outer, own = scales.shape[: len(stack)], scales.shape[len(stack) :]
+    if outer == tuple(stack) and math.prod(own) == 1:
+        return replace(scales, shape=(*stack, 1, 1))
+    if outer == tuple(stack) and own in ((down, across), (down, 1, across, 1)):  # or ModelOpt's
+        return replace(scales, shape=(*stack, down, across))
+    raise InputError(
+        f"`{scales.source}` is {list(scales.shape)}, but a matrix of {list(codes.shape)} needs "
+        f"{[*stack, down, across]}: a scale for each {FP8.group[0]} x {FP8.group[1]} block, or "
+        "else one for all"
+        + "; a scale for each row is not supported"
+        * (own in ((rows,), (rows, 1)))
+    )
+
+
+def _scales_activations(name: str, entry: Entry) -> bool:
+    """One number, or one for each head as [heads, 1, 1]."""
+    is_small = math.prod(entry.shape) == 1 or entry.shape[1:] == (1, 1)
+    return is_small and bool(_OF_ACTIVATIONS.fullmatch(name))
+
+
 def with_scales(entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    """With one entry in place of each matrix and its scales."""
+    """With one entry in place of each matrix and its scales.
+
+    The scales of activations and of the KV cache then go, as those are not quantised.
+    """
     offered = dict(entries)
     for name, codes in entries.items():
-        scales = entries.get(name + SCALES_SUFFIX)
+        scales = next((entries[n] for end in SCALES_SUFFIXES if (n := name + end) in entries), None)
         if codes.dtype != E4M3 or len(codes.shape) < 2 or scales is None:
             continue
-        needed = (*codes.shape[:-2], *map(ceil_div, codes.shape[-2:], FP8.group))
-        if scales.shape != needed:
+        grid = _as_grid(scales, codes)
+        if scales.dtype not in (*FLOATS, *_EXPONENTS):
             raise InputError(
-                f"`{scales.source}` is {list(scales.shape)}, but a matrix of {list(codes.shape)} "
-                f"needs {list(needed)}: a scale for each {FP8.group[0]} x {FP8.group[1]} block"
-            )
-        if scales.dtype not in FLOATS:
-            raise InputError(
-                f"`{scales.source}` is {scales.dtype}, not bfloat16, float16 or float32"
+                f"`{scales.source}` is {scales.dtype}, not bfloat16, float16, float32 or ue8m0"
             )
         del offered[scales.source]
-        offered[name] = _Scaled(name, codes.shape, "F32", codes, scales, format=FP8)
-    return offered
+        offered[name] = _Scaled(name, codes.shape, "F32", codes, grid, format=FP8)
+    if len(offered) == len(entries):  # so the checkpoint is not in FP8
+        return offered
+    return {name: entry for name, entry in offered.items() if not _scales_activations(name, entry)}
+
+
+def check_scales(entries: Iterable[Entry], settings: Mapping[str, Any]) -> None:
+    """Refuses scales that are not of the kind that the `quantization_config` announces."""
+    for entry in entries:
+        if not isinstance(entry, _Scaled):
+            continue
+        scales, codes = entry.scales, entry.codes
+        if scales.dtype == "U8" and settings.get("scale_fmt") != "ue8m0":
+            raise InputError(
+                f"`{scales.source}` is U8, not bfloat16, float16 or float32, "
+                "and the config has no `scale_fmt: ue8m0`"
+            )
+        blocks = tuple(map(ceil_div, codes.shape[-2:], FP8.group))
+        if settings.get("weight_block_size") and scales.shape[-2:] != blocks:
+            raise InputError(
+                f"`{scales.source}` is one number, but the config has a scale for each block"
+            )
