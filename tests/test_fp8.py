@@ -181,7 +181,8 @@ def test_check_says_what_is_held_in_bfloat16(cli, spec_file):
 def test_a_checkpoint_in_qwens_format(tmp_path, monkeypatch, caplog, family, stacked, scales):
     monkeypatch.setattr("mpkspec.checkpoint.weights.CHUNK_ELEMENTS", 10_000)
     coded, dequantised = fp8.convert(save(family, tmp_path, stacked), tmp_path, scales)
-    assert error_against(dequantised, coded) < 1e-4 and not caplog.text
+    assert error_against(dequantised, coded) < 1e-4
+    assert ["asks for quantised activations" in notice for notice in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "phi3", "gpt2", "mixtral"])
@@ -202,7 +203,8 @@ def test_modules_that_a_checkpoint_left_alone(cli, tmp_path, caplog):
     spared = ["model.layers.1.self_attn", "experts.2.w1"]
     plain = save("mixtral", tmp_path)
     coded, dequantised = fp8.convert(plain, tmp_path, torch.float32, spared)
-    assert error_against(dequantised, coded) < 1e-4 and not caplog.text
+    assert error_against(dequantised, coded) < 1e-4
+    assert ["asks for quantised activations" in notice for notice in caplog.messages] == [True]
     assert error_against(dequantised, import_spec(cli, plain, ON), coded) > 1e-3
     assert "and 5 more, which this FP8 checkpoint does not" in caplog.text
 
