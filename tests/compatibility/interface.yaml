@@ -7,28 +7,33 @@ options:
     --min-p --presence-penalty --frequency-penalty --repetition-penalty --logit-bias --logprobs
     --schema --tools --tool-choice --parallel-tool-calls --no-parallel-tool-calls --template-var
     --prefix-cache --no-prefix-cache --cache-gb --messages
+    --quantize --adapter
   chat: >
     --system --max-new-tokens --temperature --top-k --top-p --seed --checkpoint-defaults --stop
     --weights --device --max-context --tensor-parallel --share-gpu --set
     --min-p --presence-penalty --frequency-penalty --repetition-penalty --logit-bias --logprobs
     --schema --tools --tool-choice --parallel-tool-calls --no-parallel-tool-calls --template-var
     --prefix-cache --no-prefix-cache --cache-gb --json
-  check: --resolved --json --tensor-parallel --set
+    --quantize --adapter
+  check: --resolved --json --tensor-parallel --set --quantize
   import: -o --output --family --revision --ignore --force
-  emit: -o --output --kind --gpu --sms --tensor-parallel --set
-  simulate: -o --output --gpu --context --sms --what-if --tensor-parallel --set
-  view: --demo --against --tensor-parallel --set
-  report: --against --kind --step --by --what-if --perfetto --json --tensor-parallel --set
-  graph: -o --output --level --layer --kind --step --tensor-parallel --set
+  emit: -o --output --kind --gpu --sms --tensor-parallel --set --quantize
+  simulate: -o --output --gpu --context --sms --what-if --tensor-parallel --set --quantize
+  view: --demo --against --tensor-parallel --set --quantize
+  report: --against --kind --step --by --what-if --perfetto --json --tensor-parallel --set --quantize
+  graph: -o --output --level --layer --kind --step --tensor-parallel --set --quantize
   verify: >
     --weights --prompt --prompt-ids --prompt-tokens --max-context --layers --dump --layer -o
     --output --tensor-parallel --json --set
+    --quantize --adapter
   bench: >
     --batch --prompt-tokens --new-tokens --weights --baseline --device --sms --tensor-parallel
     --share-gpu --json --set
+    --quantize --adapter
   tune: >
     -o --output --prompt-tokens --new-tokens --weights --device --sms --tensor-parallel --share-gpu
     --json --set
+    --quantize
   schema: ""
   doctor: --json
 
