@@ -49,7 +49,7 @@ def spec(name, *overrides):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantised.*fp8"),
+        ("qwen3", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fp8.*e5m2"),
     ],
 )
 def test_what_a_family_cannot_compute_is_refused(family, config, words):

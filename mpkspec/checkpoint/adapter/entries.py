@@ -53,7 +53,7 @@ class ScaledBias(Entry):
         return replace(self, shape=self.shape[1:], bias=self.bias.item(index))
 
     def rows(self, first: int, last: int) -> Array:
-        return read_factor(self.bias)[first:last] * np.float32(self.scale)
+        return np.asarray(read_factor(self.bias)[first:last] * np.float32(self.scale))
 
 
 @dataclass(frozen=True)
@@ -69,4 +69,6 @@ class Adapted(Entry):
 
     def rows(self, first: int, last: int) -> Array:
         rows = self.base.rows(first, last)
-        return rows if self.update is None else self.update.rows(first, last) + rows.astype("f4")
+        if self.update is None:
+            return rows
+        return np.asarray(self.update.rows(first, last) + rows.astype(np.float32))
