@@ -11,6 +11,27 @@ torch.backends.cuda.matmul.allow_tf32 = False
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+# The text models that have a head only inside a multimodal model, and that model's settings.
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+WRAPPERS = {
+    "qwen3_vl_text": {
+        "model_type": "qwen3_vl",
+        "vision_config": _TOWER
+        | {"depth": 1, "num_heads": 1, "out_hidden_size": 8, "deepstack_visual_indexes": [0]},
+    },
+    "muse_glimmer_text": {
+        "model_type": "muse_glimmer",
+        "vision_config": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1},
+        "out_hidden_size": 32,
+        "projector_hidden_size": 8,
+    },
+}
+
+
+def auto_class(config):
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return getattr(transformers, f"AutoModelFor{'CausalLM' if is_causal else 'ImageTextToText'}")
+
 
 def _implementations(config):
     """The fused attention drops soft caps, and the fused experts need aligned sizes."""
@@ -37,19 +58,24 @@ def initialise(model_type, params, device="cpu", dtype=torch.float32):
     """Weights that bfloat16 holds exactly, large enough for attention to prefer some tokens."""
     no_tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     config = transformers.AutoConfig.for_model(model_type, **no_tokens | copy.deepcopy(params))
+    if model_type in WRAPPERS:
+        tie = {"tie_word_embeddings": params.get("tie_word_embeddings", False)}
+        outer = copy.deepcopy(WRAPPERS[model_type]) | tie
+        config = transformers.AutoConfig.for_model(text_config=config, **outer)
     torch.manual_seed(0)
     with torch.device(device), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype, **_implementations(config)
-        )
+        model = auto_class(config).from_config(config, dtype=dtype, **_implementations(config))
         for name, weight in model.named_parameters():
             _randomise(name, weight, model.get_submodule(name.rpartition(".")[0]))
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                _randomise(name, buffer, None)
     return model.eval()
 
 
 def load(folder, dtype=torch.float32, device="cpu"):
-    options = _implementations(transformers.AutoConfig.from_pretrained(folder))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = auto_class(config).from_pretrained(folder, dtype=dtype, **_implementations(config))
     return model.to(device)
 
 

@@ -45,9 +45,8 @@ def keys_read_in_a_run(folder, config_class, monkeypatch):
         return look_up(config, key)
 
     monkeypatch.setattr(config_class, "__getattribute__", recording)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation="eager"
-    )
+    auto_class = reference.auto_class(transformers.AutoConfig.from_pretrained(folder))
+    model = auto_class.from_pretrained(folder, experts_implementation="eager")
     model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=2)
     monkeypatch.undo()
     generating = transformers.GenerationConfig().to_dict().keys()

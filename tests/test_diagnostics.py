@@ -159,6 +159,36 @@ spec.yaml:7:12: error[unknown-name]: nothing is named `sclae` here
     )
 
 
+def test_a_wrong_step_is_not_blamed_on_the_sizes_that_it_reads(spec_file):
+    family = spec_file("extends: llama\nblocks: {qk_norm: [{q: q + k}]}", "family.yaml")
+    family.write_text(family.read_text() + "\nparams: {num_key_value_heads: 8}")
+    with pytest.raises(SpecError) as raised:
+        lower(spec_file("extends: family.yaml\nparams: {head_dim: 16, num_hidden_layers: 1}"))
+    (diagnostic,) = raised.value.diagnostics
+    assert (diagnostic.span.source.path, diagnostic.span.text) == (family, "q + k")
+
+
+@pytest.mark.parametrize(
+    ("family", "params", "cause"),
+    [
+        ("llama", "head_dim: 8, num_key_value_heads: 5", "num_key_value_heads"),
+        ("mistral", "head_dim: 8, num_attention_heads: 12", "num_attention_heads"),
+        ("olmoe", "num_experts_per_tok: 4, num_experts: 3", "num_experts"),
+        ("phi3", "num_attention_heads: 24, hidden_size: 3096", "hidden_size"),
+        (
+            "smollm3",
+            "use_sliding_window: true, sliding_window: 4, no_rope_layers: [1]",
+            "no_rope_layers",
+        ),
+    ],
+)
+def test_only_a_param_that_causes_the_error_is_blamed(spec_file, family, params, cause):
+    with pytest.raises(SpecError) as raised:
+        lower(spec_file(f"extends: {family}\nparams: {{num_hidden_layers: 2, {params}}}"))
+    for diagnostic in raised.value.diagnostics:
+        assert diagnostic.message.startswith(f"`{cause}` is"), diagnostic.message
+
+
 def test_an_override_is_blamed_before_any_file():
     with pytest.raises(SpecError, match=r"^--set:1:21: .*cannot share 5"):
         lower("smollm2-135m", ["num_key_value_heads=5"])

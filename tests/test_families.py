@@ -164,6 +164,36 @@ def test_a_text_model_inside_a_multimodal_checkpoint(tmp_path, caplog, as_on_the
     assert not caplog.text
 
 
+def test_ministral3_inside_a_multimodal_checkpoint(tmp_path, cli):
+    sizes = ("hidden_size", "intermediate_size", "image_size", "patch_size", "head_dim")
+    vision = dict.fromkeys(sizes, 8) | {"num_hidden_layers": 1, "num_attention_heads": 1}
+    text = FAMILIES["ministral3"][1] | {"model_type": "ministral3"}
+    settings = {"text_config": text, "vision_config": vision, "tie_word_embeddings": False}
+    reference.initialise("mistral3", settings).save_pretrained(tmp_path)
+    status, _, errors = cli("verify", tmp_path)
+    assert status == 0 and "skipping" not in errors, errors
+
+
+def test_queries_grow_exactly_at_each_multiple_of_the_original_context(spec_file):
+    rope = "{rope_theta: 9, llama_4_scaling_beta: 1, original_max_position_embeddings: 5}"
+    text = (
+        "model:\n  - x: {op: embed, in: tokens, weight: table, rows: 2, size: 2}\n"
+        f"  - grown: {{op: rope, in: x, head_dim: 2, frequencies: {rope}, grow: true}}\n"
+        f"  - logits: {{op: rope, in: x, head_dim: 2, frequencies: {rope}}}\n"
+        "  - logits: grown / logits\n"
+    )
+    found = logits_of(spec_file(text), [0] * 90, max_context=90)
+    np.testing.assert_allclose(found[:, 0], 1 + np.log(1 + np.arange(90) // 5), rtol=1e-5)
+
+
+def test_glm_s_layer_for_multi_token_prediction_is_skipped(edited):
+    path = edited("glm4_moe") / "model.safetensors"
+    expected = logits_of(path.parent, PROMPT[:3])
+    names = ("eh_proj.weight", "mlp.gate.e_score_correction_bias")
+    save_file(load_file(path) | {f"model.layers.46.{name}": torch.ones(2) for name in names}, path)
+    assert np.array_equal(logits_of(path.parent, PROMPT[:3]), expected)
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
 def test_real_weights_match_transformers(name, caplog):

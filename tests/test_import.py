@@ -17,7 +17,8 @@ from mpkspec.schema.config.families import family_files, load_family
 from mpkspec.trace.file import load_trace
 
 REFUSED = {
-    "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is qwen3_moe", "docs/tutorial.md"],
+    "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is glm4_moe", "docs/tutorial.md"],
+    "Devstral-Small-2-24B-Instruct": ["quantised", "per-tensor scales"],
     "Llama-2-7B-AWQ": ["quantised", "awq"],
     "Qwen3-Next-80B-A3B-Thinking": ['"qwen3_next"', "nearest family is qwen3_moe"],
     "Qwen3.5-9B": ['"qwen3_5"', "nearest family is qwen3,"],
@@ -62,7 +63,7 @@ def parameters_in_transformers(config):
 def test_real_configs(cli, tmp_path, path):
     status, _, errors = cli("import", path, "-o", spec := tmp_path / "spec.yaml")
     if path.stem in REFUSED:
-        assert status == 2 and not spec.exists()
+        assert status == 2 and spec.exists() == ("Wrote a starting spec" in errors)
         assert all(words in errors for words in REFUSED[path.stem]), errors
     else:
         config = json.loads(path.read_text())
@@ -129,7 +130,9 @@ def test_phi3_s_oldest_name_for_longrope(imported):
     ("changes", "words"),
     [
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "not a causal language"),
-        ({"model_type": "olmo3"}, "nearest family is olmo"),
+        ({"model_type": "olmo9"}, "nearest family is olmo"),
+        ({"model_type": "glm4_moe", "n_group": 8}, "n_group = 8"),
+        ({"model_type": "olmo3", "rope_theta": 7}, "rope_theta = 7"),
         ({"model_type": "cohere", "logit_scale": 1}, "does not know logit_scale"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": ["llama"]}, "docs/tutorial.md"),

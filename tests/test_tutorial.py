@@ -43,6 +43,8 @@ def test_the_tutorial(cli, capsys, tmp_path, monkeypatch):
                 case ["python", script]:
                     runpy.run_path(script)
                     printed = "".join(capsys.readouterr())
+                case ["cat", name]:
+                    printed = Path(name).read_text()
                 case ["echo", "$?"]:
                     shown_statuses[-1], printed = int(shown), f"{statuses[-1]}\n"
                 case [program, *arguments]:

@@ -170,7 +170,9 @@ def test_every_family(cli, family_checkpoint, name):
     assert_all_agree(*cli("verify", family_checkpoint(name), "--json"), but=unformed)
 
 
-@pytest.mark.parametrize("name", ["gpt2-scaled-by-layer", "gemma3_text", "smollm3"])
+@pytest.mark.parametrize(
+    "name", ["gpt2-scaled-by-layer", "gemma3_text", "smollm3", "qwen3_vl_text", "muse_glimmer_text"]
+)
 def test_a_family_s_params_reach_transformers(cli, family_checkpoint, name):
     options = "--weights", "random", "--layers", 1, "--json"
     assert_all_agree(*cli("verify", family_checkpoint(name), *options))

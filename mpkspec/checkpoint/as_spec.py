@@ -79,6 +79,13 @@ def _seen_from(output: Path | None, path: Path) -> str:
     return relative if relative.partition("/")[0] in (".", "..") else f"./{relative}"
 
 
+def header_of(found: FoundConfig, output: Path | None) -> dict[str, str | None]:
+    """The keys by which a spec names the checkpoint."""
+    place = found.checkpoint
+    checkpoint = _seen_from(output, place) if isinstance(place, Path) else place
+    return {"checkpoint": checkpoint, "revision": found.revision}
+
+
 def as_spec(
     found: FoundConfig,
     output: Path | None = None,
@@ -90,13 +97,9 @@ def as_spec(
         refuse_quantised(found.repository, found.config)
     parent = family_for(found.config) if family is None else load_family(family)
     is_own = family is not None and holds((own := expand_home(family)).is_file)
-    checkpoint = found.checkpoint
     header = {
         "extends": _seen_from(output, own) if is_own else family or parent.name,
-        "checkpoint": _seen_from(output, checkpoint)
-        if isinstance(checkpoint, Path)
-        else checkpoint,
-        "revision": found.revision,
+        **header_of(found, output),
         "quantize": quantize_section(parent, found.config),
     }
     written = spec_text(parent, found.config, found.origin, header, ignore, found.file)

@@ -34,10 +34,15 @@ def import_(
     ] = False,
 ) -> None:
     """Writes a spec from a Hugging Face config."""
-    from mpkspec.tools.import_spec import import_spec
+    from mpkspec.tools.import_spec import DraftedError, import_spec
 
     output = None if output == STDOUT else output
-    made = import_spec(model, output, family, revision, ignore or (), force)
+    try:
+        made = import_spec(model, output, family, revision, ignore or (), force)
+    except DraftedError as error:
+        if output is None:
+            show(error.text, end="")
+        raise
     if output is None:
         show(made.text, end="")
     else:

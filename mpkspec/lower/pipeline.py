@@ -14,6 +14,7 @@ from mpkspec.ir.expr import sources, walk
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Tensor, Value
+from mpkspec.lower.elaborate.causes import with_true_causes
 from mpkspec.lower.elaborate.unroll import elaborate
 from mpkspec.lower.graph.experts import roll_experts
 from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
@@ -30,7 +31,7 @@ from mpkspec.lower.schedule.tile import tile
 from mpkspec.lower.schedule.verify import verify
 from mpkspec.lower.schedule.waves import end_step, sort_into_waves
 from mpkspec.schema import limits
-from mpkspec.schema.diagnostics import Report
+from mpkspec.schema.diagnostics import Report, SpecError
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 from mpkspec.schema.tuning import Tuning
 
@@ -171,5 +172,8 @@ def lower(reference: Reference, overrides: Overrides = (), ranks: int | None = N
     spec = load_spec(reference, overrides, report)
     spec = replace(spec, ranks=int(ranks or spec.ranks))
     check_format(spec.quantize, report)
-    graph = quantise(elaborate(spec, report), spec.quantize)
+    try:
+        graph = quantise(elaborate(spec, report), spec.quantize)
+    except SpecError as error:
+        raise with_true_causes(error, spec) from None
     return Lowered(spec, graph, _plan(graph))

@@ -26,7 +26,8 @@ def _check_placeholders(form: str, required: Collection[str], optional: Collecti
     for name in (*required, *names):
         if name not in (*required, *optional):
             raise ValueError(f"`{name}` is not one of {', '.join((*required, *optional))}")
-        if names.count(name) != 1:
+        may_repeat = name == "$name" and form.rfind(name) < form.find(ARGUMENTS)
+        if name not in names or (names.count(name) > 1 and not may_repeat):
             raise ValueError(f"`{name}` must appear once")
     for name, after, following in zip(names, texts[1:], [*names[1:], None], strict=True):
         if not after.strip() and ARGUMENTS not in (name, following):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rich.cells import cell_len
 
@@ -23,6 +23,9 @@ class Diagnostic:
     message: str
     help: str
     notes: tuple[tuple[Span, str], ...] = ()
+    # Of one that was moved to a param: how it stood at its step, and every suspect param.
+    moved_from: "Diagnostic | None" = field(default=None, compare=False)
+    suspects: tuple[str, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         text, at = self.span.line_text.replace("\t", " "), self.span.column - 1

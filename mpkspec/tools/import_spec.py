@@ -5,13 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpkspec.checkpoint.as_spec import as_spec, find_config
+from mpkspec.checkpoint.as_spec import FoundConfig, as_spec, find_config
 from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.checkpoint.side_files import warn_of_adapter
 from mpkspec.errors import InputError
 from mpkspec.files import check_writable, read_text, write_file
 from mpkspec.lower.pipeline import lower
 from mpkspec.schema import limits
+from mpkspec.schema.config.families import GUIDE, NoFamilyError
+from mpkspec.tools.import_draft import starting_spec
+
+
+class DraftedError(InputError):
+    """No family reads the model. `text` is a starting spec, which has yet to be edited."""
+
+    def __init__(self, message: str, text: str) -> None:
+        super().__init__(message)
+        self.text = text
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,17 @@ def _save(path: Path, text: str, force: bool) -> None:
         )
 
 
+def _with_draft(error: NoFamilyError, found: FoundConfig, output: Path | None) -> DraftedError:
+    """A starting spec never replaces a file, which may be the same spec after its edits."""
+    text = starting_spec(found, error.nearest, output)
+    outcome = f"Wrote a starting spec to {output or 'stdout'}, with what it lacks in comments"
+    if output and not os.path.lexists(output):
+        write_file(output, text)
+    elif output and not _already_holds(output, text):
+        outcome = f"{output} is left as it is; name a new file to get a starting spec"
+    return DraftedError(f"{error.cause}\n  {outcome}\n  {GUIDE} shows how to finish it", text)
+
+
 def import_spec(
     reference: str,
     output: Path | None,
@@ -51,7 +72,10 @@ def import_spec(
     if output:
         check_writable(output, family)
     found = find_config(reference, revision)
-    source = as_spec(found, output, family, ignore)
+    try:
+        source = as_spec(found, output, family, ignore)
+    except NoFamilyError as error:
+        raise _with_draft(error, found, output) from None
     lowered = lower(source)
     if found.repository:
         warn_of_adapter(found.repository)

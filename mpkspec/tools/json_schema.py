@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from mpkspec.ir.formats import FORMATS
-from mpkspec.ir.ops import OPS
+from mpkspec.ir.ops.installed import usable_ops
 from mpkspec.schema.document import Document, IfStep, RepeatStep, UseStep
 from mpkspec.schema.steps import ExpertsStep
 
@@ -31,7 +31,10 @@ def _mapping(model: type[BaseModel], **more: Any) -> dict[str, Any]:
 
 def json_schema() -> dict[str, Any]:
     schema = Document.model_json_schema()
-    ops = [_mapping(op, op={"const": name, "description": op.__doc__}) for name, op in OPS.items()]
+    named = usable_ops().items()
+    ops = [
+        _mapping(op, op={"const": name, "description": op.__doc__ or name}) for name, op in named
+    ]
     ops.append(_mapping(ExpertsStep, op={"const": "experts", "description": ExpertsStep.__doc__}))
     expression = {"type": "string", "description": "An elementwise expression over earlier values."}
     assignment = {

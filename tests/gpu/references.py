@@ -78,7 +78,9 @@ def _answer_batch(model, questions):
     routes = [padded([q.experts[route] for q in questions]) for route in questions[0].experts]
     ranks = []
 
-    def topk(scores, k, dim):
+    def topk(scores, k, dim, sorted=True):
+        if scores.shape[-1] == 1:  # GLM first chooses among its one group of experts
+            return scores.topk(k, dim)
         chosen = routes[len(ranks)].reshape(*scores.shape[:-1], k)
         ranks.append(scores.float().reshape(len(questions), length, -1).cpu().numpy())
         return scores.gather(dim, chosen), chosen

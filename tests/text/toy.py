@@ -19,6 +19,7 @@ STOPS = ["</s>", "<|eot|>", "<|call|>", "<|return|>"]
 HARMONY = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]
 MISTRAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"]
 QWEN = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+GLM = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 
 # A family, what its template holds, its special tokens, and its other added tokens.
 SYNTAXES = {
@@ -30,6 +31,8 @@ SYNTAXES = {
     "mistral_ids": ("mistral", "[TOOL_CALLS] [CALL_ID] [ARGS]", MISTRAL[:3], []),
     "mistral": ("mixtral", "[TOOL_CALLS] [ARGS] [/THINK]", MISTRAL, []),
     "harmony": ("gpt_oss", "", HARMONY, []),
+    "glm": ("glm4_moe", "</think> <tool_call> <arg_key>", [], [*QWEN, *GLM]),
+    "muse": ("muse_glimmer_text", "", ["<|start|>", "<|message|>", "<|eom|>"], []),
     "none": ("gpt2", "", [], []),
 }
 LAST_MESSAGE = "{{ messages[-1].content }}"
@@ -133,6 +136,18 @@ XML_CALLS = (
 THOUGHT = "<think>\nHm, a < b.\n</think>\n\n"
 ANALYSIS = "<|channel|>analysis<|message|>Hm, a < b.<|end|><|start|>assistant"
 HARMONY_CALL = f"<|channel|>commentary to=functions.get <|constrain|>json<|message|>{ARGUMENTS}"
+GLM_CALLS = (
+    f"<tool_call>get\n<arg_key>city</arg_key>\n<arg_value>{CITY}</arg_value>\n<arg_key>days"
+    "</arg_key>\n<arg_value>3</arg_value>\n</tool_call>\n<tool_call>get_time\n</tool_call>"
+)
+TO_SELF = " to=self<|message|>Hm, a < b.<|eom|><|start|>assistant"
+MUSE_CALLS = (
+    ' to=get<|message|><atem:function_calls>\n<atem:invoke name="get">\n'
+    f'<atem:parameter name="city">{CITY}</atem:parameter>\n'
+    '<atem:parameter name="days">3</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'
+    "<|eom|><|start|>assistant to=get_time<|message|><atem:function_calls>\n"
+    '<atem:invoke name="get_time">\n</atem:invoke>\n</atem:function_calls>'
+)
 
 # What each grammar writes, and the reasoning and the calls in that.
 CALLS = {
@@ -153,4 +168,6 @@ CALLS = {
         TWO,
     ),
     "harmony": (ANALYSIS + HARMONY_CALL, "Hm, a < b.", ONE),
+    "glm": (THOUGHT + GLM_CALLS, "Hm, a < b.", TWO),
+    "muse": (TO_SELF + MUSE_CALLS, "Hm, a < b.", TWO),
 }

@@ -22,11 +22,16 @@ class _Remote(Entry):
         return replace(self, shape=self.shape[1:])
 
 
+def remote_entries(repository: Repository, rules: WeightRules) -> dict[str, Entry]:
+    """Empty if the weights are on this machine, or their headers cannot be had."""
+    headers = repository.remote_tensors()
+    return offer((_Remote(*header) for header in headers), rules, repository.name)
+
+
 def refuse_before_download(repository: Repository, graph: Graph, rules: WeightRules) -> None:
-    if not (headers := repository.remote_tensors()):
-        return
     rules = with_either_prefix(rules, graph)
-    entries = offer((_Remote(*header) for header in headers), rules, repository.name)
+    if not (entries := remote_entries(repository, rules)):
+        return
     stand_ins = {target: entries[tied] for tied, target in graph.ties.items() if tied in entries}
     if problems := misfits(stand_ins | entries, graph, rules):
         raise InputError("\n  ".join([f"{repository.name} does not fit the spec:", *problems]))

@@ -51,6 +51,9 @@ class Frequencies(Section):
     attention_factor: Positive = Field(1, description="Multiplies the columns that turn.")
     short_factor: list[Positive] = Field([], description="longrope: divides each frequency.")
     long_factor: list[Positive] = Field([], description="longrope: likewise, in a long context.")
+    llama_4_scaling_beta: float = Field(
+        0, ge=0, le=1e9, description="How fast a rope with `grow` scales up its result."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -66,7 +69,8 @@ class Frequencies(Section):
         kind, (needed, optional) = self.rope_type, BY_TYPE[self.rope_type]
         if missing := [key for key in needed if key not in self.model_fields_set]:
             raise ValueError(f"{kind} scaling also needs {', '.join(missing)}")
-        if unread := sorted(self.model_fields_set.difference(COMMON, needed, optional)):
+        read = {*COMMON, *needed, *optional, "llama_4_scaling_beta"}
+        if unread := sorted(self.model_fields_set - read):
             raise ValueError(
                 f"`rope_type: {kind}` does not read {', '.join(unread)}; "
                 "set the type that does, or make each null"
@@ -78,12 +82,15 @@ class Frequencies(Section):
     def _given(self, key: str, otherwise: float) -> float:
         return float(getattr(self, key)) if key in self.model_fields_set else otherwise
 
+    def original_context(self, builder: Builder) -> float:
+        return self._given(ORIGINAL, builder.trained_context)
+
     def scaled(self, columns: int, builder: Builder) -> tuple[Array, float]:
         """Radians a token for each pair of `columns`, and the attention factor."""
         # Rounded to float32 where transformers rounds: at long positions one ulp shows.
         exponents = np.arange(0, columns, 2, dtype=np.float32) / np.float32(columns)
         periods: Array = (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        original = self._given(ORIGINAL, builder.trained_context)
+        original = self.original_context(builder)
         factor = self._given("factor", builder.trained_context / original)
         match self.rope_type:
             case "default":

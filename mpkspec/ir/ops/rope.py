@@ -1,9 +1,21 @@
 import numpy as np
 from pydantic import Field
 
-from mpkspec.ir.expr import Expr, Position, Swap, Unary
+from mpkspec.ir.expr import Binary, Constant, Expr, Position, Swap, Unary
 from mpkspec.ir.ops.base import Builder, HeadDim, Op, Operand, OpError, count_groups
 from mpkspec.ir.ops.frequencies import Frequencies
+from mpkspec.schema import limits
+
+
+def _periods_passed(period: int) -> Expr:
+    """position // period, by long division, in which every number is whole and so exact."""
+    rest: Expr = Position()
+    count: Expr = Constant(0.0)
+    for bit in reversed(range(((limits.SIZE - 1) // period).bit_length())):
+        excess = rest - ((period << bit) - 1)
+        fits = Binary("min", Binary("max", excess, Constant(0.0)), Constant(1.0))
+        rest, count = rest - fits * (period << bit), count + fits * (1 << bit)
+    return count
 
 
 class Rope(Op):
@@ -13,8 +25,22 @@ class Rope(Op):
     head_dim: HeadDim = Field(description="The columns of one head.")
     frequencies: Frequencies = Field(description="A mapping like `rope_parameters`.")
     interleaved: bool = Field(False, description="Pairs each even column with the next instead.")
+    grow: bool = Field(
+        False,
+        description="Multiplies by 1 + llama_4_scaling_beta * log(1 + position // "
+        "original_max_position_embeddings), which are both in `frequencies`.",
+    )
 
     def build(self, builder: Builder) -> Expr:
+        turned, beta = self._turned(builder), self.frequencies.llama_4_scaling_beta
+        if not (self.grow and beta):
+            return turned
+        if (period := self.frequencies.original_context(builder)) % 1:
+            message = f"`grow` counts whole original contexts, but one is {period:g} tokens"
+            raise OpError(("frequencies",), message, "make that a whole number")
+        return turned * (Unary("log", _periods_passed(int(period)) + 1) * beta + 1)
+
+    def _turned(self, builder: Builder) -> Expr:
         x, head_dim = self.x, self.head_dim
         turning = int(head_dim * self.frequencies.partial_rotary_factor)
         if turning % 2 or not turning:

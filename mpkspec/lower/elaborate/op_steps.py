@@ -1,8 +1,8 @@
 """What can be checked of a step without running it, so also in a branch that is not taken."""
 
-from mpkspec.errors import suggest
-from mpkspec.ir.ops import OPS
+from mpkspec.errors import InputError, suggest
 from mpkspec.ir.ops.base import Op
+from mpkspec.ir.ops.installed import op_named, op_names
 from mpkspec.schema.diagnostics import Report, SpecError, already_reported, spec_error
 from mpkspec.schema.expressions.expression import parse_expression
 from mpkspec.schema.spec import Spec
@@ -10,20 +10,26 @@ from mpkspec.schema.steps import Assign, Experts, Use, every_step
 from mpkspec.schema.validation import check, describe, field_names
 from mpkspec.schema.yaml_tree import BROKEN, Node
 
-_NAMES = (*OPS, "experts")
+
+def _suggestion(word: str) -> str:
+    return suggest(word, [*op_names(), "experts"], "ops")
 
 
 def op_of(node: Node) -> tuple[type[Op], dict[str, Node]]:
     """The op that a step's mapping names, and its other keys."""
     name = node.get("op")
     if name is None:
-        raise spec_error("op", node.span, "this step has no `op`", suggest("", _NAMES, "ops"))
+        raise spec_error("op", node.span, "this step has no `op`", _suggestion(""))
     if name.value is BROKEN:
         raise already_reported()
-    if not isinstance(name.value, str) or name.value not in OPS:
-        help = suggest(str(name.value), _NAMES, "ops")
+    try:
+        op = op_named(name.value) if isinstance(name.value, str) else None
+    except InputError as error:
+        raise spec_error("op", name.span, str(error), "mend or uninstall that package") from None
+    if op is None:
+        help = _suggestion(str(name.value))
         raise spec_error("op", name.span, f"there is no op {describe(name.plain())}", help)
-    return OPS[name.value], {key: item for key, item in node.value.items() if key != "op"}
+    return op, {key: item for key, item in node.value.items() if key != "op"}
 
 
 def _check_op(node: Node, report: Report) -> None:

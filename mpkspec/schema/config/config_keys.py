@@ -49,11 +49,15 @@ READ_FOR_ANY_FAMILY = (
     *("decoder", "generator"),  # which it takes for nested configs
 )
 
-# Params that these model_types inherit from llama.yaml, and that transformers fixes for them.
+# Params that these model_types inherit from llama.yaml, and that transformers fixes for them,
+# unless the family's `require` names the param.
 FIXED_PARAMS = {
     "qkv_bias": ("*",),
-    "attention_bias": ("mistral", "mixtral", "phi3"),
-    "mlp_bias": ("gemma*", "gpt_oss", "mistral", "mixtral", "olmo*", "phi3", "qwen*"),
+    "attention_bias": ("ministral3", "mistral", "mixtral", "phi3"),
+    "mlp_bias": (
+        *("gemma*", "glm*", "gpt_oss", "ministral3", "mistral", "mixtral"),
+        *("muse*", "olmo*", "phi3", "qwen*"),
+    ),
 }
 
 # The ends of the class names under `architectures`.

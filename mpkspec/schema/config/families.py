@@ -1,6 +1,6 @@
 """Finds the family that reads a config.json."""
 
-import difflib
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -25,6 +25,16 @@ from mpkspec.schema.validation import describe
 GUIDE = "docs/tutorial.md"
 
 
+class NoFamilyError(InputError):
+    """Of a language model, for which `nearest` is a place to start."""
+
+    def __init__(self, cause: str, nearest: Spec) -> None:
+        super().__init__(
+            f"{cause}\n  `mpkspec import` writes a starting spec, and {GUIDE} shows how to go on"
+        )
+        self.cause, self.nearest = cause, nearest
+
+
 def family_files() -> dict[str, Path]:
     """By model_type."""
     return {path.stem: path for path in sorted((shipped("specs") / "families").glob("*.yaml"))}
@@ -38,12 +48,18 @@ def load_family(reference: str | Path) -> Spec:
 
 
 def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
-    """Rises with the keys in use that it knows and a like name; falls with its other params."""
+    """Rises with the keys in use that it knows and a like name; falls with all that it adds."""
     settings = text_config(config)
     name = str(settings.get("model_type") or config.get("model_type"))[:100]
     known = sum(is_known(family, key) for key, value in settings.items() if value)
-    unasked = sum(param not in settings for param in family.params)
-    return known - unasked / 10 + 3 * difflib.SequenceMatcher(None, name, family.name).ratio() ** 2
+    aliases = family.config.aliases
+    given = {*settings, *(aliases[key].partition(".")[0] for key in settings if key in aliases)}
+    in_use = (param for param, value in family.values.items() if value)
+    unasked = sum(param not in given and param not in family.computed for param in in_use)
+    shared = len(os.path.commonprefix([name, family.name]))
+    like_name = 3 * shared / len(family.name) * (shared >= 3) + 100 * (name == family.name)
+    is_nested_alike = bool(family.config.wrappers) == (config_keys.NESTED in config)
+    return known + like_name + is_nested_alike / 2 - unasked / 3 - len(family.sources) / 4
 
 
 def _is_another_network(config: Mapping[str, Any], model_type: str) -> bool:
@@ -82,7 +98,7 @@ def fixed_in_transformers(family: Spec, config: Mapping[str, Any]) -> dict[str, 
     return {
         key: settings[key]
         for key, patterns in config_keys.FIXED_PARAMS.items()
-        if key in settings and key in family.params
+        if key in settings and key in family.params and key not in family.config.require
         if any(fnmatchcase(model_type, pattern) for pattern in patterns)
     }
 
@@ -93,20 +109,24 @@ def family_for(config: Mapping[str, Any]) -> Spec:
     if isinstance(model_type, str) and model_type in files:
         return load_family(files[model_type])
     families = [load_family(path) for path in files.values()]
+    inner = text_config(config).get("model_type")  # one wrapper may hold models of several types
     for family in families:
-        if model_type in family.config.wrappers:
+        if model_type in family.config.wrappers and inner in (None, model_type, family.model_type):
             return family
     nearest = max(families, key=lambda family: _likeness(family, config))
     cause = f"no family reads the model_type {describe(model_type)}"
     if model_type is None:
         cause = "the config has no model_type"
     names = architectures(config)
-    if names and not any(name.endswith(config_keys.GENERATING_HEADS) for name in names):
+    generates = not names or any(name.endswith(config_keys.GENERATING_HEADS) for name in names)
+    if not generates:
         cause += f", and {describe(names[0])} is not a causal language model"
     lacking = [key for key in text_config(config) if not is_known(nearest, key)]
     shown = ", ".join(lacking[:8]) + (", ..." if len(lacking) > 8 else "")
+    cause += f"\n  The nearest family is {nearest.name}"
+    cause += f", which does not know {shown}" if lacking else ""
+    if generates and isinstance(model_type, str):
+        raise NoFamilyError(cause, nearest)
     raise InputError(
-        f"{cause}\n  The nearest family is {nearest.name}"
-        + (f", which does not know {shown}" if lacking else "")
-        + f"\n  {GUIDE} shows how to write one, for `mpkspec import --family PATH`"
+        f"{cause}\n  {GUIDE} shows how to write one, for `mpkspec import --family PATH`"
     )

@@ -88,7 +88,7 @@ def _changed(usual: Any, value: Any) -> Any:
     return {k: _changed(usual.get(k), value[k]) for k in keys if not _same(usual.get(k), value[k])}
 
 
-def _own_params(family: Spec, reading: Reading) -> Settings:
+def own_params(family: Spec, reading: Reading) -> Settings:
     """Those that would come out otherwise if the spec left them to the family."""
     nodes, own = {name: p.node for name, p in family.params.items()}, {}
     for name, value in reading.given.items():
@@ -204,7 +204,7 @@ def spec_text(
     lines += [line for key, value in given for line in entry_lines(key, value, "")]
     if not header.get("checkpoint"):
         lines.append("# checkpoint: a folder or a Hub id. Without one, the weights are random.")
-    if params := _own_params(family, reading):
+    if params := own_params(family, reading):
         lines.append("params:  # where they differ from the family's")
         lines += [line for name, value in params.items() for line in entry_lines(name, value, "  ")]
     if ignored := [*ignore, *map(glob.escape, reading.unknown), *overruled]:

@@ -49,4 +49,6 @@ def blame(
             *((spans[name], settings[name]) for name in others),
             *diagnostic.notes,
         ),
+        moved_from=diagnostic,
+        suspects=(first, *others),
     )

@@ -19,8 +19,7 @@ class Marker:
     begun: re.Pattern[str]  # matches text whose end comes before the marker's, or with it
 
 
-def _marker(atoms: list[str], followed_by: str = "") -> Marker:
-    ahead = re.escape(followed_by)
+def _marker(atoms: list[str], ahead: str = "") -> Marker:
     begun = "".join(rf"(?:{atom}|\Z)" for atom in atoms).replace("?P<name>", "?:")
     return Marker(re.compile("".join(atoms) + f"(?={ahead})"), re.compile(rf"{begun}\Z"))
 
@@ -36,6 +35,8 @@ def loose(form: str, *, after_space: bool = False, followed_by: str = "") -> Mar
     atoms: list[str] = []
     for part in re.findall(r"\$name|\$key|\$id|.", form.strip(), re.DOTALL):
         atom = _SPACE if part.isspace() else _PLACEHOLDERS.get(part, re.escape(part))
+        if part == "$name" and atom in atoms:  # of a tool that is named twice, the first counts
+            atom = NAME
         for each in (_SPACE, atom, _SPACE) if part in _PUNCTUATION else (atom,):
             if each != _SPACE or (atoms and atoms[-1] != _SPACE):
                 atoms.append(each)
@@ -43,7 +44,10 @@ def loose(form: str, *, after_space: bool = False, followed_by: str = "") -> Mar
         atoms.pop()
     if atoms and after_space:
         atoms.insert(0, _SPACE)
-    return _marker([*atoms, _SPACE] if followed_by else atoms, followed_by)
+    if followed_by:
+        return _marker([*atoms, _SPACE], re.escape(followed_by))
+    # A name has ended only once something follows it.
+    return _marker(atoms, r"[\s<]" if form.rstrip().endswith("$name") else "")
 
 
 @dataclass(frozen=True)

@@ -103,8 +103,9 @@ class ReplyParser:
     def _reply(self) -> Reading[None]:
         syntax, content = self._syntax, self._content
         reasoning, channels, calls = syntax.reasoning, syntax.channels, syntax.calls
-        thinks = [exact(reasoning.start)] if reasoning else []
+        thinks = [exact(reasoning.start.lstrip())] if reasoning else []
         headers = [channels.start, channels.end, *channels.content] if channels else []
+        headers = [header.lstrip() for header in headers]  # blank space is read before a marker
         heads = self._heads(calls, calls.start) if calls else {}
         at_start = self._markers([*thinks, *map(exact, headers), *heads])
         later = [*thinks, *map(exact, headers)] if channels else []

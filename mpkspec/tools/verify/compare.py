@@ -4,7 +4,7 @@ import logging
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.errors import InputError
 from mpkspec.ir import expr
 from mpkspec.ir.values import Array
+from mpkspec.lower.pipeline import Lowered
 from mpkspec.text.tokenizer import NoTokenizer
 from mpkspec.tools.verify import hf_model
 from mpkspec.tools.verify.dequantised import write_dequantised
+from mpkspec.tools.verify.exchanges import with_exchange
 from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain
 from mpkspec.tools.verify.hf_observe import observe
-from mpkspec.tools.verify.locate import locate
+from mpkspec.tools.verify.locate import hidden_difference, locate
 from mpkspec.tools.verify.matching import Matching, chosen_experts, sketches
 from mpkspec.tools.verify.observed import Observed
 from mpkspec.tools.verify.trial import Trial
@@ -149,9 +151,25 @@ def compare(trial: Trial, weights: str | None) -> Verdict:
         fused_error = logit_error(fused, for_fused.logits)
         matching, gate = Matching(graph, stored, ours, seen), Gate()
         errors = unfused_error, fused_error, *matching.errors.values()
-        if rounding_may_explain(errors) and _fits_in_float64(reference):
+        may_be_rounding = rounding_may_explain(errors)
+        if may_be_rounding and _fits_in_float64(reference):
             exact = _observe(trial, hf_model.widen(model), tokens, routes, widths)
             gate = Gate.with_rounding(matching, seen, exact)
+            may_be_rounding = False
+        del model
+
+        def agrees(mended: Lowered) -> bool:
+            other = replace(trial, lowered=mended.for_context(trial.context)).holding(stored)
+            logits = other.values(stored, tokens)[other.lowered.graph.logits]
+            return logit_error(logits, seen.logits) <= gate.logits
+
+        blame = None
+        if unfused_error > gate.logits:
+            blame = with_exchange(locate(matching, gate, graph.logits), trial.lowered, agrees)
+        elif hidden := hidden_difference(
+            matching, Gate.widest(matching) if may_be_rounding else gate
+        ):
+            blame = locate(matching, gate, hidden)
     return Verdict(
         spec=trial.lowered.spec,
         reference=reference.checkpoint.name,
@@ -160,5 +178,5 @@ def compare(trial: Trial, weights: str | None) -> Verdict:
         unfused_error=unfused_error,
         fused_error=fused_error,
         gate=gate,
-        blame=locate(matching, gate) if unfused_error > gate.logits else None,
+        blame=blame,
     )

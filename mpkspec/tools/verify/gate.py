@@ -37,6 +37,11 @@ class Gate:
         return self._widened.get(value, _NARROWEST)
 
     @staticmethod
+    def widest(matching: Matching) -> "Gate":
+        """For values whose rounding cannot be measured."""
+        return Gate(_NARROWEST, dict.fromkeys(matching.errors, _WIDEST))
+
+    @staticmethod
     def with_rounding(matching: Matching, seen: Observed, exact: Observed) -> "Gate":
         """`exact` is the pass that `seen` is, in float64."""
         widened, tolerance = {}, _NARROWEST

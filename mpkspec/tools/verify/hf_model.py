@@ -14,6 +14,12 @@ from mpkspec.schema.spec import Spec
 
 _hf: Any = transformers  # its annotations differ from release to release
 _DUMP = "`--dump NAME -o FILE` saves the spec's values, to compare with another reference"
+# A text model that has a head only inside a multimodal one gets a tiny tower, which never runs.
+_SMALL_TOWER = {
+    "vision_config": {"depth": 1, "num_hidden_layers": 1, "deepstack_visual_indexes": []}
+    | dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 64),
+    **dict.fromkeys(("out_hidden_size", "projector_hidden_size"), 8),
+}
 
 
 @contextmanager
@@ -35,9 +41,19 @@ def attempting(what: str) -> Iterator[None]:
             _hf.logging.enable_progress_bar()
 
 
+def _auto_class(model_type: Any) -> Any:
+    """That which builds a model of this type with a head for text, or None."""
+    if not isinstance(model_type, str) or model_type not in _hf.CONFIG_MAPPING:
+        return None
+    if _hf.CONFIG_MAPPING[model_type] in _hf.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return _hf.AutoModelForCausalLM
+    if _hf.CONFIG_MAPPING[model_type] in _hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return _hf.AutoModelForImageTextToText
+    return None
+
+
 def _require_known(model_type: Any) -> None:
-    known = isinstance(model_type, str) and model_type in _hf.CONFIG_MAPPING
-    if not known or _hf.CONFIG_MAPPING[model_type] not in _hf.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not _auto_class(model_type):
         raise InputError(
             f"transformers {_hf.__version__} has no causal language model of the type "
             f"`{model_type}`, and a checkpoint's own code is never run; {_DUMP}"
@@ -57,7 +73,8 @@ def config_from_params(spec: Spec) -> Any:
             "there is no checkpoint, and the spec has no `model_type` from which transformers "
             f"could make a model; add one, or give `--weights`, or else {_DUMP}"
         )
-    _require_known(spec.model_type)
+    built_as = next(filter(_auto_class, (spec.model_type, *spec.config.wrappers)), spec.model_type)
+    _require_known(built_as)
     settings: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     spellings = {param: key for key, param in spec.config.aliases.items()}
     with attempting(f"make a `{spec.model_type}` config from the spec's params"):
@@ -65,7 +82,12 @@ def config_from_params(spec: Spec) -> Any:
         for name, value in copy.deepcopy(spec.values).items():
             known = (key for key in (name, spellings.get(name, name)) if hasattr(default, key))
             settings[next(known, name)] = _without_nulls(value)
-        return _hf.AutoConfig.for_model(spec.model_type, **settings)
+        text = _hf.AutoConfig.for_model(spec.model_type, **settings)
+        if built_as == spec.model_type:
+            return text
+        tie = {"tie_word_embeddings": bool(settings.get("tie_word_embeddings"))}
+        outer = copy.deepcopy(_SMALL_TOWER) | tie
+        return _hf.AutoConfig.for_model(built_as, text_config=text, **outer)
 
 
 def stored_config(folder: Path, settings: dict[str, Any]) -> Any:
@@ -85,7 +107,7 @@ def keep_layers(config: Any, layers: int) -> None:
 
 
 def _build(config: Any) -> Any:
-    return _hf.AutoModelForCausalLM.from_config(
+    return _auto_class(config.model_type).from_config(
         copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
     )
 
@@ -99,7 +121,9 @@ def save_initialised(config: Any, seed: int, folder: Path) -> None:
     """The usual small matrices, ones and zeros would hide mistakes, so every weight is redrawn."""
     with attempting(f"initialise a `{config.model_type}` model"), torch.no_grad():
         model, generator = _build(config), torch.Generator().manual_seed(seed)
-        for name, weight in model.named_parameters():
+        biases = [(name, held) for name, held in model.named_buffers() if name.endswith("bias")]
+        vectors = [(name, held) for name, held in biases if held.ndim == 1]  # such as a router's
+        for name, weight in (*model.named_parameters(), *vectors):
             if name.endswith("bias"):
                 weight.normal_(0, 0.2, generator=generator)
             elif weight.ndim > 1:
@@ -125,7 +149,7 @@ def load(folder: Path, config: Any) -> Any:
     if getattr(config, "quantization_config", None):  # only MXFP4 gets this far
         options["quantization_config"] = _hf.Mxfp4Config(dequantize=True)
     with attempting(f"load {folder}"):
-        model, loading = _hf.AutoModelForCausalLM.from_pretrained(
+        model, loading = _auto_class(config.model_type).from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,

@@ -1,4 +1,4 @@
-"""Decides which step to blame once the logits are known to differ."""
+"""Decides which step to blame once the logits, or some value before them, are known to differ."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,10 +7,11 @@ from mpkspec.ir.values import Value
 from mpkspec.tools.verify.gate import Gate
 from mpkspec.tools.verify.matching import Matching, weighing_route, weight_of
 from mpkspec.tools.verify.observed import Readings
-from mpkspec.tools.verify.sketch import error
+from mpkspec.tools.verify.sketch import error, error_but_for_scale
 
 _JUMP = 10  # a step that multiplies the error by this much is doing more than rounding
 _ROUNDING = 1e-6
+_MARGIN = 3  # times a value's tolerance, since its error is only an estimate
 
 
 @dataclass(frozen=True)
@@ -27,16 +28,17 @@ def _named(value: Value) -> str:
 
 
 class _Search:
-    def __init__(self, matching: Matching, gate: Gate) -> None:
+    def __init__(self, matching: Matching, gate: Gate, last: Value) -> None:
+        """`last` is known to differ."""
         self.matching, self.gate, graph = matching, gate, matching.graph
         self.place = {value: place for place, value in enumerate(graph.definitions)}
         self.agreed = {v for v, distance in matching.errors.items() if distance <= gate.of(v)}
         # A value that transformers never forms is harmless if its readers agree again. So only
-        # those are suspect that reach the logits through values which all differ.
-        self.suspects = self.differing_up_to(graph.logits)
+        # those are suspect that reach it through values which all differ.
+        self.suspects = self.differing_up_to(last)
         self.read_by_suspects = {v for suspect in self.suspects for v in matching.inputs(suspect)}
         # Even a suspect may be such a value, unless transformers has something else in its place.
-        self.certain = next(filter(matching.counterpart, self.suspects), graph.logits)
+        self.certain = next(filter(matching.counterpart, self.suspects), last)
         self.first = next(iter(self.differing_up_to(self.certain)))
 
     def differing_up_to(self, last: Value) -> dict[Value, None]:
@@ -58,11 +60,15 @@ class _Search:
         nearest = self.matching.errors.get(value, math.inf), "the nearest tensor"
         distance, against = self.matching.counterpart(value) or nearest
         earlier = {v for v in self.agreed if self.place[v] < self.place[value]}
+        earlier -= self.matching.stored
         candidates = earlier.intersection(self.matching.inputs(value)) or earlier
         agreed = agreed or max(candidates, key=self.place.__getitem__, default=None)
         if (call := self.matching.calls.get(value)) and call.settings:
             settings = ", ".join(f"{key} = {number:g}" for key, number in call.settings.items())
             notes = (*notes, f"transformers gives {call.name} {settings}")
+        for source in self.matching.inputs(value):
+            if source.op == "experts" and (factor := self.matching.factors.get(source)):
+                notes = (*notes, f"transformers multiplies {_named(source)} by {factor:.4g}")
         return Blame(value, distance, against, agreed, notes)
 
     def is_only_reworked(self, value: Value, theirs: Readings) -> bool:
@@ -142,6 +148,19 @@ class _Search:
         return self.blame(value)
 
 
-def locate(matching: Matching, gate: Gate) -> Blame:
-    search = _Search(matching, gate)
+def hidden_difference(matching: Matching, gate: Gate) -> Value | None:
+    """A step that differs although the logits agree, as when a later weight is all zeros."""
+    errors = matching.errors
+    differing = [value for value in errors if errors[value] > gate.of(value)]
+    for value in differing:
+        if (call := matching.calls.get(value)) and any(s.width == value.size for s in call.output):
+            distance = error_but_for_scale(matching.ours[value], call.output)
+            if min(distance, errors[value]) > _MARGIN * gate.of(value):
+                return value
+    agreeing_layers = {v.origin.layer for v in errors.keys() - differing - matching.stored}
+    return next((value for value in differing if value.origin.layer not in agreeing_layers), None)
+
+
+def locate(matching: Matching, gate: Gate, last: Value) -> Blame:
+    search = _Search(matching, gate, last)
     return search.misplaced_norm() or search.wrong_input() or search.first_that_differs()

@@ -10,8 +10,11 @@ from mpkspec.checkpoint.weights import Weights
 from mpkspec.ir import expr
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array, Tensor, Value
+from mpkspec.lower.graph.experts import SHARE
 from mpkspec.tools.verify.observed import Call, Fingerprint, Observed, Readings, fingerprint
-from mpkspec.tools.verify.sketch import Sketch, error
+from mpkspec.tools.verify.sketch import Pool, Sketch, error
+
+_CLOSE = 1e-3
 
 
 def _routes(graph: Graph, values: Mapping[Value, object]) -> list[Value]:
@@ -43,8 +46,15 @@ def weight_of(graph: Graph, value: Value) -> Tensor | None:
 def weighing_route(graph: Graph, value: Value) -> Value | None:
     """Where the value is an expert's result times its weight, the route that gave the weight."""
     root = graph.definitions[value]
-    is_share = isinstance(root, expr.Binary) and isinstance(root.right, expr.Column)
-    return expr.gathers(root)[0] if is_share else None
+    return expr.gathers(root)[0] if value.op == SHARE else None
+
+
+def _is_stored(root: expr.Expr, stored: set[Value]) -> bool:
+    """Whether it comes of stored vectors alone, and so is the same for every token."""
+    varies = (
+        isinstance(node, expr.Lookup | expr.Position | expr.Attend) for node in expr.walk(root)
+    )
+    return not any(varies) and stored.issuperset(expr.sources(root))
 
 
 def _shared_ending(one: str, other: str) -> int:
@@ -83,6 +93,8 @@ class Matching:
         pools = dict(zip(routes, seen.routed, strict=False))
         self.other_experts = set(routes) - set(pools)
         self.errors: dict[Value, float] = {}
+        self.stored: set[Value] = set()  # transformers forms no row of these for each token
+        self.factors: dict[Value, float] = {}  # by which its sums of experts exceed the spec's
         route_of: dict[Value, Value] = {route: route for route in routes}  # and of experts' steps
         for value in (value for value in graph.definitions if value in ours):
             route = next((route_of[v] for v in self.inputs(value) if v in route_of), None)
@@ -90,10 +102,28 @@ class Matching:
                 route_of[value] = route
             if value in self.other_experts or route in self.other_experts:
                 self.errors[value] = math.inf
+            elif _is_stored(graph.definitions[value], self.stored):
+                self.stored.add(value)
+                self.errors[value] = 0
             elif route:
-                self.errors[value] = pools[route].error_of_rows(ours[value])
+                self.errors[value] = self._error_in_expert(value, pools[route])
             else:
-                self.errors[value] = seen.tensors.error(ours[value])
+                if value.op == "experts" and (factor := self.factors.get(self.inputs(value)[0])):
+                    self.factors[value] = factor
+                self.errors[value] = seen.tensors.error(ours[value] * self.factors.get(value, 1))
+
+    def _error_in_expert(self, value: Value, pool: Pool) -> float:
+        """transformers may scale a route's weights, where a spec scales the sum of its experts."""
+        ours = self.ours[value]
+        distance = pool.error_of_rows(ours)
+        if value.op != SHARE or distance <= _CLOSE:
+            return distance
+        if all(self.errors[source] <= _CLOSE for source in self.inputs(value)):
+            factor = pool.factor_of_rows(ours)
+            if (scaled := pool.error_of_rows(ours * factor)) <= _CLOSE:
+                self.factors[value] = factor
+                return scaled
+        return distance
 
     def inputs(self, value: Value) -> list[Value]:
         return expr.sources(self.graph.definitions[value])

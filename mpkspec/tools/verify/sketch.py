@@ -13,6 +13,7 @@ from mpkspec.ir.values import Array
 _COLUMNS = 32
 _SHORTLIST = 8
 _ROWS_SOUGHT = 64
+_PARALLEL = 1e-3
 _TINY = 1e-60
 
 
@@ -34,6 +35,9 @@ class Sketch:
         with np.errstate(all="ignore"):
             return Sketch(width, data.copy() if width <= _COLUMNS else data @ _projection(width))
 
+    def __mul__(self, factor: float) -> "Sketch":
+        return Sketch(self.width, self.rows * np.float32(factor))
+
 
 def _squared_errors(ours: Array, theirs: Array) -> Array:
     """Relative, and row by row, so that one position's huge values cannot hide the others."""
@@ -47,6 +51,19 @@ def error(ours: Sketch, options: Iterable[Sketch]) -> float:
     alike = (theirs.rows for theirs in options if theirs.width == ours.width)
     squares = (_squared_errors(ours.rows, rows).mean() for rows in alike)
     return math.sqrt(min(squares, default=math.inf))
+
+
+def error_but_for_scale(ours: Sketch, options: Iterable[Sketch]) -> float:
+    """The same, allowing for a factor and a bias that the spec applies in another step."""
+
+    def centred(sketch: Sketch) -> Array:
+        return np.asarray(sketch.rows - sketch.rows.mean(axis=0, dtype=np.float64))
+
+    errors, mine = [math.inf], centred(ours)
+    for theirs in (centred(sketch) for sketch in options if sketch.width == ours.width):
+        factor = np.vdot(mine, theirs) / (np.vdot(mine, mine) + _TINY)
+        errors.append(math.sqrt(_squared_errors(factor * mine.ravel(), theirs.ravel())))
+    return min(errors)
 
 
 class Pool:
@@ -75,3 +92,14 @@ class Pool:
         rows = np.concatenate(alike)
         squares = [_squared_errors(row, rows).min() for row in ours.rows[-_ROWS_SOUGHT:]]
         return math.sqrt(np.mean(squares))
+
+    def factor_of_rows(self, ours: Sketch) -> float:
+        """The one factor by which `ours` comes nearest to some of the rows."""
+        if not (alike := [s.rows for s in self._by_width[ours.width].values()]):
+            return 1
+        rows, last = np.concatenate(alike), ours.rows[-1]
+        with np.errstate(all="ignore"):
+            factors = rows @ last / (last @ last)
+        parallel = _squared_errors(factors[:, None] * last, rows) < _PARALLEL**2
+        found = [float(factor) for factor in factors[parallel] if factor][:_SHORTLIST]
+        return min([1, *found], key=lambda factor: self.error_of_rows(ours * factor))

@@ -27,13 +27,13 @@ def _steps(spec: Spec) -> Iterator[Step]:
     return every_step((*spec.model, *(step for body in spec.blocks.values() for step in body)))
 
 
-def _node_at(spec: Spec, origin: Origin) -> Node:
+def node_at(spec: Spec, origin: Origin) -> Node:
     nodes = (step.node for step in _steps(spec) if isinstance(step, Assign))
     return next(node for node in nodes if node.key_span == origin.span)
 
 
 def quoted_lines(spec: Spec, origin: Origin) -> list[str]:
-    first, body = origin.span, _node_at(spec, origin).span
+    first, body = origin.span, node_at(spec, origin).span
     count = 1 + first.source.text[first.start : body.end].rstrip().count("\n")
     lines = first.source.text.split("\n")[first.line - 1 :][: min(count, _LINES_SHOWN)]
     numbered = enumerate(textwrap.dedent("\n".join(lines)).split("\n"), first.line)
@@ -49,7 +49,7 @@ def params_used(spec: Spec, origin: Origin) -> list[str]:
         if not isinstance(step, Unreadable):
             for name, constant in step.node.entries("let").items():
                 meanings[name].append(constant)
-    words = list(_words(_node_at(spec, origin)))
+    words = list(_words(node_at(spec, origin)))
     for word in words:  # the list grows meanwhile
         words += [found for node in meanings.pop(word, ()) for found in _words(node)]
     return [word for word in dict.fromkeys(words) if word in spec.params]

@@ -1,5 +1,6 @@
 """The spec's side of a comparison: which layers, tokens and context, and the values they give."""
 
+import json
 import logging
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir.bucket import bucket_named
 from mpkspec.ir.values import Array, Value
 from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.schema.config.hf_config import implied_list
 from mpkspec.schema.steps import Repeat, every_step
 from mpkspec.tools.bench import random_prompt
 
@@ -37,10 +39,14 @@ def _first_layers(whole: Lowered, layers: int) -> Lowered:
     if len(counts) != 1 or (param := counts.pop()) not in spec.params:
         raise InputError("--layers needs a spec whose `model` repeats by the name of one param")
     check_count("--layers", layers, int(spec.values[param]))
+    overrides = [*spec.overrides, f"{param}={layers}"]
+    for name in spec.config.per_layer:  # a pattern may count back from the last layer
+        if spec.values.get(name, ()) is None:
+            overrides.append(f"{name}={json.dumps(implied_list(spec, name, {}, layers))}")
     # The whole spec has given its warnings. The cut one would repeat them, or miss later layers.
     log.addFilter(silence := lambda _: False)
     try:
-        return lower(spec.sources, [*spec.overrides, f"{param}={layers}"], spec.ranks)
+        return lower(spec.sources, overrides, spec.ranks)
     finally:
         log.removeFilter(silence)
 

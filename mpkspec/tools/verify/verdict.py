@@ -47,7 +47,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        return max(self.unfused_error, self.fused_error) <= self.gate.logits
+        return not self.blame and max(self.unfused_error, self.fused_error) <= self.gate.logits
 
     def _layers(self) -> Iterator[dict[str, Any]]:
         """As far as the step to blame. The steps before and after the layers have none."""
@@ -114,6 +114,8 @@ class Verdict:
         )
         if self.blame:
             yield from self._divergence(self.blame)
+            if self.unfused_error <= self.gate.logits:
+                yield "not verified: the logits agree, but other weights or tokens may show this"
         elif self.passed:
             if any(row["agreed"] < row["values"] for row in self._layers()):
                 yield "the other values are not formed in transformers, but lead to its logits"

@@ -1,0 +1,105 @@
+"""A fault on each kind of step of a shipped family: `verify` names that line, and no other."""
+
+import json
+
+import pytest
+
+from mpkspec.ir.ops import OPS
+from mpkspec.schema.spec import shipped_specs
+from tests.families import FAMILIES
+from tests.test_verify import edited, line_of
+
+BIAS = (
+    "    - correction: {op: weight, name: gate.e_score_correction_bias, size: n_routed_experts}\n"
+)
+SHARED = "      let: {mlp_size: moe_intermediate_size * n_shared_experts}\n"
+# LayerNorm, with its weight and its bias as steps of their own.
+BY_HAND = """\
+  - h: {op: layer_norm, in: x, weight: null, eps: layer_norm_epsilon}
+  - gain: {op: weight, name: ln_f.weight, size: hidden_size}
+  - shift: {op: weight, name: ln_f.bias, size: hidden_size}
+  - h: h * gain + shift
+"""
+CROSSED = BY_HAND.replace("f.weight", "f.?").replace("f.bias", "f.weight").replace("?", "bias")
+
+# The entry of FAMILIES, some text of its file, the replacement, and some of the line to blame.
+FAULTS = {
+    "embed": ("gpt2", "in: positions", "in: tokens", "wpe"),
+    "layer_norm": ("gpt2", None, BY_HAND.replace("layer_norm,", "rms_norm,"), "rms_norm"),
+    "weight": ("gpt2", None, CROSSED, "gain: {"),
+    "after a weight": ("gpt2", None, BY_HAND.replace("+ shift", "- shift"), "- shift"),
+    "rms_norm": ("glm4_moe", "k_norm, eps: rms_norm_eps", "k_norm, eps: 0.1", "k_norm"),
+    "linear": ("gpt_oss", "in: h, weight: router", "in: x, weight: router", "weight: router"),
+    "split": ("phi3", "- q, k, v:", "- q, v, k:", "- q, v, k:"),
+    "split by other sizes": ("phi3", "[mlp_size, mlp_size]", "[1, 1]", "[1, 1]"),
+    "split in an expert": ("gpt_oss", "- gate, up:", "- up, gate:", "- up, gate:"),
+    "rope": ("ministral3", "grow: true", "grow: false", "grow"),
+    "attention": ("gpt_oss", "window: window(layer),", "window: 3,", "op: attention"),
+    "route": ("glm4_moe", "softmax: false", "softmax: true", "- chosen:"),
+    "route by other ranks": ("glm4_moe", "+ correction", "- correction", "- chosen:"),
+    "before a route": ("glm4_moe", "sigmoid(scores)", "tanh(scores)", "tanh"),
+    "experts": (
+        "glm4_moe",
+        "intermediate_size}}\n    - use",
+        "intermediate_size}}\n          - out: out * 2\n    - use",
+        "out * 2",
+    ),
+    "expression": ("glm4_moe", "* routed_scaling_factor", "/ routed_scaling_factor", "routed /"),
+    "after scaled experts": ("glm4_moe", SHARED, SHARED + "    - out: abs(out)\n", "abs(out)"),
+    "a gate of one column": (
+        "qwen2_moe",
+        "sigmoid(shared_gate) * out",
+        "out * shared_gate",
+        "routed +",
+    ),
+}
+
+
+@pytest.fixture
+def planted(cli, family_checkpoint, spec_file):
+    """Runs `verify` with an edited copy of a family. `old` is by default GPT-2's last norm."""
+
+    def run(name, old, new, *options, weights=None):
+        family, settings = FAMILIES[name]
+        text = shipped_specs()[family].read_text()
+        old = old or next(line for line in text.splitlines(True) if "ln_f" in line)
+        assert text.count(old) == 1
+        path = spec_file(text := text.replace(old, new), "mine.yaml")
+        if name == "gpt2":  # with as many positions as tokens, so that either can index them
+            params = {"vocab_size": 99, "max_position_embeddings": 99, "hidden_size": 12}
+            params |= {"num_attention_heads": 2, "num_hidden_layers": 1}
+            spec = spec_file(f"extends: mine.yaml\nparams: {json.dumps(params)}")
+        else:
+            spec = path.with_name("spec.yaml")
+            folder = weights or family_checkpoint(name)
+            assert cli("import", folder, "--family", path, "-o", spec)[0] == 0
+        return text, *cli("verify", spec, "--prompt-tokens", 41, *options)
+
+    return run
+
+
+def test_every_op_has_a_fault():
+    assert {*OPS, "experts", "expression"} <= FAULTS.keys()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_line_of_the_fault_is_named(planted, fault):
+    name, old, new, blamed = FAULTS[fault]
+    text, status, output, errors = planted(name, old, new, "--json")
+    assert status == 1, errors
+    found = json.loads(output)["divergence"]
+    assert found["file"].endswith("mine.yaml") and found["line"] == line_of(text, blamed), found
+
+
+def test_a_difference_that_the_weights_hide_is_not_verified(planted, family_checkpoint, tmp_path):
+    def silence(tensors):
+        for name in tensors:
+            tensors[name] *= "o_proj" not in name
+
+    (folder := tmp_path / "silent").mkdir()
+    edited(family_checkpoint("olmo3"), folder, silence)
+    text, status, output, _ = planted(
+        "olmo3", "window: window(layer)}", "window: 3}", weights=folder
+    )
+    assert status == 1 and f"mine.yaml:{line_of(text, 'op: attention')}: `a` diverges" in output
+    assert output.splitlines()[-1].startswith("not verified: the logits agree")
