@@ -16,6 +16,7 @@ from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import load_spec
 
 REAL = {
+    "qwen3-vl-2b": "Qwen3-VL-2B-Instruct",
     "smollm2-135m": "SmolLM2-135M-Instruct",
     "llama-3.2-1b": "Llama-3.2-1B",
     "qwen3-0.6b": "Qwen3-0.6B",

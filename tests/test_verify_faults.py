@@ -9,32 +9,29 @@ from mpkspec.schema.spec import shipped_specs
 from tests.families import FAMILIES
 from tests.test_verify import edited, line_of
 
-BIAS = (
-    "    - correction: {op: weight, name: gate.e_score_correction_bias, size: n_routed_experts}\n"
-)
 SHARED = "      let: {mlp_size: moe_intermediate_size * n_shared_experts}\n"
 # LayerNorm, with its weight and its bias as steps of their own.
 BY_HAND = """\
   - h: {op: layer_norm, in: x, weight: null, eps: layer_norm_epsilon}
-  - gain: {op: weight, name: ln_f.weight, size: hidden_size}
-  - shift: {op: weight, name: ln_f.bias, size: hidden_size}
+  - gain: {op: weight, name: transformer.ln_f.weight, size: hidden_size}
+  - shift: {op: weight, name: transformer.ln_f.bias, size: hidden_size}
   - h: h * gain + shift
 """
 CROSSED = BY_HAND.replace("f.weight", "f.?").replace("f.bias", "f.weight").replace("?", "bias")
 
 # The entry of FAMILIES, some text of its file, the replacement, and some of the line to blame.
 FAULTS = {
-    "embed": ("gpt2", "in: positions", "in: tokens", "wpe"),
+    "embed": ("gpt2", "in: positions", "in: tokens", "- place:"),
     "layer_norm": ("gpt2", None, BY_HAND.replace("layer_norm,", "rms_norm,"), "rms_norm"),
     "weight": ("gpt2", None, CROSSED, "gain: {"),
     "after a weight": ("gpt2", None, BY_HAND.replace("+ shift", "- shift"), "- shift"),
-    "rms_norm": ("glm4_moe", "k_norm, eps: rms_norm_eps", "k_norm, eps: 0.1", "k_norm"),
+    "rms_norm": ("glm4_moe", "k_norm, eps: rms_norm_eps", "k_norm, eps: 0.1", "eps: 0.1"),
     "linear": ("gpt_oss", "in: h, weight: router", "in: x, weight: router", "weight: router"),
     "split": ("phi3", "- q, k, v:", "- q, v, k:", "- q, v, k:"),
     "split by other sizes": ("phi3", "[mlp_size, mlp_size]", "[1, 1]", "[1, 1]"),
     "split in an expert": ("gpt_oss", "- gate, up:", "- up, gate:", "- up, gate:"),
-    "rope": ("ministral3", "grow: true", "grow: false", "grow"),
-    "attention": ("gpt_oss", "window: window(layer),", "window: 3,", "op: attention"),
+    "rope": ("ministral3", "rope_parameters}", "rope_parameters, grow: true}", "in: k"),
+    "attention": ("gpt_oss", "sinks: sinks", "sinks: sinks, scale: 1", "op: attention"),
     "route": ("glm4_moe", "softmax: false", "softmax: true", "- chosen:"),
     "route by other ranks": ("glm4_moe", "+ correction", "- correction", "- chosen:"),
     "before a route": ("glm4_moe", "sigmoid(scores)", "tanh(scores)", "tanh"),
@@ -60,9 +57,9 @@ def planted(cli, family_checkpoint, spec_file):
     """Runs `verify` with an edited copy of a family. `old` is by default GPT-2's last norm."""
 
     def run(name, old, new, *options, weights=None):
-        family, settings = FAMILIES[name]
+        family = FAMILIES[name][0]
         text = shipped_specs()[family].read_text()
-        old = old or next(line for line in text.splitlines(True) if "ln_f" in line)
+        old = old or next(line for line in text.splitlines(True) if "ln_f, eps" in line)
         assert text.count(old) == 1
         path = spec_file(text := text.replace(old, new), "mine.yaml")
         if name == "gpt2":  # with as many positions as tokens, so that either can index them
@@ -99,7 +96,7 @@ def test_a_difference_that_the_weights_hide_is_not_verified(planted, family_chec
     (folder := tmp_path / "silent").mkdir()
     edited(family_checkpoint("olmo3"), folder, silence)
     text, status, output, _ = planted(
-        "olmo3", "window: window(layer)}", "window: 3}", weights=folder
+        "olmo3", "window(layer)}", "window(layer), scale: 1}", weights=folder
     )
     assert status == 1 and f"mine.yaml:{line_of(text, 'op: attention')}: `a` diverges" in output
     assert output.splitlines()[-1].startswith("not verified: the logits agree")

@@ -67,12 +67,13 @@ def walk(model, reply, rng):
     """Random tokens, with a liking for those that end things. None at the length limit."""
     grammar, ids = reply.grammar(), []
     closers = {*model.ids('"}],'), *model.codec.added_tokens.values()}
-    script = []
+    own = (marker for marker in ["</atem:parameter>"] if marker in reply.syntax.spelling)
+    script, value_end = [], next(own, "</parameter>")
     while len(ids) < 600:
         choices = allowed(grammar).tolist()
         assert max(choices) < model.codec.size
         if not script and len(choices) > 150 and rng.random() < 0.3:
-            script = model.ids(rng.choice(["</parameter>", "</think>", "[/THINK]"]))
+            script = model.ids(rng.choice([value_end, "</think>", "[/THINK]"]))
         liked = [token for token in choices if token in closers and rng.random() < 0.3]
         token = script.pop(0) if script and script[0] in choices else None
         if token is None:

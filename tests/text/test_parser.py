@@ -99,7 +99,8 @@ def test_a_reply_that_is_cut_off_anywhere_loses_no_text(syntax):
         reasoning, content, begun = read_pieces(reply, [text[:end]])
         for (name, arguments), (whole_name, whole) in zip(begun, calls, strict=False):
             assert name == whole_name
-            assert whole.startswith(arguments) or syntax == "xml"  # whose cut marker is text
+            # After a parameter, a marker that is cut is text.
+            assert whole.startswith(arguments) or syntax in ("xml", "glm", "muse")
         kept = reasoning + content + str(begun)
         for word in ("Hm", "get", "city", "Łódź", "🦊", "days", "get_time"):
             assert word in kept or word not in text[:end], text[:end]

@@ -1,6 +1,5 @@
 """Finds the family that reads a config.json."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -56,7 +55,7 @@ def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
     given = {*settings, *(aliases[key].partition(".")[0] for key in settings if key in aliases)}
     in_use = (param for param, value in family.values.items() if value)
     unasked = sum(param not in given and param not in family.computed for param in in_use)
-    shared = len(os.path.commonprefix([name, family.name]))
+    shared = max(n for n in range(len(family.name) + 1) if name.startswith(family.name[:n]))
     like_name = 3 * shared / len(family.name) * (shared >= 3) + 100 * (name == family.name)
     is_nested_alike = bool(family.config.wrappers) == (config_keys.NESTED in config)
     return known + like_name + is_nested_alike / 2 - unasked / 3 - len(family.sources) / 4
@@ -108,10 +107,11 @@ def family_for(config: Mapping[str, Any]) -> Spec:
     model_type, files = config.get("model_type"), family_files()
     if isinstance(model_type, str) and model_type in files:
         return load_family(files[model_type])
-    families = [load_family(path) for path in files.values()]
     inner = text_config(config).get("model_type")  # one wrapper may hold models of several types
-    for family in families:
-        if model_type in family.config.wrappers and inner in (None, model_type, family.model_type):
+    families = []
+    for name in sorted(files, key=lambda name: name != inner):
+        families.append(family := load_family(files[name]))
+        if model_type in family.config.wrappers and inner in (None, model_type, name):
             return family
     nearest = max(families, key=lambda family: _likeness(family, config))
     cause = f"no family reads the model_type {describe(model_type)}"

@@ -68,6 +68,9 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func in (torch.topk, torch.Tensor.topk) and args:
             result = self.follow_route(args[0], result)
+        if func is torch.nn.functional.layer_norm and len(args) == 2:
+            # A spec may apply the weight and the bias in steps of their own.
+            self.keep(func(*args, **(kwargs or {}) | {"weight": None, "bias": None}))
         for item in result if isinstance(result, tuple | list) else [result]:
             if _is_float(item):
                 self.keep(item)
