@@ -15,6 +15,7 @@ from mpkspec import InputError
 from mpkspec.schema.config.disagreements import disagreements
 from mpkspec.schema.config.families import family_files, load_family
 from mpkspec.trace.file import load_trace
+from tests import reference
 
 REFUSED = {
     "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is glm4_moe", "docs/tutorial.md"],
@@ -51,10 +52,9 @@ def settings_of(path):
 def parameters_in_transformers(config):
     settings = {key: v for key, v in config.items() if key != "quantization_config"}
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings)
-        )
-    return sum(weight.numel() for weight in model.parameters())
+        built = transformers.AutoConfig.for_model(**settings)
+        model = reference.auto_class(built).from_config(built)
+    return sum(w.numel() for name, w in model.named_parameters() if ".visual." not in name)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,10 @@ def _exchanged(lowered: Lowered, exchange: _Exchange) -> Lowered:
     return lower(tuple(sources), spec.overrides, 1)
 
 
+def _shapes(lowered: Lowered) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in lowered.graph.tensors.items()}
+
+
 def with_exchange(blame: Blame, lowered: Lowered, agrees: Callable[[Lowered], bool]) -> Blame:
     """Moves the blame to an earlier step, if one exchange of names there makes the logits agree."""
     for exchange in islice(_exchanges(lowered, blame.value), _MOST_TRIED):
@@ -90,7 +94,7 @@ def with_exchange(blame: Blame, lowered: Lowered, agrees: Callable[[Lowered], bo
             mended = _exchanged(lowered, exchange)
         except InputError:
             continue
-        if mended.graph.tensors.keys() == lowered.graph.tensors.keys() and agrees(mended):
+        if _shapes(mended) == _shapes(lowered) and agrees(mended):
             (one, other), reader = exchange.spans, blame.value
             place = "" if other.line == one.line else f" (line {other.line})"
             notes = (
