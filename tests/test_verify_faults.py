@@ -24,7 +24,7 @@ FAULTS = {
     "embed": ("gpt2", "in: positions", "in: tokens", "- place:"),
     "layer_norm": ("gpt2", None, BY_HAND.replace("layer_norm,", "rms_norm,"), "rms_norm"),
     "weight": ("gpt2", None, CROSSED, "gain: {"),
-    "after a weight": ("gpt2", None, BY_HAND.replace("+ shift", "- shift"), "- shift"),
+    "after a weight": ("gpt2", None, BY_HAND.replace("+ shift", "- shift"), "gain - shift"),
     "rms_norm": ("glm4_moe", "k_norm, eps: rms_norm_eps", "k_norm, eps: 0.1", "eps: 0.1"),
     "linear": ("gpt_oss", "in: h, weight: router", "in: x, weight: router", "weight: router"),
     "split": ("phi3", "- q, k, v:", "- q, v, k:", "- q, v, k:"),
