@@ -50,8 +50,10 @@ class _Trials:
         if (at_step := diagnostic.moved_from) is None:
             return diagnostic
         mends = {name: self.is_mended([name], at_step) for name in diagnostic.suspects}
-        causes = [name for name in mends if mends[name]]
-        causes = causes or [name for name in mends if mends[name] is None]
+        proven = [name for name in mends if mends[name]]
+        # A cause may only be a default that is computed from what the user wrote.
+        likely = {n for name in proven for n in (name, *self.spec.params[name].inputs)} or {*mends}
+        causes = [name for name in mends if name in likely and mends[name] is not False]
         if not causes and (len(mends) == 1 or self.is_mended(mends, at_step) is False):
             return at_step
         params = {name: self.spec.params[name] for name in causes or mends}
