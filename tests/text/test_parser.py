@@ -12,11 +12,13 @@ from tests.text.toy import (
     ARGUMENTS,
     CALLS,
     FIRST,
+    GLM_CALLS,
     HARMONY_CALL,
     ONE,
     QWEN_CALLS,
     TEXT,
     THOUGHT,
+    TO_SELF,
     TOOLS,
     TWO,
     WHOLE,
@@ -40,6 +42,8 @@ OTHER_REPLIES = [
     ("qwen", f'<tool_call>{{"arguments": {ARGUMENTS}, "name": "get"}}</tool_call>', ("", "", ONE)),
     ("qwen", '<tool_call>\n{"name": "new"}\n</tool_call>', ("", "", [("new", "{}")])),
     ("qwen", f"<tool_call>\n{FIRST}", ("", "", ONE)),
+    ("glm", "Sure." + GLM_CALLS.replace("\n", ""), ("", "Sure.", TWO)),
+    ("muse", f"{TO_SELF} to=user<|message|>Set to=3<|eot|>", (HM, "Set to=3", [])),
     ("llama", f"<|python_tag|>{LLAMA_CALL}; {LLAMA_CALL}<|eot|>", ("", "", ONE + ONE)),
     ("llama", f"Write {LLAMA_CALL}", ("", f"Write {LLAMA_CALL}", [])),
     ("llama", '{"name": "Al", "parameters": {}}', ("", '{"name": "Al", "parameters": {}}', [])),
@@ -95,7 +99,8 @@ def test_a_reply_that_is_cut_off_anywhere_loses_no_text(syntax):
         reasoning, content, begun = read_pieces(reply, [text[:end]])
         for (name, arguments), (whole_name, whole) in zip(begun, calls, strict=False):
             assert name == whole_name
-            assert whole.startswith(arguments) or syntax == "xml"  # whose cut marker is text
+            # After a parameter, a marker that is cut is text.
+            assert whole.startswith(arguments) or syntax in ("xml", "glm", "muse")
         kept = reasoning + content + str(begun)
         for word in ("Hm", "get", "city", "Łódź", "🦊", "days", "get_time"):
             assert word in kept or word not in text[:end], text[:end]
