@@ -16,7 +16,7 @@ from mpkspec.checkpoint.repository import (
     Repository,
     refuse_weights_file,
 )
-from mpkspec.checkpoint.side_files import refuse_quantised
+from mpkspec.checkpoint.side_files import quantisation_of
 from mpkspec.errors import InputError
 from mpkspec.files import expand_home, holds, read_json_object
 from mpkspec.schema.config.families import family_for, load_family
@@ -79,6 +79,13 @@ def _seen_from(output: Path | None, path: Path) -> str:
     return relative if relative.partition("/")[0] in (".", "..") else f"./{relative}"
 
 
+def header_of(found: FoundConfig, output: Path | None) -> dict[str, str | None]:
+    """The keys by which a spec names the checkpoint."""
+    place = found.checkpoint
+    checkpoint = _seen_from(output, place) if isinstance(place, Path) else place
+    return {"checkpoint": checkpoint, "revision": found.revision}
+
+
 def as_spec(
     found: FoundConfig,
     output: Path | None = None,
@@ -86,18 +93,13 @@ def as_spec(
     ignore: Sequence[str] = (),
 ) -> Source:
     """Paths in the text start from `output`, or else from the current folder."""
-    if found.repository:
-        refuse_quantised(found.repository, found.config)
+    quantisation = quantisation_of(found.repository, found.config)
     parent = family_for(found.config) if family is None else load_family(family)
     is_own = family is not None and holds((own := expand_home(family)).is_file)
-    checkpoint = found.checkpoint
     header = {
         "extends": _seen_from(output, own) if is_own else family or parent.name,
-        "checkpoint": _seen_from(output, checkpoint)
-        if isinstance(checkpoint, Path)
-        else checkpoint,
-        "revision": found.revision,
-        "quantize": quantize_section(parent, found.config),
+        **header_of(found, output),
+        "quantize": quantize_section(parent, found.config, quantisation),
     }
     written = spec_text(parent, found.config, found.origin, header, ignore, found.file)
     for notice in written.notices:

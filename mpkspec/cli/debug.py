@@ -94,6 +94,7 @@ def view(
         str | None, typer.Option(metavar="KEY", help=f"The server's. By default ${KEY_VARIABLE}.")
     ] = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Shows a run's requests and each SM's timeline in the terminal."""
@@ -104,18 +105,21 @@ def view(
     if demo == (subject is not None):
         raise InputError("give a trace, a spec, or --demo")
     reference, watched = str(DEMO) if subject is None else subject, None
+    changes = common.all_overrides(overrides, quantize)
     if names_a_server(reference):
-        if overrides or tensor_parallel is not None:
-            raise InputError("`--set` and `--tensor-parallel` change a spec, and this is a server")
+        if changes or tensor_parallel is not None:
+            raise InputError(
+                "`--set`, `--quantize` and `--tensor-parallel` change a spec, and this is a server"
+            )
         return _attach(reference, api_key, None if against is None else open_subject(against))
     if api_key is not None:
         raise InputError("`--api-key` is for the URL of a server")
     if names_a_trace(reference):
-        trace = open_subject(reference, overrides or (), ranks=tensor_parallel)
+        trace = open_subject(reference, changes, ranks=tensor_parallel)
     else:
         from mpkspec.tools.watched_spec import WatchedSpec
 
-        trace = (watched := WatchedSpec(reference, overrides or (), tensor_parallel)).trace
+        trace = (watched := WatchedSpec(reference, changes, tensor_parallel)).trace
     other = None if against is None else open_subject(against, like=choose_timeline(trace))
     require_terminal()
     from mpkspec.tui.app import Viewer
@@ -165,6 +169,7 @@ def report(
     ] = None,
     as_json: common.JsonOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Says where a token's time went, and who is to blame."""
@@ -178,7 +183,9 @@ def report(
     outputs = [path for path in (perfetto, html) if path]
     if perfetto and html and perfetto.resolve() == html.resolve():
         raise InputError("`--perfetto` and `--html` name the same file")
-    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, outputs=outputs)
+    trace = open_subject(
+        subject, common.all_overrides(overrides, quantize), ranks=tensor_parallel, outputs=outputs
+    )
     timeline = choose_timeline(trace, kind)
     steps, other = choose_steps(timeline, step), None
     if against is not None:
@@ -207,6 +214,7 @@ def graph(
     kind: KindOption = None,
     step: StepOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Draws a layer with Graphviz."""
@@ -219,7 +227,9 @@ def graph(
     from mpkspec.trace.views.task_graph import task_graph
 
     check_picture_path(output)
-    trace = open_subject(subject, overrides or (), ranks=tensor_parallel, outputs=[output])
+    trace = open_subject(
+        subject, common.all_overrides(overrides, quantize), ranks=tensor_parallel, outputs=[output]
+    )
     timeline = choose_timeline(trace, kind)
     steps, timed = choose_steps(timeline, step), names_a_trace(subject)
     if level == Level.op:
@@ -240,6 +250,7 @@ def simulate(
     sms: common.SmsOption = None,
     what_if: WhatIfOption = None,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Predicts a decode step's timeline, with no GPU or weights."""
@@ -250,7 +261,7 @@ def simulate(
     from mpkspec.trace.totals import Totals
     from mpkspec.trace.views.sentences import headline
 
-    lowered = common.lowered(spec, overrides, tensor_parallel)
+    lowered = common.lowered(spec, overrides, tensor_parallel, quantize)
     check_output(output, gpu, *shipped_profiles().values(), spec=lowered.spec)
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
     trace = simulate_spec(lowered, load_profile(gpu), context, changes)

@@ -47,6 +47,7 @@ def serve(
         typer.Option(min=0, max=limits.SIZE, metavar="SECONDS", help="To finish, after SIGTERM."),
     ] = DRAIN_S,
     weights: generating.WeightsOption = None,
+    adapter: common.AdapterOption = None,
     tokenizer: Annotated[
         str | None,
         typer.Option(metavar="DIR|HUB_ID", help="Replaces the tokenizer and the chat template."),
@@ -66,6 +67,7 @@ def serve(
     tensor_parallel: common.TensorParallelOption = None,
     share_gpu: common.ShareGpuOption = False,
     overrides: common.SetOption = None,
+    quantize: common.QuantizeOption = None,
 ) -> None:
     """Serves the model with OpenAI's HTTP API."""
     from mpkspec.api.model import load_lowered
@@ -84,7 +86,7 @@ def serve(
     with (
         bind(host, port) as bound,
         load_lowered(
-            common.lowered(spec, overrides, tensor_parallel),
+            common.lowered(spec, overrides, tensor_parallel, quantize),
             weights,
             device,
             max_context,
@@ -92,6 +94,7 @@ def serve(
             deadline,
             share_gpu=share_gpu,
             cache_gb=cache_gb,
+            adapter=adapter,
             tokenizer=tokenizer,
         ) as model,
         closing(Service(model, settings)) as service,

@@ -141,10 +141,16 @@ def _in_the_toy_format(family, params):
     return Case(family, params, sections, in_transformers=False, buckets=_AT_LOAD)
 
 
+_ONLY_EXTENDED = {
+    "olmo3", "qwen2_moe", "qwen3_vl_text", "ministral3", "glm4_moe", "muse_glimmer_text",
+}  # fmt: skip
+
+
 def _first_of_each_family():
     firsts = {}
     for name, (family, _) in FAMILIES.items():
-        firsts.setdefault(family, name)
+        if family not in _ONLY_EXTENDED:
+            firsts.setdefault(family, name)
     return firsts
 
 
