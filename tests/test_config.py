@@ -16,6 +16,7 @@ from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import load_spec
 
 REAL = {
+    "qwen3-vl-2b": "Qwen3-VL-2B-Instruct",
     "smollm2-135m": "SmolLM2-135M-Instruct",
     "llama-3.2-1b": "Llama-3.2-1B",
     "qwen3-0.6b": "Qwen3-0.6B",
@@ -49,7 +50,7 @@ def spec(name, *overrides):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantised.*fp8"),
+        ("qwen3", {"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fp8.*e5m2"),
     ],
 )
 def test_what_a_family_cannot_compute_is_refused(family, config, words):

@@ -181,7 +181,8 @@ def test_check_says_what_is_held_in_bfloat16(cli, spec_file):
 def test_a_checkpoint_in_qwens_format(tmp_path, monkeypatch, caplog, family, stacked, scales):
     monkeypatch.setattr("mpkspec.checkpoint.weights.CHUNK_ELEMENTS", 10_000)
     coded, dequantised = fp8.convert(save(family, tmp_path, stacked), tmp_path, scales)
-    assert error_against(dequantised, coded) < 1e-4 and not caplog.text
+    assert error_against(dequantised, coded) < 1e-4
+    assert ["asks for quantised activations" in notice for notice in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "phi3", "gpt2", "mixtral"])
@@ -202,7 +203,8 @@ def test_modules_that_a_checkpoint_left_alone(cli, tmp_path, caplog):
     spared = ["model.layers.1.self_attn", "experts.2.w1"]
     plain = save("mixtral", tmp_path)
     coded, dequantised = fp8.convert(plain, tmp_path, torch.float32, spared)
-    assert error_against(dequantised, coded) < 1e-4 and not caplog.text
+    assert error_against(dequantised, coded) < 1e-4
+    assert ["asks for quantised activations" in notice for notice in caplog.messages] == [True]
     assert error_against(dequantised, import_spec(cli, plain, ON), coded) > 1e-3
     assert "and 5 more, which this FP8 checkpoint does not" in caplog.text
 
@@ -230,7 +232,7 @@ def _with_nan(codes, byte):
     [
         (SCALES, None, f"its scales, `{SCALES}`, are missing"),
         (SCALES, lambda x: x.T, r"is \[2, 3\], but a matrix of \[261, 140\] needs \[3, 2\]"),
-        (SCALES, lambda x: x[0, 0], r"is \[\], but"),
+        (SCALES, lambda x: x[0, 0], "is one number, but"),
         (SCALES, lambda x: x.to(torch.uint8), "is U8, not bfloat16"),
         (SCALES, lambda x: x / 0, "not finite"),
         (SCALES, lambda x: torch.full(x.shape, 255.9), "scale of 256.*`quantize: except`"),
@@ -297,10 +299,8 @@ def test_import_reads_regular_expressions(cli, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"weight_block_size": None}, "per-tensor scales"),
         ({"weight_block_size": [1, 32]}, "blocks of 1 x 32"),
         ({"fmt": "e5m2"}, '"e5m2" numbers'),
-        ({"activation_scheme": "static"}, '"static" activation scales'),
         ({"quant_method": "compressed-tensors"}, '"compressed-tensors"'),
         ({"quant_method": "fbgemm_fp8"}, '"fbgemm_fp8"'),
         ({"modules_to_not_convert": "lm_head"}, "not a list of names"),

@@ -11,9 +11,11 @@ from mpkspec.errors import InputError
 from mpkspec.ir.bucket import DECODE, LONG, MANY_ROWS, Bucket
 from mpkspec.ir.cores.match import match_many_rows, match_one_row
 from mpkspec.ir.expr import sources, walk
+from mpkspec.ir.formats import FORMATS
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Tensor, Value
+from mpkspec.lower.elaborate.causes import with_true_causes
 from mpkspec.lower.elaborate.unroll import elaborate
 from mpkspec.lower.graph.experts import roll_experts
 from mpkspec.lower.graph.fuse import drop_unused, fuse, keep_apart
@@ -30,9 +32,11 @@ from mpkspec.lower.schedule.tile import tile
 from mpkspec.lower.schedule.verify import verify
 from mpkspec.lower.schedule.waves import end_step, sort_into_waves
 from mpkspec.schema import limits
-from mpkspec.schema.diagnostics import Report
+from mpkspec.schema.diagnostics import Report, SpecError
+from mpkspec.schema.overrides import override_texts, quantize_override
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 from mpkspec.schema.tuning import Tuning
+from mpkspec.schema.validation import describe
 
 Pass = Callable[[Graph], Graph]
 _FOR_EVERY_BUCKET: tuple[Pass, ...] = (drop_unused, fold_splits, drop_unused, shard, drop_unused)
@@ -161,6 +165,17 @@ class Lowered:
         return list(dict.fromkeys(ends))
 
 
+def with_quantize(overrides: Overrides, format: str | None) -> tuple[str, ...]:
+    """Overrides that also put `quantize: {format: ...}` in place of the spec's own section."""
+    if format is None:
+        return override_texts(overrides)
+    if not isinstance(format, str) or format not in FORMATS:
+        raise InputError(
+            f"quantising to {describe(format)} is not supported; use {' or '.join(FORMATS)}"
+        )
+    return (*override_texts(overrides), quantize_override(format))
+
+
 @_collector_paused()
 def lower(reference: Reference, overrides: Overrides = (), ranks: int | None = None) -> Lowered:
     """`ranks` takes the place of the spec's `parallel`."""
@@ -171,5 +186,8 @@ def lower(reference: Reference, overrides: Overrides = (), ranks: int | None = N
     spec = load_spec(reference, overrides, report)
     spec = replace(spec, ranks=int(ranks or spec.ranks))
     check_format(spec.quantize, report)
-    graph = quantise(elaborate(spec, report), spec.quantize)
+    try:
+        graph = quantise(elaborate(spec, report), spec.quantize)
+    except SpecError as error:
+        raise with_true_causes(error, spec) from None
     return Lowered(spec, graph, _plan(graph))

@@ -4,25 +4,32 @@ import logging
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mpkspec.checkpoint.open import Checkpoint, open_checkpoint, random_seed
+from mpkspec.checkpoint.open import (
+    Checkpoint,
+    open_checkpoint,
+    random_seed,
+    refuse_adapter_on_random,
+)
 from mpkspec.checkpoint.repository import open_repository
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.device.host_memory import free_host_bytes
 from mpkspec.errors import InputError
 from mpkspec.ir import expr
 from mpkspec.ir.values import Array
+from mpkspec.lower.pipeline import Lowered
 from mpkspec.text.tokenizer import NoTokenizer
 from mpkspec.tools.verify import hf_model
 from mpkspec.tools.verify.dequantised import write_dequantised
+from mpkspec.tools.verify.exchanges import with_exchange
 from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain
 from mpkspec.tools.verify.hf_observe import observe
-from mpkspec.tools.verify.locate import locate
+from mpkspec.tools.verify.locate import hidden_difference, locate
 from mpkspec.tools.verify.matching import Matching, chosen_experts, sketches
 from mpkspec.tools.verify.observed import Observed
 from mpkspec.tools.verify.trial import Trial
@@ -71,15 +78,16 @@ def _initialised(trial: Trial, seed: int) -> Iterator[_Reference]:
 
 
 @contextmanager
-def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
+def _reference(trial: Trial, weights: str | None, adapter: str | None) -> Iterator[_Reference]:
     spec = trial.whole.spec
     source = spec.checkpoint if weights is None else weights
     source = "random" if source is None else source
     if (seed := random_seed(source)) is not None:
+        refuse_adapter_on_random(adapter)
         with _initialised(trial, seed) as reference:
             yield reference
         return
-    checkpoint = open_checkpoint(source, spec, trial.whole.graph)
+    checkpoint = open_checkpoint(source, spec, trial.whole.graph, adapter=adapter)
     repository = open_repository(source, spec.revision if source == spec.checkpoint else None)
     if (path := repository.find("config.json")) is None:
         raise InputError(f"{repository.name} has no config.json, which transformers needs")
@@ -88,12 +96,16 @@ def _reference(trial: Trial, weights: str | None) -> Iterator[_Reference]:
 
 
 def _load(trial: Trial, reference: _Reference, stack: ExitStack) -> Any:
-    """transformers' model, holding the numbers that any FP8 weights stand for."""
+    """transformers' model, holding the numbers that any FP8 or adapted weights stand for."""
     weights, graph = reference.checkpoint.weights, trial.lowered.graph
     assert isinstance(weights, StoredWeights)
-    if not (weights.stored_format or trial.lowered.spec.quantize):
+    is_quantised = weights.stored_format or trial.lowered.spec.quantize
+    if not (is_quantised or weights.is_adapted):
         return hf_model.load(reference.folder, reference.config)
-    log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
+    if weights.is_adapted:
+        log.info("transformers gets the merged weights, so the merge itself is not checked")
+    if is_quantised:
+        log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     write_dequantised(weights, graph, trial.whole.graph, folder)
     return hf_model.load(folder, hf_model.save_unquantised(reference.config, folder))
@@ -128,9 +140,9 @@ def _fits_in_float64(reference: _Reference) -> bool:
     return True
 
 
-def compare(trial: Trial, weights: str | None) -> Verdict:
+def compare(trial: Trial, weights: str | None, adapter: str | None = None) -> Verdict:
     trial.require_memory(trial.lowered.graph.parameters)
-    with _reference(trial, weights) as reference, ExitStack() as stack:
+    with _reference(trial, weights, adapter) as reference, ExitStack() as stack:
         stored, tokens = reference.checkpoint.weights, reference.tokens
         trial = trial.holding(stored)
         graph = trial.lowered.graph
@@ -149,9 +161,25 @@ def compare(trial: Trial, weights: str | None) -> Verdict:
         fused_error = logit_error(fused, for_fused.logits)
         matching, gate = Matching(graph, stored, ours, seen), Gate()
         errors = unfused_error, fused_error, *matching.errors.values()
-        if rounding_may_explain(errors) and _fits_in_float64(reference):
+        may_be_rounding = rounding_may_explain(errors)
+        if may_be_rounding and _fits_in_float64(reference):
             exact = _observe(trial, hf_model.widen(model), tokens, routes, widths)
             gate = Gate.with_rounding(matching, seen, exact)
+            may_be_rounding = False
+        del model
+
+        def agrees(mended: Lowered) -> bool:
+            other = replace(trial, lowered=mended.for_context(trial.context)).holding(stored)
+            logits = other.values(stored, tokens)[other.lowered.graph.logits]
+            return logit_error(logits, seen.logits) <= gate.logits
+
+        blame = None
+        if unfused_error > gate.logits:
+            blame = with_exchange(locate(matching, gate, graph.logits), trial.lowered, agrees)
+        elif hidden := hidden_difference(
+            matching, Gate.widest(matching) if may_be_rounding else gate
+        ):
+            blame = locate(matching, gate, hidden)
     return Verdict(
         spec=trial.lowered.spec,
         reference=reference.checkpoint.name,
@@ -160,5 +188,5 @@ def compare(trial: Trial, weights: str | None) -> Verdict:
         unfused_error=unfused_error,
         fused_error=fused_error,
         gate=gate,
-        blame=locate(matching, gate) if unfused_error > gate.logits else None,
+        blame=blame,
     )
