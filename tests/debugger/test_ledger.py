@@ -207,6 +207,13 @@ def test_what_ifs_in_the_spec_s_terms():
             oracle.ask(question)
 
 
+def test_a_what_if_s_format_wins_over_the_flag(cli):
+    shorter = "--set", "num_hidden_layers=1", "--set", "vocab_size=128"
+    asked = "--quantize", "fp8", "--what-if", "quantize=bf16", "--json"
+    (answer,) = json.loads(cli("report", "llama-3.2-1b", *shorter, *asked)[1])["what_if"]
+    assert answer["simulated_after_us"] > 1.2 * answer["simulated_before_us"]
+
+
 def test_advice_that_the_simulator_rejects_is_not_given(demo):
     report = make_report(Totals(demo.timelines[0]), (), None)
     assert report.findings[2].advice.what_if == "attention_parts=4"

@@ -5,6 +5,7 @@ from difflib import unified_diff
 from itertools import zip_longest
 from pathlib import PurePath
 
+from mpkspec.schema.overrides import as_flags
 from mpkspec.trace.format import Manifest, SourceFile, Timeline
 
 _MOST_COMPARED_LINES = 5000  # a comparison's time can grow with the square of this
@@ -41,7 +42,7 @@ def _settings(timeline: Timeline) -> list[str]:
         "prefetch_tiles": kind.prefetch_tiles,
     }
     return [
-        *(f"--set {text}" for text in manifest.overrides),
+        *as_flags(manifest.overrides),
         *[f"--what-if {manifest.what_if}"] * bool(manifest.what_if),
         *(f"ran with {key}: {value}" for key, value in ran_with.items()),
     ]
