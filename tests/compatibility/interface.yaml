@@ -20,7 +20,7 @@ options:
   emit: -o --output --kind --gpu --sms --tensor-parallel --set --quantize
   simulate: -o --output --gpu --context --sms --what-if --tensor-parallel --set --quantize
   view: --demo --api-key --against --tensor-parallel --set --quantize
-  report: --against --kind --step --by --what-if --perfetto --json --tensor-parallel --set --quantize
+  report: --against --kind --step --by --what-if --perfetto --json --html --tensor-parallel --set --quantize
   graph: -o --output --level --layer --kind --step --tensor-parallel --set --quantize
   verify: >
     --weights --prompt --prompt-ids --prompt-tokens --max-context --layers --dump --layer -o

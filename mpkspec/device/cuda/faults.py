@@ -67,7 +67,8 @@ class DeadlineError(RunError):
         `copies` the bytes of both copies of any polled activations."""
         first = exits[0][exits[0]["ended_ns"] != 0]  # a trace goes by rank 0's clock
         waited_ns = (first["fault"] != 0) * deadline_ns
-        self.stalled_ns = int((first["ended_ns"].astype(np.int64) - waited_ns).min())
+        stalls_ns = first["ended_ns"].astype(np.int64) - waited_ns
+        self.stalled_ns, self.last_stalled_ns = int(stalls_ns.min()), int(stalls_ns.max())
         (exits, counters), program = _of_all_ranks(program, exits, counters), spread(program)
         tasks, events, failed = program.tasks, program.events, exits[exits["fault"] != 0]
         # The other SMs finished this step of the launch, and waited for the next.

@@ -102,7 +102,8 @@ class TraceBuffer:
         if len(self.cuda.cards) > 1:
             self._align_starts(words, finished)
         times = _unwrap(words, np.array([error.stalled_ns]))
-        quiet_ns = times[finished, ENDED].max() if finished.any() else error.stalled_ns
+        # If it never opened, the first SM may have begun to wait well before the last step's end.
+        quiet_ns = times[finished, ENDED].max() if finished.any() else error.last_stalled_ns
         times[~finished] = [(quiet_ns + _SHOWN_OF_A_HANG_NS) * (c in STAMPS) for c in range(4)]
         start_ns = times[finished, BEGAN].min(initial=quiet_ns)
         for wait in error.hang.waits:
