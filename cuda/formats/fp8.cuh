@@ -1,5 +1,6 @@
 // Weights in e4m3, with a scale for each 128 x 128 block.
 #pragma once
+#include "base/pairs.cuh"
 #include "formats/layout.cuh"
 
 // An FP8 matrix is [blocks of 16 rows][ceil(K / 128)] slices. A slice is the e4m3 codes of its first 64 of K,
@@ -9,17 +10,19 @@ constexpr int FP8_HALF_BYTES = BLOCK_ROWS * STRIP_K;
 constexpr int FP8_SCALES_BYTES = 16;
 constexpr int FP8_SLICE_BYTES = 2 * FP8_HALF_BYTES + FP8_SCALES_BYTES;
 
+template <int SCALES_BYTES = FP8_SCALES_BYTES>
 INLINE u64 fp8_slice_offset(u32 row, u32 k, u32 k_size) {
-  return (u64(row / BLOCK_ROWS) * ceil_div(k_size, FP8_SLICE_K) + k / FP8_SLICE_K) * FP8_SLICE_BYTES;
+  return (u64(row / BLOCK_ROWS) * ceil_div(k_size, FP8_SLICE_K) + k / FP8_SLICE_K) * (2 * FP8_HALF_BYTES + SCALES_BYTES);
 }
 
 // A half is [2][32 lanes][16 bytes], and a lane's 16 bytes are two fragments of two words. A word holds two registers:
 // the even one in bytes 1 and 3, where a bfloat16 pair has its signs, and the odd one in bytes 0 and 2.
+template <int SCALES_BYTES = FP8_SCALES_BYTES>
 INLINE u64 fp8_code_offset(u32 row, u32 k, u32 k_size) {
   const u32 half = k % FP8_SLICE_K / STRIP_K, fragment = k % STRIP_K / 16;
   const u32 index = fragment_index(row % BLOCK_ROWS, k % 16), lane = index / 8, reg = index % 8 / 2;
   const u32 word = fragment % 2 * 2 + reg / 2, byte = k % 2 * 2 + 1 - reg % 2;
-  return fp8_slice_offset(row, k, k_size) + half * (FP8_HALF_BYTES + FP8_SCALES_BYTES) +
+  return fp8_slice_offset<SCALES_BYTES>(row, k, k_size) + half * (FP8_HALF_BYTES + SCALES_BYTES) +
          (fragment / 2 * 32 + lane) * 16 + word * 4 + byte;
 }
 
@@ -48,10 +51,7 @@ struct Fp8 {
   // bfloat16 has its own. That is the code times 2^-120, subnormals too, and the scale makes up for it.
   template <u32 BYTES>
   INLINE static u32 widen(u32 codes, u32 scale) {
-    u32 pair;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(BYTES));
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair * 16 & 0x87F087F0u), "r"(scale), "r"(0x80008000u));
-    return pair;
+    return fma_pairs(pick_bytes<BYTES>(codes) * 16 & 0x87F087F0u, scale);
   }
 
   INLINE uint4 fragment(int i) const {

@@ -4,30 +4,14 @@
 #include "formats/fp8.cuh"
 #include "formats/pack.cuh"
 
-constexpr u32 MAGNITUDE_BITS = 0x7FFFFFFFu, INFINITY_BITS = 0x7F800000u, LEAST_NORMAL_BITS = 0x00800000u;
-
 INLINE u32 scale_index(u32 row, u32 column, u32 columns) {
   return row / FP8_SLICE_K * ceil_div(columns, FP8_SLICE_K) + column / FP8_SLICE_K;
-}
-
-INLINE float plain_number(const void* plain, u32 i, u32 is_float32) {
-  return is_float32 ? static_cast<const float*>(plain)[i] : to_float(static_cast<const bf16*>(plain)[i]);
 }
 
 // Rounded up to a bfloat16, so that nothing saturates. A NaN or an infinity gives an infinity, which the host refuses.
 INLINE float block_scale(u32 largest_bits) {
   if (largest_bits >= INFINITY_BITS) return __uint_as_float(INFINITY_BITS);
-  const u32 bits = max(__float_as_uint(__uint_as_float(largest_bits) / 448.0f), LEAST_NORMAL_BITS);
-  return __uint_as_float((bits + 0xFFFFu) & 0xFFFF0000u);
-}
-
-// To the nearest, and a tie to the even code. sm_80 has no instruction for it.
-INLINE u32 to_e4m3(float x) {
-  const u32 bits = __float_as_uint(x) & MAGNITUDE_BITS, sign = __float_as_uint(x) >> 31 << 7;
-  // Under 2^-6 codes count in steps of 2^-9, as the floats just above 2^14 do, so the sum does the rounding.
-  if (bits < __float_as_uint(0x1p-6f)) return sign | (__float_as_uint(__uint_as_float(bits) + 0x1p14f) & 0xFu);
-  const u32 rounded = (bits + 0x7FFFFu + (bits >> 20 & 1)) >> 20;  // the exponent, and three bits of mantissa
-  return sign | min(rounded - ((127 - 7) << 3), 0x7Eu);
+  return round_up_to_bf16(__uint_as_float(largest_bits) / 448.0f);
 }
 
 // A thread takes one column of a block. Magnitudes order as their bits do, with NaN on top. `maxima` starts as zeros.

@@ -1,6 +1,6 @@
 // One warp's running sums of a block of weights times one row that is staged in shared memory.
 #pragma once
-#include "base/ptx.cuh"
+#include "formats/traits.cuh"
 
 // A warp's part of a tile.
 template <class Format>
@@ -22,14 +22,41 @@ struct Slice {
 
 // Column i of the B operand is the input of a strip's fragment i. One small load then serves the strip,
 // and none of its mmas waits for another.
+template <class Format>
 struct BlockSums {
   float sums[4][4] = {};
+  float2 factors = {};
 
-  template <class Format>
+  INLINE static uint2 input_of(int strip, const bf16* staged, u32 lane) {
+    return load_two_matrices(staged + strip * STRIP_K + lane % 4 * 16 + lane / 8 % 2 * 8);
+  }
+
+  // Each group starts from zero. Only the sums that `finish` reads are scaled and kept.
+  INLINE void add_groups(const Slice<Format>& slice, const bf16* staged, u32 lane) {
+    constexpr int GROUP_STRIPS = ceil_div(Format::GROUP_K, STRIP_K);
+#pragma unroll
+    for (int first = 0; first < slice.STRIPS; first += GROUP_STRIPS) {
+      float own[4][4] = {};
+#pragma unroll
+      for (int s = first; s < first + GROUP_STRIPS; s++) {
+        const uint2 b = input_of(s, staged, lane);
+#pragma unroll
+        for (int i = 0; i < 4; i++) mma(own[i], slice.strips[s].unscaled(i), b.x, b.y);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const float2 scales = slice.strips[first].scales(i);
+        sums[i][i % 2] += scales.x * own[i][i % 2], sums[i][2 + i % 2] += scales.y * own[i][2 + i % 2];
+      }
+    }
+  }
+
   INLINE void add(const Slice<Format>& slice, const bf16* staged, u32 lane) {
+    if constexpr (HAS_FACTORS<Format>) factors = slice.strips[0].factors();
+    if constexpr (SCALES_SUMS<Format>) return add_groups(slice, staged, lane);
 #pragma unroll
     for (int s = 0; s < slice.STRIPS; s++) {
-      const uint2 b = load_two_matrices(staged + s * STRIP_K + lane % 4 * 16 + lane / 8 % 2 * 8);
+      const uint2 b = input_of(s, staged, lane);
 #pragma unroll
       for (int i = 0; i < 4; i++) mma(sums[i], slice.strips[s].fragment(i), b.x, b.y);
     }
@@ -41,7 +68,8 @@ struct BlockSums {
   INLINE void finish(u32 lane, Keep keep) const {
     const float upper = lane % 2 ? sums[2][0] + sums[3][1] : sums[0][0] + sums[1][1];
     const float lower = lane % 2 ? sums[2][2] + sums[3][3] : sums[0][2] + sums[1][3];
-    const float whole = (lane % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, lane % 2 ? upper : lower, 1);
+    float whole = (lane % 2 ? lower : upper) + __shfl_xor_sync(ALL_LANES, lane % 2 ? upper : lower, 1);
+    if constexpr (HAS_FACTORS<Format>) whole *= lane % 2 ? factors.y : factors.x;
     if (lane % 4 < 2) keep(lane % 2 * 8 + lane / 4, whole);
   }
 };

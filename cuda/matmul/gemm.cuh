@@ -5,6 +5,7 @@
 // in their output expressions.
 #pragma once
 #include "base/wgmma.cuh"
+#include "formats/traits.cuh"
 #include "kernel/columns.cuh"
 #include "matmul/result.cuh"
 
@@ -22,10 +23,12 @@ struct Gemm {
   Scratch& scratch;
   const u32 warp = warp_id(), lane = lane_id();
   float sums[SUMS];  // four for each octet of rows, as mma() lays them out
+  float2 factors = {};
 
   INLINE Format take_weights(u32 strip) {
     Format weights;
     weights.load(worker.take_tile(), warp * STRIPS + strip % STRIPS, lane);
+    if constexpr (HAS_FACTORS<Format>) factors = weights.factors();
     return weights;
   }
 
@@ -231,6 +234,9 @@ struct Gemm {
     } else {
       multiply_with_mma(rows, strips);
     }
+    if constexpr (HAS_FACTORS<Format>)
+#pragma unroll
+      for (int octet = 0; octet < OCTETS; octet++) apply_factors(sums + 4 * octet, factors);
     if (uniform(job.parts) > 1) exchange_sums(job, first_row, rows);
 #pragma unroll 1
     for (u32 done = 0; done < rows; done += STAGED_ROWS) {

@@ -53,6 +53,7 @@ INLINE float sum_in_pairs(Term term, int first = 0) {
 template <class Shape, class Format>
 struct Matvec {
   using Weights = Slice<Format>;
+  using Sums = BlockSums<Format>;
   static constexpr int PADDED_K = round_up(Shape::k, Weights::K), PANEL = Shape::panel, GROUP = Shape::group;
   static constexpr int PANES = Shape::panes, MEANS = Shape::means, BLOCK_COLUMNS = BLOCK_ROWS / PANES;
   static constexpr int TILE_K = WARPS * Weights::K;
@@ -142,11 +143,11 @@ struct Matvec {
   }
 
   INLINE bool has_work(int k, int length) const { return PADDED_K % TILE_K == 0 || k + warp * Weights::K < length; }
-  INLINE void add(BlockSums& sums, const Weights& weights, int k) const {
+  INLINE void add(Sums& sums, const Weights& weights, int k) const {
     sums.add(weights, &scratch.staged[k + warp * Weights::K], lane);
   }
 
-  INLINE void finish(BlockSums& sums, int number, int block, bool accumulate) const {
+  INLINE void finish(Sums& sums, int number, int block, bool accumulate) const {
     sums.finish(lane, [&](int column, float sum) INLINED {
       float& partial = scratch.partial[number % 2][warp][block * BLOCK_ROWS + column];
       partial = accumulate ? partial + sum : sum;
@@ -158,7 +159,7 @@ struct Matvec {
   // then left between its arrival and the result. Any past the task's last tile hold anything, and their sums go
   // unread.
   template <class Input>
-  INLINE int stage_and_multiply_held(Input input, BlockSums& sums, int blocks) {
+  INLINE int stage_and_multiply_held(Input input, Sums& sums, int blocks) {
     const u32 count = min(HELD, blocks * BLOCK_TILES);
     const bool holds = worker.have_landed(count, lane);
     Weights held[HELD];
@@ -191,7 +192,7 @@ struct Matvec {
     for (int start = 0; start < PADDED_K; start += PANEL) {
       const int length = min(PANEL, PADDED_K - start);
       if (!ONE_PANEL && (start || number)) sync_workers();  // the last panel has been used
-      BlockSums sums;
+      Sums sums;
       u32 done = 0;  // tiles
       if (stages) {
         if constexpr (HELD != 0) done = stage_and_multiply_held(input, sums, blocks);

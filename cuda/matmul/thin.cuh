@@ -4,12 +4,14 @@
 // each warp takes one strip. It loads that strip's input straight into registers, ahead of its use, and uses it for all
 // of the job's blocks. All the matmuls of one format share this code, and differ only in their output expressions.
 #pragma once
+#include "formats/traits.cuh"
 #include "kernel/columns.cuh"
 #include "matmul/result.cuh"
 
 template <class Format>
 struct ThinMatmul {
-  static constexpr int TILE_BLOCKS = Format::SLICE_STRIPS, OCTETS = ROWS / 8, HALF = WARPS / 2, STAGED_ROWS = 16;
+  static constexpr int TILE_BLOCKS = smaller(Format::SLICE_STRIPS, THIN_BLOCKS);
+  static constexpr int OCTETS = ROWS / 8, HALF = WARPS / 2, STAGED_ROWS = 16;
   static constexpr int OCTET_WORDS = 8 * STRIP_K / 2, STRIP_WORDS = OCTETS * OCTET_WORDS;
   static constexpr bool LOADS_AHEAD = WORKER_REGISTERS > EVEN_REGISTERS;
   static_assert(OCTETS == 4 && THIN_BLOCKS % TILE_BLOCKS == 0);
@@ -23,6 +25,7 @@ struct ThinMatmul {
   Scratch& scratch;
   const u32 warp = warp_id(), lane = lane_id();
   float sums[THIN_BLOCKS][OCTETS][4] = {};
+  float2 factors[THIN_BLOCKS] = {};
 
   // The round from the strip `first`. A tile holds its strips of TILE_BLOCKS blocks, block after block.
   template <int LIVE>
@@ -41,6 +44,8 @@ struct ThinMatmul {
       if (first + warp < strips)
 #pragma unroll
         for (int i = 0; i < 4 * TILE_BLOCKS; i++) {
+          if (TILE_BLOCKS > 2 && i == 8 && blocks <= 2) break;  // as most jobs of a narrow matrix are
+          if constexpr (HAS_FACTORS<Format>) factors[block + i / 4] = weights[i / 4].factors();
           const uint4 fragment = weights[i / 4].fragment(i % 4);
 #pragma unroll
           for (int octet = 0; octet < LIVE; octet++)
@@ -140,6 +145,9 @@ struct ThinMatmul {
     if (LOADS_AHEAD && rows <= 8) multiply<1, 4>(job, rows);
     else if (rows <= 16) multiply<2, 2>(job, rows);
     else multiply<4, 1>(job, rows);
+    if constexpr (HAS_FACTORS<Format>)
+#pragma unroll
+      for (int i = 0; i < THIN_BLOCKS * OCTETS; i++) apply_factors(sums[i / OCTETS][i % OCTETS], factors[i / OCTETS]);
 #pragma unroll 1
     for (u32 done = 0;; done += STAGED_ROWS) {
       with_output([&](auto shape, auto output)

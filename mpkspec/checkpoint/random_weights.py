@@ -29,6 +29,9 @@ class RandomWeights(Weights):
         spread = _VECTOR_SPREAD.get(tensor.role) or math.sqrt(3 / tensor.shape[-1])
         return np.float32(spread / (1 << 23))
 
+    def largest(self, tensor: Tensor) -> float:
+        return float(self.step(tensor)) * (1 << 23) * (1 + 2**-8)  # rounding may go up
+
     def rows(self, tensor: Tensor, first: int, last: int) -> Array:
         rows = scramble(np.arange(first, last, dtype=np.uint32) + np.uint32(self.key(tensor)))
         columns = np.arange(tensor.elements // tensor.shape[0], dtype=np.uint32)

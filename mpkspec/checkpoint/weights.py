@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
-from mpkspec.ir.formats.base import Coded, CodedFormat
+from mpkspec.ir.formats.base import Coded, CodedFormat, refuse_non_finite
 from mpkspec.ir.layout import round_up
 from mpkspec.ir.values import Array, Tensor, View
 
@@ -23,15 +24,31 @@ class Weights(ABC):
         """Where a tensor is stored in its format. `first` is where a group starts."""
         return None
 
+    @cached_property
+    def _largest(self) -> dict[str, float]:
+        return {}
+
+    def largest(self, tensor: Tensor) -> float:
+        """What none of a stored tensor's magnitudes is over."""
+        if tensor.name not in self._largest:
+            sizes = (np.abs(self.rows(tensor, *own).astype(np.float32)) for own in chunks(tensor))
+            self._largest[tensor.name] = float(np.max([own.max() for own in sizes]))
+            refuse_non_finite(tensor.name, np.array(self._largest[tensor.name]))
+        return self._largest[tensor.name]
+
+    def encoder(self, tensor: Tensor) -> CodedFormat:
+        """A quantised tensor's format, fitted to its numbers."""
+        assert isinstance(tensor.format, CodedFormat)
+        return tensor.format.fitted(partial(self.largest, tensor))
+
     def coded(self, tensor: Tensor, first: int, last: int) -> Coded:
         """Whole groups of a quantised tensor, in the stored rows and columns."""
-        assert isinstance(tensor.format, CodedFormat)
         if stored := self.stored_codes(tensor, first, last):
             return stored
-        rows = self.rows(tensor, first, last)
+        rows, format = self.rows(tensor, first, last), self.encoder(tensor)
         if tensor.groups_transposed:
-            return tensor.format.encode(tensor.name, rows.T).transposed()
-        return tensor.format.encode(tensor.name, rows)
+            return format.encode(tensor.name, rows.T).transposed()
+        return format.encode(tensor.name, rows)
 
     def _read_quantised(self, tensor: Tensor, format: CodedFormat, first: int, last: int) -> Array:
         early, end = first % tensor.group[0], min(round_up(last, tensor.group[0]), tensor.shape[0])

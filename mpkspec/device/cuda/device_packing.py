@@ -18,7 +18,8 @@ _NO_ROW = 0xFFFFFFFF  # as in cuda/formats/pack.cuh
 class DevicePacker:
     """Scales belong to the stored tensor, so it works through that, and scatters to the view.
 
-    On the way, a code is a byte, and a group has one scale in float32.
+    On the way, a code is a byte, and a group has one scale in float32. A matrix whose groups run
+    down its stored columns is staged as its transpose.
     """
 
     def __init__(
@@ -28,16 +29,17 @@ class DevicePacker:
         assert format.kernels
         self._device, self._run, self._format, self._kernels = device, run, format, format.kernels
         stored = {p.stored[0] for pack in packs if pack.format == format for p in pack.tensors}
-        assert not any(t.groups_transposed for t in stored), "the kernels take groups as stored"
         shapes = [((next(chunks(t, t.group[0]))[1], t.shape[1]), t.group) for t in stored]
         elements = max((rows * columns for (rows, columns), _ in shapes), default=0)
         groups = max((count_groups(*own) for own in shapes), default=0)
         longest = max((max(tensor.shape) for tensor in stored), default=0)
-        sizes_bytes = 4 * elements, elements, 4 * groups, 4 * groups, 4 * longest
+        turned = elements * any(tensor.groups_transposed for tensor in stored)
+        sizes_bytes = 4 * elements, 4 * turned, elements, 4 * groups, 4 * groups, 4 * longest
         *starts, total = np.cumsum([0, *(round_up(size, ALIGN_BYTES) for size in sizes_bytes)])
         self._staging = device.allocate(int(total))
         addresses = (self._staging + int(start) for start in starts)
-        self._plain, self._codes, self._maxima, self._scales, self._table = addresses
+        self._plain, self._turned, self._codes, self._maxima, self._scales, self._table = addresses
+        self._staged: tuple[Tensor, int] | None = None  # with its first row
 
     def close(self) -> None:
         self._device.free(self._staging)
@@ -45,30 +47,40 @@ class DevicePacker:
     def _launch(self, name: str, addresses: list[int], numbers: list[int], *more: object) -> None:
         self._run(name, *np.array(addresses, np.uint64), *np.array(numbers, np.uint32), *more)
 
-    def _encode(self, rows: int, columns: int, groups: int, is_float32: bool) -> None:
-        shape, kernels = [rows, columns, is_float32], self._kernels
-        self._device.fill(self._maxima, 4 * groups, 0)
-        self._launch(kernels.find_maxima, [self._maxima, self._plain], shape)
-        self._launch(kernels.encode, [self._codes, self._scales, self._maxima, self._plain], shape)
+    def _encode(self, format: CodedFormat, plain: int, shape: list[int], is_float32: bool) -> None:
+        kernels, numbers, settings = self._kernels, [*shape, is_float32], format.kernel_settings
+        self._device.fill(self._maxima, 4 * count_groups(tuple(shape), format.group), 0)
+        self._launch(kernels.find_maxima, [self._maxima, plain], numbers, *settings)
+        places = [self._codes, self._scales, self._maxima, plain]
+        self._launch(kernels.encode, places, numbers, *settings)
 
-    def _stage(self, weights: Weights, stored: Tensor, first: int, last: int) -> None:
-        """Leaves the codes and the scales of these rows on the device."""
-        device, rows, columns = self._device, last - first, stored.shape[1]
-        groups = count_groups((rows, columns), stored.group)
+    def _stage(self, weights: Weights, stored: Tensor, first: int, last: int) -> list[int]:
+        """Leaves the codes and the scales of these rows on the device, and gives their shape."""
+        device, turns = self._device, stored.groups_transposed
+        shape = [last - first, stored.shape[1]][:: -1 if turns else 1]
+        if self._staged == (stored, first):  # as for two panes that are split from one matrix
+            return shape
+        self._staged = stored, first
         if isinstance(weights, RandomWeights):
-            numbers = [first, rows, 0, columns, False, weights.key(stored)]
+            first_row, first_k = (0, first) if turns else (first, 0)
+            numbers = [first_row, shape[0], first_k, shape[1], turns, weights.key(stored)]
             self._launch("random_rows", [self._plain, 0], numbers, weights.step(stored))
-            self._encode(rows, columns, groups, is_float32=False)
+            self._encode(weights.encoder(stored), self._plain, shape, is_float32=False)
         elif coded := weights.stored_codes(stored, first, last):
+            coded = coded.transposed() if turns else coded
             device.write(self._codes, coded.codes)
-            device.write(self._scales, self._format.checked_scales(stored.name, coded.scales))
+            device.write(self._scales, self._format.staged_scales(stored.name, coded.scales))
         else:
-            plain = weights.rows(stored, first, last)
+            format, plain = weights.encoder(stored), weights.rows(stored, first, last)
             is_float32 = plain.dtype != ml_dtypes.bfloat16
             device.write(self._plain, plain.astype(np.float32, copy=False) if is_float32 else plain)
-            self._encode(rows, columns, groups, is_float32)
-            scales = np.empty(groups, np.float32)
+            if turns:
+                places = [self._turned, self._plain]
+                self._launch("transpose_rows", places, [*plain.shape, is_float32])
+            self._encode(format, self._turned if turns else self._plain, shape, is_float32 or turns)
+            scales = np.empty(count_groups(tuple(shape), format.group), np.float32)
             self._format.checked_scales(stored.name, device.read(self._scales, scales))
+        return shape
 
     def load(self, panes: tuple[Tensor, ...], address: int, weights: Weights) -> None:
         """One copy of a pack, over zeros."""
@@ -86,7 +98,11 @@ class DevicePacker:
                 else:
                     wanted = [(a, b) for a, b in wanted if view_rows[a:b].min() != _NO_ROW]
             for first, last in wanted:
-                self._stage(weights, stored, first, last)
+                rows, columns = self._stage(weights, stored, first, last)
+                if stored.groups_transposed:  # the chunk is some of K; the kernel's sums wrap
+                    where = [0, rows, columns, False, (first_k - first) % (1 << 32)]
+                else:
+                    where = [first, rows, columns, transposed, first_k]
                 places = [address, self._codes, self._scales, table]
-                shape = [first, last - first, stored.shape[1], transposed, first_k, tensor.shape[1]]
-                self._launch(self._kernels.pack, places, [*shape, pane, len(panes)])
+                numbers = [*where, tensor.shape[1], pane, len(panes)]
+                self._launch(self._kernels.pack, places, numbers, *self._format.kernel_settings)

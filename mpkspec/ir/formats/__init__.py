@@ -1,7 +1,9 @@
 """The formats in which a device holds matrices. docs/formats.md says how to add one."""
 
 from mpkspec.ir.formats.base import CodedFormat, Format
-from mpkspec.ir.formats.fp8 import FP8
+from mpkspec.ir.formats.fp4 import MXFP4, NVFP4
+from mpkspec.ir.formats.fp8 import FP8, FP8_ROWS
+from mpkspec.ir.formats.int4 import INT4
 
 BF16 = Format(
     name="bf16",
@@ -14,6 +16,6 @@ BF16 = Format(
     gains_from_register_tiles=True,
 )
 # By the names that `quantize: format` takes.
-FORMATS: dict[str, CodedFormat] = {format.name: format for format in (FP8,)}
+FORMATS: dict[str, CodedFormat] = {format.name: format for format in (FP8, FP8_ROWS, *INT4.values(), MXFP4, NVFP4)}
 
-__all__ = ["BF16", "FORMATS", "FP8", "CodedFormat", "Format"]
+__all__ = ["BF16", "FORMATS", "FP8", "FP8_ROWS", "INT4", "MXFP4", "NVFP4", "CodedFormat", "Format"]

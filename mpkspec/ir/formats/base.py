@@ -2,14 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mpkspec.errors import InputError
 from mpkspec.ir.selection import Selection, selected
 
 Array = NDArray[Any]
@@ -76,6 +78,10 @@ class CodedFormat(Format, ABC):
     scale_rows: int = 1  # of a packed block, that share one copy of their scales
     kernels: PackingKernels | None = None
 
+    def fitted(self, find_largest: Callable[[], float]) -> Self:
+        """What encodes one matrix, for a format that needs its largest magnitude first."""
+        return self
+
     @abstractmethod
     def encode(self, name: str, matrix: Array) -> Coded:
         """Quantises rows of a matrix [N, K], of any float type. `name` is for an InputError."""
@@ -93,8 +99,17 @@ class CodedFormat(Format, ABC):
         raise NotImplementedError(f"the format {self.name} needs either `pack` or `kernels`")
 
     def checked_scales(self, name: str, scales: Array) -> Array:
-        """As `kernels` take them. Raises an InputError for any that the device cannot hold."""
+        """Of a float32 for each group. Raises an InputError for any that the device cannot hold."""
         return scales
+
+    def staged_scales(self, name: str, scales: Array) -> Array:
+        """Those of a `Coded`, checked, as the float32 for each group that `kernels` take."""
+        return self.checked_scales(name, scales)
+
+    @property
+    def kernel_settings(self) -> tuple[np.generic, ...]:
+        """Further arguments, for each of the `kernels`."""
+        return ()
 
     @property
     def scale_k(self) -> int:
@@ -113,6 +128,24 @@ class CodedFormat(Format, ABC):
         if not _runs_lie_in_groups(cut.selections, cut.rows, self.scale_rows, self.group[0]):
             return f"a split puts two blocks of scales in one run of {self.scale_rows} rows"
         return None
+
+
+@cache
+def ml_dtype(name: str) -> Any:
+    import ml_dtypes  # slow to import, and the debugger reads no weights
+
+    return getattr(ml_dtypes, name)
+
+
+def refuse_non_finite(name: str, numbers: Array) -> None:
+    if not np.isfinite(numbers).all():
+        raise InputError(f"`{name}` holds a NaN or an infinity, so a scale of it is not finite")
+
+
+def rounded_up_to_bf16(scales: Array) -> Array:
+    """In float32. None is then zero or subnormal."""
+    bits = np.maximum(scales.astype(np.float32), np.finfo(np.float32).smallest_normal)
+    return np.asarray((bits.view(np.uint32) + 0xFFFF) >> 16 << 16).view(np.float32)
 
 
 def count_groups(shape: tuple[int, ...], group: Group) -> int:

@@ -1,0 +1,22 @@
+// What a format may have besides the members that formats/bf16.cuh describes.
+#pragma once
+#include "base/ptx.cuh"
+
+// float2 factors(): what the whole sums of this lane's upper and lower row must be multiplied by. It is the same in
+// every strip of a block.
+template <class Format, class = void>
+constexpr bool HAS_FACTORS = false;
+template <class Format>
+constexpr bool HAS_FACTORS<Format, decltype(void(&Format::factors))> = true;
+
+// uint4 unscaled(i) and float2 scales(i): fragment(i) in two parts, with the same scales for GROUP_K of K. One row has
+// fewer sums than weights, so it scales those.
+template <class Format, class = void>
+constexpr bool SCALES_SUMS = false;
+template <class Format>
+constexpr bool SCALES_SUMS<Format, decltype(void(&Format::unscaled))> = true;
+
+// The sums of one mma.
+INLINE void apply_factors(float* sums, float2 factors) {
+  sums[0] *= factors.x, sums[1] *= factors.x, sums[2] *= factors.y, sums[3] *= factors.y;
+}
