@@ -2,7 +2,8 @@
 #pragma once
 #include "base/ptx.cuh"
 
-// Each hex digit of BYTES picks a byte: 0 to 3 from `low`, and 4 to 7 from `high`. With 8 added, it picks only the sign.
+// Each hex digit of BYTES picks a byte: 0 to 3 from `low`, and 4 to 7 from `high`. With 8 added, it picks only the
+// sign.
 template <u32 BYTES>
 INLINE u32 pick_bytes(u32 low, u32 high = 0) {
   u32 picked;
@@ -20,7 +21,8 @@ INLINE u32 fma_pairs(u32 a, u32 b, u32 term = 0x80008000u) {
 // The low or the high half, twice. The fma that takes it does this for nothing.
 INLINE u32 half_twice(u32 pair, bool is_high) {
   u32 twice;
-  if (is_high) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(twice) : "r"(pair));
+  if (is_high)
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(twice) : "r"(pair));
   else asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(twice) : "r"(pair));
   return twice;
 }

@@ -51,8 +51,8 @@ struct Mxfp4 : Fp4Strip<fp4_scales_bytes(32)> {
   INLINE float2 factors() const { return {0x1p32f, 0x1p32f}; }
 };
 
-// A scale's byte is five bits of exponent and three of mantissa, so that none is subnormal. Under SCALE_TOP they are the
-// scale times 2^74. After them come the factors of the upper eight rows and of the lower: their matrix's own scale,
+// A scale's byte is five bits of exponent and three of mantissa, so that none is subnormal. Under SCALE_TOP they are
+// the scale times 2^74. After them come the factors of the upper eight rows and of the lower: their matrix's own scale,
 // times 2^52.
 struct Nvfp4 : Fp4Strip<fp4_scales_bytes(16) + 16> {
   static constexpr int GROUP_K = 16, FACTORS_OFFSET = NIBBLE_CODES_BYTES + fp4_scales_bytes(GROUP_K);

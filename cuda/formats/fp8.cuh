@@ -12,7 +12,8 @@ constexpr int FP8_SLICE_BYTES = 2 * FP8_HALF_BYTES + FP8_SCALES_BYTES;
 
 template <int SCALES_BYTES = FP8_SCALES_BYTES>
 INLINE u64 fp8_slice_offset(u32 row, u32 k, u32 k_size) {
-  return (u64(row / BLOCK_ROWS) * ceil_div(k_size, FP8_SLICE_K) + k / FP8_SLICE_K) * (2 * FP8_HALF_BYTES + SCALES_BYTES);
+  return (u64(row / BLOCK_ROWS) * ceil_div(k_size, FP8_SLICE_K) + k / FP8_SLICE_K) *
+         (2 * FP8_HALF_BYTES + SCALES_BYTES);
 }
 
 // A half is [2][32 lanes][16 bytes], and a lane's 16 bytes are two fragments of two words. A word holds two registers:

@@ -67,17 +67,17 @@ INLINE void pack_nibbles(Codec codec, unsigned char* pack, const unsigned char* 
 }
 
 // The three kernels of formats/fp8_pack.cuh, for a format. Its codec is made from one more argument, its `setting`.
-#define NIBBLE_KERNELS(name, Codec)                                                                                    \
-  extern "C" __global__ void find_##name(u32* found, const void* plain, u32 rows, u32 columns, u32 is_float32,         \
-                                         u32 setting) {                                                                \
-    find_group_scales(Codec{setting}, found, plain, rows, columns, is_float32);                                        \
-  }                                                                                                                    \
-  extern "C" __global__ void encode_##name(unsigned char* codes, u32* scales, const u32* found, const void* plain,     \
-                                           u32 rows, u32 columns, u32 is_float32, u32 setting) {                       \
-    encode_groups(Codec{setting}, codes, scales, found, plain, rows, columns, is_float32);                             \
-  }                                                                                                                    \
-  extern "C" __global__ void pack_##name(unsigned char* pack, const unsigned char* codes, const u32* scales,           \
-                                         const u32* table, u32 first_row, u32 rows, u32 columns, u32, u32 first_k,     \
-                                         u32 depth, u32 pane, u32 panes, u32 setting) {                                \
-    pack_nibbles(Codec{setting}, pack, codes, scales, table, first_row, rows, columns, first_k, depth, pane, panes);   \
+#define NIBBLE_KERNELS(name, Codec)                                                                                  \
+  extern "C" __global__ void find_##name(u32* found, const void* plain, u32 rows, u32 columns, u32 is_float32,       \
+                                         u32 setting) {                                                              \
+    find_group_scales(Codec{setting}, found, plain, rows, columns, is_float32);                                      \
+  }                                                                                                                  \
+  extern "C" __global__ void encode_##name(unsigned char* codes, u32* scales, const u32* found, const void* plain,   \
+                                           u32 rows, u32 columns, u32 is_float32, u32 setting) {                     \
+    encode_groups(Codec{setting}, codes, scales, found, plain, rows, columns, is_float32);                           \
+  }                                                                                                                  \
+  extern "C" __global__ void pack_##name(unsigned char* pack, const unsigned char* codes, const u32* scales,         \
+                                         const u32* table, u32 first_row, u32 rows, u32 columns, u32, u32 first_k,   \
+                                         u32 depth, u32 pane, u32 panes, u32 setting) {                              \
+    pack_nibbles(Codec{setting}, pack, codes, scales, table, first_row, rows, columns, first_k, depth, pane, panes); \
   }

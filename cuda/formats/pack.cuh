@@ -32,10 +32,9 @@ INLINE u32 packed_row(u32 row, u32 pane, u32 panes) {
 }
 
 // Copies `rows` plain rows of a matrix to their packed places.
-extern "C" __global__ void pack_rows(bf16* pack, const bf16* plain, u32 first_row, u32 rows, u32 depth, u32 pane,
-                                     u32 panes) {
+extern "C" __global__ void pack_rows(bf16* pack, const bf16* plain, u32 rows, u32 depth, u32 pane, u32 panes) {
   for (u32 i = grid_thread(); i < rows * depth; i += grid_threads())
-    pack[matrix_index(packed_row(first_row + i / depth, pane, panes), i % depth, round_up(depth, STRIP_K))] = plain[i];
+    pack[matrix_index(packed_row(i / depth, pane, panes), i % depth, round_up(depth, STRIP_K))] = plain[i];
 }
 
 // [rows, columns] into [columns, rows], in float32.
@@ -47,10 +46,11 @@ extern "C" __global__ void transpose_rows(float* turned, const void* plain, u32 
 // The same bits as RandomWeights in mpkspec/checkpoint/random_weights.py. A view has a `table` of the rows that it
 // takes from the stored tensor, or from its transpose, and takes `depth` of each from `first_k`.
 extern "C" __global__ void random_rows(bf16* plain, const u32* table, u32 first_row, u32 rows, u32 first_k, u32 depth,
-                                       u32 transposed, u32 key, float step) {
+                                       u32 transposed, u32 key, float step, u32 has_tails) {
   for (u32 i = grid_thread(); i < rows * depth; i += grid_threads()) {
     const u32 row = table ? table[i / depth] : first_row + i / depth, k = first_k + i % depth;
     const u32 bits = transposed ? scramble(scramble(key + k) ^ row) : scramble(scramble(key + row) ^ k);
-    assign(plain[i], float(int(bits) >> 8) * step);
+    const u32 tail = (bits & 0xFFu) ? (bits & 0xFu) ? (bits & 3u) ? 1 : 2 : (bits & 0x3Fu) ? 4 : 8 : 16;
+    assign(plain[i], float(int(bits) >> 8) * step * (has_tails ? tail * 0.5f : 1.0f));
   }
 }

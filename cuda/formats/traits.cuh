@@ -16,6 +16,18 @@ constexpr bool SCALES_SUMS = false;
 template <class Format>
 constexpr bool SCALES_SUMS<Format, decltype(void(&Format::unscaled))> = true;
 
+// mend(...), and a `load` that also takes the start of the weights: some of a strip may lie outside its tile.
+template <class Format, class = void>
+constexpr bool HAS_SPILLS = false;
+template <class Format>
+constexpr bool HAS_SPILLS<Format, decltype(void(&Format::mend))> = true;
+
+template <class Format>
+INLINE void load_strip(Format& strip, const uint4* tile, u32 number, u32 lane, const char* weights) {
+  if constexpr (HAS_SPILLS<Format>) strip.load(tile, number, lane, weights);
+  else strip.load(tile, number, lane);
+}
+
 // The sums of one mma.
 INLINE void apply_factors(float* sums, float2 factors) {
   sums[0] *= factors.x, sums[1] *= factors.x, sums[2] *= factors.y, sums[3] *= factors.y;

@@ -8,9 +8,9 @@ struct Slice {
   static constexpr int STRIPS = Format::SLICE_STRIPS, K = STRIPS * STRIP_K;
   Format strips[STRIPS];
 
-  INLINE void load(const uint4* tile, u32 warp, u32 lane) {
+  INLINE void load(const uint4* tile, u32 warp, u32 lane, const char* weights) {
 #pragma unroll
-    for (int s = 0; s < STRIPS; s++) strips[s].load(tile, warp * STRIPS + s, lane);
+    for (int s = 0; s < STRIPS; s++) load_strip(strips[s], tile, warp * STRIPS + s, lane, weights);
   }
   INLINE u32 loaded() const {
     u32 bits = 0;
@@ -53,7 +53,11 @@ struct BlockSums {
 
   INLINE void add(const Slice<Format>& slice, const bf16* staged, u32 lane) {
     if constexpr (HAS_FACTORS<Format>) factors = slice.strips[0].factors();
-    if constexpr (SCALES_SUMS<Format>) return add_groups(slice, staged, lane);
+    if constexpr (SCALES_SUMS<Format>) add_groups(slice, staged, lane);
+    else add_strips(slice, staged, lane);
+  }
+
+  INLINE void add_strips(const Slice<Format>& slice, const bf16* staged, u32 lane) {
 #pragma unroll
     for (int s = 0; s < slice.STRIPS; s++) {
       const uint2 b = input_of(s, staged, lane);

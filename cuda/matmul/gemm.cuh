@@ -27,7 +27,7 @@ struct Gemm {
 
   INLINE Format take_weights(u32 strip) {
     Format weights;
-    weights.load(worker.take_tile(), warp * STRIPS + strip % STRIPS, lane);
+    load_strip(weights, worker.take_tile(), warp * STRIPS + strip % STRIPS, lane, worker.launch.weights);
     if constexpr (HAS_FACTORS<Format>) factors = weights.factors();
     return weights;
   }
@@ -81,7 +81,7 @@ struct Gemm {
       for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(input, i * FRAGMENT_BYTES));
       commit_wgmmas();
       if (TAKES_TURNS) turns.pass(strip + 1 == strips);
-      free_weights(strip, strips);  // the wgmmas have had to wait for their loads
+      free_weights(strip, strips, __float_as_uint(factors.x));  // the wgmmas have had to wait for the other loads
       const bool moves_on = ends_tile(strip, TILE_STRIPS, strips);
       const auto tile = moves_on ? worker.inputs.after(1) : worker.inputs;
       bool has_landed = true;

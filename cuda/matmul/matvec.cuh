@@ -166,7 +166,7 @@ struct Matvec {
     u32 loaded = 0;
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
-      held[i].load(worker.tile_at(worker.ring.after(i < count ? i : 0)), warp, lane);
+      held[i].load(worker.tile_at(worker.ring.after(i < count ? i : 0)), warp, lane, worker.launch.weights);
       loaded |= held[i].loaded();
     }
     if (holds) worker.free_tiles(count, lane, loaded);
@@ -205,7 +205,7 @@ struct Matvec {
 #pragma unroll 1
         for (; k < length; k += TILE_K) {
           Weights weights;
-          weights.load(worker.take_tile(), warp, lane);
+          weights.load(worker.take_tile(), warp, lane, worker.launch.weights);
           if (has_work(k, length)) add(sums, weights, k);
           worker.free_tile(weights.loaded());
         }

@@ -38,8 +38,10 @@ struct ThinMatmul {
       Format weights[TILE_BLOCKS];
       u32 loaded = 0;
 #pragma unroll
-      for (int own = 0; own < TILE_BLOCKS; own++)
-        weights[own].load(tile, own * block_strips + warp, lane), loaded |= weights[own].loaded();
+      for (int own = 0; own < TILE_BLOCKS; own++) {
+        load_strip(weights[own], tile, own * block_strips + warp, lane, worker.launch.weights);
+        loaded |= weights[own].loaded();
+      }
       worker.free_tile(loaded);
       if (first + warp < strips)
 #pragma unroll

@@ -25,6 +25,7 @@ from mpkspec.schema.chat import Chat
 from mpkspec.schema.config import quantization_config
 from mpkspec.schema.config.disagreements import disagreements
 from mpkspec.schema.config.hf_config import cleaned, foreign_type, text_config
+from mpkspec.schema.config.quantizers import Scheme
 from mpkspec.schema.spec import Spec
 from mpkspec.schema.validation import describe
 from mpkspec.text.reply.format import ChatFormat
@@ -32,6 +33,7 @@ from mpkspec.text.tokenizer import ByteStandIn, CheckpointTokenizer, Codec, NoTo
 
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_BYTES = 200_000_000
+_RANDOM = re.compile(r"random(?::heavy)?(?::([0-9]{1,18}))?")
 
 log = logging.getLogger("mpkspec")
 
@@ -87,8 +89,8 @@ def _stop_tokens(
 
 
 def random_seed(reference: object) -> int | None:
-    """Of `random` or `random:SEED`, and None for anything else."""
-    match = isinstance(reference, str) and re.fullmatch(r"random(?::([0-9]{1,18}))?", reference)
+    """Of `random[:heavy][:SEED]`, and None for anything else."""
+    match = isinstance(reference, str) and _RANDOM.fullmatch(reference)
     return int(match[1] or 0) if match else None
 
 
@@ -99,7 +101,7 @@ def _random(reference: str, spec: Spec, graph: Graph, codec: Codec | None, why: 
     log.warning("%susing random weights (seed %d), so the output %s", why, seed, output)
     codec = codec or ByteStandIn(graph.vocabulary)
     stops = frozenset(token for token in codec.stop_tokens if token < graph.vocabulary)
-    weights = partial(RandomWeights, seed)
+    weights = partial(RandomWeights, seed, has_tails=":heavy" in reference)
     return Checkpoint(reference, weights, codec, stops, {}, spec.chat, graph.vocabulary)
 
 
@@ -109,13 +111,14 @@ def _stored(
     spec: Spec,
     graph: Graph,
     adapter: Adapter | None,
+    scheme: Scheme | None,
 ) -> Weights:
     changes = adapter.changes(graph, with_either_prefix(spec.weights, graph)) if adapter else None
     try:
         refuse_before_download(
-            repository, graph, spec.weights, changes.applied_to if changes else dict
+            repository, graph, spec.weights, scheme, changes.applied_to if changes else dict
         )
-        weights = StoredWeights(repository.shards(), graph, spec.weights, changes)
+        weights = StoredWeights(repository.shards(), graph, spec.weights, changes, scheme)
         if isinstance(settings := text_config(config).get(quantization_config.KEY), dict):
             check_scales(weights.entries.values(), settings)
         return weights
@@ -204,7 +207,8 @@ def open_checkpoint(
     generation_config = repository.json("generation_config.json")
     stops = _stop_tokens(repository.name, config, generation_config, codec)
     known = frozenset(t for t in stops if 0 <= t < graph.vocabulary)
-    open_weights = partial(_stored, repository, config, spec, graph, lora)
+    scheme = quantization_config.scheme_of(quantisation)
+    open_weights = partial(_stored, repository, config, spec, graph, lora, scheme)
     return Checkpoint(
         repository.name,
         open_weights,

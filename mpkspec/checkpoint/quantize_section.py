@@ -1,4 +1,4 @@
-"""The `quantize` section that an FP8 checkpoint's config stands for."""
+"""The `quantize` section that a quantised checkpoint's config stands for."""
 
 import re
 from collections import defaultdict
@@ -47,9 +47,10 @@ def _joined_over_layers(names: list[str], layers: Any) -> list[str]:
 def quantize_section(
     family: Spec, config: Mapping[str, Any], quantisation: Any
 ) -> dict[str, Any] | None:
-    modules = quantization_config.unconverted_modules(quantisation)
-    if modules is None:
+    if (scheme := quantization_config.scheme_of(quantisation)) is None:
         return None
+    modules = [*quantization_config.unconverted_modules(quantisation), *scheme.unconverted]
     names = [name for module in modules for name in _in_step_names(module, family.weights)]
     patterns = _joined_over_layers(names, text_config(config).get(_LAYERS_PARAM))
-    return {"format": "fp8", "except": patterns} if patterns else {"format": "fp8"}
+    section = {"format": scheme.format, "head": scheme.has_head, "except": patterns}
+    return {key: value for key, value in section.items() if value}

@@ -17,6 +17,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.formats.base import Coded, CodedFormat
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array, Tensor
+from mpkspec.schema.config.quantizers import Scheme
 from mpkspec.schema.document import WeightRules
 
 log = logging.getLogger("mpkspec")
@@ -37,8 +38,10 @@ class StoredWeights(Weights):
         graph: Graph,
         rules: WeightRules,
         adapter: Changes | None = None,
+        scheme: Scheme | None = None,
     ) -> None:
-        self.paths, self.entries = paths, offered_entries(paths, with_either_prefix(rules, graph))
+        self.paths, self.scheme = paths, scheme
+        self.entries = offered_entries(paths, with_either_prefix(rules, graph), scheme)
         self.is_adapted = adapter is not None
         if adapter:
             self.entries = adapter.applied_to(self.entries)
@@ -72,7 +75,15 @@ class StoredWeights(Weights):
         return next((e.format for e in self.entries.values() if isinstance(e, CodedEntry)), None)
 
     def _warn_of_further_quantising(self, graph: Graph) -> None:
-        quantised = (name for name, tensor in graph.tensors.items() if tensor.is_quantised)
+        quantised = {name: tensor for name, tensor in graph.tensors.items() if tensor.is_quantised}
+        for name, tensor in quantised.items():
+            entry = self.entries[name]
+            if isinstance(entry, CodedEntry) and entry.format != tensor.format:
+                log.warning(
+                    "the checkpoint has `%s` in %s, so quantising it to %s rounds it a second time",
+                    *(name, entry.format.name, tensor.format.name),
+                )
+                break
         spared = [name for name in quantised if not isinstance(self.entries[name], CodedEntry)]
         if spared and (format := self.stored_format):
             log.warning(

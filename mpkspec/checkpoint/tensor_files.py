@@ -18,7 +18,8 @@ from mpkspec.ir.values import Array
 FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 E4M3, E8M0 = "F8_E4M3", "F8_E8M0"
 _BYTES = dict.fromkeys(("U8", E4M3, E8M0), np.uint8)
-_READABLE = {name: np.dtype(kind) for name, kind in (FLOATS | _BYTES).items()}
+WORDS = "I32"  # of packed codes, read without a sign
+_READABLE = {name: np.dtype(kind) for name, kind in (FLOATS | _BYTES | {WORDS: np.uint32}).items()}
 
 
 @dataclass(frozen=True)

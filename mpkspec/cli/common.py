@@ -35,7 +35,11 @@ SetOption = Annotated[
 ]
 QuantizeOption = Annotated[
     str | None,
-    typer.Option(metavar="fp8", help="Holds matrices so, in place of the spec's `quantize`."),
+    typer.Option(
+        metavar="FORMAT",
+        help="Such as fp8, int4, mxfp4, nvfp4 or lossless, in place of the "
+        "spec's `quantize`. Add +head for the logits' matrix.",
+    ),
 ]
 AdapterOption = Annotated[
     str | None,

@@ -58,7 +58,7 @@ def headers() -> dict[str, str]:
     found = dict(_shipped_headers())
     for format in FORMATS.values():
         if format.header_folder:
-            names = [format.header, *([format.kernels.header] if format.kernels else [])]
+            names = filter(None, (format.header, format.packing_header))
             found |= {name: (format.header_folder / name).read_text("utf-8") for name in names}
     return found
 

@@ -93,7 +93,7 @@ def _task_kind(op: FusedOp, body: DeviceBody) -> list[Line]:
 
 def support_source() -> str:
     """The kernels that pack weights and measure the card."""
-    own = {format.kernels.header: None for format in FORMATS.values() if format.kernels}
+    own = dict.fromkeys(filter(None, (format.packing_header for format in FORMATS.values())))
     includes = (f'#include "{name}"' for name in ("formats/pack.cuh", *own, "tools/measure.cuh"))
     return "\n".join([*layout_constants(), *includes, ""])
 

@@ -11,7 +11,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.bucket import DECODE, LONG, MANY_ROWS, Bucket
 from mpkspec.ir.cores.match import match_many_rows, match_one_row
 from mpkspec.ir.expr import sources, walk
-from mpkspec.ir.formats import FORMATS
+from mpkspec.ir.formats import BF16, FORMATS
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.program import Plan, Program
 from mpkspec.ir.values import Tensor, Value
@@ -33,7 +33,7 @@ from mpkspec.lower.schedule.verify import verify
 from mpkspec.lower.schedule.waves import end_step, sort_into_waves
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, SpecError
-from mpkspec.schema.overrides import override_texts, quantize_override
+from mpkspec.schema.overrides import WITH_HEAD, override_texts, quantize_override
 from mpkspec.schema.spec import Overrides, Reference, Spec, load_spec
 from mpkspec.schema.tuning import Tuning
 from mpkspec.schema.validation import describe
@@ -122,7 +122,7 @@ class Lowered:
         return self._again(self.spec.untied(tensors), context) if tensors else self
 
     def _again(self, spec: Spec, context: int) -> "Lowered":
-        formats = {name: t.format for name, t in self.graph.tensors.items() if t.is_quantised}
+        formats = {name: t.format for name, t in self.graph.tensors.items() if t.format is not BF16}
         graph = with_formats(elaborate(spec, Report(), context), formats)
         return Lowered(spec, graph, _plan(graph))
 
@@ -169,9 +169,9 @@ def with_quantize(overrides: Overrides, format: str | None) -> tuple[str, ...]:
     """Overrides that also put `quantize: {format: ...}` in place of the spec's own section."""
     if format is None:
         return override_texts(overrides)
-    if not isinstance(format, str) or format not in FORMATS:
+    if not isinstance(format, str) or format.removesuffix(WITH_HEAD) not in FORMATS:
         raise InputError(
-            f"quantising to {describe(format)} is not supported; use {' or '.join(FORMATS)}"
+            f"quantising to {describe(format)} is not supported; use one of {', '.join(FORMATS)}"
         )
     return (*override_texts(overrides), quantize_override(format))
 

@@ -98,13 +98,16 @@ class WeightRules(Section):
 class Quantize(Section):
     """Holds the matrices of `linear` steps in fewer bits. Activations stay as they are."""
 
-    format: str = Field(description="Such as `fp8`: e4m3, with a scale for each 128 x 128 block.")
+    format: str = Field(description="Such as `fp8`, `int4`, `mxfp4`, `nvfp4` or `lossless`.")
+    head: bool = Field(
+        False, strict=True, description="Also the logits' matrix, unless it is the embedding too."
+    )
     exceptions: list[Annotated[str, Field(min_length=1)]] = Field(
         [],
         alias="except",
         max_length=limits.PATTERNS,
         description="Weights to leave in bfloat16, each as a run of the parts of a name, perhaps "
-        "with `*`. Embeddings, the logits' matrix and routers are always left.",
+        "with `*`. Embeddings and routers are always left.",
     )
 
 

@@ -23,6 +23,7 @@ Overrides = Mapping[str, Any] | Sequence[str] | str | None
 _COMMAND_LINE = "--set"
 # `--quantize` is kept among the overrides, with which a trace or a tool lowers a spec again.
 _QUANTIZE = "--quantize "
+WITH_HEAD = "+head"  # after its format
 
 
 def _as_json(value: Any) -> str:
@@ -57,7 +58,9 @@ def overriding_quantize(texts: Sequence[str]) -> Node | None:
     for text in reversed(texts):
         if text.startswith(_QUANTIZE):
             span = Span(Source(_QUANTIZE.strip(), text), len(_QUANTIZE), len(text))
-            return Node({"format": Node(span.text, span)}, span)
+            format = span.text.removesuffix(WITH_HEAD)
+            head = {"head": Node(True, span)} if format != span.text else {}
+            return Node({"format": Node(format, span), **head}, span)
     return None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from mpkspec.checkpoint.matching.nearest import pattern_of
 from mpkspec.ir.cost import floor_bytes
+from mpkspec.ir.formats import BF16
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.program import Plan, Refusal
@@ -53,21 +54,21 @@ def _quantised(lowered: Lowered) -> dict[str, Any] | None:
     if lowered.spec.quantize is None:
         return None
     matrices = [tensor for tensor in lowered.graph.tensors.values() if len(tensor.shape) == 2]
-    quantised = [tensor for tensor in matrices if tensor.is_quantised]
+    quantised = [tensor for tensor in matrices if tensor.format is not BF16]
     widened = {
         (pattern_of(stored.name), pack.why_dequantised): None
         for pack in lowered.plan.weight_offsets
         if pack.why_dequantised
         for pane in pack.tensors
         for stored in pane.stored
-        if stored.is_quantised
+        if stored.format is not BF16
     }
     return {
         "format": lowered.spec.quantize.plain()["format"],
         "matrices": len(quantised),
         "parameters": sum(tensor.elements for tensor in quantised),
         "quantized": _kinds(quantised),
-        "not_quantized": _kinds([tensor for tensor in matrices if not tensor.is_quantised]),
+        "not_quantized": _kinds([tensor for tensor in matrices if tensor.format is BF16]),
         "held_in_bfloat16": [{"weight": name, "reason": why} for name, why in widened],
     }
 

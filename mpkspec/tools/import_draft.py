@@ -11,10 +11,12 @@ from mpkspec.checkpoint.matching.misfits import unused_names
 from mpkspec.checkpoint.matching.nearest import pattern_of
 from mpkspec.checkpoint.matching.preview import remote_entries
 from mpkspec.checkpoint.repository import Folder
+from mpkspec.checkpoint.side_files import quantisation_of
 from mpkspec.checkpoint.tensor_files import Entry
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered, lower
 from mpkspec.schema.config.draft_text import draft_text
+from mpkspec.schema.config.quantization_config import scheme_of
 from mpkspec.schema.config.spec_text import comment_lines
 from mpkspec.schema.diagnostics import SpecError
 from mpkspec.schema.source import Source
@@ -29,8 +31,9 @@ def _entries(found: FoundConfig, lowered: Lowered) -> dict[str, Entry]:
     """From the files' headers. Nothing else is downloaded."""
     assert found.repository and found.file
     rules = with_either_prefix(lowered.spec.weights, lowered.graph)
-    remote = remote_entries(found.repository, rules)
-    return remote or offered_entries(Folder(found.file.parent).shards(), rules)
+    scheme = scheme_of(quantisation_of(found.repository, found.config))
+    remote = remote_entries(found.repository, rules, scheme)
+    return remote or offered_entries(Folder(found.file.parent).shards(), rules, scheme)
 
 
 def _listing(title: str, shapes: Shapes) -> Iterator[str]:

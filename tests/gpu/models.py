@@ -160,6 +160,19 @@ _MIXED_LAYERS = {"mlp_only_layers": [0]}  # one dense, and one with experts
 _SMALLER = {"vocab_size": 4099, "intermediate_size": 2113}  # which fills neither a tile nor a job
 # K of 1.5, 6 and 9.5 slices, padded: under one tile, and over one with a half slice.
 _FP8_SIZES = {"hidden_size": 180, "head_dim": 128, "intermediate_size": 1163}
+# For 4 bits, K of 1.2, 3 and 9.3 slices, with partial groups.
+_NIBBLE_SIZES = {"hidden_size": 300, "head_dim": 128, "intermediate_size": 2381}
+
+
+def _quantised(section, case, **fields):
+    return replace(case, sections=f"quantize: {{format: {section}}}\n", **fields)
+
+
+_WITH_EXPERTS = _tiny(
+    FAMILIES["qwen3_moe"], moe_intermediate_size=139, **_NIBBLE_SIZES, **_MIXED_LAYERS
+)
+# Its experts are stored transposed, and a rank's share of their K is a slice and a quarter.
+_DIVIDED = replace(_tiny(DIVISIBLE["divisible-gpt_oss"], intermediate_size=640), ranks=2)
 
 # Those that go through the whole gate.
 _GATED = {
@@ -170,6 +183,12 @@ _GATED = {
         _tiny(FAMILIES["qwen3_moe"], moe_intermediate_size=139, **_FP8_SIZES, **_MIXED_LAYERS),
         sections=_FP8,
     ),
+    "fp8-row": _quantised("fp8-row", _WITH_EXPERTS),
+    "int4": _quantised("int4, head: true", _WITH_EXPERTS),
+    "int4-g32-on-rtx3090": _quantised("int4-g32", _WITH_EXPERTS, card="rtx3090", sms=7),
+    "mxfp4-two-ranks": _quantised("mxfp4", _DIVIDED),
+    "nvfp4": _quantised("nvfp4", _WITH_EXPERTS, sms=7),
+    "lossless": _quantised("lossless", _WITH_EXPERTS),
     "two-ranks": replace(
         _tiny(DIVISIBLE["divisible-qwen3"], max_position_embeddings=32768), ranks=2
     ),
@@ -228,6 +247,7 @@ _MORE_GATED = {
         for dim, size in _WINDOWS
     },
     **_LONG_CONTEXTS,
+    "int4-g64-two-ranks": _quantised("int4-g64", _DIVIDED, sms=14),
     **{
         f"{f}-4-ranks": replace(_tiny(DIVISIBLE[f"divisible-{f}"]), ranks=4) for f in _ON_FOUR_RANKS
     },

@@ -14,6 +14,7 @@ import torch
 
 from mpkspec.checkpoint.matching.names import renamed
 from mpkspec.checkpoint.weights import Weights
+from mpkspec.ir.formats import FP8
 from mpkspec.ir.layout import round_up
 from tests import fp8, plain, reference
 
@@ -49,10 +50,11 @@ class LiveWeights(Weights):
         return bits.cpu().numpy().view(ml_dtypes.bfloat16)
 
 
-def _as_fp8(name, weight):
-    """An expert's gate and up matrices are stacked here, and are quantised apart."""
-    matrices = weight.chunk(2 if name.endswith("gate_up_proj") else 1, dim=-2)
-    return torch.cat([fp8.dequantise(*fp8.quantise(matrix)) for matrix in matrices], dim=-2)
+def _dequantised(weights, tensor):
+    """FP8 by torch, which is fast enough for large models; other formats as the CPU has them."""
+    if tensor.format is FP8:
+        return fp8.dequantise(*fp8.quantise(weights.tensors[tensor.name]))
+    return torch.tensor(weights.read(tensor, 0, tensor.shape[0]))
 
 
 def _batches(questions):
@@ -107,11 +109,14 @@ class TransformersReference:
         exact = reference.initialise(family, settings, DEVICE)  # whose constants are not rounded
         exact.load_state_dict(model.state_dict())
         models = copy.deepcopy(model) if lowered.spec.quantize else model, exact
-        for name, weight in model.state_dict().items():
-            if lowered.spec.quantize and fp8.is_quantised(name, weight):
-                for own in models:
-                    own.state_dict()[name].copy_(_as_fp8(name, weight))
-        return TransformersReference(*models, LiveWeights(model, lowered.spec.weights))
+        weights = LiveWeights(model, lowered.spec.weights)
+        held = [LiveWeights(own, lowered.spec.weights).tensors for own in models]
+        for name, tensor in lowered.graph.tensors.items():
+            if tensor.is_quantised:
+                numbers = _dequantised(weights, tensor)
+                for own in held:
+                    own[name].copy_(numbers)
+        return TransformersReference(*models, weights)
 
     @staticmethod
     def of_checkpoint(folder):

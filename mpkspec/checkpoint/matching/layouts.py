@@ -1,19 +1,24 @@
 """Applies a spec's `weights:` rules, so that a checkpoint's tensors have the steps' names."""
 
+import math
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from mpkspec.checkpoint.matching.names import is_ignored, renamed, stack_ending
 from mpkspec.checkpoint.quantised.coded_entry import CodedEntry
+from mpkspec.checkpoint.quantised.fp4 import with_fp4
 from mpkspec.checkpoint.quantised.fp8 import with_scales
-from mpkspec.checkpoint.quantised.mxfp4 import dequantised
+from mpkspec.checkpoint.quantised.int4 import with_int4
 from mpkspec.checkpoint.tensor_files import Entry, entries_of
 from mpkspec.errors import InputError
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
+from mpkspec.schema.config.quantizers import Scheme
 from mpkspec.schema.document import EXPERT, WeightRules
 
+_OF_ACTIVATIONS = re.compile(r".+\.(input|input_global|output|activation|q|k|v|kv|prob)_scale")
 _NAME_CHARACTERS = 1_000
 _MOST_OFFERED = 2 * limits.TENSORS  # a checkpoint may hold more than a spec reads
 
@@ -62,16 +67,33 @@ def _unstacked(name: str, stack: Entry, rules: WeightRules) -> Iterator[tuple[st
             yield name.removesuffix(end) + part.replace(EXPERT, str(expert)), entry
 
 
-def decoded(stored: Mapping[str, Entry]) -> dict[str, Entry]:
-    """With each quantised matrix and its scales as one entry, which reads as floats."""
-    return with_scales(dequantised(stored))
+def _scales_activations(name: str, entry: Entry) -> bool:
+    """One number, or one for each head as [heads, 1, 1]."""
+    is_small = math.prod(entry.shape) == 1 or entry.shape[1:] == (1, 1)
+    return is_small and bool(_OF_ACTIVATIONS.fullmatch(name))
 
 
-def offered_entries(paths: Sequence[Path], rules: WeightRules) -> dict[str, Entry]:
-    return offer((entry for path in paths for entry in entries_of(path)), rules, paths[0].parent)
+def decoded(stored: Mapping[str, Entry], scheme: Scheme | None = None) -> dict[str, Entry]:
+    """With each quantised matrix and its scales as one entry, which reads as floats.
+
+    The scales of activations and of the KV cache then go, as those are not quantised.
+    """
+    offered = with_scales(with_fp4(with_int4(stored, scheme)))
+    if len(offered) == len(stored):  # so the checkpoint is not quantised
+        return offered
+    return {name: entry for name, entry in offered.items() if not _scales_activations(name, entry)}
 
 
-def offer(held: Iterable[Entry], rules: WeightRules, holder: Path | str) -> dict[str, Entry]:
+def offered_entries(
+    paths: Sequence[Path], rules: WeightRules, scheme: Scheme | None = None
+) -> dict[str, Entry]:
+    held = (entry for path in paths for entry in entries_of(path))
+    return offer(held, rules, paths[0].parent, scheme)
+
+
+def offer(
+    held: Iterable[Entry], rules: WeightRules, holder: Path | str, scheme: Scheme | None = None
+) -> dict[str, Entry]:
     """By the names that steps use."""
 
     def add(entries: dict[str, Entry], name: str, entry: Entry) -> None:
@@ -91,7 +113,7 @@ def offer(held: Iterable[Entry], rules: WeightRules, holder: Path | str) -> dict
     for entry in held:
         add(stored, entry.source, entry)
     offered: dict[str, Entry] = {}
-    for stored_name, whole in decoded(stored).items():
+    for stored_name, whole in decoded(stored, scheme).items():
         for name, entry in _unstacked(renamed(stored_name, rules.rename), whole, rules):
             add(offered, name, entry)
     return offered

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mpkspec.checkpoint.matching.leftovers import is_buffer, other_heads
 from mpkspec.checkpoint.matching.names import is_ignored
 from mpkspec.checkpoint.matching.nearest import NearestNames, pattern_of
-from mpkspec.checkpoint.quantised.coded_entry import holds_codes_of
+from mpkspec.checkpoint.quantised.coded_entry import CodedEntry, holds_codes_of
 from mpkspec.checkpoint.quantised.fp8 import SCALES_SUFFIXES
 from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
 from mpkspec.ir.graph import Graph
@@ -50,9 +50,15 @@ def _unfit(tensor: Tensor, entry: Entry) -> str:
     return message
 
 
+def _is_spare_bias(name: str, entries: Mapping[str, Entry]) -> bool:
+    matrix = entries.get(name.removesuffix("bias") + "weight")
+    return isinstance(matrix, CodedEntry) and matrix.has_spare_bias
+
+
 def unused_names(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:
     unread = (name for name in entries if name not in graph.tensors and name not in graph.ties)
-    return [name for name in unread if not is_ignored(name, rules) and not is_buffer(name)]
+    kept = (name for name in unread if not is_ignored(name, rules) and not is_buffer(name))
+    return [name for name in kept if not _is_spare_bias(name, entries)]
 
 
 def misfits(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:

@@ -11,6 +11,7 @@ from mpkspec.checkpoint.tensor_files import Entry
 from mpkspec.errors import InputError, RunError
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array
+from mpkspec.schema.config.quantizers import Scheme
 from mpkspec.schema.document import WeightRules
 
 
@@ -23,20 +24,23 @@ class _Remote(Entry):
         return replace(self, shape=self.shape[1:])
 
 
-def remote_entries(repository: Repository, rules: WeightRules) -> dict[str, Entry]:
+def remote_entries(
+    repository: Repository, rules: WeightRules, scheme: Scheme | None
+) -> dict[str, Entry]:
     """Empty if the weights are on this machine, or their headers cannot be had."""
     headers = repository.remote_tensors()
-    return offer((_Remote(*header) for header in headers), rules, repository.name)
+    return offer((_Remote(*header) for header in headers), rules, repository.name, scheme)
 
 
 def refuse_before_download(
     repository: Repository,
     graph: Graph,
     rules: WeightRules,
+    scheme: Scheme | None,
     adapted: Callable[[dict[str, Entry]], dict[str, Entry]] = dict,
 ) -> None:
     rules = with_either_prefix(rules, graph)
-    if not (entries := remote_entries(repository, rules)):
+    if not (entries := remote_entries(repository, rules, scheme)):
         return
     entries = adapted(entries)
     stand_ins = {target: entries[tied] for tied, target in graph.ties.items() if tied in entries}

@@ -63,8 +63,8 @@ class DevicePacker:
         self._staged = stored, first
         if isinstance(weights, RandomWeights):
             first_row, first_k = (0, first) if turns else (first, 0)
-            numbers = [first_row, shape[0], first_k, shape[1], turns, weights.key(stored)]
-            self._launch("random_rows", [self._plain, 0], numbers, weights.step(stored))
+            numbers = [first_row, shape[0], first_k, shape[1], turns]
+            self._launch("random_rows", [self._plain, 0], numbers, *weights.kernel_settings(stored))
             self._encode(weights.encoder(stored), self._plain, shape, is_float32=False)
         elif coded := weights.stored_codes(stored, first, last):
             coded = coded.transposed() if turns else coded

@@ -4,6 +4,7 @@ from mpkspec.ir.formats.base import CodedFormat, Format
 from mpkspec.ir.formats.fp4 import MXFP4, NVFP4
 from mpkspec.ir.formats.fp8 import FP8, FP8_ROWS
 from mpkspec.ir.formats.int4 import INT4
+from mpkspec.ir.formats.lossless import LOSSLESS
 
 BF16 = Format(
     name="bf16",
@@ -16,6 +17,19 @@ BF16 = Format(
     gains_from_register_tiles=True,
 )
 # By the names that `quantize: format` takes.
-FORMATS: dict[str, CodedFormat] = {format.name: format for format in (FP8, FP8_ROWS, *INT4.values(), MXFP4, NVFP4)}
+FORMATS: dict[str, Format] = {
+    format.name: format for format in (FP8, FP8_ROWS, *INT4.values(), MXFP4, NVFP4, LOSSLESS)
+}
 
-__all__ = ["BF16", "FORMATS", "FP8", "FP8_ROWS", "INT4", "MXFP4", "NVFP4", "CodedFormat", "Format"]
+__all__ = [
+    "BF16",
+    "FORMATS",
+    "FP8",
+    "FP8_ROWS",
+    "INT4",
+    "LOSSLESS",
+    "MXFP4",
+    "NVFP4",
+    "CodedFormat",
+    "Format",
+]

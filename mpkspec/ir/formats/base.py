@@ -32,6 +32,11 @@ class Format:
     slice_registers: int  # that a lane needs to hold one
     gains_from_register_tiles: bool = False  # decoding each tile in line makes for long code
 
+    @property
+    def packing_header(self) -> str | None:
+        """That has the kernels which fill its packs, if it has any of its own."""
+        return None
+
     def element_bytes(self, shape: tuple[int, ...]) -> float:
         """What the floor counts for a weight of a matrix [N, K]: no padding, and no scale twice."""
         return self.bits / 8
@@ -105,6 +110,10 @@ class CodedFormat(Format, ABC):
     def staged_scales(self, name: str, scales: Array) -> Array:
         """Those of a `Coded`, checked, as the float32 for each group that `kernels` take."""
         return self.checked_scales(name, scales)
+
+    @property
+    def packing_header(self) -> str | None:
+        return self.kernels.header if self.kernels else None
 
     @property
     def kernel_settings(self) -> tuple[np.generic, ...]:

@@ -70,7 +70,9 @@ class Nvfp4(NibbleFormat):
         own, whole = scales[..., 0], self.checked_scales(name, scales[..., 1])
         if not own.min() >= 0:
             raise InputError(f"`{name}` has a group whose scale is negative or a NaN")
-        return self.with_low_bytes(whole, own.astype(ml_dtype("float8_e4m3fn")).view(np.uint8) & 127)
+        return self.with_low_bytes(
+            whole, own.astype(ml_dtype("float8_e4m3fn")).view(np.uint8) & 127
+        )
 
     @property
     def kernel_settings(self) -> tuple[np.uint32]:

@@ -45,7 +45,7 @@ class NibbleFormat(CodedFormat, ABC):
         refuse_non_finite(name, scales)
         if (largest := np.abs(scales).max()) >= self.scale_limit:
             raise InputError(
-                f"`{name}` has a scale of {largest:g}, and {self.name.upper()} scales must be under "
-                f"{self.scale_limit:g}; to load it as it is, list it under `quantize: except`"
+                f"`{name}` has a scale of {largest:g}, and {self.name.upper()} scales must be "
+                f"under {self.scale_limit:g}; to load it as it is, list it under `quantize: except`"
             )
         return scales

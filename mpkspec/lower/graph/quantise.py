@@ -1,17 +1,20 @@
 """Marks the matrices that a spec's `quantize` section covers, by what each does in the graph."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
 from mpkspec.ir import expr
-from mpkspec.ir.formats import FORMATS, CodedFormat, Format
+from mpkspec.ir.formats import FORMATS, LOSSLESS, CodedFormat, Format
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Stack, Tensor, View
 from mpkspec.lower.graph.name_patterns import excepted
 from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.validation import describe
 from mpkspec.schema.yaml_tree import Node
+
+log = logging.getLogger("mpkspec")
 
 
 def _last_matrices(graph: Graph, roots: list[expr.Expr]) -> Iterator[Tensor]:
@@ -30,12 +33,14 @@ def _ends_the_search(node: expr.Expr) -> bool:
     return isinstance(node, expr.Dot | expr.Attend | expr.Route)
 
 
-def _eligible(graph: Graph) -> set[str]:
+def _eligible(graph: Graph, with_head: bool) -> set[str]:
     """An error in a logit or in a router's score changes a choice outright, so those stay exact."""
     nodes = expr.walk(*graph.definitions.values())
     scores = [x for node in nodes if isinstance(node, expr.Route) for x in node.args]
     exact = {node.tensor for node in nodes if isinstance(node, expr.Lookup)}
-    exact.update(_last_matrices(graph, [graph.definitions[graph.logits], *scores]))
+    exact.update(_last_matrices(graph, scores))
+    if not with_head:
+        exact.update(_last_matrices(graph, [graph.definitions[graph.logits]]))
     return {name for name, t in graph.tensors.items() if t.role == "matrix" and t not in exact}
 
 
@@ -74,13 +79,19 @@ def with_formats(graph: Graph, formats: Mapping[str, Format]) -> Graph:
 def check_format(section: Node | None, report: Report) -> None:
     node = section.get("format") if section else None
     if node and isinstance(node.value, str) and node.value not in FORMATS:
-        known = " or ".join(map(repr, FORMATS))
-        message = f"`quantize.format` must be {known}, but is {describe(node.value)}"
+        known = ", ".join(map(repr, FORMATS))
+        message = f"`quantize.format` must be one of {known}, but is {describe(node.value)}"
         report.error("value", node.span, message, "see docs/formats.md")
 
 
 def quantise(graph: Graph, section: Node | None) -> Graph:
     if section is None:
         return graph
-    names = _eligible(graph) - excepted(graph, section.get("except"))
-    return with_formats(graph, dict.fromkeys(names, FORMATS[section.plain()["format"]]))
+    settings = section.plain()
+    format = FORMATS[settings["format"]]
+    with_head = bool(settings.get("head")) or format is LOSSLESS
+    eligible = _eligible(graph, with_head)
+    names = eligible - excepted(graph, section.get("except"))
+    if settings.get("head") and eligible == _eligible(graph, with_head=False):
+        log.warning("the logits' matrix is also the embedding, so it is not quantised")
+    return with_formats(graph, dict.fromkeys(names, format))

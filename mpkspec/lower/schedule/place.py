@@ -11,6 +11,7 @@ from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.paged_attention import Append
 from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.expr import gathers, sources
+from mpkspec.ir.formats import LOSSLESS
 from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, Buffer, Pack, round_up
 from mpkspec.ir.program import OpGraph, Plan
 from mpkspec.ir.state import State
@@ -89,6 +90,9 @@ def place(graph: OpGraph, earlier_packs: Iterable[Pack] = ()) -> Plan:
     counted = Bucket(DECODE, 1, 1, tuning=Tuning(handoff="counters"))
     buffers, activation_bytes = _place_activations(graph, counted)
     weight_offsets, weight_bytes = _end_to_end(packs, lambda pack: pack.bytes)
+    if any(pack.format is LOSSLESS for pack in weight_offsets):  # first comes where its spills are
+        weight_offsets = {pack: ALIGN_BYTES + offset for pack, offset in weight_offsets.items()}
+        weight_bytes += ALIGN_BYTES
     state_places, page_windows, page_bytes = place_states(states)
     choice_starts, choices = _end_to_end(routes, routes.__getitem__)
     return Plan(

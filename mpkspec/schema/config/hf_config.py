@@ -247,7 +247,7 @@ def _refuse_unsupported(
 def _refuse_other_kinds(settings: Settings) -> None:
     if not settings.get(quantization_config.KEY):
         quantization_config.refuse_other_sections(settings)
-    quantization_config.refuse_unreadable(settings.pop(quantization_config.KEY, None))
+    quantization_config.scheme_of(settings.pop(quantization_config.KEY, None))
     names = architectures(settings)
     if names and all(name.endswith(config_keys.OTHER_HEADS) for name in names):
         raise InputError(f"the checkpoint is a {describe(names[0])}, which does not generate text")

@@ -16,6 +16,7 @@ from mpkspec.checkpoint.open import (
     random_seed,
     refuse_adapter_on_random,
 )
+from mpkspec.checkpoint.quantised.coded_entry import holds_codes_of
 from mpkspec.checkpoint.repository import open_repository
 from mpkspec.checkpoint.stored_weights import StoredWeights
 from mpkspec.device.host_memory import free_host_bytes
@@ -96,16 +97,20 @@ def _reference(trial: Trial, weights: str | None, adapter: str | None) -> Iterat
 
 
 def _load(trial: Trial, reference: _Reference, stack: ExitStack) -> Any:
-    """transformers' model, holding the numbers that any FP8 or adapted weights stand for."""
+    """transformers' model, holding the numbers that any quantised or adapted weights stand for."""
     weights, graph = reference.checkpoint.weights, trial.lowered.graph
     assert isinstance(weights, StoredWeights)
-    is_quantised = weights.stored_format or trial.lowered.spec.quantize
+    coded = [tensor for tensor in graph.tensors.values() if tensor.is_quantised]
+    rounds = not all(holds_codes_of(weights.entries[tensor.name], tensor) for tensor in coded)
+    is_quantised = rounds or (weights.stored_format and not hf_model.reads(reference.config))
     if not (is_quantised or weights.is_adapted):
         return hf_model.load(reference.folder, reference.config)
     if weights.is_adapted:
         log.info("transformers gets the merged weights, so the merge itself is not checked")
     if is_quantised:
-        log.info("transformers gets the dequantised weights, so what FP8 loses is not measured")
+        log.info(
+            "transformers gets the dequantised weights, so what rounding loses is not measured"
+        )
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     write_dequantised(weights, graph, trial.whole.graph, folder)
     return hf_model.load(folder, hf_model.save_unquantised(reference.config, folder))

@@ -1,4 +1,4 @@
-"""Writes a checkpoint with the numbers that FP8 or adapted weights stand for, for transformers."""
+"""Writes a checkpoint with the numbers that quantised or adapted weights stand for."""
 
 import json
 from collections import defaultdict
@@ -25,7 +25,7 @@ def write_dequantised(weights: StoredWeights, graph: Graph, whole: Graph, folder
     files: dict[str, str] = {}
     # An adapter may give a tied head values of its own, which the checkpoint does not store.
     added = {name: weights.entries[name] for name in offered.keys() - stored.keys()}
-    for stored_name, entry in (decoded(stored) | added).items():
+    for stored_name, entry in (decoded(stored, weights.scheme) | added).items():
         names = offered[entry.source]
         tensors = [graph.tensors[name] for name in names if name in graph.tensors]
         is_cut = not tensors and any(name in whole.tensors for name in names)

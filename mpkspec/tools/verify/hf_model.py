@@ -143,6 +143,11 @@ def save_unquantised(config: Any, folder: Path) -> Any:
     return config
 
 
+def reads(config: Any) -> bool:
+    """Whether `load` can dequantise such a checkpoint itself."""
+    return bool((getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4")
+
+
 def load(folder: Path, config: Any) -> Any:
     """In float32, with the plain code for attention and experts, whose every step can be seen."""
     options = {}
