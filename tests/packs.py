@@ -10,6 +10,8 @@ from mpkspec.emit.prelude import layout_constants
 from tests import fp8
 from tests.host_device import build_for_host
 
+_BITS = np.arange(1 << 16, dtype=np.uint16)
+EVERY_FINITE = _BITS[_BITS & 0x7F80 != 0x7F80].view(ml_dtypes.bfloat16)
 _READ_BACK = """
 #include "formats/traits.cuh"
 
@@ -95,13 +97,13 @@ def uneven(graph, dtype=ml_dtypes.bfloat16):
 def awkward(graph):
     """For `lossless`: each finite bfloat16, and from none to many weights that need a patch."""
     random = np.random.default_rng(0)
-    every = np.arange(1 << 16, dtype=np.uint16)
-    every = every[every & 0x7F80 != 0x7F80].view(ml_dtypes.bfloat16)
 
     def make(tensor):
         matrix = random.normal(size=tensor.shape).astype(ml_dtypes.bfloat16)
         is_odd = random.random(tensor.shape) < np.linspace(0, 0.01, tensor.shape[0])[:, None]
-        matrix[is_odd] = random.choice(every, is_odd.sum()) * (random.random(is_odd.sum()) < 0.8)
-        return np.resize(every, tensor.shape) if tensor.name == "woven.weight" else matrix
+        matrix[is_odd] = random.choice(EVERY_FINITE, is_odd.sum()) * (
+            random.random(is_odd.sum()) < 0.8
+        )
+        return np.resize(EVERY_FINITE, tensor.shape) if tensor.name == "woven.weight" else matrix
 
     return Given(graph, make)

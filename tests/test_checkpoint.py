@@ -185,8 +185,8 @@ def test_a_folder_with_only_pickles(folder):
 
 
 def test_a_quantised_checkpoint(folder):
-    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
-    with pytest.raises(InputError, match=r"quantised.*awq"):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(InputError, match=r"quantised.*hqq"):
         logits_of(folder)
 
 

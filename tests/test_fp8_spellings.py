@@ -58,7 +58,9 @@ def assert_holds(folder, model):
     for tensor in coded:
         own, codes = weights.stored_codes(tensor, 0, tensor.shape[0]), stored[tensor.name]
         assert np.array_equal(own.codes, codes.view(torch.uint8))
-        assert own.scales.shape == tuple(side // 128 for side in tensor.shape)
+        assert own.scales.shape == tuple(
+            -(-n // by) for n, by in zip(tensor.shape, tensor.group, strict=True)
+        )
         assert own.scales.flags.c_contiguous
 
 
@@ -90,12 +92,17 @@ def test_compressed_tensors(tmp_path, caplog, preset):
     assert "the spec quantises" not in caplog.text
 
 
-def test_a_scale_for_each_row_is_refused(tmp_path):
-    compress(initialise(), tmp_path, "FP8_DYNAMIC")
-    with pytest.raises(InputError, match=r"is quantised.*a scale for each row"):
-        mpkspec.load(tmp_path, device="cpu")
-    with_settings(tmp_path, {"quant_method": "fp8"})
-    with pytest.raises(InputError, match="a scale for each row is not supported"):
+def test_a_scale_for_each_row(tmp_path):
+    compress(model := initialise(), tmp_path, "FP8_DYNAMIC")
+    assert_holds(tmp_path, model)
+    for settings in (
+        {"quant_method": "fbgemm_fp8"},
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+    ):
+        with_settings(tmp_path, settings | {"ignore": [SPARED]})
+        assert_holds(tmp_path, model)
+    with_settings(tmp_path, fp8.QWEN_CONFIG)
+    with pytest.raises(InputError, match="is a scale for each row, but the config has"):
         mpkspec.load(tmp_path, device="cpu")
 
 
@@ -167,9 +174,9 @@ def _group(targets=("Linear",), **weights):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        *(({"quant_method": name}, name) for name in ("gptq", "awq", "bitsandbytes", "hqq")),
-        (_group(num_bits=4, type="int"), '4-bit "int" weights'),
-        (_group(num_bits=4), '4-bit "float" weights'),
+        *(({"quant_method": name}, name) for name in ("bitsandbytes", "hqq", "aqlm")),
+        (_group(num_bits=3, type="int"), '3-bit "int" weights'),
+        (_group(num_bits=4), 'strategy "tensor"'),
         (_group(strategy="group", group_size=32), 'strategy "group"'),
         (_group(strategy="block", block_structure=[64, 64]), "blocks of 64 x 64"),
         (_group(symmetric=False), "zero points"),
@@ -177,8 +184,7 @@ def _group(targets=("Linear",), **weights):
         (_group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (_group() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (_group() | {"config_groups": {"FP8": ["Linear"]}}, "does not describe"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "PER_CHANNEL"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 32}, "32 x 32"),
     ],
 )
@@ -190,9 +196,9 @@ def test_other_formats_are_refused_by_the_config_alone(plain, tmp_path, settings
 
 
 def test_a_spec_refuses_such_weights_too(tiny_spec, tmp_path):
-    (folder := tmp_path / "awq").mkdir()
-    (folder / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
-    with pytest.raises(InputError, match=r"is quantised.*awq"):
+    (folder := tmp_path / "hqq").mkdir()
+    (folder / "config.json").write_text('{"quantization_config": {"quant_method": "hqq"}}')
+    with pytest.raises(InputError, match=r"is quantised.*hqq"):
         mpkspec.load(tiny_spec, folder, device="cpu")
 
 
@@ -226,7 +232,7 @@ def test_the_option_lasts(cli, tiny_spec, tmp_path):
     assert status == 0 and lower(tuned).spec.quantize, errors
 
 
-@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "lossless", ""])
+@pytest.mark.parametrize("name", ["int3", "int4+", "+head", ""])
 def test_other_names_are_not_supported(cli, tiny_spec, name):
     status, _, errors = cli("run", tiny_spec, "--quantize", name)
-    assert status == 2 and f'"{name}" is not supported; use fp8' in errors
+    assert status == 2 and f'"{name}" is not supported; use one of fp8' in errors

@@ -20,7 +20,6 @@ from tests import reference
 REFUSED = {
     "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is glm4_moe", "docs/tutorial.md"],
     "Devstral-Small-2-24B-Instruct": ["quantised", "per-tensor scales"],
-    "Llama-2-7B-AWQ": ["quantised", "awq"],
     "Qwen3-Next-80B-A3B-Thinking": ['"qwen3_next"', "nearest family is qwen3_moe"],
     "Qwen3.5-9B": ['"qwen3_5"', "nearest family is qwen3,"],
     "bert-base-uncased": ['"bert"', "not a causal language model"],
@@ -137,7 +136,7 @@ def test_phi3_s_oldest_name_for_longrope(imported):
         ({"model_type": None}, "no model_type"),
         ({"model_type": ["llama"]}, "docs/tutorial.md"),
         ({"model_type": "llava", "text_config": SMALL}, "nearest family is llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, '"awq"'),
+        ({"quantization_config": {"quant_method": "hqq"}}, '"hqq"'),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
         ({"rope_scaling": "linear", "rope_theta": 5}, 'rope_scaling = "linear"'),
         ({"rope_scaling": "yarn"}, 'rope_scaling = "yarn"'),

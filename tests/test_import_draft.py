@@ -32,7 +32,7 @@ def test_a_starting_spec_lists_what_it_leaves_out(cli, family_checkpoint, tmp_pa
     ("config", "words"),
     [
         ({"hidden_act": "xielu"}, "# This spec is not valid yet: `hidden_act`"),
-        ({"quantization_config": {"quant_method": "awq"}}, "# quantization_config: {"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "# quantization_config: {"),
         (
             {"model_type": "mistral3", "text_config": {"model_type": "mistral"}},
             "extends: mistral\n",

@@ -133,9 +133,9 @@ def test_an_adapter_is_pointed_out_once(folder, cli, name):
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, 'ModelOpt\'s "NVFP4"'),
-        ("quantize_config.json", {"bits": 4, "group_size": 128}, "GPTQ in"),
-        ("quant_config.json", {"w_bit": 4}, "AWQ in"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "MXFP8"}}, '"modelopt" in'),
+        ("quantize_config.json", {"bits": 3, "group_size": 128}, '"gptq" in'),
+        ("quant_config.json", {"w_bit": 3}, '"awq" in'),
     ],
 )
 def test_a_quantiser_s_own_file_names_the_format(folder, cli, name, settings, words):

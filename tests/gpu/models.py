@@ -132,6 +132,14 @@ def _write_last_id_wins(folder):
     )
 
 
+_ONLY_A_HEAD = """\
+quantize: {format: lossless}
+model:
+  - x: {op: embed, in: tokens, weight: table, rows: 1000, size: 600}
+  - logits: {op: linear, in: x, weight: head, size: 1000}
+"""
+
+
 def _sampler(size):
     return _own(partial(_write_fixed_logits, size), buckets=_AT_LOAD)
 
@@ -207,6 +215,7 @@ _GATED = {
 _SPECIAL = {
     "unusual": _own(lambda _: UNUSUAL, buckets=_AT_LOAD),
     "toy-qwen3": _in_the_toy_format("qwen3", AWKWARD["head-128"][1] | {"intermediate_size": 1163}),
+    "lossless-head": _own(partial(_write_text, _ONLY_A_HEAD), buckets=_AT_LOAD),
     "sample-1025": _sampler(1025),
     "sample-151936": _sampler(151936),
     "last-id-wins": _own(_write_last_id_wins, buckets=_AT_LOAD),

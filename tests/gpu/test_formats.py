@@ -1,0 +1,65 @@
+"""Formats on a GPU, beyond the accuracy gate: checkpoints on disk, and every bit of `lossless`."""
+
+import numpy as np
+import pytest
+
+from tests import packs, quantisers
+from tests.gpu import gate, workloads
+from tests.gpu.models import on
+
+_STORED = {
+    "int4": (quantisers.AWQ, quantisers.as_awq),
+    "nvfp4": (quantisers.MODELOPT, quantisers.as_modelopt),
+}
+
+
+def _in_modules(loaded, weights, tensors):
+    """Those matrices whose sizes the quantiser can pack. The others are quantised at load."""
+    settings, spell = _STORED[loaded.lowered.spec.quantize.plain()["format"]]
+    for name, tensor in loaded.lowered.graph.tensors.items():
+        if tensor.is_quantised and tensor.shape[0] % 8 == tensor.shape[1] % 2 == 0:
+            del tensors[name]
+            own = spell(weights.coded(tensor, 0, tensor.shape[0]))
+            tensors |= {name.removesuffix("weight") + end: own[end] for end in own}
+    return settings
+
+
+def _in_stacks(loaded, weights, tensors):
+    for layer in range(loaded.case.params["num_hidden_layers"]):
+        prefix, count = f"model.layers.{layer}.mlp.experts", loaded.case.params["num_local_experts"]
+        experts = [
+            loaded.lowered.graph.tensors[f"{prefix}.{e}.down_proj.weight"] for e in range(count)
+        ]
+        own = quantisers.as_gpt_oss([weights.coded(t, 0, t.shape[0]).transposed() for t in experts])
+        tensors |= {f"{prefix}.down_proj_{end}": own[end] for end in own}
+        for tensor in experts:
+            del tensors[tensor.name]
+    return {"quant_method": "mxfp4"}
+
+
+@on("int4", "nvfp4", "mxfp4-two-ranks")
+def test_a_checkpoint_that_is_stored_so(loaded, tmp_path):
+    """It has the codes that the reference was made from."""
+    weights = loaded.reference.weights()
+    tensors = {name: weights.tensors[name].clone() for name in loaded.lowered.graph.tensors}
+    plain = set(tensors)
+    settings = (_in_stacks if loaded.case.ranks else _in_modules)(loaded, weights, tensors)
+    assert tensors.keys() - plain
+    quantisers.save(tmp_path, tensors, {"quantization_config": settings})
+    with loaded.load_afresh(tmp_path) as model:
+        for bucket in (model._engine.backend.buckets[name] for name in ("decode", "rows128")):
+            workload = workloads.teacher_forced(loaded.tokens(139), bucket)
+            assert gate.ratio(model._engine, loaded.reference, workload) <= gate.GATE
+
+
+@pytest.mark.parametrize("bucket", ["decode", "rows32", "rows128"])
+@on("lossless-head")
+def test_lossless_gives_back_every_number(loaded, bucket):
+    """Token k's embedding is 1 in column k, so its logits are that column of the head."""
+    weights = packs.awkward(loaded.lowered.graph)
+    table, head = weights.tensors["table.weight"], weights.tensors["head.weight"]
+    table[:] = np.eye(*table.shape)
+    head[: len(packs.EVERY_FINITE) // head.shape[1] + 1].flat = packs.EVERY_FINITE
+    loaded.backend.load(weights)
+    logits = loaded.model.logits(list(range(head.shape[1])), kind=bucket)
+    assert np.array_equal(logits, head.T.astype(np.float32))
