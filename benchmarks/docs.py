@@ -28,12 +28,14 @@ BLOCKS = {
     "mixed-load": (markdown.mixed_load, ("mixed-load",)),
     "prefill": (markdown.prefill, ("prefill",)),
     "batches": (markdown.batches, ("batches",)),
+    "formats": (markdown.formats, ("formats",)),
+    "perplexity": (markdown.perplexity, ("perplexity",)),
     "curve": (markdown.curve, ("curve",)),
     "serving": (markdown.serving, ("serving",)),
     "sampling": (markdown.sampling, ("sampling",)),
     "scaling": (markdown.scaling, ("scaling",)),
 }
-PAGES, CHART = ("performance.md", "gpus.md", "serving.md"), "speed.svg"
+PAGES, CHART = ("performance.md", "gpus.md", "serving.md", "formats.md"), "speed.svg"
 _SERIES = {"mpkspec": SPEED, "A kernel for each op": BASELINE, "torch.compile": TORCH_COMPILE}
 
 

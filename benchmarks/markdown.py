@@ -156,6 +156,21 @@ def batches(results):
         yield row["spec"], row["rows"], *_times(row), _target(row), experts
 
 
+def formats(results):
+    yield "Spec", "Format", "Batch", "ms a step", *_FLOOR_HEADER, "Target"
+    for row in results.rows(TABLES["formats"]):
+        yield row["spec"], f"`{row['format']}`", row["rows"], *_times(row), _target(row)
+
+
+def perplexity(results):
+    yield "Format", "Perplexity", "Change", "Standard error", "Same best token"
+    rows = results.rows(TABLES["perplexity"])
+    yield "`bf16`", f"{rows[0]['bfloat16']:.2f}", "", "", ""
+    for row in rows:
+        change = f"{row['change']:+.1%}", f"{row['standard_error']:.1%}"
+        yield f"`{row['format']}`", f"{row['perplexity']:.2f}", *change, f"{row['same_guess']:.0%}"
+
+
 def curve(results):
     bound = "Bound, ms", "Set by", "Ratio"
     yield "Spec", "Rows", "Bucket", "Step, ms", *bound, "cuBLAS's matmuls alone, ms"
@@ -231,11 +246,6 @@ _HOST = {  # by table: what it measures, and its figures
     "viewer": (
         "The viewer on {records:,} task records, at {size[0]} x {size[1]}",
         "Opens in {open_s:.1f} s; a frame takes {frame_ms:.0f} ms, at worst {worst_frame_ms:.0f}",
-    ),
-    "perplexity": (
-        "Perplexity of {spec} over {tokens:,} tokens of Python's manual",
-        "{bfloat16:.3f} in bfloat16, {fp8:.3f} in FP8: {change:+.1%}, "
-        "with a standard error of {standard_error:.1%}",
     ),
 }
 

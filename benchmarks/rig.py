@@ -59,7 +59,7 @@ class Rig:
             with _imitating(subject.imitating):
                 self._model = load_lowered(
                     subject.lowered(),
-                    "random",
+                    subject.weights,
                     self.runs_on,
                     sms=subject.sms,
                     share_gpu=True,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mpkspec.ir.gpu import Gpu
-from mpkspec.lower.pipeline import Lowered, lower
+from mpkspec.lower.pipeline import Lowered, lower, with_quantize
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.tune.candidates import paced_like
 from tests.shapes import REAL, write_spec
@@ -28,10 +28,10 @@ class _LoweredOnce(Lowered):
         return program if program.bucket == bucket else replace(program, bucket=bucket)
 
 
-def _lower(spec, overrides, ranks):
+def _lower(spec, overrides, ranks, quantize):
     with tempfile.TemporaryDirectory() as folder:
         reference = write_spec(Path(folder), *REAL[spec]) if spec in REAL else spec
-        lowered = lower(reference, dict(overrides), ranks)
+        lowered = lower(reference, with_quantize(dict(overrides), quantize), ranks)
     return _LoweredOnce(lowered.spec, lowered.graph, lowered.plan)
 
 
@@ -46,10 +46,14 @@ class Subject:
     imitating: Gpu | None = None
     ranks: int = 1  # that share the card
     cache_gb: float | None = None  # not in the label, as no table measures two sizes
+    quantize: str | None = None
+    weights: str = "random"  # not in the label either
 
     @property
     def label(self):
         words = [self.spec, *(f"{name}={value}" for name, value in self.overrides + self.schedule)]
+        if self.quantize:
+            words.append(f"quantize={self.quantize}")
         if self.sms:
             words.append(f"sms={self.sms}")
         if self.ranks > 1:
@@ -61,7 +65,7 @@ class Subject:
     @property
     def model(self):
         """What its plan depends on."""
-        return self.spec, self.overrides, self.ranks
+        return self.spec, self.overrides, self.ranks, self.quantize
 
     def lowered(self):
         if self.model not in LOWERED:

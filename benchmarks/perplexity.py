@@ -1,8 +1,6 @@
-"""What quantising to FP8 at load costs SmolLM2 in perplexity, on the NumPy backend."""
+"""What quantising at load costs SmolLM2 in perplexity, on the NumPy backend."""
 
 import hashlib
-import tempfile
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -14,6 +12,7 @@ from benchmarks.subject import SMOL, SMOL_CHECKPOINT
 from benchmarks.table import Stage, Table, no_kernels
 
 WINDOWS, WINDOW_TOKENS = 8, 512
+FORMATS = "fp8", "fp8-row", "int4", "int4-g64", "int4-g32", "mxfp4", "nvfp4"
 
 
 def windows_of_text():
@@ -24,10 +23,10 @@ def windows_of_text():
     return np.array([ids[start : start + WINDOW_TOKENS] for start in starts])
 
 
-def predict(spec, windows):
+def predict(spec, windows, format=None):
     """For each token but a window's first: its loss in nats, and the model's best guess."""
     losses, guesses = [], []
-    with mpkspec.load(spec, SMOL_CHECKPOINT, device="cpu") as model:
+    with mpkspec.load(spec, SMOL_CHECKPOINT, device="cpu", quantize=format) as model:
         for tokens in windows:
             logits = model.logits(tokens.tolist())[:-1]
             logits -= logits.max(axis=1, keepdims=True)
@@ -39,21 +38,21 @@ def predict(spec, windows):
 
 def measure(rig, subject):
     windows = windows_of_text()
-    with tempfile.TemporaryDirectory() as folder:
-        spec = Path(folder) / "fp8.yaml"
-        spec.write_text(f"extends: {subject.spec}\nquantize: {{format: fp8}}\n")
-        fp8_losses, fp8_guesses = predict(spec, windows)
-    losses, guesses = predict(subject.spec, windows)
-    rises = (fp8_losses - losses).mean(axis=1)  # of each window, as its tokens are not independent
-    yield {
-        "tokens": losses.size,
-        "text_digest": hashlib.sha256(windows.astype("<u4").tobytes()).hexdigest()[:8],
-        "bfloat16": float(np.exp(losses.mean())),
-        "fp8": float(np.exp(fp8_losses.mean())),
-        "change": float(np.expm1(rises.mean())),
-        "standard_error": float(rises.std(ddof=1) / np.sqrt(WINDOWS)),
-        "same_guess": float((guesses == fp8_guesses).mean()),
-    }
+    digest = hashlib.sha256(windows.astype("<u4").tobytes()).hexdigest()[:8]
+    plain_losses, plain_guesses = predict(subject.spec, windows)
+    for format in FORMATS:
+        losses, guesses = predict(subject.spec, windows, format)
+        rises = (losses - plain_losses).mean(axis=1)  # by window, whose tokens are not independent
+        yield {
+            "format": format,
+            "tokens": losses.size,
+            "text_digest": digest,
+            "bfloat16": float(np.exp(plain_losses.mean())),
+            "perplexity": float(np.exp(losses.mean())),
+            "change": float(np.expm1(rises.mean())),
+            "standard_error": float(rises.std(ddof=1) / np.sqrt(WINDOWS)),
+            "same_guess": float((guesses == plain_guesses).mean()),
+        }
 
 
 PERPLEXITY = Table("perplexity", (SMOL,), measure, no_kernels, stage=Stage.ALONE, needs_gpu=False)
