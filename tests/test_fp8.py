@@ -133,7 +133,7 @@ def test_a_pattern_that_matches_nothing_is_pointed_out(spec_file, caplog):
         ("fp8", "`{format: fp8}`"),
         ("false", "`null` switches it off"),
         ("{}", "`format` is missing"),
-        ("{format: int4}", "must be 'fp8'"),
+        ("{format: int3}", "must be one of 'fp8'"),
         ("{format: fp8, exept: []}", "did you mean `except`?"),
         ("{format: fp8, except: lm_head}", "must be a list"),
         ("{format: fp8, except: [3]}", "must be text"),
@@ -260,7 +260,7 @@ def test_verify_compares_with_the_dequantised_weights(cli, dense, tmp_path):
         [partly, "--weights=random"],
     ):
         status, _, errors = cli("verify", *arguments)
-        assert status == 0 and "what FP8 loses" in errors and "matches no" not in errors, errors
+        assert status == 0 and "what rounding loses" in errors and "matches no" not in errors, errors
     assert cli("verify", experts)[0] == 0
     status, text, _ = cli("verify", coded, "--set", "rms_norm_eps=0.1")
     assert status == 1 and "rms_norm_eps" in text
@@ -302,7 +302,7 @@ def test_import_reads_regular_expressions(cli, tmp_path):
         ({"weight_block_size": [1, 32]}, "blocks of 1 x 32"),
         ({"fmt": "e5m2"}, '"e5m2" numbers'),
         ({"quant_method": "compressed-tensors"}, '"compressed-tensors"'),
-        ({"quant_method": "fbgemm_fp8"}, '"fbgemm_fp8"'),
+        ({"quant_method": "quark"}, '"quark"'),
         ({"modules_to_not_convert": "lm_head"}, "not a list of names"),
     ],
 )
