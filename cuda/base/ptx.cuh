@@ -167,16 +167,6 @@ INLINE void release_at_system_scope(u32* word, u32 value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
-// A record that the host has written, past every cache of the GPU.
-template <class Record>
-INLINE Record load_from_host(const Record& source) {
-  Record record;
-#pragma unroll
-  for (int i = 0; i < sizeof(Record) / 4; i++)
-    reinterpret_cast<u32*>(&record)[i] = load_at_system_scope(reinterpret_cast<const u32*>(&source) + i);
-  return record;
-}
-
 // Named barriers, in the form that lets warps arrive from different places in the code.
 template <int ID, int THREADS>
 INLINE void barrier() {

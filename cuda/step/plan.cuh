@@ -15,7 +15,10 @@ INLINE void report(const Launch& launch, u32 result, u32 token) {
 
 // All the workers run it, and each takes one order of the command.
 struct Planner {
+  static constexpr int STAGED_WORDS = MAX_SEQUENCES * sizeof(Order) / 4;
+
   struct Scratch {
+    alignas(8) u32 staged[STAGED_WORDS];
     u32 first_rows[CHUNKS];  // of each chunk
     u32 keys[PIECES];        // by which the pieces are sorted
     u32 of_warp[WARPS];
@@ -26,17 +29,34 @@ struct Planner {
   Step& next;
   Cursor cursor;
 
+  // Copies records of the host's into the scratch, asking for each word once. Loads of one line of the host's memory
+  // take turns, a microsecond each, and meanwhile half of the SMs may get nothing from L2.
+  template <class Record>
+  INLINE const Record* stage(const Record* records, u32 count) {
+    sync_workers();  // the last have been read
+#pragma unroll 1
+    for (u32 i = thread_id(); i < count * (sizeof(Record) / 4); i += WORKERS)
+      scratch.staged[i] = load_at_system_scope(reinterpret_cast<const u32*>(records) + i);
+    sync_workers();
+    return reinterpret_cast<const Record*>(scratch.staged);
+  }
+
+  template <class Record, class Visit>
+  INLINE void each_of(const Record* records, u32 count, Visit visit) {
+    constexpr u32 BATCH = smaller(WORKERS, sizeof(scratch.staged) / sizeof(Record));
+#pragma unroll 1
+    for (u32 first = 0; first < count; first += BATCH) {
+      const u32 own = min(BATCH, count - first);
+      if (const Record* staged = stage(records + first, own); thread_id() < own) visit(staged[thread_id()]);
+    }
+  }
+
   INLINE void apply(const Command& command, const CommandHead& head) {
-#pragma unroll 1
-    for (u32 i = thread_id(); i < head.admissions; i += WORKERS) {
-      const Sequence sequence = load_from_host(command.admission[i]);
-      launch.sequences[sequence.slot] = sequence;
-    }
-#pragma unroll 1
-    for (u32 i = thread_id(); i < head.grants; i += WORKERS) {
-      const Grant grant = load_from_host(command.grant[i]);
+    each_of(command.admission, head.admissions,
+            [&](const Sequence& sequence) INLINED { launch.sequences[sequence.slot] = sequence; });
+    each_of(command.grant, head.grants, [&](const Grant& grant) INLINED {
       launch.page_tables[u64(grant.table) * launch.table_pages + grant.index] = grant.page;
-    }
+    });
     sync_workers();
   }
 
@@ -51,13 +71,13 @@ struct Planner {
       const Sequence& sequence = launch.sequences[chunk.slot];
       const u32 own = row - chunk.first_row, position = chunk.position + own;
       const u32 token =
-          chunk.first_token == NOTHING ? sequence.token : load_from_host(command.token[chunk.first_token + own]);
+          chunk.first_token == NOTHING ? sequence.token : load_at_system_scope(command.token + chunk.first_token + own);
       next.row[row] = {token, position, chunk.slot, chunk.rows > 1 && own + 1 == chunk.rows};
       if (own + chunk.outputs < chunk.rows) continue;
       const u32 output = chunk.first_output + own + chunk.outputs - chunk.rows;
       const u32 logits_row = cursor.command % COMMANDS_AHEAD * MAX_SEQUENCES + cursor.step * head.outputs + output;
       const u32 next_token =
-          chunk.options & SCORES_PROMPT ? load_from_host(command.token[chunk.first_token + own + 1]) : 0;
+          chunk.options & SCORES_PROMPT ? load_at_system_scope(command.token + chunk.first_token + own + 1) : 0;
       next.output[output] = {sequence.sampling, row,        position + 1, chunk.options,
                              logits_row,        next_token, chunk.slot,   chunk.result};
     }
@@ -99,7 +119,8 @@ struct Planner {
   // The orders of sequences that have ended are left out, so the step may have no rows.
   INLINE StepHead plan_step(const Command& command, const CommandHead& wanted) {
     const bool has_order = thread_id() < wanted.orders;
-    const Order order = has_order ? load_from_host(command.order[thread_id()]) : Order{};
+    const Order* orders = stage(command.order, wanted.orders);
+    const Order order = has_order ? orders[thread_id()] : Order{};
     if (cursor.step == 0) apply(command, wanted);
     Sequence& sequence = launch.sequences[order.slot];
     const bool lives = has_order && (!sequence.has_ended || sequence.ended_serial == cursor.serial);
@@ -130,7 +151,7 @@ struct Planner {
 #pragma unroll 1
     while (may_go_on && !head.rows && cursor.command != commands_written) {
       const Command& command = launch.commands[cursor.command % COMMAND_SLOTS];
-      const CommandHead wanted = load_from_host(command.head);
+      const CommandHead wanted = *stage(&command.head, 1);
       if (wanted.bucket != launch.bucket) break;
       head = plan_step(command, wanted);
       if (++cursor.step == wanted.steps) cursor.command++, cursor.step = 0;

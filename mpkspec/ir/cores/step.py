@@ -10,7 +10,7 @@ from mpkspec.ir.cores.sample import Sample
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import MAX_SEQUENCES
-from mpkspec.ir.step_tables import most_pieces
+from mpkspec.ir.step_tables import ORDER, most_pieces
 from mpkspec.ir.values import OUTPUT_ROWS, Value
 
 _HEADERS = ("step/advance.cuh",)
@@ -34,7 +34,8 @@ class PlanStep(Core):
         memory.part(memory.rows[:1]).write(self.planned, 0, np.zeros((1, 1), np.float32))
 
     def scratch_bytes(self, rows: int) -> int:
-        return 4 * (min(rows, MAX_SEQUENCES) + most_pieces(rows, MAX_SEQUENCES) + 16)
+        words = min(rows, MAX_SEQUENCES) + most_pieces(rows, MAX_SEQUENCES) + 16
+        return MAX_SEQUENCES * ORDER.dtype.itemsize + 4 * words
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         return DeviceBody(
