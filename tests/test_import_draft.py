@@ -32,7 +32,7 @@ def test_a_starting_spec_lists_what_it_leaves_out(cli, family_checkpoint, tmp_pa
     ("config", "words"),
     [
         ({"hidden_act": "xielu"}, "# This spec is not valid yet: `hidden_act`"),
-        ({"quantization_config": {"quant_method": "awq"}}, "# quantization_config: {"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "# quantization_config: {"),
         (
             {"model_type": "mistral3", "text_config": {"model_type": "mistral"}},
             "extends: mistral\n",
@@ -43,3 +43,9 @@ def test_without_a_file_it_goes_to_stdout(cli, spec_file, config, words):
     config = {"model_type": "novel", "num_hidden_layers": 1} | config
     status, output, _ = cli("import", spec_file(json.dumps(config), "config.json"))
     assert status == 2 and words in output
+
+
+def test_weights_that_no_spec_could_read_get_no_starting_spec(cli, spec_file):
+    config = {"model_type": "novel", "quantization_config": {"quant_method": "aqlm"}}
+    status, output, errors = cli("import", spec_file(json.dumps(config), "config.json"))
+    assert (status, output) == (2, "") and 'is quantised ("aqlm"' in errors

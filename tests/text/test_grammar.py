@@ -21,6 +21,7 @@ from tests.text.toy import (
     SYNTAXES,
     TEXT,
     THOUGHT,
+    TO_SELF,
     TOOLS,
     WHOLE,
     Toy,
@@ -177,15 +178,19 @@ def test_a_strict_tool_is_checked_if_the_model_chooses_to_call_it(syntax):
     if syntax == "harmony":
         alone = f"<|channel|>final<|message|>{prose}"
         before = f"<|channel|>commentary<|message|>{prose}<|end|><|start|>assistant"
+    elif syntax == "muse":
+        alone = f" to=user<|message|>{prose}"
+        before = f"{alone}<|eom|><|start|>assistant"
     else:
         alone = before = prose
-    thought = {"harmony": ANALYSIS, "mistral": "[THINK]Hm.[/THINK]"}.get(syntax, THOUGHT)
-    thought *= bool(reasoning)
+    thoughts = {"harmony": ANALYSIS, "muse": TO_SELF, "mistral": "[THINK]Hm.[/THINK]"}
+    thought = thoughts.get(syntax, THOUGHT) * bool(reasoning)
     both, reply = thought + before + text.removeprefix(thought), model.reply(tools=tools)
     for right in (text, both, alone, thought + alone):
         assert allows(model, reply, right)
     assert model.read(both, tools=tools) == (reasoning, prose, calls)
-    for right, wrong in ("days", "weeks"), ("3}", "true}"), ("\n3\n", "\nx\n"), ("get", "put"):
+    numbers = ("3}", "true}"), ("\n3\n", "\nx\n"), (">3<", ">x<")
+    for right, wrong in ("days", "weeks"), ("get", "put"), *numbers:
         assert right not in both or not allows(model, reply, both.replace(right, wrong))
     assert model.reply(tools=TOOLS).grammar() is None
 
@@ -194,7 +199,8 @@ def test_a_strict_tool_is_checked_if_the_model_chooses_to_call_it(syntax):
 def test_every_call_of_a_strict_tool_parses(syntax):
     model = toy(syntax)
     reply = model.reply(tools=[strict(STRICT[0])])
-    opening = "<|channel|>commentary " if syntax == "harmony" else f"So {reply.syntax.opener}"
+    headers = {"harmony": "<|channel|>commentary ", "muse": " to=f"}
+    opening = headers.get(syntax, f"So {reply.syntax.opener}")
     for _, _, calls in finished_walks(model, reply, syntax, model.ids(opening)):
         assert calls
         for _, arguments in calls:

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from mpkspec.ir.ops.base import Builder, OpError
 from mpkspec.ir.values import Array
-from mpkspec.schema.config.rope_keys import BY_TYPE, COMMON, DEFAULTS, ORIGINAL
+from mpkspec.schema.config.rope_keys import BY_TYPE, COMMON, DEFAULTS, GROWTH, ORIGINAL
 from mpkspec.schema.validation import Section
 
 Positive = Annotated[float, Field(ge=1e-9, le=1e30)]
@@ -69,7 +69,7 @@ class Frequencies(Section):
         kind, (needed, optional) = self.rope_type, BY_TYPE[self.rope_type]
         if missing := [key for key in needed if key not in self.model_fields_set]:
             raise ValueError(f"{kind} scaling also needs {', '.join(missing)}")
-        read = {*COMMON, *needed, *optional, "llama_4_scaling_beta"}
+        read = {*COMMON, *needed, *optional, GROWTH}
         if unread := sorted(self.model_fields_set - read):
             raise ValueError(
                 f"`rope_type: {kind}` does not read {', '.join(unread)}; "

@@ -34,7 +34,8 @@ def take_unread_parts(usual: Any, given: Any, name: str) -> Iterator[tuple[str, 
             yield from take_unread_parts(usual.get(key), part, f"{name}.{key}")
     elif (kind := _kind(usual, given)) in rope_keys.BY_TYPE:
         needed, optional = rope_keys.BY_TYPE[kind]
-        read = {*rope_keys.COMMON, *needed, *optional, *(usual.keys() - rope_keys.ALL)}
+        own = (key for key in usual if key == rope_keys.GROWTH or key not in rope_keys.ALL)
+        read = {*rope_keys.COMMON, *needed, *optional, *own}
         for key in [key for key, value in given.items() if key not in read and value is not None]:
             yield f"{name}.{key}", given[key]
             if usual.get(key) is None:

@@ -111,7 +111,9 @@ def family_for(config: Mapping[str, Any]) -> Spec:
     families = []
     for name in sorted(files, key=lambda name: name != inner):
         families.append(family := load_family(files[name]))
-        if model_type in family.config.wrappers and inner in (None, model_type, name):
+        # transformers builds a wrapper's own `_text` model whatever type the config names.
+        is_held = inner in (None, model_type, name) or name == f"{model_type}_text"
+        if model_type in family.config.wrappers and is_held:
             return family
     nearest = max(families, key=lambda family: _likeness(family, config))
     cause = f"no family reads the model_type {describe(model_type)}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 ORIGINAL = "original_max_position_embeddings"
+GROWTH = "llama_4_scaling_beta"  # read by a rope with `grow`, whatever its type
 DEFAULTS: dict[str, Any] = {  # which the op takes from here
     "rope_type": "default",
     "partial_rotary_factor": 1,
@@ -14,7 +15,7 @@ DEFAULTS: dict[str, Any] = {  # which the op takes from here
     "mscale_all_dim": 0,
 }
 ALL = (
-    *(*DEFAULTS, ORIGINAL, "rope_theta", "factor", "attention_factor"),
+    *(*DEFAULTS, ORIGINAL, GROWTH, "rope_theta", "factor", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
 )
 COMMON = ("rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL)

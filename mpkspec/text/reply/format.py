@@ -83,7 +83,7 @@ class ChatFormat:
         if wanted.tools and not wanted.must_call:
             self._check_free_calls(syntax)
         syntax = replace(syntax, calls=(syntax.calls or PLAIN_CALLS) if wanted.tools else None)
-        if not syntax.opener:
+        if not syntax.sets_calls_apart:
             wanted = wanted.with_free_calls()
         if reasoning := syntax.reasoning:
             end = b"".join(map(self._codec.token_bytes, prompt[-_PROMPT_END_TOKENS:])).rstrip()

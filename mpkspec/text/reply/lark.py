@@ -197,12 +197,13 @@ class Lark:
     def _prose_then_calls(self, syntax: Syntax, wanted: Wanted) -> list[str]:
         """Either may be absent."""
         calls, channels, opener = syntax.calls, syntax.channels, syntax.opener
-        assert calls and opener
+        assert calls
         if channels:
             header = self._rule(" | ".join(map(self._text, channels.content)))
             preamble = f"{header} {self._through(channels.end)} {self._text(channels.start)}"
             prose = f"{header} {self._without(channels.end)}"
             return [f"({preamble})? ({prose} | {self._calls(calls, wanted)})"]
+        assert opener
         # The lexer takes the longest match, so prose would swallow a marker that is only text.
         thinks = syntax.reasoning.start if syntax.reasoning else ""
         called = f"{self._through(opener, thinks)} {self._calls(calls, wanted, opener)}"

@@ -21,13 +21,19 @@ class Syntax:
 
     @property
     def opener(self) -> str | None:
-        """The marker at which prose turns into calls, if a grammar can tell the two apart."""
-        if not (calls := self.calls) or calls.unmarked:
-            return None
-        if calls.parameter and not calls.forms[0].partition(ARGUMENTS)[2].strip():
-            return None  # nothing would end unchecked arguments
-        marker = re.match(r"<[^\s<>$]+>|\[[^\s\[\]$]+\]", calls.start + calls.forms[0])
+        """The marker that calls begin with, if there is one."""
+        text = self.calls.start + self.calls.forms[0] if self.calls else ""
+        marker = re.match(r"<[^\s<>$]+>|\[[^\s\[\]$]+\]", text)
         return marker[0] if marker else None
+
+    @property
+    def sets_calls_apart(self) -> bool:
+        """Whether a grammar can tell them from prose, by an opener or by a channel's header."""
+        if not (calls := self.calls) or calls.unmarked:
+            return False
+        if calls.parameter and not calls.forms[0].partition(ARGUMENTS)[2].strip():
+            return False  # nothing would end unchecked arguments
+        return bool(self.channels or self.opener)
 
     @cached_property
     def spelling(self) -> str:
