@@ -13,6 +13,12 @@ INLINE void append(Worker& worker, CachePlace cache, Key key, Value value) {
     const int number = item / Shape::kv_heads, head = item % Shape::kv_heads;
     const Row row = worker.row(number);
     const HeadSpan span{number, head * Shape::head_dim, Shape::head_dim, scratch};
+    if (const int later = item + WORKERS / Shape::team * Shape::workers;
+        ROWS > 128 && later < live_rows() * Shape::kv_heads) {
+      const Prefetching<HeadSpan> ahead{
+          {later / Shape::kv_heads, later % Shape::kv_heads * Shape::head_dim, Shape::head_dim, scratch}};
+      value(ahead), key(ahead);
+    }
     bf16* page = cache.page_of<DIMS>(worker.launch, row, head);
     const auto values = value(span);
     const auto keys = key(span);
@@ -20,8 +26,8 @@ INLINE void append(Worker& worker, CachePlace cache, Key key, Value value) {
 #pragma unroll
     for (int i = 0; i < HeadSpan::N; i += Shape::packet)
       if (const int dim = span.offset(i); counts && dim < DIMS) {
-        store_packet(page + key_index<DIMS>(token, dim), span.bf16_packet(keys, i));
-        store_packet(page + value_index<DIMS>(token, dim), span.bf16_packet(values, i));
+        store_global(page + key_index<DIMS>(token, dim), span.bf16_packet(keys, i));
+        store_global(page + value_index<DIMS>(token, dim), span.bf16_packet(values, i));
       }
     // Prefill multiplies whole tiles of values, and a weight of zero would not silence a NaN past the last token.
     if (counts && row.ends_prefill)

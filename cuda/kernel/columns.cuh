@@ -141,7 +141,7 @@ struct Span {
         Packet<typename Buffer::Element, PACKET> packet;
 #pragma unroll
         for (int j = 0; j < PACKET; j++) assign(packet.at[j], values.at[i + j]);
-        if (holds(i)) *reinterpret_cast<decltype(packet)*>(buffer.address(row, first + offset(i))) = packet;
+        if (holds(i)) store_global(buffer.address(row, first + offset(i)), packet);
       }
     } else {
 #pragma unroll
@@ -205,5 +205,29 @@ struct Span {
       }
     }
     return swapped;
+  }
+};
+
+// An expression that is evaluated on this only pulls the activations that it reads into L2.
+template <class Columns>
+struct Prefetching : Columns {
+  using Result = Values<Columns::N>;
+
+  template <class Buffer>
+  INLINE Result read(Buffer buffer) const {
+    constexpr int IN_LINE = 128 / sizeof(typename Buffer::Element), TEAM = Columns::COLUMNS / Columns::N;
+#pragma unroll
+    for (int start = 0; start < Columns::COLUMNS; start += TEAM * IN_LINE)
+      if (const int own = start + this->member * IN_LINE; own < min(this->count, Columns::COLUMNS))
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(buffer.address(this->row, this->first + own)));
+    return {};
+  }
+
+  template <class Buffer>
+  INLINE void write(Buffer, const Result&) const {}
+  INLINE float mean(const Result&) const { return 0.0f; }
+  template <int, int>
+  INLINE Result swap(const Result& values) const {
+    return values;
   }
 };

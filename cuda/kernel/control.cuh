@@ -31,8 +31,9 @@ struct Control {
   u32 ready_ns[TASK_SLOTS], ended_ns[TASK_SLOTS];  // for each of `task`, stamped by whichever warp comes last
   u32 queue[2];
   u32 weight_tiles_sent;
-  u32 stop;     // the workers have left
-  Fetch fetch;  // that the dispatcher is working on
+  u32 pools_begun;  // tasks with jobs whose input has been written
+  u32 stop;         // the workers have left
+  Fetch fetch;      // that the dispatcher is working on
   Job job[larger(JOB_SLOTS, 1)];
 };
 
@@ -49,7 +50,8 @@ INLINE void set_up_control() {
   control.jobs.init(1, WARPS + 3);  // the two loaders and the prefetcher read jobs too
   if (CLUSTER > 1 && thread_id() < 2) control.partner_has_room[thread_id()].init(1);
   if (thread_id() < 32) Transport::fence_shared();  // copies must see the barriers initialised
-  if (thread_id() == 0) control.steps_opened = control.steps_noted = control.weight_tiles_sent = control.stop = 0;
+  if (thread_id() == 0)
+    control.steps_opened = control.steps_noted = control.weight_tiles_sent = control.pools_begun = control.stop = 0;
   __syncthreads();
   sync_cluster();
 }

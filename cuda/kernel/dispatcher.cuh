@@ -103,7 +103,7 @@ struct Dispatcher {
                     (u64(first_strip) * fetch.input_rows + first_row) * ROW_BYTES;
         own.first_block = first_block, own.first_row = first_row, own.rows = own_rows;
         own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + member * workers + worker - part;
-        own.shares_weights = !of_pairs && tiling.groups > 1, own.leads_sharers = group == 0;
+        own.shares_weights = !of_pairs && tiling.groups > 1;
         own.multicasts = CLUSTER > 1 && fetch.cluster > 1 && own_rows > MOST_UNSHARED_ROWS;
       });
     }

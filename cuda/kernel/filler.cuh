@@ -23,10 +23,18 @@ struct Waiter {
   }
 };
 
+// Or its address would be worked out again at every use, from a slow special register.
+template <class T>
+INLINE T* kept_in_register(T* shared, const Launch& launch) {
+  return static_cast<T*>(__cvta_shared_to_generic(shared_address(shared) ^ launch.zero));
+}
+
+// One thread's instructions follow each other slowly. Beside wgmmas, a tile has about a hundred to spend.
 template <class TileRing>
 struct Filler : Waiter {
   TileRing& ring;
-  const u32 most_in_flight;
+  u32 most_in_flight;
+  char* const tiles = kept_in_register(tiles_and_scratch, launch);
   u32 in_flight = 0;
   typename TileRing::Cursor head, oldest;  // the next tile to send, and the oldest that may not have landed
 
@@ -40,22 +48,37 @@ struct Filler : Waiter {
     in_flight--;
   }
 
-  // Waits until the next tile may be sent.
+  // Waits until the workers have freed the next slot, whose last tile has then landed.
   template <class... Prefetch>
-  INLINE void take_slot(Prefetch... prefetch) {
+  INLINE void await_slot(Prefetch... prefetch) {
     Mbarrier& empty = ring.empty[head.slot];
     wait_until(
         [&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); },
         prefetch...);
-    Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
-    if (in_flight == most_in_flight) retire_oldest();
   }
+
+  INLINE void limit_in_flight() {
+    if (ROWS > 1 && in_flight == TileRing::SIZE && !stopped) oldest.advance(), in_flight--;
+#pragma unroll 1
+    while (in_flight >= most_in_flight) retire_oldest();
+  }
+
+  // Waits until the next tile may be sent.
+  template <class... Prefetch>
+  INLINE void take_slot(Prefetch... prefetch) {
+    await_slot(prefetch...);
+    Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
+    limit_in_flight();
+  }
+
+  // For a slot that only wgmmas have read. They need no fence, being of the copies' own proxy.
+  INLINE void take_slot_from_wgmmas() { await_slot(), limit_in_flight(); }
 
   // `start(tile, landed)` starts that tile's copies, and arrives at its barrier.
   template <class Start>
   INLINE void fill(Start start) {
     if (stopped) return;
-    start(tiles_and_scratch + head.offset_bytes(), ring.full[head.slot]);
+    start(tiles + head.offset_bytes(), ring.full[head.slot]);
     head.advance();
     in_flight++;
   }

@@ -12,7 +12,6 @@ struct MatmulJob {
   u32 first_block, first_row, rows;
   u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
   bool shares_weights;             // with the jobs of other rows
-  bool leads_sharers;              // and is the one among those that prefetches them
   bool multicasts;                 // its input, which the other SM of the cluster has too
 };
 

@@ -44,56 +44,79 @@ INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) 
   }
   if (job.kind != Job::MATMUL && job.kind != Job::THIN_MATMUL) return;
   const MatmulJob own = job.matmul;
-  const bool is_thin = ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL;
-  const u32 step_bytes = own.slice_bytes * (is_thin ? WARPS / own.slice_strips : 1), end = own.slices * own.slice_bytes;
-  const u32 tile_blocks = is_thin ? own.slice_strips : WARPS;
+  const u32 end = own.slices * own.slice_bytes;
+  if (ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL) {
+    const u32 step_bytes = own.slice_bytes * (WARPS / own.slice_strips);
 #pragma unroll 1
-  for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
+    for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
 #pragma unroll 1
-    for (u32 block = 0; block < own.blocks; block += tile_blocks)
-      visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
-            min(tile_blocks, own.blocks - block), own.block_bytes);
+      for (u32 block = 0; block < own.blocks; block += own.slice_strips)
+        visit(own.weights + u64(block) * own.block_bytes + at, min(step_bytes, end - at),
+              min(own.slice_strips, own.blocks - block), own.block_bytes);
+  } else if (ROWS > THIN_ROWS || CHOICES) {
+#pragma unroll 1
+    for (u32 at = 0; at < end && !waiter.stopped; at += own.slice_bytes)
+      visit(own.weights + at, own.slice_bytes, own.blocks, own.block_bytes);
+  }
 }
 
-INLINE bool shares_weights(const Job& job) { return job.kind == Job::MATMUL && job.matmul.shares_weights; }
+// Several SMs read such weights, so memory is not what they wait for. They are neither paced nor prefetched.
+INLINE bool shares_weights(const Job& job) {
+  return ROWS > 128 && job.kind == Job::MATMUL && job.matmul.shares_weights;
+}
 
+// More tiles in flight stream faster, and delay every hand-off. So the task that the workers are running has more.
 INLINE void load_weights(const Launch& launch) {
-  Filler<WeightRing> filler{{launch}, control.weights, launch.tiles_in_flight};
-  u32 sent = 0, step = ~0u;
+  volatile Control& shared = *kept_in_register(&control, launch);
+  Filler<WeightRing> filler{{launch}, *kept_in_register(&control.weights, launch), RING_SLOTS};
+  constexpr u32 STREAMING_TILES = smaller(ROWS == THIN_ROWS ? 3 : 4, RING_SLOTS);
+  u32 sent = 0, step = ~0u, pool = 1;
   follow_jobs(filler, [&](const Job& job) INLINED {
     if (job.step != step) step = job.step, Transport::fence_global();  // for the KV that the last step appended
-    const auto policy = shares_weights(job) ? Transport::read_again() : Transport::read_once();
+    if (shares_weights(job)) {
+      const MatmulJob own = job.matmul;
+      filler.most_in_flight = RING_SLOTS;
+#pragma unroll 1
+      for (u32 slice = 0; slice < own.slices && !filler.stopped; slice++) {
+        filler.take_slot();
+        filler.fill(own.weights + slice * own.slice_bytes, own.slice_bytes, own.blocks, own.block_bytes,
+                    Transport::read_again());
+      }
+      return;
+    }
     each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
+      filler.most_in_flight =
+          Transport::from_leader(shared.pools_begun) == pool ? STREAMING_TILES : launch.tiles_in_flight;
       filler.take_slot();
-      filler.fill(source, bytes, pieces, stride_bytes, policy);
-      *static_cast<volatile u32*>(&control.weight_tiles_sent) = ++sent;
+      filler.fill(source, bytes, pieces, stride_bytes, Transport::read_once());
+      shared.weight_tiles_sent = ++sent;
     });
+    pool += job.kind == Job::END;
   });
   filler.finish();
 }
 
 // Keeps memory busy once the loader has stalled, as it does through a hand-off, at about the SM's share of the
-// bandwidth. It rests as soon as the loader goes on: prefetching beside it made streaming several percent slower.
-// Weights that several SMs share are different: those SMs would all wait for memory together, so one keeps ahead of
-// them.
+// bandwidth. It rests when the loader goes on, as prefetching beside it made streaming several percent slower. With few
+// rows the loader catches up quickly, so there it keeps ahead until then.
 INLINE void prefetch_weights(const Launch& launch) {
   Waiter waiter{launch};
   const u32 gap = launch.prefetch_gap_cycles;
   const int most_lead = launch.prefetch_bytes / TILE_BYTES;
   u32 tile = 0, sent = 0, idle_since = clock(), patience = 2 * gap;
   follow_jobs(waiter, [&](const Job& job) INLINED {
-    const bool is_shared = shares_weights(job);
-    const bool leads = is_shared && job.matmul.leads_sharers;
+    if (shares_weights(job)) return;
     each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
       waiter.wait_until([&]() INLINED {
         const u32 now_sent = Transport::from_leader(*static_cast<volatile u32*>(&control.weight_tiles_sent));
-        if (now_sent != sent) sent = now_sent, idle_since = clock(), patience = 2 * gap;
-        const int lead = tile - sent;
-        const bool goes_on = lead < 0 || (lead < most_lead && (leads || u32(clock()) - idle_since >= patience));
+        const int lead = tile - now_sent;
+        if (now_sent != sent && (ROWS > THIN_ROWS || lead < 2)) idle_since = clock(), patience = 2 * gap;
+        sent = now_sent;
+        const bool goes_on = lead < 0 || (lead < most_lead && u32(clock()) - idle_since >= patience);
         if (!goes_on) __nanosleep(100);
         return goes_on;
       });
-      if (int(tile++ - sent) < 0 || (is_shared && !leads)) return;
+      if (int(tile++ - sent) < 0) return;
 #pragma unroll 1
       for (u32 piece = 0; piece < pieces; piece++) Transport::prefetch_to_l2(source + u64(piece) * stride_bytes, bytes);
       idle_since = clock(), patience = gap;
@@ -104,7 +127,7 @@ INLINE void prefetch_weights(const Launch& launch) {
 // A tile is some strips of a matmul's input rows, or some slabs of KV.
 struct InputLoader {
   const Launch& launch;
-  Filler<InputRing> filler{{launch}, control.inputs, INPUT_SLOTS};
+  Filler<InputRing> filler{{launch}, *kept_in_register(&control.inputs, launch), INPUT_SLOTS};
   u32 step = ~0u, known_event = STEP_EVENT;  // the latest that is known to have fired in that step
   u32 multicasts = 0;
 
@@ -133,10 +156,12 @@ struct InputLoader {
     // A multicast fills the same slot in both SMs, so both first go round to the ring's start, with empty tiles.
     while (CLUSTER > 1 && own.multicasts && filler.head.slot && !filler.stopped)
       filler.take_slot(), filler.fill([](char*, Mbarrier& landed) INLINED { landed.arrive(); });
+#pragma unroll 1
     for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += tile_strips) {
       const char* source = own.input + u64(strip) * own.input_stride_bytes;
       const u32 strips = min(tile_strips, own.strips - strip);
-      filler.take_slot(), await_input(job);
+      if (HAS_WGMMA && strip >= INPUT_SLOTS * tile_strips) filler.take_slot_from_wgmmas();
+      else filler.take_slot(), await_input(job);
       if constexpr (CLUSTER > 1)
         if (own.multicasts) {
           await_partner();

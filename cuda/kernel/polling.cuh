@@ -29,6 +29,17 @@ INLINE void store_packet(T* to, Packet<T, N> packet) {
   *reinterpret_cast<Packet<T, N>*>(to) = packet;
 }
 
+// Left to the compiler, a packet of bfloat16s is stored a word at a time.
+template <class T, int N>
+INLINE void store_global(T* to, Packet<T, N> packet) {
+  const u32* w = reinterpret_cast<const u32*>(&packet);
+  if constexpr (sizeof(packet) == 16)
+    asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  else if constexpr (sizeof(packet) == 8)
+    asm volatile("st.global.v2.u32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+  else store_packet(to, packet);
+}
+
 #define RELAXED_LOAD "ld.relaxed." HANDOFF_SCOPE ".global"
 #define RELAXED_STORE "st.relaxed." HANDOFF_SCOPE ".global"
 

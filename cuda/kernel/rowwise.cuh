@@ -29,17 +29,23 @@ template <class Shape, class LiveRows, class Body>
 INLINE void rowwise(Worker& worker, LiveRows rows, Body body) {
   using Segment = Span<Shape::team, Shape::packet, Shape::packets>;
   constexpr int SEGMENTS = ceil_div(Shape::columns, Shape::segment);
-  auto run = [&](u32 item, bool counts, float* scratch) INLINED {
+  auto segment = [&](u32 item, bool counts, float* scratch) INLINED {
     const int row = ROWS == 1 ? 0 : item / SEGMENTS, first = (ROWS == 1 ? item : item % SEGMENTS) * Shape::segment;
     const int count = Shape::columns % Shape::segment ? min(Shape::segment, Shape::columns - first) : Shape::segment;
-    body(Segment{row, first, counts ? count : 0, scratch});
+    return Segment{row, first, counts ? count : 0, scratch};
+  };
+  int items = 0;
+  auto run = [&](u32 item, bool counts, float* scratch) INLINED {
+    if (const int later = item + WORKERS / Shape::team * Shape::workers; ROWS > 128 && later < items)
+      body(Prefetching<Segment>{segment(later, true, scratch)});
+    body(segment(item, counts, scratch));
   };
   if constexpr (ROWS == 1) {
     each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first, worker.task().last, 1, run);
   } else {
     worker.wait();
     // After a missed deadline, tables of pairs may hold anything.
-    const int items = barrier_any<1, WORKERS>(worker.missed) ? 0 : rows() * SEGMENTS;
+    items = barrier_any<1, WORKERS>(worker.missed) ? 0 : rows() * SEGMENTS;
     each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first * larger(1, 32 / Shape::team), items,
                                                   Shape::workers, run);
   }

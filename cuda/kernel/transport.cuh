@@ -54,8 +54,9 @@ struct BulkTransport {
 #pragma unroll
       for (u32 i = 0; i < WARPS; i++) copy_piece(i);
     } else {
+      copy_piece(0);
 #pragma unroll 1
-      for (u32 i = 0; i < pieces; i++) copy_piece(i);
+      for (u32 i = 1; i < pieces; i++) copy_piece(i);
     }
   }
 

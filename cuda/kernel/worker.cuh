@@ -138,7 +138,7 @@ struct Worker {
   // ---- The rings. Every warp takes and frees every tile, in the order that the loaders send them.
 
   INLINE void await_tile(Mbarrier& full, u32 parity) {
-    if (full.test(parity)) return;
+    if (__builtin_expect(full.test(parity), 1)) return;
     if (tracing() && leads()) control.starved_ns[which] -= stamp_ns();
     if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(parity); })) missed = FAULT_RING;
     if (tracing() && leads()) control.starved_ns[which] += stamp_ns();
@@ -171,6 +171,7 @@ struct Worker {
   // deadline, and keeps one job's use of the scratch apart from the next.
   template <class Run>
   INLINE void each_job(Run run) {
+    if (leads()) ++*static_cast<volatile u32*>(&control.pools_begun);
 #pragma unroll 1
     for (bool has_more = true; has_more; jobs.advance()) {
       await_tile(control.jobs.full[jobs.slot], jobs.parity);

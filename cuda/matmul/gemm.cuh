@@ -128,17 +128,18 @@ struct Gemm {
     }
   }
 
-  // Adds up `octets` octets from `first`, AT_ONCE parts at a time and always in their order, into the first of `sums`.
+  // Adds to the first of `sums` the `octets` octets from `first` of the other parts, AT_ONCE parts at a time and always
+  // in their order.
   template <int MOST, int AT_ONCE>
-  INLINE void add_parts(const float4* first, u32 octets, u32 parts) {
+  INLINE void add_parts(const float4* first, u32 octets, u32 own_part, u32 parts) {
 #pragma unroll 1
-    for (u32 part = 0; part < parts; part += AT_ONCE) {
+    for (u32 done = 0; done + 1 < parts; done += AT_ONCE) {
       float4 terms[AT_ONCE][MOST];
 #pragma unroll
       for (int i = 0; i < AT_ONCE * MOST; i++) {
-        const u32 own_part = part + i / MOST, octet = i % MOST;
+        const u32 other = done + i / MOST, part = other + (other >= own_part), octet = i % MOST;
         terms[i / MOST][octet] =
-            own_part < parts && octet < octets ? __ldcg(first + (own_part * OCTETS + octet) * WORKERS) : float4{};
+            part < parts && octet < octets ? __ldcg(first + (part * OCTETS + octet) * WORKERS) : float4{};
       }
 #pragma unroll
       for (int i = 0; i < AT_ONCE * MOST; i++) {
@@ -149,58 +150,74 @@ struct Gemm {
     }
   }
 
-  // Where K is split, every part stores its sums, and then adds up and finishes its own share of the rows. All the
-  // parts run at the same time, and no SM writes its slot again until a later wave, by which time all have read it.
+  // Brings the sums from the octet `first` to the front, as registers cannot be indexed.
+  template <int STEP = OCTETS / 2>
+  INLINE void move_to_front(u32 first) {
+    if (first & STEP)
+#pragma unroll
+      for (int i = 0; i < smaller(SUMS - 4 * STEP, SUMS / 2 + 4 * STEP); i++) sums[i] = sums[i + 4 * STEP];
+    if constexpr (STEP > 1) move_to_front<STEP / 2>(first);
+  }
+
+  // Where K is split, every part adds up and finishes its own share of the rows, and stores its sums of the others. All
+  // the parts run at the same time, and no SM writes its slot again until a later wave, by which time all have read it.
   INLINE void exchange_sums(const MatmulJob& job, u32& first_row, u32& rows) {
     const Launch& launch = worker.launch;
-    const u32 octets = ceil_div(rows, 8), parts = job.parts;
+    const u32 octets = ceil_div(rows, 8), parts = uniform(job.parts), part = uniform(job.part);
+    const u32 first = octets * part / parts, own = octets * (part + 1) / parts - first;
     float4* slots = reinterpret_cast<float4*>(launch.partial_sums) + job.first_partial * OCTETS * WORKERS + thread_id();
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-      float* sum = sums + 4 * octet;
-      if (octet < octets) __stcg(slots + (job.part * OCTETS + octet) * WORKERS, float4{sum[0], sum[1], sum[2], sum[3]});
-      sum[0] = sum[1] = sum[2] = sum[3] = 0.0f;
-    }
-    const u32 first = octets * job.part / parts, own = octets * (job.part + 1) / parts - first;
+    for (int octet = 0; octet < OCTETS; octet++)
+      if (const float* sum = sums + 4 * octet; octet < octets && octet - first >= own)
+        __stcg(slots + (part * OCTETS + octet) * WORKERS, float4{sum[0], sum[1], sum[2], sum[3]});
     const u32 stamp = worker.step * launch.op_count + worker.task().op + 1;
     u32* flags = launch.partial_flags + job.first_partial * EVENT_WORDS;
     sync_workers();
-    if (worker.leads()) release_global(flags + job.part * EVENT_WORDS, stamp);
-    if (own && thread_id() < parts && !worker.missed)
+    if (worker.leads()) release_global(flags + part * EVENT_WORDS, stamp);
+    move_to_front(first);
+    if (own && thread_id() < parts && thread_id() != part && !worker.missed)
       if (!poll(launch.deadline_ns, [&] { return acquire_global(flags + thread_id() * EVENT_WORDS) == stamp; }))
         worker.missed = FAULT_RING;
     sync_workers();
-    if (own <= 1) add_parts<1, 16>(slots + first * WORKERS, own, parts);
-    else if (OCTETS > 2 && own <= 4) add_parts<smaller(4, OCTETS), 4>(slots + first * WORKERS, own, parts);
-    else if (OCTETS > 8) add_parts<OCTETS / 2, larger(1, 32 / OCTETS)>(slots + first * WORKERS, own, parts);
+    slots += first * WORKERS;
+    if (own <= 1) add_parts<1, 15>(slots, own, part, parts);
+    else if (own <= 4) add_parts<smaller(4, OCTETS / 2), 3>(slots, own, part, parts);
+    else if (OCTETS > 8) add_parts<OCTETS / 2, 1>(slots, own, part, parts);
     first_row += first * 8, rows = own ? min(own * 8, rows - first * 8) : 0;
   }
 
-  // Turns the sums of the STAGED_ROWS rows from `first` about, through shared memory.
+  // Turns the sums of the STAGED_ROWS rows from `first` about, through shared memory. They are among [LEAST, MOST).
+  template <int LEAST = 0, int MOST = TILE_ROWS>
   INLINE void stage(u32 first) {
-    float* own = &scratch.staged[lane % 4 * 2][warp * BLOCK_ROWS + lane / 4];
+    if constexpr (constexpr int MIDDLE = (LEAST + MOST) / 2; MOST - LEAST > STAGED_ROWS) {
+      if (first < MIDDLE) stage<LEAST, MIDDLE>(first);
+      else stage<MIDDLE, MOST>(first);
+    } else {
+      float* own = &scratch.staged[lane % 4 * 2][warp * BLOCK_ROWS + lane / 4];
 #pragma unroll
-    for (int start = 0; start < TILE_ROWS; start += STAGED_ROWS)
-      if (start == first) {
-#pragma unroll
-        for (int i = 0; i < STAGED_ROWS / 2; i++)
-          own[(i / 4 * 8 + i % 2) * (TILE_COLUMNS + 4) + i % 4 / 2 * 8] = sums[start / 2 + i];
-        asm volatile("");  // or the stores would be shared, and each sum picked out of them all
-      }
-    sync_workers();
+      for (int i = 0; i < STAGED_ROWS / 2; i++)
+        own[(i / 4 * 8 + i % 2) * (TILE_COLUMNS + 4) + i % 4 / 2 * 8] = sums[LEAST / 2 + i];
+      asm volatile("");  // or the stores would be shared, and each sum picked out of them all
+    }
   }
 
   // Shape gives columns and panes, as for Matvec, and packet: the columns that fill a store of 16 bytes. A team of
-  // threads takes a row.
+  // threads takes a row, and what `output` loads is under way while the sums are staged.
   template <class Shape, class Output>
-  INLINE void write_staged(Output output, int first_block, int first_row, int rows) {
+  INLINE void write_rows(Output output, int first_block, int first_row, u32 rows) {
     constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, COLUMNS = WARPS * BLOCK_COLUMNS;
     constexpr int TEAM = WORKERS / STAGED_ROWS, PACKET = smaller(Shape::packet, COLUMNS / TEAM);
     using Columns = Span<TEAM, PACKET, COLUMNS / TEAM / PACKET>;
-    const int first = first_block * BLOCK_COLUMNS;
-    if (const int row = thread_id() / TEAM; row < rows) {
-      const Columns span{first_row + row, first, Shape::columns % COLUMNS ? Shape::columns - first : COLUMNS};
+    const int first = first_block * BLOCK_COLUMNS, row = thread_id() / TEAM;
+    const int count = Shape::columns % COLUMNS ? Shape::columns - first : COLUMNS;
+#pragma unroll 1
+    for (u32 done = 0; done < rows; done += STAGED_ROWS) {
+      const bool works = done + row < rows;
+      const Columns span{first_row + int(works ? done + row : 0), first, works ? count : 0};
       output(span, [&]() INLINED {
+        if (done) sync_workers();  // the last rows have been read
+        stage(done);
+        sync_workers();
         MatmulResult<Shape::panes, 0, Columns::N> result;
 #pragma unroll
         for (int pane = 0; pane < Shape::panes; pane++)
@@ -232,14 +249,8 @@ struct Gemm {
       multiply_with_mma(rows, strips);
     }
     if (uniform(job.parts) > 1) exchange_sums(job, first_row, rows);
-#pragma unroll 1
-    for (u32 done = 0; done < rows; done += STAGED_ROWS) {
-      if (done) sync_workers();  // the last rows have been read
-      stage(done);
-      with_output([&](auto shape, auto output) INLINED {
-        write_staged<decltype(shape)>(output, job.first_block, first_row + done, min(STAGED_ROWS, rows - done));
-      });
-    }
+    with_output([&](auto shape, auto output)
+                    INLINED { write_rows<decltype(shape)>(output, job.first_block, first_row, uniform(rows)); });
   }
 };
 

@@ -71,11 +71,16 @@ struct ThinMatmul {
 #pragma unroll 1
     for (u32 first = 0; first < strips; first += ROUNDS * WARPS) {
       if (!LOADS_AHEAD) load_next(first);
-      const Batch own = next;
+      Batch own = next;
       if (LOADS_AHEAD) load_next(first + ROUNDS * WARPS);
+      // Unrolled, every round would wait for its instructions, which takes longer than to move the inputs along.
+#pragma unroll 1
+      for (u32 start = first; start < min(first + ROUNDS * WARPS, strips); start += WARPS) {
+        multiply_round(own.input[0], start, strips, blocks);
 #pragma unroll
-      for (int round = 0; round < ROUNDS; round++)
-        if (first + round * WARPS < strips) multiply_round(own.input[round], first + round * WARPS, strips, blocks);
+        for (int i = 0; i < (ROUNDS - 1) * LIVE * (STRIP_K / 8); i++)
+          (&own.input[0][0][0])[i] = (&own.input[1 % ROUNDS][0][0])[i];
+      }
     }
   }
 

@@ -15,7 +15,7 @@ struct Tiling {
   INLINE Tiling(u32 groups, u32 group_rows, u32 column_tiles, u32 strips, u32 workers)
       : groups(groups), group_rows(group_rows) {
     const u32 tiles = groups * column_tiles, rounds = tiles / workers, left = tiles % workers;
-    const u32 tile_cycles = strips * max(4 * group_rows + 100, 400u), finish_cycles = 1000 + 16 * group_rows;
+    const u32 tile_cycles = strips * (4 * group_rows + 300), finish_cycles = 1000 + 34 * group_rows;
     const u32 sum_cycles = 3000 + 12 * group_rows;
     whole_tiles = tiles - left;
     parts = left ? max(1u, min(min(workers / left, strips / LEAST_PART_STRIPS), MOST_PARTS)) : 1;

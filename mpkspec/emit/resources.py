@@ -16,7 +16,7 @@ from mpkspec.ir.layout import (
 
 EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
 LEAST_RING_SLOTS = 2  # with one, no tile could land while another is in use
-_CONTROL_BYTES = 632  # of barriers and flags, beside the tasks and jobs
+_CONTROL_BYTES = 640  # of barriers and flags, beside the tasks and jobs
 _JOB_SLOTS, _JOB_BYTES = 10, 88 + 16
 
 

@@ -30,9 +30,9 @@ class Pacing(NamedTuple):
 
 
 _PACING = {
-    "rows32": Pacing(3, 12, 1500),
-    "rows128": Pacing(3, 12, 1500),
-    "rows2048": Pacing(3, 12, 1500),
+    "rows32": Pacing(1, 18, 1500),
+    "rows128": Pacing(1, 12, 1500),
+    "rows2048": Pacing(1, 12, 1500),
 }
 
 

@@ -33,7 +33,7 @@ class Tiling(NamedTuple):
 
 def tiling(groups: int, group_rows: int, column_tiles: int, strips: int, workers: int) -> Tiling:
     rounds, left = divmod(groups * column_tiles, workers)
-    tile_cycles, finish_cycles = strips * max(4 * group_rows + 100, 400), 1000 + 16 * group_rows
+    tile_cycles, finish_cycles = strips * (4 * group_rows + 300), 1000 + 34 * group_rows
     sum_cycles = 3000 + 12 * group_rows
     parts = max(1, min(workers // left, strips // _LEAST_PART_STRIPS, _MOST_PARTS)) if left else 1
     if tile_cycles // parts + sum_cycles >= tile_cycles:
