@@ -13,6 +13,8 @@ template <class Format>
 struct Gemm {
   static constexpr int STRIPS = Format::SLICE_STRIPS, OCTETS = TILE_ROWS / 8, SUMS = 4 * OCTETS;
   static constexpr int STAGED_ROWS = smaller(TILE_ROWS, 32), TILE_COLUMNS = WARPS * BLOCK_ROWS;
+  static constexpr int RUN_ROWS = STRIPS < 4 ? 0 : smaller(TILE_ROWS, 64);            // the most for multiply_in_runs
+  static constexpr u32 FRAGMENT_BYTES = SWIZZLES_OPERANDS ? 16 * sizeof(bf16) : 256;  // along a strip of the input
   static_assert(INPUT_SLOTS >= 2 && INPUT_SLOT_BYTES >= TILE_ROWS * STRIP_K * sizeof(bf16));
 
   struct Scratch {
@@ -42,6 +44,10 @@ struct Gemm {
     return reinterpret_cast<const char*>(worker.tile_at(tile)) + (strip & (tile_strips - 1)) * strip_bytes;
   }
 
+  INLINE static u64 describe_input(const char* start) {
+    return SWIZZLES_OPERANDS ? describe_swizzled_rows(start) : describe_matrices(start, 128, 1024);
+  }
+
   INLINE static bool ends_tile(u32 strip, u32 tile_strips, u32 strips) {
     return !((strip + 1) & (tile_strips - 1)) || strip + 1 == strips;
   }
@@ -56,11 +62,9 @@ struct Gemm {
   // the loop to the next: ptxas would then set its registers aside for the whole kernel, for every N.
   template <int N>
   INLINE void multiply_with_wgmma_of(uint4 (&next)[4], u32 rows, u32 strips) {
-    constexpr u32 TILE_STRIPS = input_tile_strips(N), FRAGMENT_BYTES = SWIZZLES_OPERANDS ? 16 * sizeof(bf16) : 256;
-    auto describe = [&](InputRing::Cursor tile, u32 strip) INLINED {
-      const char* start = rows_of(tile, strip, TILE_STRIPS, rows);
-      return SWIZZLES_OPERANDS ? describe_swizzled_rows(start) : describe_matrices(start, 128, 1024);
-    };
+    constexpr u32 TILE_STRIPS = input_tile_strips(N);
+    auto describe = [&](InputRing::Cursor tile, u32 strip)
+                        INLINED { return describe_input(rows_of(tile, strip, TILE_STRIPS, rows)); };
     constexpr bool TAKES_TURNS = N > 64;  // fewer rows leave the tensor cores idle anyway
     const Turns turns;
     u64 input = describe(worker.inputs, 0);
@@ -95,8 +99,48 @@ struct Gemm {
     }
   }
 
+  // With few rows, a strip of 4-bit weights is too little to pay for a turn of that loop. So this takes a run of strips
+  // at a time, and decodes each while the wgmmas of the one before it run.
+  template <int N = 16>
+  INLINE void multiply_in_runs(u32 rows, u32 strips) {
+    if constexpr (N < RUN_ROWS)
+      if (rows > N) return multiply_in_runs<N + 16>(rows, strips);
+    constexpr u32 TILE_STRIPS = input_tile_strips(N), RUN = smaller(STRIPS, TILE_STRIPS);
+#pragma unroll 1
+    for (u32 first = 0; first < strips; first += RUN) {
+      const uint4* tile = worker.take_tile();
+      Format weights[RUN];
+      u32 loaded = 0;
+#pragma unroll
+      for (int s = 0; s < RUN; s++) {
+        load_strip(weights[s], tile, warp * STRIPS + first % STRIPS / RUN * RUN + s, lane, worker.launch.weights);
+        loaded |= weights[s].loaded();
+      }
+      if constexpr (HAS_FACTORS<Format>) factors = weights[0].factors();
+      worker.take_input(worker.inputs);
+      const u32 last = min(first + RUN, strips) - 1;
+      free_weights(last, strips, loaded);
+      pin<N / 2>(sums);
+#pragma unroll
+      for (int s = 0; s < RUN; s++) {
+        // The weights past the last strip are zeros, so any finite input will do for them.
+        const u64 input = describe_input(rows_of(worker.inputs, min(first + s, last), TILE_STRIPS, rows));
+        uint4 fragments[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) fragments[i] = weights[s].fragment(i), pin(fragments[i]);
+        fence_wgmma();
+#pragma unroll
+        for (int i = 0; i < 4; i++) start_wgmma<N>(sums, fragments[i], moved_on(input, i * FRAGMENT_BYTES));
+      }
+      commit_wgmmas();
+      await_wgmmas<0>();
+      pin<N / 2>(sums);
+      if (ends_tile(last, TILE_STRIPS, strips)) worker.free_input();
+    }
+  }
+
   // wgmma's N is part of the instruction.
-  template <int LEAST = 16, int MOST = TILE_ROWS>
+  template <int LEAST = RUN_ROWS + 16, int MOST = TILE_ROWS>
   INLINE void multiply_with_wgmma(uint4 (&first)[4], u32 rows, u32 strips) {
     constexpr int MIDDLE = (LEAST + MOST) / 32 * 16;
     if constexpr (LEAST == MOST) multiply_with_wgmma_of<LEAST>(first, rows, strips);
@@ -245,9 +289,14 @@ struct Gemm {
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
     if constexpr (const u32 strips = uniform(job.strips); HAS_WGMMA) {
-      uint4 first[4];
-      take_fragments(first, 0), worker.take_input(worker.inputs);
-      multiply_with_wgmma(first, rows, strips);
+      if constexpr (RUN_ROWS != 0)
+        if (rows <= RUN_ROWS) multiply_in_runs(rows, strips);
+      if constexpr (RUN_ROWS < TILE_ROWS)
+        if (!RUN_ROWS || rows > RUN_ROWS) {
+          uint4 first[4];
+          take_fragments(first, 0), worker.take_input(worker.inputs);
+          multiply_with_wgmma(first, rows, strips);
+        }
     } else {
       multiply_with_mma(rows, strips);
     }

@@ -8,6 +8,13 @@
 #include "kernel/columns.cuh"
 #include "matmul/result.cuh"
 
+// Whether a strip has one scale a row, and fewer sums in a lane than registers of weights.
+template <class Format>
+constexpr bool scales_sums(int octets) {
+  if constexpr (SCALES_SUMS<Format>) return Format::GROUP_K >= STRIP_K && octets <= 2;
+  else return false;
+}
+
 template <class Format>
 struct ThinMatmul {
   static constexpr int TILE_BLOCKS = smaller(Format::SLICE_STRIPS, THIN_BLOCKS);
@@ -27,6 +34,18 @@ struct ThinMatmul {
   float sums[THIN_BLOCKS][OCTETS][4] = {};
   float2 factors[THIN_BLOCKS] = {};
 
+  // A strip's sums start from zero, and its scales go on them.
+  template <int LIVE>
+  INLINE static void add_scaled(float (&to)[OCTETS][4], const Format& weights, const u32 (&input)[LIVE][STRIP_K / 8]) {
+    float own[LIVE][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * LIVE; i++)
+      mma(own[i % LIVE], weights.unscaled(i / LIVE), input[i % LIVE][i / LIVE * 2], input[i % LIVE][i / LIVE * 2 + 1]);
+    const float2 scales = weights.scales(0);
+#pragma unroll
+    for (int i = 0; i < 4 * LIVE; i++) to[i / 4][i % 4] += own[i / 4][i % 4] * (i % 4 < 2 ? scales.x : scales.y);
+  }
+
   // The round from the strip `first`. A tile holds its strips of TILE_BLOCKS blocks, block after block.
   template <int LIVE>
   INLINE void multiply_round(const u32 (&input)[LIVE][STRIP_K / 8], u32 first, u32 strips, u32 blocks) {
@@ -43,7 +62,13 @@ struct ThinMatmul {
         loaded |= weights[own].loaded();
       }
       worker.free_tile(loaded);
-      if (first + warp < strips)
+      if constexpr (scales_sums<Format>(LIVE)) {
+#pragma unroll
+        for (int own = 0; own < TILE_BLOCKS; own++) {
+          if (own % 2 == 0 && (first + warp >= strips || block + own >= blocks)) break;
+          add_scaled(sums[block + own], weights[own], input);
+        }
+      } else if (first + warp < strips)
 #pragma unroll
         for (int i = 0; i < 4 * TILE_BLOCKS; i++) {
           if (TILE_BLOCKS > 2 && i == 8 && blocks <= 2) break;  // as most jobs of a narrow matrix are
