@@ -29,6 +29,7 @@ BLOCKS = {
     "prefill": (markdown.prefill, ("prefill",)),
     "batches": (markdown.batches, ("batches",)),
     "formats": (markdown.formats, ("formats",)),
+    "lossless-size": (markdown.lossless_size, ("lossless-size",)),
     "perplexity": (markdown.perplexity, ("perplexity",)),
     "curve": (markdown.curve, ("curve",)),
     "serving": (markdown.serving, ("serving",)),

@@ -162,6 +162,17 @@ def formats(results):
         yield row["spec"], f"`{row['format']}`", row["rows"], *_times(row), _target(row)
 
 
+def lossless_size(results):
+    yield "Weights", "Bits a weight", "Strips with patches", "Strips also kept in bfloat16"
+    for row in results.rows(TABLES["lossless-size"]):
+        yield (
+            f"`{row['weights']}`",
+            f"{row['bits']:.3f}",
+            f"{row['patched']:.1%}",
+            f"{row['spilt']:.3%}",
+        )
+
+
 def perplexity(results):
     yield "Format", "Perplexity", "Change", "Standard error", "Same best token"
     rows = results.rows(TABLES["perplexity"])

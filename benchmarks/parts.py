@@ -41,7 +41,7 @@ PARTS = {
         first_token.FIRST_TOKEN,
     ),
     "many-rows": (many_rows.MIXED_LOAD, many_rows.PREFILL, many_rows.BATCHES, curve.CURVE),
-    "formats": (formats.FORMATS, perplexity.PERPLEXITY),
+    "formats": (formats.FORMATS, formats.LOSSLESS_SIZE, perplexity.PERPLEXITY),
     "server": (serving.SERVING,),
     "parallel": (ranks.RANKS,),
     "simulator": (simulator_runs.SIMULATOR, scaling.SCALING),

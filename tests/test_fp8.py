@@ -260,7 +260,9 @@ def test_verify_compares_with_the_dequantised_weights(cli, dense, tmp_path):
         [partly, "--weights=random"],
     ):
         status, _, errors = cli("verify", *arguments)
-        assert status == 0 and "what rounding loses" in errors and "matches no" not in errors, errors
+        assert status == 0 and "what rounding loses" in errors and "matches no" not in errors, (
+            errors
+        )
     assert cli("verify", experts)[0] == 0
     status, text, _ = cli("verify", coded, "--set", "rms_norm_eps=0.1")
     assert status == 1 and "rms_norm_eps" in text

@@ -31,9 +31,9 @@ class Weights(ABC):
     def largest(self, tensor: Tensor) -> float:
         """What none of a stored tensor's magnitudes is over."""
         if tensor.name not in self._largest:
-            sizes = (np.abs(self.rows(tensor, *own).astype(np.float32)) for own in chunks(tensor))
-            self._largest[tensor.name] = float(np.max([own.max() for own in sizes]))
-            refuse_non_finite(tensor.name, np.array(self._largest[tensor.name]))
+            sizes = np.array([_largest_of(self.rows(tensor, *own)) for own in chunks(tensor)])
+            refuse_non_finite(tensor.name, sizes)
+            self._largest[tensor.name] = float(sizes.max())
         return self._largest[tensor.name]
 
     def encoder(self, tensor: Tensor) -> CodedFormat:
@@ -82,6 +82,12 @@ class Weights(ABC):
                 parts.append(block[_within_run(own)][:, _within_run(columns)])
         whole = np.concatenate(parts)
         return np.ascontiguousarray(whole.T) if view.transposed else whole
+
+
+def _largest_of(numbers: Array) -> float:
+    """Magnitudes order as their bits do, with NaN on top, and integers are far faster."""
+    doubled = numbers.view(f"u{numbers.itemsize}") << 1
+    return float((doubled.max(keepdims=True) >> 1).view(numbers.dtype).item())
 
 
 def _within_run(indices: Array) -> slice | Array:
