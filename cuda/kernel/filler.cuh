@@ -29,7 +29,7 @@ INLINE T* kept_in_register(T* shared, const Launch& launch) {
   return static_cast<T*>(__cvta_shared_to_generic(shared_address(shared) ^ launch.zero));
 }
 
-// One thread's instructions follow each other slowly. Beside wgmmas, a tile has about a hundred to spend.
+// Keep what it does for each tile short: beside wgmmas, a hundred of its instructions take as long as a tile's matmul.
 template <class TileRing>
 struct Filler : Waiter {
   TileRing& ring;

@@ -69,7 +69,7 @@ INLINE bool shares_weights(const Job& job) {
 INLINE void load_weights(const Launch& launch) {
   volatile Control& shared = *kept_in_register(&control, launch);
   Filler<WeightRing> filler{{launch}, *kept_in_register(&control.weights, launch), RING_SLOTS};
-  constexpr u32 STREAMING_TILES = smaller(ROWS == THIN_ROWS ? 3 : 4, RING_SLOTS);
+  constexpr u32 STREAMING_TILES = smaller(ROWS > 128 ? 5 : 3, RING_SLOTS);
   u32 sent = 0, step = ~0u, pool = 1;
   follow_jobs(filler, [&](const Job& job) INLINED {
     if (job.step != step) step = job.step, Transport::fence_global();  // for the KV that the last step appended

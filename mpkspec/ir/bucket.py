@@ -30,8 +30,8 @@ class Pacing(NamedTuple):
 
 
 _PACING = {
-    "rows32": Pacing(1, 18, 1500),
-    "rows128": Pacing(1, 12, 1500),
+    "rows32": Pacing(1, 16, 1500),
+    "rows128": Pacing(1, 10, 1700),
     "rows2048": Pacing(1, 12, 1500),
 }
 
