@@ -241,11 +241,10 @@ def test_a_loaded_model_is_timed_and_left_as_it_was(
         model.generate([1] * 70, 2)
         held, before = len(card.owned), card.launches[0]
 
-        def nothing_more(programs, gpu):
-            assert not list(programs), "a kernel was left to compile in the midst of the timing"
-            return []
+        def nothing_more(program, gpu):
+            pytest.fail("a kernel was left to compile in the midst of the timing")
 
-        monkeypatch.setattr("mpkspec.device.cuda.backend.build_kernels", nothing_more)
+        monkeypatch.setattr("mpkspec.device.cuda.backend.start_kernel", nothing_more)
         tuned = run.tune_model(model, prompt_tokens, new_tokens)
         assert {tuned.defaults, OTHER} <= {t.tuning for t in tuned.tried if t.measured_ms}
         assert not tuned.simulated and 0 < tuned.ms_per_step <= tuned.defaults_ms_per_step

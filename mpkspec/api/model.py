@@ -335,13 +335,16 @@ def load_lowered(
         checkpoint = open_checkpoint(source, lowered.spec, lowered.graph, codec, lora)
         requests = Requests(lowered.graph.vocabulary, max_context, checkpoint)
         (options := options or Options()).distribution(checkpoint)
-        prepare(requests, prompts, new_tokens, options, chat=chat, sampling=Sampling())
+        coming = prepare(requests, prompts, new_tokens, options, chat=chat, sampling=Sampling())
         if opening is not None:
             check_opening(requests, opening, options)
         if untied := checkpoint.weights.untied:  # which only the weights themselves can show
             backend.close()
             lowered = lowered.untied(untied, max_context)
             backend = open_backend(lowered, backend.device, sms, deadline_s, share_gpu, cache_gb)
+        for request in (own.request() for own in coming):
+            last = backend.bucket_for(1, request.cached_tokens - 1)
+            backend.anticipate(backend.bucket_for(len(request.prompt)).name, last.name)
         backend.load(checkpoint.weights)
     except BaseException:
         backend.close()

@@ -73,6 +73,9 @@ class Backend(ABC):
     def activate(self) -> None:  # noqa: B027
         """Called by each thread that takes the backend over."""
 
+    def anticipate(self, *buckets: str) -> None:  # noqa: B027
+        """Starts to ready these, which may go on while the weights load."""
+
     @abstractmethod
     def load(self, weights: "Weights") -> None: ...
 

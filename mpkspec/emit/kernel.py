@@ -1,9 +1,10 @@
 """Builds everything that a GPU needs to run a program."""
 
 from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
-from mpkspec.emit.nvrtc import Cubin, compile_cubins
+from mpkspec.emit.nvrtc import Cubin, compile_cubins, start_compile
 from mpkspec.emit.resources import LEAST_RING_SLOTS
 from mpkspec.emit.source import KernelSource, emit_source
 from mpkspec.errors import InputError
@@ -30,6 +31,23 @@ def _source_that_fits(program: Program, gpu: Gpu) -> KernelSource:
             f"{source.resources.least_ring_bytes // 1024} KiB"
         )
     return source
+
+
+@dataclass(frozen=True)
+class StartedKernel:
+    """One that compiles while its caller does something else."""
+
+    program: Program
+    source: KernelSource
+    cubin: Future[Cubin]
+
+    def finish(self) -> Kernel:
+        return Kernel(self.program, self.source, self.cubin.result())
+
+
+def start_kernel(program: Program, gpu: Gpu) -> StartedKernel:
+    source = _source_that_fits(program, gpu)
+    return StartedKernel(program, source, start_compile(source.listing.text, gpu.arch))
 
 
 def build_kernels(programs: Iterable[Program], gpu: Gpu) -> list[Kernel]:

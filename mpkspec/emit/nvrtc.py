@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -133,6 +133,15 @@ def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
     _library()  # loaded by one thread
     with compile_pool() as pool:
         return list(pool.map(lambda source: compile_cubin(source, arch), sources))
+
+
+def start_compile(source: str, arch: str) -> Future[Cubin]:
+    """In a thread of its own."""
+    _library()
+    pool = ThreadPoolExecutor(1)
+    cubin = pool.submit(compile_cubin, source, arch)
+    pool.shutdown(wait=False)
+    return cubin
 
 
 def _with_included(source: str) -> list[str]:

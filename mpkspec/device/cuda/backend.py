@@ -19,7 +19,8 @@ from mpkspec.device.cuda.ranks import Ranks
 from mpkspec.device.cuda.support import Support
 from mpkspec.device.cuda.trace_buffer import TraceBuffer
 from mpkspec.device.describe import describe_kernel
-from mpkspec.emit.kernel import Kernel, build_kernels
+from mpkspec.device.progress import await_compiles
+from mpkspec.emit.kernel import Kernel, StartedKernel, start_kernel
 from mpkspec.errors import RunError
 from mpkspec.ir import step_tables
 from mpkspec.ir.bucket import DECODE, MOST_ROWS
@@ -51,7 +52,7 @@ class CudaBackend(Backend):
         deadline_s: float,
         cache_bytes: int | None = None,
     ) -> None:
-        """Compiles, and refuses a model that cannot fit, before any weights are needed."""
+        """Starts to compile, and refuses a model that cannot fit, before any weights are needed."""
         cuda.activate()
         super().__init__(lowered, sms, cache_bytes, cuda.allocate_on_host)
         self.cuda, self.device_name, plan = cuda, cuda.gpu.name, lowered.many_rows
@@ -61,6 +62,7 @@ class CudaBackend(Backend):
         self.launcher = Launcher(cuda, sms, deadline_s, lowered.tuning)
         self.pages = DevicePages(cuda, plan.page_bytes, len(plan.page_windows))
         self.kernels: dict[str, LoadedKernel] = {}
+        self._started: dict[str, StartedKernel] = {}
         self.arguments: dict[str, Any] = {
             "sequences": cuda.upload(np.zeros(MAX_SEQUENCES, step_tables.SEQUENCE.dtype)),
             "cursor": cuda.allocate(step_tables.CURSOR.dtype.itemsize),
@@ -74,9 +76,10 @@ class CudaBackend(Backend):
         self._error: RunError | None = None  # of a launch, until the steps before it have been read
         self._clock: Clock | None = None
         self.reset()
-        self.prepare(
-            *(b.name for b in self.buckets.values() if b.rows < MOST_ROWS and not b.long_from)
-        )
+        self._usual = [
+            b.name for b in self.buckets.values() if b.rows < MOST_ROWS and not b.long_from
+        ]
+        self.anticipate(*reversed(self._usual))  # the slowest first
         self._supports = [Support(device) for _, device in cuda.each()]
 
     def activate(self) -> None:
@@ -87,6 +90,7 @@ class CudaBackend(Backend):
         plan = self.lowered.many_rows
         own = [self._supports[r].load_weights(plan, weights, r) for r, _ in self.cuda.each()]
         self.arguments["weights"] = self.cuda.adopt(own, plan.weight_bytes)
+        self.prepare(*self._usual)
 
     def close(self) -> None:
         self.rings.abandon()
@@ -107,6 +111,16 @@ class CudaBackend(Backend):
     def _has_room_for(self, bucket: str) -> bool:
         return sum(memory_bytes(self.program(bucket))) + _SPARE_BYTES // 2 < self.cuda.free_bytes()
 
+    def anticipate(self, *buckets: str) -> None:
+        for name in buckets:
+            if name not in self.kernels and name not in self._started:
+                self._started[name] = start_kernel(self.program(name), self.cuda.gpu)
+
+    def _compile_and_install(self, buckets: list[str]) -> None:
+        self.anticipate(*buckets)
+        await_compiles([self._started[name].cubin for name in buckets])
+        self.install(self._started.pop(name).finish() for name in buckets)
+
     def prepare(self, *buckets: str, logits: bool = False) -> None:
         new = [name for name in dict.fromkeys(buckets) if name not in self.kernels]
         for name in [
@@ -114,7 +128,8 @@ class CudaBackend(Backend):
         ]:
             del self.buckets[name]  # prompts then go in smaller pieces
             new.remove(name)
-        self.install(build_kernels(map(self.program, new), self.cuda.gpu) if new else ())
+        if new:
+            self._compile_and_install(new)
         if logits and "logits" not in self.arguments:
             size_bytes = COMMANDS_AHEAD * MAX_SEQUENCES * 4 * self.vocabulary
             self.arguments["logits"] = self._allocate_on_device("the logits", size_bytes)
@@ -172,6 +187,7 @@ class CudaBackend(Backend):
         for name in [name for name, bucket in self.buckets.items() if bucket.rows == 1]:
             if name not in self.kernels or self.kernels[name].kernel is not given.get(name):
                 self._programs.pop(name, None)
+                self._started.pop(name, None)
                 if name in self.kernels:
                     self.kernels.pop(name).unload()
         self.lowered = self.lowered.tuned(tuning)
@@ -234,7 +250,7 @@ class CudaBackend(Backend):
 
     def submit(self, command: Command) -> None:
         if command.bucket not in self.kernels:
-            self.install(build_kernels([self.program(command.bucket)], self.cuda.gpu))
+            self._compile_and_install([command.bucket])
         for slot, _, _, _, table in command.admissions:
             if table is not None:
                 self._pause()
