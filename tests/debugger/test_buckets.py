@@ -187,7 +187,7 @@ def test_the_old_kinds_find_their_steps(trace, demo):
     decoding = ("rows32", {(0, 0, count) for count in (2, 3, 4)})
     assert held("batch8") == held("batch32") == held(None) == decoding
     assert choose_steps(choose_timeline(trace, "batch8"), 1) == [1]
-    assert counterpart(demo, "rows2048").kind.name == "wide" and not counterpart(trace, "long")
+    assert counterpart(demo, "rows2048").kind.name == "wide" and not counterpart(trace, "rows128")
     with pytest.raises(InputError, match="no rows128 steps, only rows32 and rows2048"):
         choose_timeline(trace, "rows128")
 

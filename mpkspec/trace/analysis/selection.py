@@ -43,9 +43,14 @@ def find_timeline(trace: Trace, kind: str) -> Timeline | None:
 
 
 def counterpart(trace: Trace, kind: str) -> Timeline | None:
-    """To compare with steps of that kind. Two schedules may give a token to different buckets."""
-    other = {DECODE: LONG, LONG: DECODE}.get(kind, kind)
-    return find_timeline(trace, kind) or find_timeline(trace, other)
+    """To compare with steps of that kind.
+
+    Two schedules may give a token to different buckets, and a batch may never run one row.
+    """
+    found = find_timeline(trace, kind)
+    if found or kind not in (DECODE, LONG):
+        return found
+    return find_timeline(trace, LONG if kind == DECODE else DECODE) or _by_old_name(trace, DECODE)
 
 
 def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
