@@ -310,9 +310,22 @@ def test_run_gives_what_python_gives(run, model, files, spec_file):
     assert json.loads(output)["prompt_tokens"] == len("u:hi;a:")
 
 
+def test_a_conversation_continues_no_message(model):
+    with pytest.raises(InputError, match="not for a conversation"):
+        model.chat(template_variables={"continue_final_message": True})
+
+
+def test_run_takes_choices_a_regex_or_a_grammar(run, spec_file):
+    grammar = spec_file('root ::= "a" "b"', "g.gbnf")
+    for flags in ("--choice", "ab"), ("--regex", "ab{1}"), ("--grammar", grammar):
+        assert run("--prompt", "hi", *flags)[:2] == (0, "ab\n")
+    assert run("--prompt", "hi", "--choice=a", "--choice=aaa", "--min-tokens=3")[1] == "aaa\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        ("--regex a --choice b", "cannot be given with"),
         ("--logprobs 1", "needs --json"),
         ("--logit-bias 5", "ID=BIAS"),
         ("--template-var x", "NAME=VALUE"),

@@ -13,9 +13,9 @@ from mpkspec.api.results import Generation
 from mpkspec.api.stream import Completion, Stream, listener, read_all
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Turns
-from mpkspec.errors import InputError
+from mpkspec.errors import FieldError, InputError
 from mpkspec.ir.sampling import Sampling
-from mpkspec.text.messages import Message, check_messages
+from mpkspec.text.messages import CONTINUES, Message, check_messages
 
 _ANSWER_TOKENS = 2_048
 
@@ -28,6 +28,8 @@ def opening(system: str | None) -> list[Message]:
 
 def check_opening(requests: Requests, messages: list[Message], options: Options) -> None:
     """Refuses a conversation that could not take even a short first message."""
+    if options.template_variables.get(CONTINUES):
+        raise FieldError(CONTINUES, "is for one list of messages, and not for a conversation")
     first = [*messages, {"role": "user", "content": "?"}]
     prepare(requests, [first], None, options, sampling=Sampling())
 

@@ -45,6 +45,10 @@ class Keywords(TypedDict, total=False):
     schema: Mapping[str, Any] | None
     template_variables: Mapping[str, Any] | None
     prefix_cache: bool
+    choice: Sequence[str] | None
+    regex: str | None
+    grammar: str | None
+    min_tokens: int | None
 
 
 class _OptionError(FieldError):
@@ -78,6 +82,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "repetition_penalty": ("a number from 0.01 to 100, where 1 is none", _real(0.01, 100)),
     "seed": ("a whole number from 0 to 2**64 - 1", _whole(2**64 - 1)),
     "logprobs": (f"a whole number from 0 to {TOP_LOGPROBS}", _whole(TOP_LOGPROBS)),
+    "min_tokens": (f"a whole number from 0 to {limits.SIZE:,}", _whole(limits.SIZE)),
 }
 
 
@@ -151,8 +156,14 @@ class Options:
         schema: Mapping[str, Any] | None = None,
         template_variables: Mapping[str, Any] | None = None,
         prefix_cache: bool = False,
+        choice: Sequence[str] | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        min_tokens: int | None = None,
     ) -> None:
         """`tools` and `tool_choice` are as in OpenAI's chat API. `schema` is a JSON Schema.
+        In its place, `choice` lists the texts that the content may be, `regex` must match all of
+        it, or `grammar` describes it in GBNF or Lark.
 
         `logprobs` is how many of the likeliest tokens to report beside each chosen one.
         """
@@ -166,14 +177,16 @@ class Options:
         self._checkpoint_defaults = _switch("checkpoint_defaults", checkpoint_defaults)
         self.logit_bias, self.stop = _biases(logit_bias), _stop_strings(stop)
         self.logprobs: int | None = _checked(logprobs=logprobs).get("logprobs")
-        self.wanted = check_wanted(tools, tool_choice, parallel_tool_calls, schema)
+        self.min_tokens: int = _checked(min_tokens=min_tokens).get("min_tokens", 0)
+        patterns = {"choice": choice, "regex": regex, "grammar": grammar}
+        self.wanted = check_wanted(tools, tool_choice, parallel_tool_calls, schema, **patterns)
         self.template_variables = check_variables(template_variables)
         self.prefix_cache = _switch("prefix_cache", prefix_cache)
 
     @property
     def wants_parts(self) -> bool:
-        """With tools or a schema, a reply is printed and remembered by its parts, not as text."""
-        return bool(self.wanted.listed) or self.wanted.schema is not None
+        """With tools or a grammar, a reply is printed and remembered by its parts, not as text."""
+        return bool(self.wanted.listed or self.wanted.content_field)
 
     def distribution(self, checkpoint: Checkpoint) -> Sampling:
         """All but the seed."""

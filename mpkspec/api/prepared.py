@@ -12,12 +12,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mpkspec.api.min_tokens import MinTokens
 from mpkspec.api.options import Options
 from mpkspec.api.prompts import DEFAULT_NEW_TOKENS, Requests, as_messages, each_prompt
-from mpkspec.engine.request import Request, Turns
+from mpkspec.engine.request import Grammar, Request, Turns
 from mpkspec.errors import FieldError
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
+from mpkspec.text.messages import CONTINUES, check_messages
 from mpkspec.text.reply.format import ReplyFormat
 from mpkspec.text.tokenizer import ByteStandIn, Codec
 
@@ -29,6 +31,8 @@ class Prepared:
     stop_strings: tuple[str, ...]
     reply: ReplyFormat
     whole_text: bool
+    min_tokens: int
+    _requests: Requests
 
     @property
     def prompt(self) -> Array:
@@ -43,7 +47,11 @@ class Prepared:
         """Each `number` is another draw, whose seed is that much higher."""
         sampling = self._request.sampling
         sampling = replace(sampling, seed=(sampling.seed + number) % 2**64)
-        return replace(self._request, sampling=sampling, grammar=self.reply.grammar())
+        grammar: Grammar | None = self.reply.grammar()
+        if self.min_tokens:  # the checkpoint's own are masked even with `ignore_eos`, as in vLLM
+            stop_tokens = self._request.stop_tokens | self._requests.checkpoint.stop_tokens
+            grammar = MinTokens(self.min_tokens, stop_tokens, self._requests.vocabulary, grammar)
+        return replace(self._request, sampling=sampling, grammar=grammar)
 
 
 def _tokenise(
@@ -55,7 +63,9 @@ def _tokenise(
             ids = requests.token_ids(prompt, chat)  # random weights have no template to wrap it in
         else:
             ids = requests.chat_ids(messages, wanted, options.template_variables)
-        return ids, chat_format.reply(ids.tolist(), wanted)
+        continues = options.template_variables.get(CONTINUES)
+        begun = check_messages(messages[-1:])[0]["content"] if continues else None
+        return ids, chat_format.reply(ids.tolist(), wanted, begun)
     if options.template_variables:
         raise FieldError("template_variables", "needs a chat; give the prompt as messages")
     return requests.token_ids(prompt, chat), chat_format.completion(wanted)
@@ -91,9 +101,12 @@ def prepare(
 
     def one(prompt: Any) -> Prepared:
         ids, reply = _tokenise(requests, prompt, chat, options)
+        most = requests.new_tokens(ids, new_tokens, default_tokens)
+        if (least := options.min_tokens) > most:
+            raise FieldError("min_tokens", f"is {least:,}, but at most {most:,} tokens may come")
         request = Request(
             ids,
-            requests.new_tokens(ids, new_tokens, default_tokens),
+            most,
             frozenset() if ignore_eos else checkpoint.stop_tokens,
             how,
             shares_prefix=options.prefix_cache,
@@ -101,6 +114,6 @@ def prepare(
             logprobs=options.logprobs,
             scores_from=1 if scores_prompt else None,
         )
-        return Prepared(request, checkpoint.codec, options.stop, reply, whole_text)
+        return Prepared(request, checkpoint.codec, options.stop, reply, whole_text, least, requests)
 
     return each_prompt(prompts, None if new_tokens == 0 else new_tokens, one)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mpkspec.arguments import check_count, is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
-from mpkspec.errors import InputError
+from mpkspec.errors import FieldError, InputError
 from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.ir.values import Array
 from mpkspec.schema import limits
@@ -88,6 +88,8 @@ def each_prompt(prompts: Any, new_tokens: int | None, check: Callable[[Any], T])
         except InputError as error:
             if len(prompts) == 1:
                 raise
+            if isinstance(error, FieldError) and not error.field.startswith("messages"):
+                raise FieldError(error.field, f"{error.problem} (at prompt {number})") from None
             kind = ContextFullError if isinstance(error, ContextFullError) else InputError
             raise kind(f"prompt {number}: {error}") from None
     return results

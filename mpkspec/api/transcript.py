@@ -39,6 +39,7 @@ class Transcript:
         self._text = TextStream(codec, sequence.tokens[: self._position])
         self._special, self._parser = codec.special_tokens, prepared.reply.parser()
         self._filter = StopFilter(prepared.stop_strings, self._special.values())
+        self._armed_from = self._position + prepared.min_tokens  # for stop strings
         self._is_whole = prepared.whole_text
         self._unparsed: deque[tuple[str, bool]] = deque()  # held text, and whether it is special
         self._most_calls = sys.maxsize if prepared.reply.wanted.several_calls else 1
@@ -107,6 +108,7 @@ class Transcript:
         delta.token_ids.append(token := sequence.tokens[self._position])
         if request.logprobs is not None:
             delta.logprobs.append(_logprob(sequence.logprobs[self._position - len(request.prompt)]))
+        self._filter.is_armed = self._position >= self._armed_from
         self._position += 1
         if spelled := self._special.get(token):
             self._add(delta, spelled, special=True)

@@ -7,7 +7,7 @@ import typer
 
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import InputError
-from mpkspec.files import read_json_object
+from mpkspec.files import read_json_object, read_text
 from mpkspec.tools.option_texts import parse_biases, parse_variables
 from mpkspec.tools.prompts import read_json
 
@@ -64,6 +64,18 @@ LogprobsOption = Annotated[
 SchemaOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must follow.")
 ]
+ChoiceOption = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="An allowed answer. May be repeated.")
+]
+RegexOption = Annotated[
+    str | None, typer.Option(metavar="PATTERN", help="What the whole answer must match.")
+]
+GrammarOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A GBNF or Lark grammar for the answer.")
+]
+MinTokensOption = Annotated[
+    int | None, typer.Option(metavar="N", help="No stop token or string counts in the first N.")
+]
 ToolsOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A JSON list of tools, in OpenAI's form.")
 ]
@@ -85,6 +97,7 @@ PrefixCacheOption = Annotated[
 def keywords(context: typer.Context) -> "Keywords":
     """From a command's options, of which most have the keyword's own name."""
     from mpkspec.api.options import Keywords
+    from mpkspec.text.reply.pattern import PATTERN_BYTES
 
     given = context.params
     if given["logprobs"] is not None and not given["as_json"]:
@@ -92,6 +105,9 @@ def keywords(context: typer.Context) -> "Keywords":
     own = {name: given.get(name) for name in Keywords.__annotations__}
     for name, read in (("schema", read_json_object), ("tools", read_json)):
         own[name] = None if given[name] is None else read(Path(given[name]))
+    if given["grammar"] is not None:
+        own["grammar"] = read_text(Path(given["grammar"]), PATTERN_BYTES)
+    own["choice"] = given["choice"] or None
     own["logit_bias"] = parse_biases(given["logit_bias"] or ())
     own["template_variables"] = parse_variables(given["template_var"] or ())
     return cast("Keywords", own)

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect
 
@@ -46,6 +46,12 @@ class Fields(Part):
         if isinstance(given, dict) and len(given) > limits.KEYS:
             raise ValueError(f"there are {len(given):,} keys; the most is {limits.KEYS}")
         return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _whole_if_it_is(cls, given: Any) -> Any:
+        """JSON has one kind of number, and some clients write 16 as 16.0."""
+        return int(given) if isinstance(given, float) and given.is_integer() else given
 
 
 F = TypeVar("F", bound=Fields)

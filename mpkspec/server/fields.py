@@ -1,6 +1,6 @@
 """The fields that several routes share, with OpenAI's ranges, and vLLM's for those that it adds."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import from_json
@@ -21,6 +21,7 @@ _COLDEST = 1e-6  # below this, sampling is greedy
 Items = Annotated[list[T], Field(fail_fast=True, max_length=limits.MESSAGES)]
 TokenId = Annotated[int, Field(ge=0, le=SIZE)]
 TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Texts = Annotated[list[str], Field(fail_fast=True)]
 NewTokens = Annotated[int, Field(ge=1, le=SIZE)]
 TopLogprobs = Annotated[int, Field(ge=0, le=TOP_LOGPROBS)]
 Choices = Annotated[int, Field(ge=1, le=limits.CHOICES)]
@@ -75,6 +76,16 @@ class StructuredOutputs(Fields):
 
     rules: GuidingSchema | None = Field(default=None, alias="json")
     json_object: bool = False
+    choice: Texts | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+
+class ReplyForm(NamedTuple):
+    """What limits a reply's content."""
+
+    keywords: Json  # of `Options`
+    fields: dict[str, str]  # the request's name for each
 
 
 def template_variables(given: Json, effort: Effort | None) -> Json:
@@ -88,12 +99,28 @@ class ModelFields(Fields):
     model: str | None = None
 
 
+class TemplateFields(Fields):
+    """vLLM's, for the routes that render `messages`."""
+
+    chat_template_kwargs: Json = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Items[dict[str, str]] | None = None
+
+    def variables(self) -> Json:
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "give either `continue_final_message` or `add_generation_prompt`"
+            raise ApiError(message, "continue_final_message")
+        names = {"add_generation_prompt", "continue_final_message", "documents"}
+        return self.model_dump(include=names, exclude_none=True) | self.chat_template_kwargs
+
+
 class SamplingFields(ModelFields):
     harmless = frozenset(
         {
             *("user", "safety_identifier", "metadata", "store", "service_tier", "request_id"),
             *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-            *("prediction", "guided_decoding_backend"),
+            *("prediction", "guided_decoding_backend", "session_id"),
         }
     )
     idle: ClassVar = {
@@ -101,7 +128,6 @@ class SamplingFields(ModelFields):
         "best_of": (1,),
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
-        "min_tokens": (0,),
         "priority": (0,),
         "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
@@ -126,6 +152,7 @@ class SamplingFields(ModelFields):
         default_factory=list
     )
     ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0, le=SIZE)
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -150,29 +177,40 @@ class SamplingFields(ModelFields):
             "repetition_penalty": self.repetition_penalty,
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()} or None,
             "stop": list(filter(None, self.stop)),
+            "min_tokens": self.min_tokens,
         }
         return {name: value for name, value in keywords.items() if value is not None}
 
 
 class ChoicesFields(SamplingFields):
-    """Of chat completions and text completions. vLLM has two more ways to give a schema."""
+    """Of chat completions and text completions. `guided_*` are vLLM's older names."""
 
     n: Choices = 1
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
     guided_json: GuidingSchema | None = None
+    guided_choice: Texts | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
 
-    def reply_schema(self) -> tuple[str, Json | None]:
-        """The field that gives it, and the schema."""
-        outputs = self.structured_outputs
-        ways = {
-            "response_format": self.response_format.rules() if self.response_format else None,
-            "structured_outputs.json": outputs.rules,
-            "structured_outputs.json_object": ANY_OBJECT if outputs.json_object else None,
-            "guided_json": self.guided_json,
-        }
-        given = [(field, rules) for field, rules in ways.items() if rules is not None]
-        if len(given) > 1:
-            (first, _), (second, _), *_ = given
-            raise ApiError(f"give either `{first}` or `{second}`", second)
-        return given[0] if given else ("response_format", None)
+    def reply_form(self) -> ReplyForm:
+        outputs, usual = self.structured_outputs, self.response_format
+        any_object = ANY_OBJECT if outputs.json_object else None
+        ways = [
+            ("response_format", "schema", usual.rules() if usual else None),
+            ("structured_outputs.json", "schema", outputs.rules),
+            ("structured_outputs.json_object", "schema", any_object),
+            ("structured_outputs.choice", "choice", outputs.choice),
+            ("structured_outputs.regex", "regex", outputs.regex),
+            ("structured_outputs.grammar", "grammar", outputs.grammar),
+            ("guided_json", "schema", self.guided_json),
+            ("guided_choice", "choice", self.guided_choice),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_grammar", "grammar", self.guided_grammar),
+        ]
+        if not (given := [way for way in ways if way[2] is not None]):
+            return ReplyForm({}, {})
+        (field, keyword, value), *others = given
+        for other, _, _ in others:
+            raise ApiError(f"give either `{field}` or `{other}`", other)
+        return ReplyForm({keyword: value}, {keyword: field})

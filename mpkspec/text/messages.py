@@ -11,6 +11,7 @@ from mpkspec.errors import FieldError
 Message = dict[str, Any]
 
 NESTING = 64  # of any JSON value in a request
+CONTINUES = "continue_final_message"  # given among the template's variables, as in transformers
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_KEYS = {"text": "text", "refusal": "refusal"}  # by the type of a part
 _TEMPLATES_OWN = ("messages", "tools", "raise_exception", "strftime_now")
@@ -106,6 +107,10 @@ def check_variables(variables: Any) -> dict[str, Any]:
     json_text(field, expect(field, variables, dict))
     if taken := [name for name in _TEMPLATES_OWN if name in variables]:
         raise FieldError(field, f"cannot set `{taken[0]}`")
+    if not isinstance(continues := variables.get(CONTINUES, False), bool):
+        raise FieldError(field, f"must set `{CONTINUES}` to true or false, not {shown(continues)}")
+    if continues and variables.get("add_generation_prompt"):
+        raise FieldError(field, f"cannot set both `{CONTINUES}` and `add_generation_prompt`")
     return dict(variables)
 
 

@@ -1,5 +1,6 @@
 """Ends streamed text before a stop string."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Sequence
 
 
@@ -23,6 +24,7 @@ class StopFilter:
         self._held = ""  # with the text of special tokens
         self._is_visible: list[bool] = []  # for each character of that
         self.stopped = False
+        self.is_armed = True  # a match that ends while this is false does not count
 
     def push(self, piece: str, last: bool = False, special: bool = False) -> str:
         """The text that is now safe to show. Nothing is held back after the `last` piece."""
@@ -36,7 +38,11 @@ class StopFilter:
         # A stop string, the text to search, and where that text's characters and end are in `whole`
         searches = [(stop, visible_text, [*visible_places, len(whole)]) for stop in self._stops]
         searches += [(stop, whole, [*range(len(whole) + 1)]) for stop in self._special_stops]
-        ends = [places[at] for stop, text, places in searches if (at := text.find(stop)) >= 0]
+        ends = []
+        for stop, text, places in searches if self.is_armed else ():
+            searched = bisect_left(places, len(self._held))  # a new match must end past these
+            if (at := text.find(stop, max(0, searched - len(stop) + 1))) >= 0:
+                ends.append(places[at])
         self.stopped = bool(ends)
         if not (ends or last):
             ends = [places[_possible_start(text, stop)] for stop, text, places in searches]

@@ -17,6 +17,7 @@ GOOD = {
     "/tokenize": {"prompt": "?", "continue_final_message": False},
     "/detokenize": {"tokens": [1]},
 }
+CONTINUES = "continue_final_message"
 IMAGE = {"type": "image_url", "image_url": {"url": "a.png"}}
 
 
@@ -60,7 +61,16 @@ BAD = [
     (CHAT, {"guided_json": "{"}, "guided_json"),
     (CHAT, {"guided_json": {"type": "nothing"}}, "guided_json"),
     (CHAT, {"guided_json": {}, "response_format": as_schema({})}, "guided_json"),
-    (CHAT, {"structured_outputs": {"regex": "a"}}, "structured_outputs.regex"),
+    (CHAT, {"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+    (CHAT, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+    (CHAT, {"structured_outputs": {"choice": ["a"]}, "guided_regex": "a"}, "guided_regex"),
+    (CHAT, {"guided_choice": ["a", 1]}, "guided_choice[1]"),
+    (CHAT, {"guided_grammar": "root ::= absent"}, "guided_grammar"),
+    (CHAT, {"min_tokens": 2}, "min_tokens"),
+    (CHAT, {CONTINUES: True, "add_generation_prompt": True}, CONTINUES),
+    (CHAT, {"chat_template_kwargs": {CONTINUES: "yes"}}, "chat_template_kwargs"),
+    (TEXT, {"prompt": ["a", "b"], "min_tokens": 2}, "min_tokens"),
+    (TEXT, {"prompt": ["a", "b"], "guided_regex": "("}, "guided_regex"),
     (CHAT, {"tools": [{"function": {"name": "f", "strict": 1}}]}, "tools[0].function.strict"),
     (CHAT, {"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
     (CHAT, {"chat_template_kwargs": nested(limits.NESTING)}, "chat_template_kwargs"),

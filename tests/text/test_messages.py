@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from mpkspec.errors import FieldError, InputError
 from mpkspec.text import chat_template
+from mpkspec.text.messages import CONTINUES
 from mpkspec.text.reply.wanted import check_wanted
 from mpkspec.text.tokenizer import CheckpointTokenizer
 from tests.text.toy import TOOLS, Files, Toy, tokenizer_json, tool, toy
@@ -212,3 +213,22 @@ def test_the_bytes_of_a_tokenizer_with_byte_fallback():
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     codec = CheckpointTokenizer(Files(None), tokenizer.to_str())
     assert b"".join(map(codec.token_bytes, codec.encode_rendered("▁é🦊"))) == " é🦊".encode()
+
+
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+@pytest.mark.parametrize("begun", ["Hi", "Well, ", " {{ a }}\n", ""])
+def test_a_message_is_left_open_as_in_transformers(content, begun):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = f"{{% for m in messages %}}[{{{{ m.role }}}}] {{{{ {content} }}}}</s>{{% endfor %}}"
+    template += "{% if add_generation_prompt %}[assistant]{% endif %}"
+    messages, variables = [USER, {"role": "assistant", "content": begun}], {CONTINUES: True}
+    (theirs,), _ = render_jinja_template([messages], chat_template=template, **variables)
+    assert Toy("none", template).format.render(messages, check_wanted(), variables) == theirs
+
+
+def test_messages_that_cannot_be_continued():
+    with pytest.raises(FieldError, match="leaves out its content"):
+        Toy("none", "?").format.render([USER], check_wanted(), {CONTINUES: True})
+    with pytest.raises(FieldError, match="channels"):
+        toy("harmony").format.reply([1], check_wanted(regex="a"), begun="So")

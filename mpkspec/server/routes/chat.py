@@ -14,6 +14,7 @@ from mpkspec.server.fields import (
     Items,
     Json,
     NewTokens,
+    TemplateFields,
     TopLogprobs,
     template_variables,
 )
@@ -40,11 +41,9 @@ def for_template(messages: list[Message]) -> list[Json]:
     return plain
 
 
-class ChatFields(ChoicesFields):
+class ChatFields(ChoicesFields, TemplateFields):
     idle: ClassVar = ChoicesFields.idle | {
-        "add_generation_prompt": (True,),
         "add_special_tokens": (False,),
-        "continue_final_message": (False,),
         "echo": (False,),
         "functions": ([],),
         "include_reasoning": (True,),
@@ -61,7 +60,6 @@ class ChatFields(ChoicesFields):
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
 
 
 def _reasoning(text: str) -> Json:
@@ -121,9 +119,9 @@ class ChatWriter(ChoicesWriter):
 def begin(service: Service, fields: ChatFields) -> Writer:
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-    variables = template_variables(fields.chat_template_kwargs, fields.reasoning_effort)
-    schema_field, schema = fields.reply_schema()
-    with blaming("messages", schema=schema_field, template_variables="chat_template_kwargs"):
+    variables = template_variables(fields.variables(), fields.reasoning_effort)
+    form = fields.reply_form()
+    with blaming("messages", template_variables="chat_template_kwargs", **form.fields):
         prompts = service.prepare(
             fields,
             [for_template(fields.messages)],
@@ -132,8 +130,8 @@ def begin(service: Service, fields: ChatFields) -> Writer:
             tools=fields.tools,
             tool_choice=fields.tool_choice,
             parallel_tool_calls=fields.parallel_tool_calls,
-            schema=schema,
             template_variables=variables,
+            **form.keywords,
         )
     call = Call(prompts, fields.n, fields.stream)
     return ChatWriter(call, service.settings.name, fields.stream_options)

@@ -115,8 +115,8 @@ class CompletionWriter(ChoicesWriter):
 def begin(service: Service, fields: CompletionFields) -> Writer:
     if (choices := len(fields.prompts) * fields.n) > limits.CHOICES:
         raise ApiError(f"the prompts times `n` are {choices:,}; the most is {limits.CHOICES}", "n")
-    schema_field, schema = fields.reply_schema()
-    with blaming("prompt", schema=schema_field):
+    form = fields.reply_form()
+    with blaming("prompt", **form.fields):
         prompts = service.prepare(
             fields,
             fields.prompts,
@@ -124,6 +124,6 @@ def begin(service: Service, fields: CompletionFields) -> Writer:
             default_tokens=_DEFAULT_TOKENS,
             scores_prompt=fields.echo and fields.logprobs is not None,
             logprobs=fields.logprobs,
-            schema=schema,
+            **form.keywords,
         )
     return CompletionWriter(Call(prompts, fields.n, fields.stream), service.settings.name, fields)

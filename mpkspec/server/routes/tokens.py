@@ -1,28 +1,23 @@
 """`/tokenize`, `/detokenize` and `/tokenizer_info`, in vLLM's form. OpenAI has no such routes."""
 
 from contextlib import suppress
-from typing import ClassVar
 
 from pydantic import Field
 
 from mpkspec.errors import InputError
 from mpkspec.server import limits
 from mpkspec.server.errors import ApiError, blaming
-from mpkspec.server.fields import Items, Json, ModelFields, TokenIds
+from mpkspec.server.fields import Items, Json, ModelFields, TemplateFields, TokenIds
 from mpkspec.server.routes.chat import Message, for_template
 from mpkspec.server.routes.choices import token_text
 from mpkspec.server.service import Service
 from mpkspec.text.reply.wanted import check_wanted
 
 
-class TokenizeFields(ModelFields):
-    idle: ClassVar = {"continue_final_message": (False,)}
-
+class TokenizeFields(ModelFields, TemplateFields):
     prompt: str | None = None
     messages: Items[Message] | None = None
     tools: Items[Json] | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    add_generation_prompt: bool = True
     add_special_tokens: bool | None = None  # by default only to a prompt: a template has its own
     return_token_strs: bool = False
 
@@ -32,11 +27,8 @@ class DetokenizeFields(ModelFields):
 
 
 def _rendered(service: Service, fields: TokenizeFields) -> str:
-    variables = {"add_generation_prompt": fields.add_generation_prompt}
     return service.checkpoint.chat_format.render(
-        for_template(fields.messages or []),
-        check_wanted(fields.tools),
-        variables | fields.chat_template_kwargs,
+        for_template(fields.messages or []), check_wanted(fields.tools), fields.variables()
     )
 
 

@@ -1,5 +1,6 @@
 """One model's way to converse: messages in, and a parser and a grammar for each reply out."""
 
+import secrets
 import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from mpkspec.errors import FieldError, InputError
 from mpkspec.schema.chat import Chat, choose
-from mpkspec.text.messages import check_messages, check_variables, with_one_preamble, with_short_ids
+from mpkspec.text.messages import (
+    CONTINUES,
+    Message,
+    check_messages,
+    check_variables,
+    with_one_preamble,
+    with_short_ids,
+)
 from mpkspec.text.reply.parser import ReplyParser
 from mpkspec.text.reply.syntax import PLAIN_CALLS, Syntax
 from mpkspec.text.reply.wanted import Wanted
@@ -75,11 +83,34 @@ class ChatFormat:
             checked = [with_one_preamble(message) for message in checked]
         if (calls := syntax.calls) and calls.id_length:
             checked = [with_short_ids(message, calls.id_length) for message in checked]
-        return self._codec.render_chat(checked, wanted.listed, check_variables(variables))
+        if (variables := check_variables(variables)).get(CONTINUES):
+            return self._render_open(checked, wanted, variables)
+        return self._codec.render_chat(checked, wanted.listed, variables)
 
-    def reply(self, prompt: Sequence[int], wanted: Wanted) -> ReplyFormat:
-        """For what follows a rendered prompt. Refuses whatever this model cannot do."""
+    def _render_open(
+        self, messages: list[Message], wanted: Wanted, variables: dict[str, Any]
+    ) -> str:
+        """Up to the end of the last message's content, which a mark shows."""
+        *earlier, last = messages
+        mark = secrets.token_hex(16)
+        marked = [*earlier, last | {"content": f"{last['content']}{mark} "}]
+        variables = variables | {"add_generation_prompt": False}
+        text = self._codec.render_chat(marked, wanted.listed, variables)
+        prompt, found, after = text.partition(mark)
+        if not found:
+            problem = "cannot be continued, since the chat template leaves out its content"
+            raise FieldError(f"messages[{len(earlier)}]", problem)
+        return prompt if after.startswith(" ") else prompt.rstrip()  # as the template trims
+
+    def reply(self, prompt: Sequence[int], wanted: Wanted, begun: str | None = None) -> ReplyFormat:
+        """For what follows a rendered prompt. Refuses whatever this model cannot do.
+
+        `begun` is the content of the last message, if the reply continues it.
+        """
         syntax = self._syntax(wanted)
+        if begun is not None and syntax.channels and wanted.is_constrained:
+            problem = "cannot continue a message under a grammar, since this model has channels"
+            raise FieldError("messages", problem)
         if wanted.tools and not wanted.must_call:
             self._check_free_calls(syntax)
         syntax = replace(syntax, calls=(syntax.calls or PLAIN_CALLS) if wanted.tools else None)
@@ -87,9 +118,10 @@ class ChatFormat:
             wanted = wanted.with_free_calls()
         if reasoning := syntax.reasoning:
             end = b"".join(map(self._codec.token_bytes, prompt[-_PROMPT_END_TOKENS:])).rstrip()
-            if end.endswith(reasoning.start.strip().encode()):
+            opens, closes = reasoning.start.strip(), reasoning.end.strip()
+            if end.endswith(opens.encode()) or opens in (begun or "").rpartition(closes)[2]:
                 syntax = replace(syntax, starts_in_reasoning=True)
-            elif end.endswith(reasoning.end.strip().encode()):  # thinking is switched off
+            elif begun or end.endswith(closes.encode()):  # thinking is over, or switched off
                 syntax = replace(syntax, reasoning=None)
         return self._format(syntax, wanted)
 
@@ -118,7 +150,7 @@ class ChatFormat:
         from mpkspec.text.reply.grammar import Grammars
 
         if not isinstance(self._codec, CheckpointTokenizer):
-            raise InputError("a schema or a forced tool call needs a model with a tokenizer.json")
+            raise InputError("a schema, a grammar or a forced call needs a tokenizer.json")
         with self._lock:
             if self._grammars is None:
                 self._grammars = Grammars(self._codec, self._vocabulary, self._stop_tokens)

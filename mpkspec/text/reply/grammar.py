@@ -77,7 +77,7 @@ class Grammars:
         self, codec: CheckpointTokenizer, vocabulary: int, stop_tokens: Collection[int]
     ) -> None:
         if not stop_tokens:
-            raise InputError("a schema or a forced tool call needs a model with an EOS token")
+            raise InputError("a schema, a grammar or a forced call needs a model with an EOS token")
         ends = [token for token in sorted(stop_tokens) if token < codec.size] or None
         try:
             self._tokenizer = LLTokenizer(codec.as_json(), max(vocabulary, codec.size), ends)
@@ -109,6 +109,10 @@ class Grammars:
         return self._compiled(Lark(self._special, self._stop_tokens).write(syntax, wanted))
 
     def start(self, syntax: Syntax, wanted: Wanted) -> TokenGrammar:
+        if pattern := wanted.pattern:  # alone, or one that nothing fits would fail after reasoning
+            failed = self._matcher(Syntax(), Wanted(pattern=pattern))
+            if failed.is_error():
+                raise FieldError(pattern.field, f"is not supported: {_cause(failed)}")
         if not (matcher := self._matcher(syntax, wanted)).is_error():
             return TokenGrammar(matcher, self._others, self._stops).copy()
         for tool in filter(wanted.checks, wanted.tools.values()):  # to name the one at fault

@@ -5,12 +5,15 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from llguidance import regex_to_lark
+
 from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
 from mpkspec.schema.chat import ARGUMENTS, PLACEHOLDER, VALUE, ToolCalls
 from mpkspec.text.messages import expect
 from mpkspec.text.reply.markers import KEY
 from mpkspec.text.reply.parameters import bare_choices, is_bare_text, reachable, types_of
+from mpkspec.text.reply.pattern import Choice, OwnGrammar, Pattern
 from mpkspec.text.reply.syntax import Syntax
 from mpkspec.text.reply.wanted import ANY_OBJECT, Schema, Tool, Wanted
 
@@ -21,6 +24,7 @@ PROPERTIES = 500  # of one object
 # Text that the grammar dictates may be spelled in any tokens. Otherwise llguidance tokenises it,
 # in time that a schema can make unbounded, and fails where it spells a special token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_OWN = "own"  # the name of a request's own grammar, which is kept apart from ours
 # Enough to indent, but not to fill the reply with. This also replaces a schema's own options.
 _JSON_OPTIONS = {"x-guidance": {"whitespace_pattern": r" |\n[ \t]{0,32}"}}
 # Of a tool's schema, those that cannot be kept to while parameters are written one by one.
@@ -209,16 +213,32 @@ class Lark:
         called = f"{self._through(opener, thinks)} {self._calls(calls, wanted, opener)}"
         return [self._without(opener, thinks), called]
 
+    def _pattern(self, pattern: Pattern, not_first: str) -> str:
+        if isinstance(pattern, OwnGrammar):
+            return f"@{_OWN}"
+        if isinstance(pattern, Choice):
+            texts = dict.fromkeys(json.dumps(text, ensure_ascii=False) for text in pattern.texts)
+            return self._rule(" | ".join(texts), prefix="CHOICE")
+        regex = regex_to_lark(pattern.text, "d")  # in which \d is only 0 to 9
+        return self._lexeme(f"/{regex}/", not_first)
+
+    def _content(self, syntax: Syntax, wanted: Wanted) -> str:
+        header = self._text(syntax.channels.content[0]) if syntax.channels else ""
+        if wanted.pattern:
+            thinks = syntax.reasoning.start if syntax.reasoning and not header else ""
+            return f"{header} {self._pattern(wanted.pattern, thinks)}"
+        assert wanted.schema is not None
+        _check_schema("schema", wanted.schema)
+        return f"{header} {self._json(wanted.schema)}"
+
     def write(self, syntax: Syntax, wanted: Wanted) -> str:
         reasoning, channels = syntax.reasoning, syntax.channels
         if wanted.forbids_prose:
             answers = [self._calls(syntax.calls, wanted)] if syntax.calls else []
         else:
             answers = self._prose_then_calls(syntax, wanted)
-        if wanted.schema is not None and not wanted.must_call:
-            _check_schema("schema", wanted.schema)
-            header = self._text(channels.content[0]) if channels else ""
-            answers.append(f"{header} {self._json(wanted.schema)}")
+        if wanted.content_field and not wanted.must_call:
+            answers.append(self._content(syntax, wanted))
         start = self._rule(" | ".join(answers))
         if reasoning:
             gap = self._text(channels.start) if channels else r"/\n{1,2}/?"
@@ -227,4 +247,7 @@ class Lark:
                 thought = f"({self._text(reasoning.start)} {thought})?"
             start = f"{thought} {start}"
         rules = [name + rest for rest, name in self._rules.items()]
-        return "\n".join([_OPTIONS, f"start: {start}", *rules])
+        grammars = [{"lark_grammar": "\n".join([_OPTIONS, f"start: {start}", *rules])}]
+        if isinstance(wanted.pattern, OwnGrammar) and not wanted.must_call:
+            grammars.append({"name": _OWN, "lark_grammar": wanted.pattern.lark})
+        return json.dumps({"grammars": grammars})

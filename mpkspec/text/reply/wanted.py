@@ -1,4 +1,4 @@
-"""What a request asks of a reply: the tools that it may or must call, and a schema for its text."""
+"""What a request asks of a reply: the tools that it may or must call, and the form of its text."""
 
 import re
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from mpkspec.arguments import shown
 from mpkspec.errors import FieldError, suggest
 from mpkspec.text.messages import expect, json_text
 from mpkspec.text.reply.markers import NAME
+from mpkspec.text.reply.pattern import Pattern, check_pattern
 
 Schema = dict[str, Any]
 
@@ -33,10 +34,18 @@ class Wanted:
     several_calls: bool = True
     schema: Schema | None = None
     limits_names: bool = False  # the template shows tools that must not be called
+    pattern: Pattern | None = None  # in place of a schema
+
+    @property
+    def content_field(self) -> str | None:
+        """The option that limits the content, if one does."""
+        if self.pattern:
+            return self.pattern.field
+        return None if self.schema is None else "schema"
 
     @property
     def forbids_prose(self) -> bool:
-        return self.must_call or self.schema is not None
+        return self.must_call or bool(self.content_field)
 
     @property
     def is_constrained(self) -> bool:
@@ -104,25 +113,42 @@ def _allowed(given: Any, tools: Mapping[str, Tool]) -> tuple[str, dict[str, Tool
     return mode, {tool.name: tool for tool in (_named(choice, tools) for choice in listed)}
 
 
-def check_wanted(
-    tools: Any = None, tool_choice: Any = None, parallel_tool_calls: Any = True, schema: Any = None
-) -> Wanted:
-    """The arguments are as in OpenAI's chat API, but `tool_choice` may also be a tool's name."""
+def _wanted_calls(tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> Wanted:
     known = _tools([] if tools is None else tools)
     several = parallel_tool_calls is None or expect(
         "parallel_tool_calls", parallel_tool_calls, bool
     )
-    if schema is not None:
-        json_text("schema", expect("schema", schema, dict))
     listed = list(tools) if known else None
     if tool_choice in (None, "auto", "none"):
-        return Wanted(listed, {} if tool_choice == "none" else known, False, several, schema)
+        return Wanted(listed, {} if tool_choice == "none" else known, False, several)
     if not known:
         raise FieldError("tool_choice", "can only be auto or none, since there are no `tools`")
     if tool_choice == "required":
-        return Wanted(listed, known, True, several, schema)
+        return Wanted(listed, known, True, several)
     if isinstance(tool_choice, dict) and tool_choice.get("type") == "allowed_tools":
         mode, allowed = _allowed(tool_choice.get("allowed_tools"), known)
-        return Wanted(listed, allowed, mode == "required", several, schema, limits_names=True)
+        return Wanted(listed, allowed, mode == "required", several, limits_names=True)
     tool = _named(tool_choice, known)
-    return Wanted(listed, {tool.name: tool}, True, False, schema)
+    return Wanted(listed, {tool.name: tool}, True, False)
+
+
+def check_wanted(
+    tools: Any = None,
+    tool_choice: Any = None,
+    parallel_tool_calls: Any = True,
+    schema: Any = None,
+    *,
+    choice: Any = None,
+    regex: Any = None,
+    grammar: Any = None,
+) -> Wanted:
+    """The first three are as in OpenAI's chat API, but `tool_choice` may also be a tool's name."""
+    wanted = _wanted_calls(tools, tool_choice, parallel_tool_calls)
+    forms = {"schema": schema, "choice": choice, "regex": regex, "grammar": grammar}
+    given = [name for name, form in forms.items() if form is not None]
+    if len(given) > 1:
+        raise FieldError(given[1], f"cannot be given with `{given[0]}`")
+    if schema is not None:
+        json_text("schema", expect("schema", schema, dict))
+        return replace(wanted, schema=schema)
+    return replace(wanted, pattern=check_pattern(given[0], forms[given[0]])) if given else wanted
