@@ -3,7 +3,9 @@
 import io
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Annotated
 
 import typer
@@ -58,6 +60,12 @@ def _options(
     """
 
 
+@cache
+def _command() -> Callable[..., object]:
+    """Calling `app` itself would build every command's options anew."""
+    return typer.main.get_command(app)
+
+
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tell(record.getMessage())
@@ -71,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="mpkspec")
+        _command()(arguments, prog_name="mpkspec")
     except MpkspecError as error:
         tell(error.report())
         sys.exit(error.exit_status)

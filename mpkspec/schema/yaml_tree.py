@@ -8,10 +8,12 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import yaml
 
+from mpkspec.files import shipped
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import Report, SpecError, spec_error
 from mpkspec.schema.source import Source, Span
@@ -99,10 +101,22 @@ def _odd_space(source: Source, at: int) -> SpecError:
     return spec_error("yaml", Span(source, at, at + 1), message, "type an ordinary space")
 
 
+@cache
+def _shipped_events(text: str) -> tuple[Any, ...]:
+    return tuple(yaml.parse(text, Loader=yaml.BaseLoader))
+
+
+def _events(source: Source) -> Iterator[Any]:
+    """Families are read again and again. Any other file is read lazily, to stop at a limit."""
+    if source.path and source.path.is_relative_to(shipped("specs")):
+        return iter(_shipped_events(source.text))
+    return iter(yaml.parse(source.text, Loader=yaml.BaseLoader))
+
+
 class _Reader:
     def __init__(self, source: Source, report: Report) -> None:
         self.source, self.report = source, report
-        self.events: Iterator[Any] = yaml.parse(source.text, Loader=yaml.BaseLoader)
+        self.events: Iterator[Any] = _events(source)
         self.anchors: dict[str, tuple[Node, int, int]] = {}  # with its node count and height
         self.count = self.deepest = 0
 
