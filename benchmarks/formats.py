@@ -1,4 +1,4 @@
-"""A step's time in each format, against a floor that counts its bits, and the size of `lossless`."""
+"""A step's time in each format, against a floor of its own, and the size of `lossless`."""
 
 import tempfile
 from pathlib import Path

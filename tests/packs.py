@@ -17,7 +17,8 @@ _READ_BACK = """
 
 // With `in_parts`, as one row does.
 template <class Format>
-void read_back(float* matrix, const char* weights, const uint4* pack, u32 blocks, u32 strips, u32 in_parts) {
+void read_back(float* matrix, const char* weights, const uint4* pack, u32 blocks, u32 strips,
+               u32 in_parts) {
   struct Halves { bf16 at[8]; };
   for (u32 i = 0; i < blocks * strips * 32 * 4; i++) {
     const u32 block = i / 128 / strips, number = i / 128 % strips, lane = i / 4 % 32, own = i % 4;
@@ -29,9 +30,11 @@ void read_back(float* matrix, const char* weights, const uint4* pack, u32 blocks
     if constexpr (SCALES_SUMS<Format>)
       if (in_parts) fragment = strip.unscaled(own), factors = strip.scales(own);
     for (u32 j = 0; j < 8; j++) {
-      const u32 row = block * 16 + j / 2 % 2 * 8 + lane / 4, k = own * 16 + j / 4 * 8 + lane % 4 * 2 + j % 2;
+      const u32 row = block * 16 + j / 2 % 2 * 8 + lane / 4;
+      const u32 k = own * 16 + j / 4 * 8 + lane % 4 * 2 + j % 2;
       const float number_read = to_float(__builtin_bit_cast(Halves, fragment).at[j]);
-      matrix[(row * strips + number) * STRIP_K + k] = number_read * (j / 2 % 2 ? factors.y : factors.x);
+      const float factor = j / 2 % 2 ? factors.y : factors.x;
+      matrix[(row * strips + number) * STRIP_K + k] = number_read * factor;
     }
   }
 }
@@ -59,7 +62,7 @@ class PackReader:
         return found
 
     def each_copy(self, support, plan, weights, rank=0, in_parts=False):
-        """Loads the weights, and gives each copy's first name, what it holds, and what it should."""
+        """Loads the weights, and gives each copy's name, what it holds, and what it should."""
         base = support.load_weights(plan, weights, rank)
         for pack in (pack for pack in plan.weight_offsets if pack.format in self._formats):
             for copy, panes in enumerate(zip(*(t.copies for t in pack.tensors), strict=True)):

@@ -137,6 +137,8 @@ struct Gemm {
       pin<N / 2>(sums);
       if (ends_tile(last, TILE_STRIPS, strips)) worker.free_input();
     }
+#pragma unroll
+    for (int i = N / 2; i < SUMS; i++) sums[i] = 0.0f;  // as they were, but the loop need not hold them
   }
 
   // wgmma's N is part of the instruction.

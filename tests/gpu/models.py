@@ -133,11 +133,15 @@ def _write_last_id_wins(folder):
 
 
 _ONLY_A_HEAD = """\
-quantize: {format: lossless}
 model:
   - x: {op: embed, in: tokens, weight: table, rows: 1000, size: 600}
   - logits: {op: linear, in: x, weight: head, size: 1000}
 """
+
+
+def _only_a_head(format):
+    text = f"quantize: {{format: {format}, head: true}}\n{_ONLY_A_HEAD}"
+    return _own(partial(_write_text, text), buckets=_AT_LOAD)
 
 
 def _sampler(size):
@@ -191,12 +195,8 @@ _GATED = {
         _tiny(FAMILIES["qwen3_moe"], moe_intermediate_size=139, **_FP8_SIZES, **_MIXED_LAYERS),
         sections=_FP8,
     ),
-    "fp8-row": _quantised("fp8-row", _WITH_EXPERTS),
     "int4": _quantised("int4, head: true", _WITH_EXPERTS),
-    "int4-g32-on-rtx3090": _quantised("int4-g32", _WITH_EXPERTS, card="rtx3090", sms=7),
     "mxfp4-two-ranks": _quantised("mxfp4", _DIVIDED),
-    "nvfp4": _quantised("nvfp4", _WITH_EXPERTS, sms=7),
-    "lossless": _quantised("lossless", _WITH_EXPERTS),
     "two-ranks": replace(
         _tiny(DIVISIBLE["divisible-qwen3"], max_position_embeddings=32768), ranks=2
     ),
@@ -215,7 +215,7 @@ _GATED = {
 _SPECIAL = {
     "unusual": _own(lambda _: UNUSUAL, buckets=_AT_LOAD),
     "toy-qwen3": _in_the_toy_format("qwen3", AWKWARD["head-128"][1] | {"intermediate_size": 1163}),
-    "lossless-head": _own(partial(_write_text, _ONLY_A_HEAD), buckets=_AT_LOAD),
+    **{f"{name}-head": _only_a_head(name) for name in ("lossless", "nvfp4")},
     "sample-1025": _sampler(1025),
     "sample-151936": _sampler(151936),
     "last-id-wins": _own(_write_last_id_wins, buckets=_AT_LOAD),
@@ -256,6 +256,10 @@ _MORE_GATED = {
         for dim, size in _WINDOWS
     },
     **_LONG_CONTEXTS,
+    "fp8-row": _quantised("fp8-row", _WITH_EXPERTS),
+    "int4-g32-on-rtx3090": _quantised("int4-g32", _WITH_EXPERTS, card="rtx3090", sms=7),
+    "nvfp4": _quantised("nvfp4", _WITH_EXPERTS, sms=7),
+    "lossless": _quantised("lossless", _WITH_EXPERTS),
     "int4-g64-two-ranks": _quantised("int4-g64", _DIVIDED, sms=14),
     **{
         f"{f}-4-ranks": replace(_tiny(DIVISIBLE[f"divisible-{f}"]), ranks=4) for f in _ON_FOUR_RANKS
@@ -285,6 +289,7 @@ _PLAIN = {
 }
 _MORE_SPECIAL = {
     "toy-gpt2": _in_the_toy_format("gpt2", _tiny(FAMILIES["gpt2"], hidden_size=192).params),
+    **{f"{name}-head": _only_a_head(name) for name in ("fp8-row", "int4-g64")},
     "sample-5": _sampler(5),
     "sample-50257": _sampler(50257),
     "equal-router-logits": _own(equal_logits_spec, buckets=_AT_LOAD),
@@ -293,7 +298,7 @@ _MORE_SPECIAL = {
 CASES = _GATED | _SPECIAL | _MORE_GATED | _PLAIN | _MORE_SPECIAL
 GATED, PLAIN = [*_GATED, *_MORE_GATED], list(_PLAIN)
 USUAL = [*_GATED, *_SPECIAL]
-# Between them they include every header.
+# Between them they include every header, but those of formats other than `fp8`.
 QUICK = ["dense", "gpt_oss", "fp8", "two-ranks", "rtx3090", "sample-1025", "last-id-wins"]
 WITH_BASELINE, WITH_DELAYS = ["dense", "qwen3_moe"], ["llama-3.2-1b"]
 

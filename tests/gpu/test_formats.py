@@ -1,7 +1,6 @@
 """Formats on a GPU, beyond the accuracy gate: checkpoints on disk, and every bit of `lossless`."""
 
 import numpy as np
-import pytest
 
 from tests import packs, quantisers
 from tests.gpu import gate, workloads
@@ -52,14 +51,36 @@ def test_a_checkpoint_that_is_stored_so(loaded, tmp_path):
             assert gate.ratio(model._engine, loaded.reference, workload) <= gate.GATE
 
 
-@pytest.mark.parametrize("bucket", ["decode", "rows32", "rows128"])
-@on("lossless-head")
-def test_lossless_gives_back_every_number(loaded, bucket):
-    """Token k's embedding is 1 in column k, so its logits are that column of the head."""
-    weights = packs.awkward(loaded.lowered.graph)
-    table, head = weights.tensors["table.weight"], weights.tensors["head.weight"]
+def _read_back(loaded, weights):
+    """Token k's embedding is 1 in column k, so its logits are that column of the head.
+
+    Gives them, and what they should be, for each path that a number of rows takes.
+    """
+    table, head = weights.tensors["table.weight"], loaded.lowered.graph.tensors["head.weight"]
     table[:] = np.eye(*table.shape)
-    head[: len(packs.EVERY_FINITE) // head.shape[1] + 1].flat = packs.EVERY_FINITE
     loaded.backend.load(weights)
-    logits = loaded.model.logits(list(range(head.shape[1])), kind=bucket)
-    assert np.array_equal(logits, head.T.astype(np.float32))
+    expected = weights.read(head, 0, head.shape[0]).T.astype(np.float32)
+    whole = [(bucket, len(expected)) for bucket in loaded.case.buckets]
+    for bucket, rows in (
+        *whole,
+        ("rows32", 5),
+        ("rows32", 13),
+        *(("rows128", n) for n in (9, 30, 40, 64)),
+    ):
+        tokens = list(range(len(expected) - rows, len(expected)))
+        yield loaded.model.logits(tokens, kind=bucket), expected[tokens]
+
+
+@on("lossless-head")
+def test_lossless_gives_back_every_number(loaded):
+    weights = packs.awkward(loaded.lowered.graph)
+    head = weights.tensors["head.weight"]
+    head[: len(packs.EVERY_FINITE) // head.shape[1] + 1].flat = packs.EVERY_FINITE
+    for found, expected in _read_back(loaded, weights):
+        assert np.array_equal(found, expected)
+
+
+@on("nvfp4-head", "fp8-row-head", "int4-g64-head")
+def test_each_weight_is_within_one_rounding_to_bfloat16(loaded):
+    for found, expected in _read_back(loaded, packs.uneven(loaded.lowered.graph)):
+        np.testing.assert_allclose(found, expected, rtol=2**-8, atol=0)
