@@ -13,7 +13,8 @@ template <class Format>
 struct Gemm {
   static constexpr int STRIPS = Format::SLICE_STRIPS, OCTETS = TILE_ROWS / 8, SUMS = 4 * OCTETS;
   static constexpr int STAGED_ROWS = smaller(TILE_ROWS, 32), TILE_COLUMNS = WARPS * BLOCK_ROWS;
-  static constexpr int RUN_ROWS = STRIPS < 4 ? 0 : smaller(TILE_ROWS, 64);            // the most for multiply_in_runs
+  // The most for multiply_in_runs. A kernel that also has the sums of 256 rows would spill.
+  static constexpr int RUN_ROWS = STRIPS < 4 || TILE_ROWS > 128 ? 0 : smaller(TILE_ROWS, 64);
   static constexpr u32 FRAGMENT_BYTES = SWIZZLES_OPERANDS ? 16 * sizeof(bf16) : 256;  // along a strip of the input
   static_assert(INPUT_SLOTS >= 2 && INPUT_SLOT_BYTES >= TILE_ROWS * STRIP_K * sizeof(bf16));
 
@@ -137,8 +138,6 @@ struct Gemm {
       pin<N / 2>(sums);
       if (ends_tile(last, TILE_STRIPS, strips)) worker.free_input();
     }
-#pragma unroll
-    for (int i = N / 2; i < SUMS; i++) sums[i] = 0.0f;  // as they were, but the loop need not hold them
   }
 
   // wgmma's N is part of the instruction.
