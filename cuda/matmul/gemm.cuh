@@ -124,7 +124,9 @@ struct Gemm {
       pin<N / 2>(sums);
 #pragma unroll
       for (int s = 0; s < RUN; s++) {
-        // The weights past the last strip are zeros, so any finite input will do for them.
+        // A strip past the last has no input, so it gets the last one's, and zeros for weights. Its padding would not
+        // do, as that may share a zero point with the strip before it.
+        if (s && first + s > last) weights[s] = {};
         const u64 input = describe_input(rows_of(worker.inputs, min(first + s, last), TILE_STRIPS, rows));
         uint4 fragments[4];
 #pragma unroll
