@@ -218,9 +218,9 @@ def test_check_says_what_an_unfused_norm_costs(cli):
     profile = load_profile("h100")
     each_us = (profile.handoff_ns + profile.cores["rowwise"].task_ns) / 1e3
     assert costs["olmo2"] - costs["llama"] == pytest.approx(10 * each_us)
-    text = cli("check", "olmo2")[1]
+    text = cli("check", "olmo2", "--set", "num_hidden_layers=10")[1]
     assert re.search(
-        r"[1-9][0-9.]+ µs +32 x q \(olmo2.yaml:\d+\) into a .*one head at a time", text
+        r"[1-9][0-9.]+ µs +10 x q \(olmo2.yaml:\d+\) into a .*one head at a time", text
     )
 
 

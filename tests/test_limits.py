@@ -112,15 +112,16 @@ def test_the_most_patterns_are_within_the_caps(spec_file, tmp_path):
     assert run_capped(tmp_path, "check", path, "--set", "num_hidden_layers=16") == (0, "")
 
 
-def test_repeats_count_as_the_steps_that_they_hold(spec_file):
+def test_repeats_count_as_the_steps_that_they_hold(spec_file, monkeypatch):
+    monkeypatch.setattr("mpkspec.schema.limits.STEPS", 5_000)  # the real one is met above
     body = "{if: true, steps: [{y: x + 1}]}"
 
     def nested(outer):
         return spec_file(step(f"{{repeat: {outer}, steps: [{{repeat: 130, steps: [{body}]}}]}}"))
 
-    assert sum(value.name == "y" for value in lower(nested(200)).graph.definitions) == 26_000
-    with pytest.raises(InputError, match="more than 50,000 steps"):
-        lower(nested(385))
+    assert sum(value.name == "y" for value in lower(nested(20)).graph.definitions) == 2_600
+    with pytest.raises(InputError, match="more than 5,000 steps"):
+        lower(nested(39))
 
 
 def test_a_chain_of_files(spec_file, tmp_path):

@@ -51,11 +51,11 @@ def test_simulate_then_compare(cli, tmp_path):
     assert facts["against"]["ops"][0]["change_us"] > 0
 
 
-def test_a_profile_of_the_user_s_own(cli, tmp_path):
+def test_a_profile_of_the_user_s_own(cli, tiny_spec, tmp_path):
     (path := tmp_path / "mine.json").write_text(
         load_profile("h100").model_copy(update={"device": "Mine", "sms": 9}).model_dump_json()
     )
-    text = cli("simulate", "smollm2-135m", "-o", tmp_path / "t", "--gpu", path)[1]
+    text = cli("simulate", tiny_spec, "-o", tmp_path / "t", "--gpu", path)[1]
     assert "SIMULATED for Mine" in text and "9 SMs" in text
 
 
@@ -82,9 +82,10 @@ def test_a_cpu_trace(cli, tiny_spec, tmp_path):
     assert "models a GPU" in cli("report", tmp_path / "t", "--what-if", "handoffs=free")[2]
 
 
-def test_a_spec_is_compared_at_the_trace_s_sms_and_context(cli, tmp_path):
-    cli("simulate", "smollm2-135m", "-o", tmp_path / "t", "--sms", 20, "--context", 900)
-    facts = json.loads(cli("report", tmp_path / "t", "--json", "--against", "smollm2-135m")[1])
+def test_a_spec_is_compared_at_the_trace_s_sms_and_context(cli, spec_file, tmp_path):
+    spec = spec_file("extends: smollm2-135m\nparams: {num_hidden_layers: 2}")
+    cli("simulate", spec, "-o", tmp_path / "t", "--sms", 20, "--context", 900)
+    facts = json.loads(cli("report", tmp_path / "t", "--json", "--against", spec)[1])
     assert facts["step_us"] == facts["against"]["step_us"]
 
 

@@ -1,10 +1,14 @@
 """Replies that are held to a list of choices, a regex or a grammar."""
 
+import itertools
 import re
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
-from mpkspec.errors import FieldError
+from mpkspec.errors import FieldError, InputError
+from mpkspec.text.reply import grammar
 from tests.text.test_grammar import allows, finished_walks
 from tests.text.toy import QWEN_CALLS, THOUGHT, TOOLS, toy
 
@@ -15,6 +19,11 @@ GBNF = """
     digit ::= [0-9]
 """
 LARK = '?start: sum "=" DIGIT\nsum: DIGIT | "(" sum "+" sum ")"\nDIGIT: /[0-9]/'
+
+
+def doubling(times):
+    rules = "".join(f"r{n} ::= r{n + 1} r{n + 1}\n" for n in range(times))
+    return f'root ::= r0\n{rules}r{times} ::= "a"'
 
 
 def is_sum(text):
@@ -43,8 +52,8 @@ def test_the_content_always_fits(syntax, wanted, fits):
 
 def test_every_choice_is_allowed_and_no_part_of_one():
     model = toy("none")
-    reply = model.reply(choice=[*CHOICES[:3], ""])
-    assert all(allows(model, reply, text) for text in [*CHOICES[:3], ""])
+    reply = model.reply(choice=[*CHOICES[:3], "", "\x7f\n"])
+    assert all(allows(model, reply, text) for text in [*CHOICES[:3], "", "\x7f\n"])
     assert not any(allows(model, reply, text) for text in ["n", "not", "nono"])
 
 
@@ -79,6 +88,8 @@ def test_a_choice_beside_optional_tools_allows_either():
         ("grammar", 'root ::= "a', "not valid GBNF"),
         ("grammar", "root ::= " + "(" * 5_000, "too deeply"),
         ("grammar", 'root ::= "a"\n' * 1_001, "the limit is 1,000"),
+        ("grammar", doubling(22), "expand to over 2,000,000"),
+        ("grammar", 'start: A\nA: "a" B\nB: A', "within itself"),
         ("grammar", "start: absent", "absent"),
         ("grammar", 'other: "a"', "start"),
         ("grammar", "start: " + "(" * 40_000 + '"a"' + ")" * 40_000, "not supported"),
@@ -94,3 +105,17 @@ def test_patterns_that_are_refused(field, given, words):
 def test_only_one_form_may_be_given():
     with pytest.raises(FieldError, match="cannot be given with `schema`"):
         toy("none").reply(schema={}, regex="a")
+
+
+def test_names_in_texts_and_comments_are_no_terminals():
+    model = toy("none")
+    reply = model.reply(grammar='start: A\nA: "A\\"A" /A\\/A/ B  // A\nB: "b"  # B: A')
+    assert allows(model, reply, 'A"AA/Ab')
+
+
+@pytest.mark.parametrize(("mask_s", "fails"), [(0.019, False), (0.04, True)])
+def test_a_grammar_whose_masks_stay_slow_fails_its_reply(monkeypatch, mask_s, fails):
+    model, clock = toy("none"), itertools.count(0, mask_s)
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=clock.__next__))
+    with pytest.raises(InputError, match="too long") if fails else nullcontext():
+        assert allows(model, model.reply(grammar='root ::= "a"+'), "a" * 99)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from mpkspec.errors import FieldError, InputError, RunError
 from mpkspec.ir.values import Array
 from mpkspec.text.reply.lark import Lark
+from mpkspec.text.reply.pattern import OwnGrammar
 from mpkspec.text.reply.syntax import Syntax
 from mpkspec.text.reply.wanted import Wanted
 from mpkspec.text.tokenizer import CheckpointTokenizer
@@ -21,6 +23,9 @@ _CACHED_GRAMMARS = 32
 _ERROR_CHARACTERS = 300
 # The defaults fail in the middle of an object with some hundreds of optional properties.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
+# An ambiguous grammar's items cost far more each, and every request waits for its mask.
+_OWN_GRAMMAR_LIMITS = LLParserLimits(verbose_errors=False)
+_OWN_SPARE_S, _OWN_TOKEN_S = 1.0, 0.02  # of CPU time, in hand and earned by each token
 # llguidance follows $refs by recursion, with some kB of stack for each level of a schema. A long
 # chain of them overflows a usual thread's stack, which would end the process.
 _STACK_BYTES = 256 << 20
@@ -67,7 +72,25 @@ class TokenGrammar:
             self._check()
 
     def copy(self) -> "TokenGrammar":
-        return TokenGrammar(self._matcher.deep_copy(), self._others, self._stops)
+        return type(self)(self._matcher.deep_copy(), self._others, self._stops)
+
+
+class _MeteredGrammar(TokenGrammar):
+    """For a request's own. llguidance's limits do not bound the time of an ambiguous one."""
+
+    _overdrawn_s = 0.0
+
+    def allowed(self) -> Array:
+        began_s = time.thread_time()
+        allowed = super().allowed()
+        self._overdrawn_s += time.thread_time() - began_s
+        if self._overdrawn_s > _OWN_SPARE_S:
+            raise InputError("the grammar's masks take too long; make it less ambiguous")
+        return allowed
+
+    def accept(self, token: int) -> None:
+        self._overdrawn_s = max(0, self._overdrawn_s - _OWN_TOKEN_S)
+        super().accept(token)
 
 
 class Grammars:
@@ -91,13 +114,14 @@ class Grammars:
         self._others = _bits(np.arange(min(vocabulary, codec.size)), words) & ~self._stops
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def _compile(self, lark: str) -> LLMatcher:
+    def _compile(self, lark: str, is_own: bool) -> LLMatcher:
+        limits = _OWN_GRAMMAR_LIMITS if is_own else _LIMITS
         with ThreadPoolExecutor(1) as thread:
             with _STACK_LOCK:
                 usual = threading.stack_size(_STACK_BYTES)
                 try:
                     job = thread.submit(
-                        LLMatcher, self._tokenizer, lark, log_level=0, limits=_LIMITS
+                        LLMatcher, self._tokenizer, lark, log_level=0, limits=limits
                     )
                 finally:
                     threading.stack_size(usual)
@@ -106,7 +130,8 @@ class Grammars:
         return matcher
 
     def _matcher(self, syntax: Syntax, wanted: Wanted) -> LLMatcher:
-        return self._compiled(Lark(self._special, self._stop_tokens).write(syntax, wanted))
+        lark = Lark(self._special, self._stop_tokens).write(syntax, wanted)
+        return self._compiled(lark, isinstance(wanted.pattern, OwnGrammar))
 
     def start(self, syntax: Syntax, wanted: Wanted) -> TokenGrammar:
         if pattern := wanted.pattern:  # alone, or one that nothing fits would fail after reasoning
@@ -114,7 +139,8 @@ class Grammars:
             if failed.is_error():
                 raise FieldError(pattern.field, f"is not supported: {_cause(failed)}")
         if not (matcher := self._matcher(syntax, wanted)).is_error():
-            return TokenGrammar(matcher, self._others, self._stops).copy()
+            kind = _MeteredGrammar if isinstance(wanted.pattern, OwnGrammar) else TokenGrammar
+            return kind(matcher, self._others, self._stops).copy()
         for tool in filter(wanted.checks, wanted.tools.values()):  # to name the one at fault
             alone = replace(wanted, tools={tool.name: tool}, must_call=True)
             if (failed := self._matcher(syntax, alone)).is_error():

@@ -217,7 +217,7 @@ class Lark:
         if isinstance(pattern, OwnGrammar):
             return f"@{_OWN}"
         if isinstance(pattern, Choice):
-            texts = dict.fromkeys(json.dumps(text, ensure_ascii=False) for text in pattern.texts)
+            texts = dict.fromkeys(map(json.dumps, pattern.texts))
             return self._rule(" | ".join(texts), prefix="CHOICE")
         regex = regex_to_lark(pattern.text, "d")  # in which \d is only 0 to 9
         return self._lexeme(f"/{regex}/", not_first)

@@ -1,7 +1,9 @@
 """What a reply's content may be held to, other than a JSON Schema."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from mpkspec.errors import FieldError
@@ -9,8 +11,14 @@ from mpkspec.text.messages import expect, json_text
 
 PATTERN_BYTES = 100_000
 GBNF_RULES = 1_000  # translating them takes quadratic time
+TERMINAL_BYTES = 2_000_000  # of all terminals, with those that they name written out
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_LARK_WORD = re.compile(
+    r"""(?:\#|//).* | "(?:\\.|[^"\\])*"? | /(?:\\.|[^/\\])*/? | <[^<>\s]+>
+    | (?P<name>[\w-]+) (?P<defines>[ \t.0-9-]{0,99}:)?""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,26 @@ def _as_lark(grammar: str) -> str:
         raise FieldError("grammar", f"is not valid GBNF: {str(error)[:300]}") from None
 
 
+def _check_terminals(lark: str) -> None:
+    """llguidance writes each out with no limit, and a few lines can double its size many times."""
+    parts: dict[str, list[str]] = defaultdict(list)
+    own: list[str] = []
+    for word in _LARK_WORD.finditer(lark):
+        if word["defines"]:
+            own = parts[word["name"]] if word["name"].isupper() else []
+        else:
+            own.append(word[0])
+    sizes: dict[str, int] = {}
+    try:
+        for name in TopologicalSorter(parts).static_order():
+            size = sum(sizes[part] for part in parts[name]) if name in parts else len(name)
+            sizes[name] = min(size, TERMINAL_BYTES + 1)
+    except CycleError as error:
+        raise FieldError("grammar", f"has a terminal within itself: {error.args[1][0]}") from None
+    if sum(sizes[name] for name in parts) > TERMINAL_BYTES:
+        raise FieldError("grammar", f"has terminals that expand to over {TERMINAL_BYTES:,} bytes")
+
+
 def check_pattern(field: str, given: Any) -> Pattern:
     """`field` is choice, regex or grammar."""
     if not expect(field, given, list if field == "choice" else str):
@@ -58,7 +86,8 @@ def check_pattern(field: str, given: Any) -> Pattern:
     if field == "choice":
         return Choice(tuple(expect(f"choice[{at}]", text, str) for at, text in enumerate(given)))
     if field == "grammar":
-        return OwnGrammar(_as_lark(given))
+        _check_terminals(lark := _as_lark(given))
+        return OwnGrammar(lark)
     if (len(given) - len(given.rstrip("\\"))) % 2:
         raise FieldError(field, "ends in a backslash that escapes nothing")
     return Regex(given)
