@@ -342,9 +342,9 @@ def load_lowered(
             backend.close()
             lowered = lowered.untied(untied, max_context)
             backend = open_backend(lowered, backend.device, sms, deadline_s, share_gpu, cache_gb)
-        for request in (own.request() for own in coming):
-            last = backend.bucket_for(1, request.cached_tokens - 1)
-            backend.anticipate(backend.bucket_for(len(request.prompt)).name, last.name)
+        for own in coming:
+            last = backend.bucket_for(1, own.cached_tokens - 1)
+            backend.anticipate(backend.bucket_for(len(own.prompt)).name, last.name)
         backend.load(checkpoint.weights)
     except BaseException:
         backend.close()

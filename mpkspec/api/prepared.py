@@ -38,6 +38,10 @@ class Prepared:
     def prompt(self) -> Array:
         return self._request.prompt
 
+    @property
+    def cached_tokens(self) -> int:
+        return self._request.cached_tokens
+
     def stopping_at(self, tokens: Iterable[int]) -> "Prepared":
         """At these too."""
         stop_tokens = self._request.stop_tokens.union(tokens)
