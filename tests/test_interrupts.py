@@ -40,6 +40,23 @@ def test_ctrl_c_ends_a_command_at_once_and_quietly(tiny_spec, tmp_path, moment):
     assert not list(tmp_path.glob("out/*.cu*"))
 
 
+def test_a_refusal_does_not_wait_for_the_kernels_that_had_begun_to_compile(tiny_spec, tmp_path):
+    code = """
+import runpy, time
+from mpkspec.device import open as opening
+from mpkspec.device.cuda import support
+from mpkspec.emit import nvrtc
+from tests.fake_card import FakeCard, uncompiled
+opening.Device, support.compile_cubin = FakeCard, uncompiled
+nvrtc.compile_cubin = lambda *_: time.sleep(300)
+runpy.run_module("mpkspec", run_name="__main__")
+"""
+    flags = "--device=cuda", "--prompt=a", "--weights", tmp_path / "nothing"
+    command = sys.executable, "-c", code, "run", tiny_spec, *flags
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and "nothing" in done.stderr
+
+
 @pytest.mark.parametrize("closed", ["stdin", "stdout"])
 def test_the_viewer_without_a_standard_stream(cli, monkeypatch, tiny_spec, closed):
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)

@@ -8,18 +8,20 @@ template <class Shape>
 struct WarpMerge {
   static constexpr int QUERIES = Shape::bundle, MERGE_DIMS = Shape::merge_dims, DIMS = round_up(Shape::head_dim, 16);
 
-  float top[WARPS][QUERIES], total[WARPS][QUERIES], sums[WARPS][QUERIES][MERGE_DIMS + 4];  // spread over the banks
+  struct Partial {
+    float sums[MERGE_DIMS], top, total, padding[2];  // which spreads them over the banks
+  } of[WARPS][QUERIES];
 
   template <bool MAY_BE_EMPTY, class Write>
   INLINE void finish(int query, int start, int dim, float sink, Write write) const {
     float best = sink, weight_sum = 0.0f, sum = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) best = fmaxf(best, top[warp][query]);
+    for (int warp = 0; warp < WARPS; warp++) best = fmaxf(best, of[warp][query].top);
     const bool is_empty = MAY_BE_EMPTY && best == minus_infinity();
 #pragma unroll
     for (int warp = 0; warp < WARPS; warp++) {
-      const float weight = fast_exp2(top[warp][query] - best);
-      weight_sum += weight * total[warp][query], sum += weight * sums[warp][query][dim];
+      const float weight = fast_exp2(of[warp][query].top - best);
+      weight_sum += weight * of[warp][query].total, sum += weight * of[warp][query].sums[dim];
     }
     if (Shape::has_sinks) weight_sum += fast_exp2(sink - best);
     write(query, start + dim, is_empty ? 0.0f : __fdividef(sum, weight_sum),
@@ -34,7 +36,7 @@ struct WarpMerge {
 #pragma unroll
     for (int c = 0; c < OfWarp::COLUMNS; c++) {
       const float whole = softmax.whole_total(c);
-      if (lane < 4 && pair + c < QUERIES) top[warp][pair + c] = softmax.top[c], total[warp][pair + c] = whole;
+      if (lane < 4 && pair + c < QUERIES) of[warp][pair + c].top = softmax.top[c], of[warp][pair + c].total = whole;
     }
 #pragma unroll
     for (int start = 0; start < DIMS; start += MERGE_DIMS) {
@@ -44,7 +46,7 @@ struct WarpMerge {
 #pragma unroll
         for (int i = 0; i < 4; i++)
           if (int query = pair + i % 2; query < QUERIES)
-            sums[warp][query][dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
+            of[warp][query].sums[dim - start + i / 2 * 8 + lane / 4] = softmax.sums[dim / 16][i];
       sync_workers();
 #pragma unroll 1
       for (int i = thread_id(); i < QUERIES * MERGE_DIMS; i += WORKERS)

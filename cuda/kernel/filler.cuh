@@ -48,31 +48,20 @@ struct Filler : Waiter {
     in_flight--;
   }
 
-  // Waits until the workers have freed the next slot, whose last tile has then landed.
-  template <class... Prefetch>
-  INLINE void await_slot(Prefetch... prefetch) {
+  // Waits until the next tile may be sent. The workers' reads of a slot must be fenced before the copy that overwrites
+  // it, unless they were wgmmas', which are of the copies' own proxy.
+  template <bool FENCES = true, class... Prefetch>
+  INLINE void take_slot(Prefetch... prefetch) {
     Mbarrier& empty = ring.empty[head.slot];
+    const bool has_landed = ROWS > 1 && ring.full[oldest.slot].test(oldest.parity);  // asked early, so as not to wait
     wait_until(
         [&]() INLINED { return sizeof...(Prefetch) ? empty.test(head.parity ^ 1) : empty.try_wait(head.parity ^ 1); },
         prefetch...);
-  }
-
-  INLINE void limit_in_flight() {
-    if (ROWS > 1 && in_flight == TileRing::SIZE && !stopped) oldest.advance(), in_flight--;
+    if (FENCES) Transport::fence_shared();
+    if (ROWS > 1 && Transport::all(has_landed) && in_flight) oldest.advance(), in_flight--;
 #pragma unroll 1
     while (in_flight >= most_in_flight) retire_oldest();
   }
-
-  // Waits until the next tile may be sent.
-  template <class... Prefetch>
-  INLINE void take_slot(Prefetch... prefetch) {
-    await_slot(prefetch...);
-    Transport::fence_shared();  // the workers' reads of the slot come before the copy that overwrites it
-    limit_in_flight();
-  }
-
-  // For a slot that only wgmmas have read. They need no fence, being of the copies' own proxy.
-  INLINE void take_slot_from_wgmmas() { await_slot(), limit_in_flight(); }
 
   // `start(tile, landed)` starts that tile's copies, and arrives at its barrier.
   template <class Start>

@@ -65,11 +65,10 @@ INLINE bool shares_weights(const Job& job) {
   return ROWS > 128 && job.kind == Job::MATMUL && job.matmul.shares_weights;
 }
 
-// More tiles in flight stream faster, and delay every hand-off. So the task that the workers are running has more.
+// Tiles in flight delay every hand-off, so a task that the workers have yet to begin has only one.
 INLINE void load_weights(const Launch& launch) {
   volatile Control& shared = *kept_in_register(&control, launch);
   Filler<WeightRing> filler{{launch}, *kept_in_register(&control.weights, launch), RING_SLOTS};
-  constexpr u32 STREAMING_TILES = smaller(ROWS > 128 ? 5 : 3, RING_SLOTS);
   u32 sent = 0, step = ~0u, pool = 1;
   follow_jobs(filler, [&](const Job& job) INLINED {
     if (job.step != step) step = job.step, Transport::fence_global();  // for the KV that the last step appended
@@ -85,8 +84,7 @@ INLINE void load_weights(const Launch& launch) {
       return;
     }
     each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
-      filler.most_in_flight =
-          Transport::from_leader(shared.pools_begun) == pool ? STREAMING_TILES : launch.tiles_in_flight;
+      filler.most_in_flight = Transport::from_leader(shared.pools_begun) == pool ? launch.tiles_in_flight : 1;
       filler.take_slot();
       filler.fill(source, bytes, pieces, stride_bytes, Transport::read_once());
       shared.weight_tiles_sent = ++sent;
@@ -160,7 +158,7 @@ struct InputLoader {
     for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += tile_strips) {
       const char* source = own.input + u64(strip) * own.input_stride_bytes;
       const u32 strips = min(tile_strips, own.strips - strip);
-      if (HAS_WGMMA && strip >= INPUT_SLOTS * tile_strips) filler.take_slot_from_wgmmas();
+      if (HAS_WGMMA && strip >= INPUT_SLOTS * tile_strips) filler.take_slot<false>();
       else filler.take_slot(), await_input(job);
       if constexpr (CLUSTER > 1)
         if (own.multicasts) {

@@ -32,7 +32,8 @@ INLINE void store_packet(T* to, Packet<T, N> packet) {
 // Left to the compiler, a packet of bfloat16s is stored a word at a time.
 template <class T, int N>
 INLINE void store_global(T* to, Packet<T, N> packet) {
-  const u32* w = reinterpret_cast<const u32*>(&packet);
+  u32 w[ceil_div(sizeof(packet), 4)];
+  memcpy(w, &packet, sizeof(packet));
   if constexpr (sizeof(packet) == 16)
     asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   else if constexpr (sizeof(packet) == 8)

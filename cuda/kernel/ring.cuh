@@ -5,7 +5,6 @@
 // Its slots have BYTES each, from START in the dynamic shared memory.
 template <int SLOTS, int BYTES = 0, int START = 0>
 struct Ring {
-  static constexpr int SIZE = SLOTS;
   Mbarrier full[larger(SLOTS, 1)], empty[larger(SLOTS, 1)];
 
   // A place in the ring. The parity flips on each lap.

@@ -323,6 +323,7 @@ def load_lowered(
     chat: bool = False,
     options: Options | None = None,
     opening: list[Message] | None = None,
+    will_serve: bool = False,
 ) -> Model:
     """From `prompts` on, keywords describe a call to come, to refuse before the slow work."""
     lowered, max_context = settle_context(lowered, max_context)
@@ -342,9 +343,11 @@ def load_lowered(
             backend.close()
             lowered = lowered.untied(untied, max_context)
             backend = open_backend(lowered, backend.device, sms, deadline_s, share_gpu, cache_gb)
-        for own in coming:
-            last = backend.bucket_for(1, own.cached_tokens - 1)
-            backend.anticipate(backend.bucket_for(len(own.prompt)).name, last.name)
+        if coming:
+            rows, end = sum(len(p.prompt) for p in coming), max(p.cached_tokens for p in coming)
+            backend.anticipate(backend.bucket_for(rows).name, backend.bucket_for(1, end - 1).name)
+        if will_serve:
+            backend.anticipate(*backend.buckets_within(max_context))
         backend.load(checkpoint.weights)
     except BaseException:
         backend.close()

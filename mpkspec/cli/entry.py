@@ -1,4 +1,4 @@
-"""Starts the command line, and ends its process promptly and quietly after Ctrl-C."""
+"""Starts the command line, and ends its process promptly, even while a kernel compiles."""
 
 import os
 import signal
@@ -32,7 +32,8 @@ def main() -> None:
 
         app.main()
     except BaseException as error:
-        if not interrupted:
+        is_compiling = any(thread.name.startswith("compile") for thread in threading.enumerate())
+        if not interrupted and not (is_compiling and isinstance(error, SystemExit)):
             raise
         # An import that is interrupted may raise another error in place of KeyboardInterrupt.
         status = int(error.code or 0) if isinstance(error, SystemExit) else _INTERRUPTED

@@ -96,6 +96,7 @@ def serve(
             cache_gb=cache_gb,
             adapter=adapter,
             tokenizer=tokenizer,
+            will_serve=True,
         ) as model,
         closing(Service(model, settings)) as service,
     ):

@@ -70,6 +70,10 @@ class Backend(ABC):
         rows = min(rows, self.most_rows)
         return min((b for b in self.buckets.values() if b.rows >= rows), key=lambda b: b.rows)
 
+    def buckets_within(self, context: int) -> list[str]:
+        """Those that sequences of up to so many tokens can reach."""
+        return [name for name, bucket in self.buckets.items() if bucket.long_from < context]
+
     def activate(self) -> None:  # noqa: B027
         """Called by each thread that takes the backend over."""
 

@@ -136,9 +136,9 @@ def compile_cubins(sources: Iterable[str], arch: str) -> list[Cubin]:
 
 
 def start_compile(source: str, arch: str) -> Future[Cubin]:
-    """In a thread of its own."""
+    """In a thread of its own, whose name tells a command that ends not to wait for it."""
     _library()
-    pool = ThreadPoolExecutor(1)
+    pool = ThreadPoolExecutor(1, "compile")
     cubin = pool.submit(compile_cubin, source, arch)
     pool.shutdown(wait=False)
     return cubin

@@ -29,8 +29,7 @@ def warm_up(engine: Engine, max_context: int) -> int:
     """Compiles every kernel and allocates the whole KV cache. Gives the context that it holds."""
     pool = engine.scheduler.pool
     with engine.exclusive() as backend:
-        reached = (name for name, own in backend.buckets.items() if own.long_from < max_context)
-        backend.prepare(*reached)
+        backend.prepare(*backend.buckets_within(max_context))
         backend.prepare_options(_ALL_OPTIONS)
         pages = min(_pages_allowed(backend), MAX_SEQUENCES * pool.most_needed(max_context))
         context = bisect.bisect_right(range(1, max_context + 1), pages, key=pool.most_needed)

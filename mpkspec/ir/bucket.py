@@ -30,9 +30,9 @@ class Pacing(NamedTuple):
 
 
 _PACING = {
-    "rows32": Pacing(1, 16, 1500),
-    "rows128": Pacing(1, 10, 1700),
-    "rows2048": Pacing(1, 12, 1500),
+    "rows32": Pacing(3, 16, 1500),
+    "rows128": Pacing(3, 10, 1700),
+    "rows2048": Pacing(5, 12, 1500),
 }
 
 

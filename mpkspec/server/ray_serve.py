@@ -57,6 +57,7 @@ class Replica:
             cache_gb=given.cache_gb,
             adapter=given.adapter,
             tokenizer=given.tokenizer,
+            will_serve=True,
         )
         self._service = Service(model, settings)
         favour_the_engine()

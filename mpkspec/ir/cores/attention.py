@@ -159,7 +159,7 @@ class Attention(Core):
     @property
     def merge_bytes(self) -> int:
         """Of the header's WarpMerge."""
-        return layout.WARPS * self.bundle * (6 + self._merge_dims) * 4
+        return layout.WARPS * self.bundle * (4 + self._merge_dims) * 4
 
     @property
     def stream(self) -> Stream:
