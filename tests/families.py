@@ -48,6 +48,20 @@ _LLAMA3 = _rope(
 _YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=32)
 _WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_DELTA_NET = {
+    "head_dim": 24,
+    "full_attention_interval": 2,
+    "linear_key_head_dim": 14,
+    "linear_value_head_dim": 35,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_SHARED_EXPERT = {
+    "moe_intermediate_size": 19,
+    "shared_expert_intermediate_size": 44,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+}
 
 FAMILIES = {
     "llama-llama3-rope": ("llama", _grouped(54, 3, 1, 101, rope_parameters=_LLAMA3)),
@@ -279,6 +293,17 @@ FAMILIES = {
             post_norm_eps=0.01,
             output_multiplier=1.3,
             final_logit_softcapping=2.0,
+        ),
+    ),
+    "qwen3_5_text": ("qwen3_5_text", _grouped(52, 6, 2, 101, 3, **_DELTA_NET)),
+    "qwen3_5_moe_text": (
+        "qwen3_5_moe_text",
+        _grouped(52, 6, 2, 53, **_SHARED_EXPERT, **_DELTA_NET | {"linear_conv_kernel_dim": 2}),
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        _grouped(
+            52, 6, 2, 53, norm_topk_prob=False, mlp_only_layers=[1], **_SHARED_EXPERT, **_DELTA_NET
         ),
     ),
 }

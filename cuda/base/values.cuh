@@ -70,4 +70,5 @@ UNARY(sin, __sinf(reduce_angle(x)))
 UNARY(cos, __cosf(reduce_angle(x)))
 UNARY(erf, erff(x))
 UNARY(sigmoid, __fdividef(1.0f, 1.0f + __expf(-x)))
+UNARY(softplus, fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))))
 }  // namespace fn

@@ -55,7 +55,7 @@ class Weights(ABC):
     def _read_view(self, view: View, wanted: Array) -> Array:
         source, parts = view.source, []
         if len(view.shape) == 1:
-            return np.asarray(self.read(source, 0, source.elements)[wanted])
+            return np.asarray(self.read(source, 0, source.shape[0]).ravel()[wanted])
         depth = view.first_column + np.arange(view.shape[1])
         rows, columns = (depth, wanted) if view.transposed else (wanted, depth)
         run = slice(int(columns[0]), int(columns[-1]) + 1)

@@ -44,7 +44,7 @@ class Backend(ABC):
         """`cache_bytes` limits the pages of a rank. `allocate` gives memory for the rings."""
         self.lowered, self.cache_bytes = lowered, cache_bytes
         self.buckets = {bucket.name: bucket for bucket in lowered.buckets(sms)}
-        self.rings = Rings(len(lowered.plan.page_windows), allocate)
+        self.rings = Rings(lowered.plan.page_groups, allocate)
         self.vocabulary, self._allocate = lowered.graph.logits.size, allocate
         self.recorder: Recorder | None = None
         self._programs: dict[str, Program] = {}

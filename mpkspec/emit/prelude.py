@@ -44,7 +44,7 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         "POLLS": int(bucket.polls),
         "CHOICES": plan.choices,
         "RANKS": plan.ranks,
-        "PAGE_GROUPS": len(plan.page_windows),
+        "PAGE_GROUPS": plan.page_groups,
         "VOCABULARY": vocabulary,
         "SEGMENT": layout.SEGMENT,
         "LISTED": layout.LISTED,
@@ -54,7 +54,7 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
     }
     shared = (
         *(step_tables.SAMPLING, step_tables.SEQUENCE, step_tables.ORDER, step_tables.GRANT),
-        *(step_tables.COMMAND_HEAD, step_tables.command_record(len(plan.page_windows))),
+        *(step_tables.COMMAND_HEAD, step_tables.command_record(plan.page_groups)),
         *(step_tables.CURSOR, step_tables.STEP_HEAD, step_tables.ROW, step_tables.CHUNK),
         *(step_tables.OUTPUT, step_tables.PIECE, step_tables.LOGPROBS),
         *(step_tables.mask_record(vocabulary), penalties.penalties_record(vocabulary)),

@@ -141,6 +141,7 @@ def _task_kinds(program: Program, gpu: Gpu) -> _TaskKinds:
             buffers=plan.buffers,
             choice_starts=plan.choice_starts,
             state_places=plan.state_places,
+            first_blocks=plan.first_blocks,
             first_arrivals=arrivals,
             kv_tile_bytes=resources.input_slot_bytes(bucket, gpu),
             polls=bucket.polls,

@@ -12,7 +12,7 @@ from mpkspec.ir.cores.base import Core, Stream
 from mpkspec.ir.expr_cuda import Number, Operand
 from mpkspec.ir.layout import ALIGN_BYTES, STRIP_K, TILE_BYTES, Pack
 from mpkspec.ir.program import Events, Program
-from mpkspec.ir.state import KvCache, State
+from mpkspec.ir.state import KvCache
 from mpkspec.ir.values import Array, Value
 
 _ADDRESSABLE_BYTES = ALIGN_BYTES << 32
@@ -30,7 +30,7 @@ def _offset(program: Program, operand: Operand) -> int:
         return operand.number
     if isinstance(operand, Pack):
         offset_bytes = plan.weight_offsets[operand]
-    elif isinstance(operand, State):
+    elif isinstance(operand, KvCache):
         offset_bytes = plan.state_places[operand].offset_bytes
     else:
         offset_bytes = plan.buffers[operand].offset_bytes
@@ -67,7 +67,7 @@ def task_table(program: Program, source: KernelSource) -> Array:
 def _source_fields(program: Program, stream: Stream) -> dict[str, int]:
     source = stream.source
     fields = {"offset": _offset(program, source)}
-    if isinstance(source, State):
+    if isinstance(source, KvCache):
         group = program.plan.state_places[source].page_group
         kind = records.FETCH_HISTORY
         return fields | {"source": kind, "page_group": group, "window": source.window or 0}

@@ -102,7 +102,7 @@ class Residents:
             if sequence.is_on_device:
                 yield sequence
             elif sequence not in self.prefixes.following:
-                room -= ceil_div(sequence.cached, PAGE_TOKENS)
+                room -= max(ceil_div(sequence.cached, PAGE_TOKENS), self.pool.fixed_pages)
                 if room >= 0:
                     yield sequence
 

@@ -24,10 +24,14 @@ class _Table:
 
 
 class PagePool:
-    """Pages are numbers from 0. Each owner has a table of them for each group of layers."""
+    """Pages are numbers from 0. Each owner has a table of them for each group of layers.
 
-    def __init__(self, windows: Sequence[int | None], step_rows: int) -> None:
-        self._windows = windows
+    After those comes a table of `fixed_pages`, for any state that does not grow.
+    """
+
+    def __init__(self, windows: Sequence[int | None], step_rows: int, fixed_pages: int = 0) -> None:
+        self._windows, self.fixed_pages = windows, fixed_pages
+        self._fixed: dict[Hashable, list[int]] = {}
         self._tables: dict[Hashable, list[_Table]] = {}
         self._free: list[int] = []
         self.cache = CachedPages()
@@ -50,17 +54,25 @@ class PagePool:
     def most_needed(self, tokens: int) -> int:
         """At any one time, by a sequence of so many."""
         pages = ceil_div(tokens, PAGE_TOKENS)
-        return sum([min(pages, most) for most in self._most_pages])
+        return self.fixed_pages + sum([min(pages, most) for most in self._most_pages])
 
     def held(self, owner: Hashable) -> int:
-        return sum(len(table.pages) - table.first for table in self._tables.get(owner, ()))
+        growing = sum(len(table.pages) - table.first for table in self._tables.get(owner, ()))
+        return growing + len(self._fixed.get(owner, ()))
 
     def lacking(self, owner: Hashable, tokens: int) -> int:
         """How many more it needs, to hold so many."""
         pages = ceil_div(tokens, PAGE_TOKENS)
+        fixed = self.fixed_pages * (owner not in self._fixed)
         if not (tables := self._tables.get(owner)):
-            return pages * len(self._windows)
-        return max(0, pages - len(tables[0].pages)) * len(tables)
+            return fixed + pages * len(self._windows)
+        return fixed + max(0, pages - len(tables[0].pages)) * len(tables)
+
+    def _take(self) -> int:
+        return self._free.pop() if self._free else self.cache.evict()
+
+    def _fixed_entries(self, owner: Hashable) -> Iterator[tuple[int, int, int]]:
+        return ((len(self._windows), *entry) for entry in enumerate(self._fixed.get(owner, ())))
 
     def grant(self, owner: Hashable, tokens: int) -> Iterator[tuple[int, int, int]]:
         """Gives the group, the index and the page of each new entry."""
@@ -68,14 +80,18 @@ class PagePool:
             self._tables[owner] = [_Table(window) for window in self._windows]
         for group, table in enumerate(self._tables[owner]):
             while len(table.pages) * PAGE_TOKENS < tokens:
-                table.pages.append(self._free.pop() if self._free else self.cache.evict())
+                table.pages.append(self._take())
                 yield group, len(table.pages) - 1, table.pages[-1]
+        if self.fixed_pages and owner not in self._fixed:
+            self._fixed[owner] = [self._take() for _ in range(self.fixed_pages)]
+            yield from self._fixed_entries(owner)
 
     def entries(self, owner: Hashable) -> Iterator[tuple[int, int, int]]:
         """As `grant` gives them, for all that it holds."""
         for group, table in enumerate(self._tables.get(owner, ())):
             for index in range(table.first, len(table.pages)):
                 yield group, index, table.pages[index]
+        yield from self._fixed_entries(owner)
 
     def slide(self, owner: Hashable, position: int) -> None:
         """Takes back the pages that no window reaches from `position` on."""
@@ -87,7 +103,12 @@ class PagePool:
                 table.first = first
 
     def can_resume_at(self, owner: Hashable, position: int) -> bool:
-        """Whether it still has each page that the token at `position` attends to."""
+        """Whether it still has each page that the token at `position` attends to.
+
+        A fixed state cannot be taken back, and a step that was abandoned may have changed it.
+        """
+        if self.fixed_pages:
+            return False
         tables = self._tables.get(owner, ())
         return len(tables) == len(self._windows) and all(
             table.first <= _first_seen(position, table.window)
@@ -100,6 +121,7 @@ class PagePool:
         for table in self._tables.pop(owner, ()):
             shared += enumerate(table.pages[table.first : table.shared], table.first)
             self._free += table.pages[max(table.first, table.shared) :]
+        self._free += self._fixed.pop(owner, ())
         # A page is of no use without those before it, so the last are the first to be evicted.
         self._free += self.cache.release(page for _, page in sorted(shared, reverse=True))
 
@@ -109,6 +131,7 @@ class PagePool:
         The rest are then free or idle, whatever an interruption has left undone.
         """
         self._tables = {owner: self._tables[owner] for owner in tokens if owner in self._tables}
+        self._fixed = {}  # see `can_resume_at`
         shared, private = list[int](), set[int]()
         for owner, tables in self._tables.items():
             for table in tables:
@@ -123,7 +146,7 @@ class PagePool:
 
     def longest_cached(self, keys: Sequence[Hashable]) -> int:
         """The most pages after which a sequence could resume: a window needs only the last few."""
-        cached, count = self.cache.pages, len(keys) if self._windows else 0
+        cached, count = self.cache.pages, len(keys) if self._windows and not self.fixed_pages else 0
         for group in (group for group, window in enumerate(self._windows) if window is None):
             count = next((at for at in range(count) if (group, keys[at]) not in cached), count)
         while self.has_windows:

@@ -18,7 +18,7 @@ from mpkspec.engine.pages import PagePool
 from mpkspec.engine.request import NanError, Request, Sequence
 from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.bucket import DECODE, LONG
-from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
 from mpkspec.ir.penalties import penalties_table
 from mpkspec.ir.sampling import Logprob
 from mpkspec.ir.step_tables import (
@@ -46,7 +46,7 @@ class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self.backend, plan = backend, backend.lowered.plan
         self.costs = StepCosts.of(plan.graph.source, *backend.rates)
-        self.pool = PagePool(plan.page_windows, backend.most_rows)
+        self.pool = PagePool(plan.page_windows, backend.most_rows, plan.fixed_pages)
         self.residents = Residents(self.pool, self._note)
         self.masks = Masks(backend, self.end)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
@@ -103,8 +103,9 @@ class Scheduler:
         if (pages := self.pool.most_needed(request.cached_tokens)) <= most_pages:
             return None
         needed, free = (format_bytes(n * backend.page_bytes) for n in (pages, most_pages))
-        what = f"a KV cache of {request.max_length:,} tokens would take {needed}"
-        return f"{what}, but {backend.describe_room(free)}"
+        what = f"a KV cache of {request.max_length:,} tokens"
+        what += " and its recurrent state" * bool(self.pool.fixed_pages)
+        return f"{what} would take {needed}, but {backend.describe_room(free)}"
 
     def add(self, sequences: list[Sequence]) -> None:
         """Allocates the pages that they need. One that could never fit fails alone."""
@@ -124,7 +125,8 @@ class Scheduler:
         pages, arriving = most_pages, [s for s in sequences if not s.has_ended]
         if self.pool.size < most_pages:
             pages = min(self.residents.wanted_pages(arriving), most_pages)
-        self.pool.grow_to(backend.reserve(pages, longest))
+        table_tokens = max(longest, self.pool.fixed_pages * PAGE_TOKENS)  # all are of one length
+        self.pool.grow_to(backend.reserve(pages, table_tokens))
 
     # ---- Commands
 

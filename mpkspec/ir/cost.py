@@ -8,7 +8,7 @@ from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Core
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS
-from mpkspec.ir.state import State
+from mpkspec.ir.state import FixedState, KvCache
 from mpkspec.ir.values import Tensor, Value
 
 
@@ -46,8 +46,14 @@ def distinct_experts(experts: int, chosen: int, rows: int) -> float:
     return sum(chosen * (1 - chosen / experts) ** earlier for earlier in range(rows))
 
 
-def _caches(graph: Graph) -> list[State]:
+def _caches(graph: Graph) -> list[KvCache]:
     return [n.cache for n in expr.walk(*graph.definitions.values()) if isinstance(n, expr.Attend)]
+
+
+def fixed_state_bytes(graph: Graph) -> int:
+    """What a step reads and writes of one sequence's recurrent state and convolutions' tails."""
+    fields = (field for node in expr.walk(*graph.definitions.values()) for field in node.fields)
+    return sum(state.step_bytes for state in {f for f in fields if isinstance(f, FixedState)})
 
 
 def floor_bytes(
@@ -55,10 +61,11 @@ def floor_bytes(
 ) -> float:
     """What a step must read, unpadded, in each format, with `context` tokens cached a row.
 
+    Each row is a sequence, whose fixed state is written as well as read.
     `experts` says how many distinct ones each route chose. By default routing is uniform.
     """
     cached = sum(cache.token_bytes * cache.visible(context) for cache in _caches(graph))
-    return _weight_bytes(graph, rows, experts) + rows * cached
+    return _weight_bytes(graph, rows, experts) + rows * (cached + fixed_state_bytes(graph))
 
 
 def cached_token_bytes(graph: Graph) -> dict[int | None, int]:
@@ -82,6 +89,6 @@ def streamed_bytes(core: Core, context: int) -> int:
     if stream is None:
         return 0
     whole = int(stream.unit_bytes * stream.count * stream.copies)
-    if isinstance(stream.source, State):
+    if isinstance(stream.source, KvCache):
         whole = int(whole * stream.source.visible(context)) // PAGE_TOKENS
     return whole // stream.splits

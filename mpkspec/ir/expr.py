@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from mpkspec.ir.records import PAIR_COLUMNS
 from mpkspec.ir.selection import Selection
-from mpkspec.ir.state import KvCache
+from mpkspec.ir.state import KvCache, RecurrentState, Tail
 from mpkspec.ir.values import Tensor, Value
 from mpkspec.schema.expressions.evaluate import Symbolic
 
@@ -250,6 +250,31 @@ class Attend(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Earlier(Expr):
+    """What `arg` was `distance` positions ago in the row's sequence, or zero before the first."""
+
+    arg: Expr
+    tail: Tail
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class Recur(Expr):
+    """Takes each head's state on by one row after another, as ir/ops/recurrence.py says."""
+
+    query: Expr
+    key: Expr
+    value: Expr
+    decay: Expr
+    write: Expr
+    erase: Expr | None
+    state: RecurrentState
+
+    def columns(self) -> int:
+        return self.value.size
+
+
+@dataclass(frozen=True, eq=False)
 class Route(Expr):
     """The `top` columns that rank highest, best first, and then the weight of each."""
 
@@ -274,7 +299,8 @@ class Result(Expr):
 Activation = Read | Pick | Column | Total | Joined | Gather | Combine
 _Gather = Pick | Column | Joined | Gather | Combine
 _Load = Read | Pick | Vector | Lookup | Total | Joined | Gather | Combine
-_Heavy = Dot | Attend
+Stateful = Attend | Earlier | Recur  # these see the earlier rows of a sequence
+_Heavy = Dot | Stateful
 
 
 def lift(operand: Expr | float) -> Expr:
@@ -295,7 +321,7 @@ def group_of(node: Expr) -> int | None:
 
 
 def is_heavy(node: Expr) -> bool:
-    """Whether the node streams weights or a cache, so that it must never be computed twice."""
+    """Whether the node streams weights or keeps a state, so that it is never computed twice."""
     return isinstance(node, _Heavy)
 
 

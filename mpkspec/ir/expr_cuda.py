@@ -11,7 +11,7 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.layout import Buffer, Pack
-from mpkspec.ir.state import KvCache, State, StatePlace
+from mpkspec.ir.state import FixedState, KvCache, StatePlace
 from mpkspec.ir.values import Origin, Shard, Tensor, Value
 
 
@@ -23,7 +23,7 @@ class Number:
     purpose: str
 
 
-Operand = Value | Pack | State | Number
+Operand = Value | Pack | KvCache | Number
 
 _LONGEST_INLINE = 60  # characters; a longer part of an expression gets a line of its own
 
@@ -104,7 +104,8 @@ class TaskPrinter:
     rows: int
     buffers: Mapping[Value, Buffer]
     choice_starts: Mapping[Value, int]
-    state_places: Mapping[State, StatePlace]
+    state_places: Mapping[KvCache, StatePlace]
+    first_blocks: Mapping[FixedState, int]
     first_arrivals: Mapping[Value, int]  # of each attention, among the counters of split contexts
     kv_tile_bytes: int
     polls: bool  # activations are loaded until they have been written
@@ -133,6 +134,10 @@ class TaskPrinter:
     def cache(self, cache: KvCache) -> str:
         group = self.number(self.state_places[cache].page_group, "page group")
         return f"CachePlace{{worker.operand_bytes({self.slot(cache)}), {group}}}"
+
+    def fixed_state(self, state: FixedState) -> str:
+        first = self.number(self.first_blocks[state], "first block")
+        return f"FixedPlace<{state.block_bytes}>{{{first}}}"
 
     def live_rows(self, value: Value) -> str:
         if value.rows.table:

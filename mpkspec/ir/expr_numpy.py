@@ -1,6 +1,6 @@
 """Evaluates expressions with NumPy, in float32."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
-from mpkspec.ir.state import KvCache
-from mpkspec.ir.values import Array, RowSet, Shard, Tensor, Value
+from mpkspec.ir.state import FixedState, KvCache
+from mpkspec.ir.values import STEP_ROWS, Array, RowSet, Shard, Tensor, Value
 
 
 class Memory(Protocol):
@@ -42,6 +42,12 @@ class Memory(Protocol):
     def append(self, cache: KvCache, first: int, data: Array) -> None:
         """Takes [rows, 2, heads, head_dim]."""
 
+    def recall(self, state: FixedState, first: int, last: int) -> Array:
+        """[last - first, depth], as it was before the rows, which are one chunk."""
+
+    def keep(self, state: FixedState, first: int, data: Array) -> None:
+        """Takes the same, as it is after them."""
+
     def note_experts(self, route: Value, experts: Array) -> None:
         """Takes [rows, top], for the trace."""
 
@@ -55,6 +61,14 @@ class Memory(Protocol):
 
     def advance(self, tokens: list[int | None]) -> None:
         """Takes each output's token, or None where its logits hold a NaN."""
+
+
+def each_chunk(memory: Memory, worker: int, workers: int) -> Iterator[Memory]:
+    """Those that one of a pool's workers takes, or all where there is no pool."""
+    memory = memory.live(STEP_ROWS)
+    chunks = memory.tables["chunk"][: memory.tables["head"]["chunks"]]
+    for chunk in chunks[worker::workers] if workers else chunks:
+        yield memory.part(memory.rows[chunk["first_row"] :][: chunk["rows"]])
 
 
 @dataclass(slots=True)

@@ -39,6 +39,7 @@ UNARY: dict[str, Callable[[Array], Array]] = {
     "cos": np.cos,
     "erf": np.vectorize(math.erf, otypes=[np.float32]),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
 }
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "+": np.add,

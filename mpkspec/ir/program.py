@@ -12,7 +12,7 @@ from mpkspec.ir.cores.base import Access, Core
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import Buffer, Pack
 from mpkspec.ir.records import STEP_EVENT
-from mpkspec.ir.state import State, StatePlace
+from mpkspec.ir.state import FixedState, KvCache, StatePlace
 from mpkspec.ir.values import Array, Value
 
 
@@ -63,9 +63,11 @@ class Plan:
     activation_bytes: int
     weight_offsets: Mapping[Pack, int]
     weight_bytes: int
-    state_places: Mapping[State, StatePlace]
+    state_places: Mapping[KvCache, StatePlace]
     page_windows: tuple[int | None, ...]  # of each group of layers that shares a page table
     page_bytes: int
+    first_blocks: Mapping[FixedState, int]  # in a sequence's fixed pages, in blocks of its own size
+    fixed_pages: int  # that each sequence has, in a page table after those of the windows
     choice_starts: Mapping[Value, int]  # of each route, among a row's chosen experts
     choices: int  # of experts, for a row in all layers
 
@@ -77,6 +79,11 @@ class Plan:
     def ranks(self) -> int:
         """Each has all this to itself, and runs the same programs."""
         return self.graph.source.ranks
+
+    @property
+    def page_groups(self) -> int:
+        """The page tables of a sequence."""
+        return len(self.page_windows) + bool(self.fixed_pages)
 
     @property
     def waves(self) -> list[list[int]]:
@@ -102,7 +109,8 @@ class Plan:
             f"cache {state.name} at {place.offset_bytes} in page group {place.page_group}"
             for state, place in self.state_places.items()
         ]
-        return "\n".join([str(self.graph), *buffers, *weights, *caches])
+        fixed = [f"state {s.name} at block {first}" for s, first in self.first_blocks.items()]
+        return "\n".join([str(self.graph), *buffers, *weights, *caches, *fixed])
 
 
 @dataclass(frozen=True, eq=False)

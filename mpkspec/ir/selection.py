@@ -19,10 +19,11 @@ class Selection:
     run: int
     period: int
     total: int
+    repeat: int = 1  # how often each is taken
 
     def indices(self, own: Indices) -> Indices:
         """Where the selected ones numbered `own` lie. Any past the end repeat the last."""
-        periods, offsets = np.divmod(own, self.run)
+        periods, offsets = np.divmod(own // self.repeat, self.run)
         return np.asarray(np.minimum(periods * self.period + self.start + offsets, self.total - 1))
 
 

@@ -13,7 +13,7 @@ from mpkspec.ir.selection import Selection, selected
 from mpkspec.schema.source import Span
 
 Array = NDArray[Any]
-Role = Literal["matrix", "embedding", "scale", "bias", "constant"]
+Role = Literal["matrix", "embedding", "filter", "scale", "bias", "constant"]
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,10 @@ class Tensor:
         whole = View(self.name, self.shape, self.role, self.origin, source=self, transposed=False)
         return whole.select(name, count, rows)
 
+    def flattened(self) -> "Tensor":
+        shape = (self.elements,)
+        return View(self.name, shape, self.role, self.origin, source=self, transposed=False)
+
     def transpose(self) -> "Tensor":
         shape = self.shape[::-1]
         return View(self.name, shape, self.role, self.origin, source=self, transposed=True)
@@ -114,7 +118,10 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class View(Tensor):
-    """Some rows of a checkpoint's tensor, or of its transpose, in rising order."""
+    """Some rows of a checkpoint's tensor, or of its transpose, in rising order.
+
+    A vector takes elements instead, of a tensor of any shape.
+    """
 
     source: Tensor
     transposed: bool

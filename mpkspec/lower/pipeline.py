@@ -82,7 +82,7 @@ class Lowered:
         graph = _after(one_row.graph.source, _FOR_MANY_ROWS)
         fused = fuse(graph, partial(match_many_rows, one_row.weight_offsets))
         own = place(sort_into_waves(end_step(fused, has_one_output=False)), one_row.weight_offsets)
-        shared = ("state_places", "page_windows", "page_bytes", "choice_starts")
+        shared = ("state_places", "page_windows", "page_bytes", "first_blocks", "choice_starts")
         return replace(own, **{name: getattr(one_row, name) for name in shared})
 
     @_collector_paused()

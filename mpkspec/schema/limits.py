@@ -22,6 +22,7 @@ REPEAT = 1_024
 STEPS = 50_000  # with repeats unrolled
 SIZE = 1 << 24  # of a value or a context: float32 holds every index below it exactly
 HEAD_DIM = 256  # 16 tokens of a head's keys and values fill one tile of the ring
+CONVOLUTION_WIDTH = 8  # positions, which a thread holds in registers
 NORM_COLUMNS = 16_384  # that one task holds in registers
 EXPERTS = 1_024  # whose scores one warp holds
 CHOSEN_EXPERTS = 32

@@ -56,10 +56,11 @@ class CudaBackend(Backend):
         super().__init__(lowered, sms, cache_bytes, cuda.allocate_on_host)
         self.cuda, self.device_name, plan = cuda, cuda.gpu.name, lowered.many_rows
         self.rates, self.page_bytes = (sms * _SM_BYTES_A_SECOND, sms * _SM_FLOPS), plan.page_bytes
-        needed = plan.weight_bytes + len(plan.page_windows) * plan.page_bytes + _SPARE_BYTES
+        needed = plan.weight_bytes + _SPARE_BYTES
+        needed += (len(plan.page_windows) + plan.fixed_pages) * plan.page_bytes
         self.require_memory("the model", needed, cuda.free_bytes())
         self.launcher = Launcher(cuda, sms, deadline_s, lowered.tuning)
-        self.pages = DevicePages(cuda, plan.page_bytes, len(plan.page_windows))
+        self.pages = DevicePages(cuda, plan.page_bytes, plan.page_groups)
         self.kernels: dict[str, LoadedKernel] = {}
         self.arguments: dict[str, Any] = {
             "sequences": cuda.upload(np.zeros(MAX_SEQUENCES, step_tables.SEQUENCE.dtype)),

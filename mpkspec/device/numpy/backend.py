@@ -85,7 +85,7 @@ class NumpyBackend(Backend):
         needed = 4 * sum(t.elements * len(t.copies) * _holders(t, plan.ranks) for t in tensors)
         self.require_memory("the weights in float32", needed, free_host_bytes())
         self.page_bytes = 2 * plan.page_bytes  # in float32
-        planner = Planner(self.rings, len(plan.page_windows))
+        planner = Planner(self.rings, plan.page_groups)
         self.state = DeviceState(planner, Pages(plan), Sampler(self.rings))
         self.order: Callable[[Program], Iterable[int]] = lambda program: range(len(program.tasks))
         self._loaded: dict[str, _Loaded] = {}

@@ -11,7 +11,7 @@ from mpkspec.device.numpy.tables import Planner
 from mpkspec.errors import RunError
 from mpkspec.ir.program import Program
 from mpkspec.ir.records import PAIR_COUNT
-from mpkspec.ir.state import KvCache, State
+from mpkspec.ir.state import FixedState, KvCache, State
 from mpkspec.ir.step_tables import RETURNS_LOGITS
 from mpkspec.ir.values import Array, RowSet, Tensor, Value
 
@@ -99,6 +99,22 @@ class StepMemory:
         self._admit("append", cache, first, first + data.shape[2] * cache.head_dim)
         heads = slice(head, head + data.shape[2])
         state.pages.write(cache, self.rank, heads, state.planner.page_tables, rows, data)
+
+    def _columns(self, state: FixedState, first: int, last: int) -> tuple[Array, tuple[Array, ...]]:
+        slot, tables = int(self.tables["row"]["slot"][self.rows[0]]), self._state.planner.page_tables
+        return self._state.pages.columns_of(state, self.rank, tables, slot, range(first, last))
+
+    def recall(self, state: FixedState, first: int, last: int) -> Array:
+        self._admit("history", state, first, last)
+        if not self.tables["row"]["position"][self.rows[0]]:
+            return np.zeros((last - first, state.depth), np.float32)
+        pool, index = self._columns(state, first, last)
+        return np.asarray(pool[index])
+
+    def keep(self, state: FixedState, first: int, data: Array) -> None:
+        self._admit("append", state, first, first + len(data))
+        pool, index = self._columns(state, first, first + len(data))
+        pool[index] = data
 
     def note_experts(self, route: Value, experts: Array) -> None:
         start = self._program.plan.choice_starts[route]

@@ -4,7 +4,7 @@ import numpy as np
 
 from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS, ceil_div
 from mpkspec.ir.program import Plan
-from mpkspec.ir.state import KvCache
+from mpkspec.ir.state import FixedState, KvCache
 from mpkspec.ir.values import Array
 
 
@@ -12,7 +12,8 @@ class Pages:
     """In float32. A new page is all NaN, so that reading what nobody wrote shows in the logits."""
 
     def __init__(self, plan: Plan) -> None:
-        self._places, self._groups = plan.state_places, len(plan.page_windows)
+        self._places, self._groups = plan.state_places, plan.page_groups
+        self._first_blocks, self._page_bytes = plan.first_blocks, plan.page_bytes
         self.data = np.empty((plan.ranks, 0, plan.page_bytes // BF16_BYTES), np.float32)
 
     def __len__(self) -> int:
@@ -52,3 +53,15 @@ class Pages:
         self._of(cache, rank)[tables[self._table(cache, rows["slot"]), index], :, heads, token] = (
             data
         )
+
+    def columns_of(
+        self, state: FixedState, rank: int, tables: Array, slot: int, columns: range
+    ) -> tuple[Array, tuple[Array, ...]]:
+        """A view of the pool, and the index that gives [columns, depth] of one sequence in it."""
+        in_a_page, block_size = self._page_bytes // state.block_bytes, state.block_bytes // BF16_BYTES
+        blocks = self.data[rank, :, : in_a_page * block_size].reshape(len(self), in_a_page, -1)
+        used = blocks[:, :, : state.block_columns * state.depth]
+        block, column = np.divmod(np.array(columns), state.block_columns)
+        index, block = np.divmod(self._first_blocks[state] + block, in_a_page)
+        pages = tables[(slot + 1) * self._groups - 1, index]
+        return used.reshape(len(self), in_a_page, -1, state.depth), (pages, block, column)

@@ -12,7 +12,7 @@ from mpkspec.ir import expr
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import TILE_BYTES, WORKERS, Pack, ceil_div
-from mpkspec.ir.state import State
+from mpkspec.ir.state import KvCache, State
 from mpkspec.ir.values import STEP_ROWS, Array, RowSet, Tensor, Value
 
 # Of a state, `history` reads what earlier steps appended, and `read` what this step does too.
@@ -50,7 +50,7 @@ class Access:
 class Stream:
     """What the loader sends through the ring for each unit: the fields of a Fetch record."""
 
-    source: Pack | State
+    source: Pack | KvCache
     unit_bytes: int  # a block of a matrix, or a head's share of a page
     group: int  # blocks multiplied together, or units or heads to a KV head
     panel_bytes: int = 0

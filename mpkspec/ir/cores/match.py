@@ -4,12 +4,14 @@ from collections.abc import Container
 
 from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.base import Core, Mismatch
+from mpkspec.ir.cores.convolution import Convolution
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.cores.recurrence import Recurrence
 from mpkspec.ir.cores.router import Router
 from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.cores.sort_pairs import PairSort
-from mpkspec.ir.expr import Attend, Expr, Read, Route, SortPairs, is_heavy, received, walk
+from mpkspec.ir.expr import Attend, Earlier, Expr, Read, Recur, Route, SortPairs, is_heavy, received, walk
 from mpkspec.ir.layout import Pack
 from mpkspec.ir.values import Value
 
@@ -24,6 +26,10 @@ def _match(output: Value, root: Expr, matmul: type[Matmul]) -> Core:
         return Router.match(output, root)
     if not heavy:
         return Rowwise.match(output, root)
+    if any(isinstance(node, Recur) for node in heavy):
+        return Recurrence.match(output, root)
+    if any(isinstance(node, Earlier) for node in heavy):
+        return Convolution.match(output, root)
     if any(isinstance(node, Attend) for node in heavy):
         if len(heavy) > 1:
             raise Mismatch("attention goes head by head, and a matmul divides its work otherwise")
@@ -42,6 +48,8 @@ def match_many_rows(packs: Container[Pack], output: Value, root: Expr) -> Core:
     core = _match(output, root, Gemm)
     if isinstance(core, Attention) and not isinstance(core.node.query, Read):
         raise Mismatch("tensor cores take the queries of many rows straight from memory")
+    if isinstance(core, Recurrence) and not core.takes_plain_inputs:
+        raise Mismatch("with many rows, a recurrence copies its inputs straight from memory")
     if isinstance(core, Gemm) and len(core.pack.tensors) > 1 and core.pack not in packs:
         raise Mismatch("their matrices are not packed together")
     return core

@@ -2,9 +2,11 @@
 
 from mpkspec.ir.ops.attention import Attention
 from mpkspec.ir.ops.base import Op
+from mpkspec.ir.ops.convolution import Convolution
 from mpkspec.ir.ops.embed import Embed
 from mpkspec.ir.ops.linear import Linear
 from mpkspec.ir.ops.norms import LayerNorm, RmsNorm
+from mpkspec.ir.ops.recurrence import Recurrence
 from mpkspec.ir.ops.rope import Rope
 from mpkspec.ir.ops.route import Route
 from mpkspec.ir.ops.split import Split
@@ -20,5 +22,7 @@ OPS: dict[str, type[Op]] = {
     "weight": Weight,
     "rope": Rope,
     "attention": Attention,
+    "convolution": Convolution,
+    "recurrence": Recurrence,
     "route": Route,
 }

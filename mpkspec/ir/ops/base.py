@@ -56,6 +56,9 @@ class Builder(Protocol):
 
     def note(self, text: str) -> None: ...
 
+    def qualified(self, name: str) -> str:
+        """With the step's prefix."""
+
     def tensor(self, name: str, shape: tuple[int, ...], role: Role) -> Tensor:
         """One that is the same for every expert."""
 

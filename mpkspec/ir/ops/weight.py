@@ -2,8 +2,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from mpkspec.ir.expr import Expr
-from mpkspec.ir.ops.base import Builder, Op, Size
+from mpkspec.ir.expr import Expr, Vector
+from mpkspec.ir.ops.base import Builder, Op, OpError, Size
+from mpkspec.ir.selection import Selection
+from mpkspec.schema import limits
 
 
 class Weight(Op):
@@ -13,6 +15,14 @@ class Weight(Op):
 
     name: str = Field(description="The vector's name in the checkpoint. Nothing is added to it.")
     size: Size = Field(description="Its length.")
+    repeat: Size = Field(1, description="How many adjacent columns each of its numbers fills.")
 
     def build(self, builder: Builder) -> Expr:
-        return builder.vector(self.name, self.size, "scale", self.size)
+        if self.repeat == 1:
+            return builder.vector(self.name, self.size, "scale", self.size)
+        if (columns := self.size * self.repeat) > limits.SIZE:
+            message = f"a value has at most {limits.SIZE:,} columns, not {columns:,}"
+            raise OpError(("repeat", "size"), message, "repeat it less often")
+        stored = builder.tensor(self.name, (self.size,), "scale")
+        each = Selection(0, self.size, self.size, self.size, self.repeat)
+        return Vector(stored.select(stored.name, columns, each), columns, None)

@@ -32,6 +32,9 @@ class StepBuilder:
     def note(self, text: str) -> None:
         self.notes[text] = None
 
+    def qualified(self, name: str) -> str:
+        return self.frame.join(name)
+
     def _weight(self, name: str, shape: tuple[int, ...], role: Role) -> Tensor:
         name = self.frame.join(name)
         if self.frame.expert and EXPERT in name:
@@ -97,6 +100,13 @@ def build_op(
         if isinstance(given[key], Expr) and key not in op.bound:
             name = f"{step.names[0]}_{key}"
             given[key] = bindings.define(name, "expression", given[key], builder.origin)
+        elif isinstance(given[key], list):
+            given[key] = [
+                bindings.define(f"{step.names[0]}_{key}", "expression", own, builder.origin)
+                if isinstance(own, Expr)
+                else own
+                for own in given[key]
+            ]
         elif isinstance(given[key], dict) and item.span.text in bindings.params:
             settings[key] = bindings.spec.params[item.span.text].node  # errors point at its keys
             params[key] = ()

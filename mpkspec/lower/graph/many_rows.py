@@ -7,7 +7,7 @@ from mpkspec.ir.expr import Attend, Dot, Expr, Gather, Read
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import OUTPUT_ROWS, Value
 
-_NEEDS_EVERY_ROW = Attend | expr.Route | expr.Combine | expr.Position | expr.Lookup
+_NEEDS_EVERY_ROW = expr.Stateful | expr.Route | expr.Combine | expr.Position | expr.Lookup
 
 
 def _needed_for_every_row(graph: Graph) -> set[Value]:
@@ -29,7 +29,7 @@ def received_first(node: expr.Activation, definitions: dict[Value, Expr]) -> exp
 
 
 def keep_to_outputs(graph: Graph) -> Graph:
-    """What follows the last attention and experts is computed only for rows that give logits."""
+    """What follows the last state and experts is computed only for rows that give logits."""
     every_row, definitions = _needed_for_every_row(graph), dict[Value, Expr]()
     of_outputs: dict[Value, Value] = {}
 

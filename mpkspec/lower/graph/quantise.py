@@ -27,7 +27,7 @@ def _last_matrices(graph: Graph, roots: list[expr.Expr]) -> Iterator[Tensor]:
 
 
 def _ends_the_search(node: expr.Expr) -> bool:
-    return isinstance(node, expr.Dot | expr.Attend | expr.Route)
+    return isinstance(node, expr.Dot | expr.Stateful | expr.Route)
 
 
 def _eligible(graph: Graph) -> set[str]:

@@ -13,9 +13,9 @@ from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.expr import gathers, sources
 from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, Buffer, Pack, round_up
 from mpkspec.ir.program import OpGraph, Plan
-from mpkspec.ir.state import State
+from mpkspec.ir.state import FixedState, KvCache, State
 from mpkspec.ir.values import Value
-from mpkspec.lower.schedule.page_groups import place_states
+from mpkspec.lower.schedule.page_groups import least_page_bytes, place_fixed, place_states
 from mpkspec.schema.tuning import Tuning
 
 # Reusing a few buffers keeps them in L2. After this many waves the old readers have, as a rule,
@@ -84,12 +84,15 @@ def place(graph: OpGraph, earlier_packs: Iterable[Pack] = ()) -> Plan:
     """The weights begin with `earlier_packs`. A bucket's activations come from `with_ops`."""
     cores = [op.core for op in graph.ops]
     packs = (*earlier_packs, *(pack for core in cores for pack in core.packs))
-    states = (a.target for core in cores for a in core.accesses if isinstance(a.target, State))
+    targets = dict.fromkeys(access.target for core in cores for access in core.accesses)
+    caches = [target for target in targets if isinstance(target, KvCache)]
+    fixed = [target for target in targets if isinstance(target, FixedState)]
     routes = {op.members[-1]: op.core.choices for op in graph.ops if op.core.choices}
     counted = Bucket(DECODE, 1, 1, tuning=Tuning(handoff="counters"))
     buffers, activation_bytes = _place_activations(graph, counted)
     weight_offsets, weight_bytes = _end_to_end(packs, lambda pack: pack.bytes)
-    state_places, page_windows, page_bytes = place_states(states)
+    state_places, page_windows, page_bytes = place_states(caches, least_page_bytes(fixed))
+    first_blocks, fixed_pages = place_fixed(fixed, page_bytes)
     choice_starts, choices = _end_to_end(routes, routes.__getitem__)
     return Plan(
         graph=graph,
@@ -100,6 +103,8 @@ def place(graph: OpGraph, earlier_packs: Iterable[Pack] = ()) -> Plan:
         state_places=state_places,
         page_windows=page_windows,
         page_bytes=page_bytes,
+        first_blocks=first_blocks,
+        fixed_pages=fixed_pages,
         choice_starts=choice_starts,
         choices=choices,
     )

@@ -52,7 +52,7 @@ def weighing_route(graph: Graph, value: Value) -> Value | None:
 def _is_stored(root: expr.Expr, stored: set[Value]) -> bool:
     """Whether it comes of stored vectors alone, and so is the same for every token."""
     varies = (
-        isinstance(node, expr.Lookup | expr.Position | expr.Attend) for node in expr.walk(root)
+        isinstance(node, expr.Lookup | expr.Position | expr.Stateful) for node in expr.walk(root)
     )
     return not any(varies) and stored.issuperset(expr.sources(root))
 

@@ -1,0 +1,121 @@
+"""An expression of a value's last few positions. See cuda/recurrence/convolution.cuh."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mpkspec.ir import expr
+from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in, packets_for
+from mpkspec.ir.expr import Earlier, Expr, Read, Result, reads, walk
+from mpkspec.ir.expr_cuda import Line, TaskPrinter
+from mpkspec.ir.expr_numpy import Evaluator, Memory, Window, each_chunk
+from mpkspec.ir.layout import WARPS, WORKERS, ceil_div
+from mpkspec.ir.state import TAIL_BLOCK_COLUMNS, Tail
+from mpkspec.ir.values import Value
+
+_SEGMENT, _WIDEST_SEGMENT = 128, 256  # columns that a warp takes: where no group decides, and ever
+_MOST_INPUT_LOADS = 2  # since a warp loads several rows at once
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Core):
+    name, row_unit, polls = "convolution", "segment", True
+
+    output: Value
+    tail: Tail
+    operand: Expr
+    epilogue: Expr  # in which the operand of `d` positions ago is the Result `earlier[d]`
+    segment: int
+
+    @classmethod
+    def match(cls, output: Value, root: Expr) -> "Convolution":
+        heavy = [node for node in walk(root) if expr.is_heavy(node)]
+        earlier = [node for node in heavy if isinstance(node, Earlier)]
+        if len(earlier) < len(heavy) or len({node.tail for node in earlier}) > 1:
+            raise Mismatch("a convolution goes along a sequence's rows, by tasks of its own")
+        operand, groups = earlier[0].arg, groups_in(root)
+        if groups_in(operand) or expr.count_loads(operand) > _MOST_INPUT_LOADS:
+            raise Mismatch("a convolution works out its input for several rows at once")
+        if len(groups) > 1 or max(groups, default=0) > _WIDEST_SEGMENT:
+            raise Mismatch(f"a convolution sees one group of at most {_WIDEST_SEGMENT} columns")
+        results: dict[Expr, Expr] = {n: Result(f"earlier[{n.distance}]") for n in earlier}
+        epilogue = expr.substitute(root, results)
+        return cls(output, earlier[0].tail, operand, epilogue, min(groups, default=_SEGMENT))
+
+    @property
+    def _unit_columns(self) -> int:
+        return WARPS * self.segment
+
+    @property
+    def row_units(self) -> int:
+        return ceil_div(self.output.size, self._unit_columns)
+
+    def most_workers(self, capacity: int) -> int:
+        return capacity * ceil_div(self.output.size, self.segment)
+
+    @property
+    def work(self) -> int:
+        return 512 * self.output.size
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.operand, self.epilogue
+
+    def list_accesses(self) -> Iterator[Access]:
+        columns, is_plain = self._unit_columns, isinstance(self.operand, Read)
+        yield from (Access("read", v, columns, as_bf16=is_plain) for v in reads(self.operand))
+        yield from (Access("read", value, columns) for value in reads(self.epilogue))
+        yield Access("history", self.tail, columns)
+        yield Access("append", self.tail, columns)
+        yield Access("write", self.output, columns)
+
+    @cached_property
+    def _evaluators(self) -> tuple[Evaluator, Evaluator]:
+        return Evaluator(self.operand), Evaluator(self.epilogue)
+
+    def run_task(self, memory: Memory, first: int, last: int) -> None:
+        units = (0, self.row_units) if self.workers else (first, last)
+        for chunk in each_chunk(memory, first, self.workers):
+            self.run(chunk, *units)
+
+    def run(self, memory: Memory, first: int, last: int) -> None:
+        """The memory's rows are one chunk."""
+        start, end = first * self._unit_columns, min(last * self._unit_columns, self.output.size)
+        (before, after), rows = self._evaluators, len(memory.rows)
+        (fresh,) = before.by_row(Window(memory, start, end))
+        both = np.concatenate([memory.recall(self.tail, start, end).T[1:], fresh])
+        results = {f"earlier[{d}]": both[: len(both) - d][-rows:] for d in range(self.tail.width)}
+        memory.write(self.output, start, after(Window(memory, start, end, results))[0])
+        memory.keep(self.tail, start, both[-self.tail.width :].T)
+
+    @property
+    def _team(self) -> dict[str, int]:
+        swaps = any(isinstance(node, expr.Swap) for node in walk(self.epilogue))
+        return {"swaps": int(swaps), **packets_for(self.segment, self.segment, 32)}
+
+    def scratch_bytes(self, rows: int) -> int:
+        team = self._team
+        return 4 * (WORKERS * team["packet"] * team["packets"] if team["swaps"] else WARPS)
+
+    def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        shape = {
+            "columns": self.output.size,
+            "segment": self.segment,
+            "workers": self.workers,
+            "width": self.tail.width,
+            "block_columns": TAIL_BLOCK_COLUMNS,
+        }
+        before = printer.function(
+            "auto input = [&](const auto& span)", [self.operand], lambda texts: f"return {texts[0]};"
+        )
+        after = printer.function(
+            "auto output = [&](const auto& span, auto recall)",
+            [self.epilogue],
+            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
+            core="const auto result = recall();",
+            origin=self.output.origin,
+        )
+        call = Line(f"convolution<Shape>(worker, {printer.fixed_state(self.tail)}, input, output);")
+        return DeviceBody(shape | self._team, [*before, *after, call], ("recurrence/convolution.cuh",))
