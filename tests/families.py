@@ -62,6 +62,17 @@ _SHARED_EXPERT = {
     "num_experts": 7,
     "num_experts_per_tok": 3,
 }
+_GRANITE_4 = {
+    "layer_types": ["linear_attention", _FULL],
+    "shared_intermediate_size": 44,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 16,
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8.0,
+}
 
 FAMILIES = {
     "llama-llama3-rope": ("llama", _grouped(54, 3, 1, 101, rope_parameters=_LLAMA3)),
@@ -304,6 +315,60 @@ FAMILIES = {
         "qwen3_next",
         _grouped(
             52, 6, 2, 53, norm_topk_prob=False, mlp_only_layers=[1], **_SHARED_EXPERT, **_DELTA_NET
+        ),
+    ),
+    "mamba2": (
+        "mamba2",
+        {"vocab_size": 331, "hidden_size": 42, "num_hidden_layers": 2, "chunk_size": 16}
+        | {"num_heads": 4, "head_dim": 21, "n_groups": 2, "state_size": 10, "use_bias": True},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        _grouped(
+            52,
+            6,
+            2,
+            53,
+            5,
+            head_dim=22,
+            hybrid_override_pattern="ME*M-",
+            mamba_num_heads=4,
+            mamba_head_dim=18,
+            n_groups=2,
+            ssm_state_size=20,
+            chunk_size=16,
+            n_routed_experts=7,
+            num_experts_per_tok=3,
+            moe_intermediate_size=19,
+            moe_shared_expert_intermediate_size=44,
+            routed_scaling_factor=2.5,
+        ),
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        _grouped(60, 6, 2, 19, num_local_experts=5, **_GRANITE_4),
+    ),
+    "granitemoehybrid-dense-with-rope": (
+        "granitemoehybrid",
+        _grouped(60, 6, 2, 19, num_local_experts=0, position_embedding_type="rope", **_GRANITE_4),
+    ),
+    "lfm2": (
+        "lfm2",
+        _grouped(60, 6, 2, 101, 3, full_attn_idxs=[1], block_multiple_of=12, conv_bias=True),
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _grouped(
+            60,
+            6,
+            2,
+            53,
+            layer_types=[_FULL, "conv"],
+            num_dense_layers=1,
+            moe_intermediate_size=19,
+            num_experts=7,
+            num_experts_per_tok=3,
+            routed_scaling_factor=1.5,
         ),
     ),
 }

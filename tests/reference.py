@@ -70,7 +70,7 @@ def initialise(model_type, params, device="cpu", dtype=torch.float32):
         for name, weight in model.named_parameters():
             _randomise(name, weight, model.get_submodule(name.rpartition(".")[0]))
         for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
+            if name.endswith(("correction_bias", "expert_bias")):
                 _randomise(name, buffer, None)
     return model.eval()
 

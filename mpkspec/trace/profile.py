@@ -38,6 +38,8 @@ class CoreCost(_Data):
 
 # For a profile that was fitted without it. An estimate: three reads of the host's memory in turn.
 _PLAN_COST = CoreCost(task_ns=5000)
+# Estimates too: each reads a page table, and then its state.
+_STATE_COSTS = {"convolution": CoreCost(task_ns=700), "recurrence": CoreCost(task_ns=1200)}
 
 
 class Profile(_Data):
@@ -63,7 +65,7 @@ class Profile(_Data):
     def _with_todays_cores(cls, cores: dict[str, CoreCost]) -> dict[str, CoreCost]:
         renamed = {new: cores[old] for old, new in RENAMED_CORES.items() if old in cores}
         others = {name: cost for name, cost in cores.items() if name not in RENAMED_CORES}
-        return {"plan": _PLAN_COST} | renamed | others
+        return {"plan": _PLAN_COST} | _STATE_COSTS | renamed | others
 
     def idle_handoff_ns(self, polls: bool) -> float:
         """With no bytes in flight."""

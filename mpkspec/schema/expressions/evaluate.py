@@ -215,10 +215,10 @@ class _Evaluation:
             if key in owner:
                 return owner[key]
             help = suggest(key, owner, "keys")
-        elif isinstance(owner, list) and type(key) is int:
+        elif isinstance(owner, list | str) and type(key) is int:
             if -len(owner) <= key < len(owner):
                 return owner[key]
-            help = f"the list has {len(owner)} entries, counted from 0"
+            help = f"it has {len(owner)} entries, counted from 0"
         else:
             help = "a list takes a whole number, and a mapping a key"
         raise self.error("index", part, f"{describe(owner)} has no entry {describe(key)}", help)
@@ -237,12 +237,12 @@ class _Evaluation:
     def call(self, name: str, args: list[Any], callee: ast.expr, part: ast.expr) -> Any:
         scope = self.scope
         if name not in scope.functions:
-            built_in = {*_ON_NUMBERS, *(scope.algebra.functions if scope.algebra else ())}
+            built_in = {"len", *_ON_NUMBERS, *(scope.algebra.functions if scope.algebra else ())}
             known = [*scope.functions, *filter(str.isidentifier, built_in - {_MINUS})]
             if name not in known:
                 help = suggest(name, known, "functions")
                 raise self.error("unknown-name", callee, f"there is no function `{name}`", help)
-            return self.apply(name, args, part)
+            return self.length(args, part) if name == "len" else self.apply(name, args, part)
         function = scope.functions[name]
         if function is None:
             raise already_reported()
@@ -254,6 +254,12 @@ class _Evaluation:
         names = {**scope.constants, **dict(zip(function.arguments, args, strict=True))}
         inner = _Evaluation(replace(scope, names=names), self.visited, self.depth)
         return inner.node(function.body)
+
+    def length(self, args: list[Any], part: ast.expr) -> int:
+        if len(args) != 1 or not isinstance(args[0], list | str):
+            shown = " and ".join(map(describe, args)) or "nothing"
+            raise self.error("type", part, f"`len` needs a list or text, not {shown}", "give it one")
+        return len(args[0])
 
     def apply(self, name: str, args: list[Any], part: ast.expr) -> Any:
         algebra = self.scope.algebra
