@@ -25,6 +25,21 @@ def _pick(node, x):
     return periods[:, :, node.start : node.start + node.run].reshape(len(x), -1)
 
 
+def _recur(state, q, k, v, decay, write, erase=None):
+    count, heads = len(q), state.heads
+    q, k = (x.reshape(count, -1, state.key_dim, 1) for x in (q, k))
+    q, k = (x.repeat(heads // x.shape[1], axis=1) for x in (q, k))
+    v, decay = v.reshape(count, heads, 1, -1), decay.reshape(count, heads, -1, 1)
+    write, erase = (x[:, :, None, None] for x in (write, 0 * write if erase is None else erase))
+    matrices, results = np.zeros((heads, state.key_dim, state.value_dim)), []
+    for t in range(count):
+        matrices = np.exp(decay[t]) * matrices
+        update = write[t] * v[t] - erase[t] * (k[t].swapaxes(1, 2) @ matrices)
+        matrices = matrices + k[t] @ update
+        results.append((q[t].swapaxes(1, 2) @ matrices).ravel())
+    return np.array(results)
+
+
 class Evaluation:
     """`experts` maps a route's value to choices that replace its own. `bf16` rounds each result."""
 
@@ -55,7 +70,7 @@ class Evaluation:
     def tensor(self, tensor):
         if isinstance(tensor, Stack):
             return np.array([self.tensor(expert) for expert in tensor.experts])
-        if isinstance(tensor, View):  # as written, only a transpose makes one
+        if isinstance(tensor, View) and tensor.transposed:
             return self.tensor(tensor.source).T
         return self.weights.read(tensor, 0, tensor.shape[0]).astype(np.float64)
 
@@ -93,6 +108,10 @@ class Evaluation:
                 return (self.of_each_row(node) @ args[0][:, :, None])[:, :, 0]
             case expr.Attend():
                 return self.attend(node)
+            case expr.Earlier():
+                return np.pad(args[0], [(node.distance, 0), (0, 0)])[: len(positions)]
+            case expr.Recur():
+                return _recur(node.state, *args)
             case expr.Route():
                 return self.route(node, *args)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+RECURRENT = Path(__file__).with_name("recurrent.yaml")
 UNUSUAL = Path(__file__).with_name("unusual.yaml")
 
 

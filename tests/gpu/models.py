@@ -20,7 +20,7 @@ from mpkspec.ir.gpu import CARDS
 from mpkspec.lower.pipeline import lower
 from tests.families import DIVISIBLE, FAMILIES
 from tests.random_specs import SEEDS, write_random_spec
-from tests.shapes import AWKWARD, REAL, UNUSUAL, WIDE
+from tests.shapes import AWKWARD, REAL, RECURRENT, UNUSUAL, WIDE
 from tests.test_experts import UNUSUAL_EXPERTS, equal_logits_spec, unusual_experts_spec
 from tests.toy_format import TOY
 
@@ -143,6 +143,7 @@ def _in_the_toy_format(family, params):
 
 _ONLY_EXTENDED = {
     "olmo3", "qwen2_moe", "qwen3_vl_text", "ministral3", "glm4_moe", "muse_glimmer_text",
+    "qwen3_5_moe_text", "qwen3_next", "mamba2", "nemotron_h", "granitemoehybrid", "lfm2",
 }  # fmt: skip
 
 
@@ -183,6 +184,7 @@ _GATED = {
     "qwen3-8b-4-layers": Case("qwen3-8b", _FEW_LAYERS),
     "qwen3-8b-fp8-4-layers": Case("qwen3-8b-fp8", _FEW_LAYERS),
     "qwen3-30b-a3b-2-layers": Case("qwen3-30b-a3b", _FEW_LAYERS | {"num_hidden_layers": 2}),
+    "qwen3.5-9b-4-layers": Case("qwen3.5-9b", _FEW_LAYERS),
     "llama-3.2-1b": Case("llama-3.2-1b"),
 }
 _SPECIAL = {
@@ -241,6 +243,7 @@ _MORE_GATED = {
 }
 # transformers has no such models, so a plain evaluation is their reference.
 _PLAIN = {
+    "recurrent": _own(lambda _: RECURRENT, sms=100),
     **{
         f"random-{seed}": _own(partial(write_random_spec, seed=seed), sms=(None, 1, 7)[seed % 3])
         for seed in SEEDS
@@ -266,6 +269,7 @@ GATED, PLAIN = [*_GATED, *_MORE_GATED], list(_PLAIN)
 USUAL = [*_GATED, *_SPECIAL]
 # Between them they include every header.
 QUICK = ["dense", "gpt_oss", "fp8", "two-ranks", "rtx3090", "sample-1025", "last-id-wins"]
+WITH_STATE = ["qwen3_5_text", "qwen3.5-9b-4-layers", "nemotron_h", "lfm2_moe", "recurrent"]
 WITH_BASELINE, WITH_DELAYS = ["dense", "qwen3_moe"], ["llama-3.2-1b"]
 
 
