@@ -18,11 +18,14 @@ INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries 
     else return (dim < HEAD_DIM ? at(dim)->bits : 0) | (dim + 1 < HEAD_DIM ? u32(at(dim + 1)->bits) << 16 : 0);
   };
   worker.wait();
+  bool is_second_half = false;  // of a wide head's values
   worker.each_job([&](const Job& job) INLINED {
     const SplitContexts<Parts> splits{parts, worker.launch.arrivals + first_arrival};
     if (uniform(job.kind) == Job::DECODE)
-      decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
-    else Prefill<Shape>().run(worker, job.attention, settings, query_pair, output, rate);
+      return decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
+    using Own = Prefill<Shape>;
+    Own{is_second_half * (Own::DIMS - Own::SUMMED)}.run(worker, job.attention, settings, query_pair, output, rate);
+    is_second_half ^= Own::SUMMED < Own::DIMS;
   });
   worker.publish();
 }

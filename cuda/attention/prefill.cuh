@@ -13,9 +13,13 @@ struct Prefill {
   static constexpr u32 OCTET_BYTES = key_index<DIMS>(8, 0) * sizeof(bf16), MATRIX_BYTES = 128;
   static_assert(PREFILL_QUERIES == WARPS * 16);
 
+  // A wide head's sums would not fit beside its queries, so a job takes half. The two may overlap by a few dims.
+  static constexpr int SUMMED = DIMS > PREFILL_DIMS ? round_up(DIMS / 2, 16) : DIMS;
+  const int first_summed;
+
   // A lane follows two queries, eight apart. Scores and sums are laid out as mma() gives them.
   uint4 queries[DIMS / 16], weights[TOKENS / 16];
-  float scores[TOKENS / 2], sums[DIMS / 2], top[2], total[2], rescale[2];
+  float scores[TOKENS / 2], sums[SUMMED / 2], top[2], total[2], rescale[2];
   int position[2];
 
   // With wgmma, these two only start the work.
@@ -45,22 +49,22 @@ struct Prefill {
 
   INLINE void multiply_values(const bf16* tile) {
     if constexpr (HAS_WGMMA) {
-      const u64 values = describe_matrices(tile + value_index<DIMS>(0, 0), OCTET_BYTES, MATRIX_BYTES);
+      const u64 values = describe_matrices(tile + value_index<DIMS>(0, first_summed), OCTET_BYTES, MATRIX_BYTES);
 #pragma unroll
       for (uint4& own : weights) pin(own);
-      pin<DIMS / 2>(sums);
+      pin<SUMMED / 2>(sums);
       fence_wgmma();
 #pragma unroll
       for (int s = 0; s < TOKENS / 16; s++)
-        start_wgmma<DIMS, true>(sums, weights[s], moved_on(values, s * 2 * OCTET_BYTES));
+        start_wgmma<SUMMED, true>(sums, weights[s], moved_on(values, s * 2 * OCTET_BYTES));
       commit_wgmmas();
     } else {
-      auto& octets = reinterpret_cast<float (&)[DIMS / 8][4]>(sums);
-      const bf16* own = tile + value_index<DIMS>(lane_id() % 16, lane_id() / 16 * 8);
+      auto& octets = reinterpret_cast<float (&)[SUMMED / 8][4]>(sums);
+      const bf16* own = tile + value_index<DIMS>(lane_id() % 16, first_summed + lane_id() / 16 * 8);
 #pragma unroll
       for (int s = 0; s < TOKENS / 16; s++)
 #pragma unroll
-        for (int dim = 0; dim < DIMS; dim += 16) {
+        for (int dim = 0; dim < SUMMED; dim += 16) {
           const uint4 b = load_transposed_matrices(own + key_index<DIMS>(s * 16, dim));
           mma(octets[dim / 8], weights[s], b.x, b.y), mma(octets[dim / 8 + 1], weights[s], b.z, b.w);
         }
@@ -110,7 +114,7 @@ struct Prefill {
   // Once the last tile's values have been added.
   INLINE void take_up_weights() {
 #pragma unroll
-    for (int i = 0; i < DIMS / 2; i++) sums[i] *= rescale[i / 2 % 2];
+    for (int i = 0; i < SUMMED / 2; i++) sums[i] *= rescale[i / 2 % 2];
 #pragma unroll
     for (int s = 0; s < TOKENS / 16; s++) {
       const float* own = scores + 8 * s;
@@ -122,8 +126,8 @@ struct Prefill {
   template <class Output>
   INLINE void write(Output output, int half, int row, int head, float share) const {
 #pragma unroll
-    for (int i = 2 * half; i < DIMS / 2; i += 4) {
-      const int dim = i / 4 * 8 + lane_id() % 4 * 2, column = head * HEAD_DIM + dim;
+    for (int i = 2 * half; i < SUMMED / 2; i += 4) {
+      const int dim = first_summed + i / 4 * 8 + lane_id() % 4 * 2, column = head * HEAD_DIM + dim;
       const Span<1, HEAD_DIM % 2 ? 1 : 2, HEAD_DIM % 2 ? 2 : 1> pair{row, column, HEAD_DIM == DIMS ? 2 : HEAD_DIM - dim,
                                                                      nullptr, 0};
       pair.write(output, {sums[i] * share, sums[i + 1] * share});

@@ -119,7 +119,7 @@ struct Dispatcher {
     Slabs slabs(piece.position + first_row, piece.position + last_row, fetch.window, tile_slabs, piece.part,
                 piece.parts);
     if (kind == Job::PREFILL) slabs.last = round_up(slabs.last, tile_slabs);
-    give(kind, fetch, [&](Job& job) INLINED {
+    auto describe = [&](Job& job) INLINED {
       const u32 head_offset_bytes = fetch.offset * ALIGN_BYTES + kv_head * PAGE_SLABS * fetch.slab_bytes;
       job.attention = {page_table_of(launch, piece.slot, fetch.page_group),
                        head_offset_bytes,
@@ -131,7 +131,11 @@ struct Dispatcher {
                        kv_head,
                        batch,
                        piece};
-    });
+    };
+    give(kind, fetch, describe);
+    // A wide head's job comes twice, for one half of the values' dims and then for the other.
+    constexpr u32 MOST_SLAB_BYTES = 2 * SLAB_TOKENS * PREFILL_DIMS * sizeof(bf16);
+    if (HAS_WIDE_HEADS && kind == Job::PREFILL && fetch.slab_bytes > MOST_SLAB_BYTES) give(kind, fetch, describe);
   }
 
   // The pieces are sorted, longest first, and their jobs are dealt to the workers back and forth, which evens them out.

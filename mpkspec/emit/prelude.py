@@ -9,7 +9,7 @@ from mpkspec.ir.program import Program
 
 _LAYOUT = (
     *("WARPS", "STRIP_K", "BLOCK_ROWS", "TILE_BYTES", "ALIGN_BYTES", "SLAB_TOKENS"),
-    *("PAGE_TOKENS", "MAX_SEQUENCES", "PIECE_ROWS", "PREFILL_QUERIES", "THIN_ROWS"),
+    *("PAGE_TOKENS", "MAX_SEQUENCES", "PIECE_ROWS", "PREFILL_QUERIES", "PREFILL_DIMS", "THIN_ROWS"),
 )
 
 
@@ -41,6 +41,7 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         "CHUNKS": bucket.chunks,
         "DECODE_PARTS": max(1, plan.decode_parts),
         "PIECES": step_tables.most_pieces(bucket.rows, plan.decode_parts),
+        "HAS_WIDE_HEADS": int(any(c.padded_dims > layout.PREFILL_DIMS for c in plan.state_places)),
         "POLLS": int(bucket.polls),
         "CHOICES": plan.choices,
         "RANKS": plan.ranks,

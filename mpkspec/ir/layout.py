@@ -16,6 +16,7 @@ CLUSTER_SMS = 2  # that share the input of a matmul of many rows
 THIN_ROWS, THIN_BLOCKS = 32, 4  # of a job of a matmul whose warps split K
 PIECE_ROWS = 128  # of a prompt, that attend together
 PREFILL_QUERIES = WARPS * 16  # in one job of attention
+PREFILL_DIMS = 192  # the most of a head's result that one such job has registers for
 BLOCK_ROWS = 16  # of a matrix: the M of one mma
 STRIP_K = 64  # of a block, that a warp multiplies at once
 BF16_BYTES = 2

@@ -12,6 +12,7 @@ auto max(auto a, auto b) { return a < b ? b : a; }
 constexpr u32 ceil_div(u32 value, u32 step) { return (value + step - 1) / step; }
 constexpr u32 round_up(u32 value, u32 step) { return ceil_div(value, step) * step; }
 // CONSTANTS
+constexpr bool HAS_WIDE_HEADS = false;
 constexpr u32 CHOICES = 1, CLUSTER = 2, PAGE_SLABS = PAGE_TOKENS / SLAB_TOKENS, INPUT_SLOT_BYTES = TILE_BYTES;
 u32 ROWS, TILE_ROWS, THIN_BLOCKS, rows;
 // RECORDS
