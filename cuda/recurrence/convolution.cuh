@@ -1,7 +1,8 @@
 // An expression of a value at this position and at the few before it, such as a causal convolution.
 //
 // The earlier positions of a chunk's first rows are in the sequence's tail: blocks of [width][block_columns] floats, in
-// which a position has the row position % width. Nothing is read from before position 0, so a new sequence starts clean.
+// which a position has the row position % width. Nothing is read from before position 0, so a new sequence starts
+// clean.
 #pragma once
 #include "kernel/rowwise.cuh"
 #include "recurrence/place.cuh"

@@ -1,4 +1,5 @@
-// A recurrence in a step of one row, with its inputs' expressions fused in. The state is loaded before they are awaited.
+// A recurrence in a step of one row, with its inputs' expressions fused in. The state is loaded before they are
+// awaited.
 #pragma once
 #include "recurrence/state.cuh"
 

@@ -35,7 +35,7 @@ struct StagedRow {
 template <class Shape, int COLUMNS>
 struct StateColumns {
   static constexpr int KEY_DIM = Shape::key_dim, PACKET = KEY_DIM % 4 ? 1 : 4;
-  static constexpr int N = ceil_div(KEY_DIM, COLUMN_LANES * PACKET) * PACKET;
+  static constexpr int N = ceil_div(KEY_DIM, COLUMN_LANES* PACKET) * PACKET;
   static constexpr int LANES_OF_COLUMN = COLUMN_LANES / COLUMNS;
   using Dims = Span<COLUMN_LANES, PACKET, N / PACKET>;
 

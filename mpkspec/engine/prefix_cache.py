@@ -131,7 +131,11 @@ class PrefixCache:
         index, tokens = divmod(sequence.cached, PAGE_TOKENS)
         if isinstance(sequence.error, NanError):  # one in a later row can reach the earlier ones
             self._pool.forget(sequence.page_keys)
-        elif tokens and not self._pool.fixed_pages and (conversation := sequence.request.conversation):
+        elif (
+            tokens
+            and not self._pool.fixed_pages
+            and (conversation := sequence.request.conversation)
+        ):
             if conversation.partial_page:
                 self._pool.forget([conversation.partial_page])
             keys, own = _keys(sequence)[:index], sequence.tokens[index * PAGE_TOKENS :][:tokens]

@@ -58,7 +58,10 @@ class Pages:
         self, state: FixedState, rank: int, tables: Array, slot: int, columns: range
     ) -> tuple[Array, tuple[Array, ...]]:
         """A view of the pool, and the index that gives [columns, depth] of one sequence in it."""
-        in_a_page, block_size = self._page_bytes // state.block_bytes, state.block_bytes // BF16_BYTES
+        in_a_page, block_size = (
+            self._page_bytes // state.block_bytes,
+            state.block_bytes // BF16_BYTES,
+        )
         blocks = self.data[rank, :, : in_a_page * block_size].reshape(len(self), in_a_page, -1)
         used = blocks[:, :, : state.block_columns * state.depth]
         block, column = np.divmod(np.array(columns), state.block_columns)

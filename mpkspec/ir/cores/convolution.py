@@ -108,7 +108,9 @@ class Convolution(Core):
             "block_columns": TAIL_BLOCK_COLUMNS,
         }
         before = printer.function(
-            "auto input = [&](const auto& span)", [self.operand], lambda texts: f"return {texts[0]};"
+            "auto input = [&](const auto& span)",
+            [self.operand],
+            lambda texts: f"return {texts[0]};",
         )
         after = printer.function(
             "auto output = [&](const auto& span, auto recall)",
@@ -118,4 +120,6 @@ class Convolution(Core):
             origin=self.output.origin,
         )
         call = Line(f"convolution<Shape>(worker, {printer.fixed_state(self.tail)}, input, output);")
-        return DeviceBody(shape | self._team, [*before, *after, call], ("recurrence/convolution.cuh",))
+        return DeviceBody(
+            shape | self._team, [*before, *after, call], ("recurrence/convolution.cuh",)
+        )

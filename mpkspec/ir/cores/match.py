@@ -11,7 +11,18 @@ from mpkspec.ir.cores.recurrence import Recurrence
 from mpkspec.ir.cores.router import Router
 from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.cores.sort_pairs import PairSort
-from mpkspec.ir.expr import Attend, Earlier, Expr, Read, Recur, Route, SortPairs, is_heavy, received, walk
+from mpkspec.ir.expr import (
+    Attend,
+    Earlier,
+    Expr,
+    Read,
+    Recur,
+    Route,
+    SortPairs,
+    is_heavy,
+    received,
+    walk,
+)
 from mpkspec.ir.layout import Pack
 from mpkspec.ir.values import Value
 

@@ -51,7 +51,9 @@ class Convolution(Op):
             own = Selection(start, x.size, channels, channels)
             tail = Tail(builder.qualified(f"tail_{start}"), x.size, self.width)
             terms = [
-                _some_of(filters, "tap", x.size, Selection(tap, 1, self.width, filters.elements), own)
+                _some_of(
+                    filters, "tap", x.size, Selection(tap, 1, self.width, filters.elements), own
+                )
                 * Earlier(x, tail, self.width - 1 - tap)
                 for tap in range(self.width)
             ]

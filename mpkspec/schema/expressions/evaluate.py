@@ -258,7 +258,9 @@ class _Evaluation:
     def length(self, args: list[Any], part: ast.expr) -> int:
         if len(args) != 1 or not isinstance(args[0], list | str):
             shown = " and ".join(map(describe, args)) or "nothing"
-            raise self.error("type", part, f"`len` needs a list or text, not {shown}", "give it one")
+            raise self.error(
+                "type", part, f"`len` needs a list or text, not {shown}", "give it one"
+            )
         return len(args[0])
 
     def apply(self, name: str, args: list[Any], part: ast.expr) -> Any:
