@@ -66,6 +66,7 @@ _GRANITE_4 = {
     "layer_types": ["linear_attention", _FULL],
     "shared_intermediate_size": 44,
     "mamba_n_heads": 4,
+    "mamba_n_groups": 1,
     "mamba_d_state": 10,
     "mamba_chunk_size": 16,
     "embedding_multiplier": 12.0,
@@ -378,6 +379,9 @@ def _divisible(family, settings):
     """For two or four ranks, which outnumber the KV heads and do not divide the vocabulary."""
     sizes = {"hidden_size": 72, "num_attention_heads": 4, "intermediate_size": 44}
     sizes |= {"num_key_value_heads": 2, "moe_intermediate_size": 28, "n_embd": 72, "n_head": 4}
+    sizes |= {"shared_intermediate_size": 44, "linear_num_key_heads": 4, "n_groups": 4}
+    sizes |= {"linear_num_value_heads": 8, "mamba_n_groups": 4}
+    sizes |= {"head_dim": 36} if family == "mamba2" else {}  # twice the hidden size in all
     return family, settings | {key: size for key, size in sizes.items() if key in settings}
 
 

@@ -6,7 +6,7 @@ import random
 SEEDS = range(24)
 VOCABULARY, POSITIONS = 211, 90
 
-_UNARY = ("silu", "gelu", "gelu_new", "tanh", "sin", "erf", "relu", "abs", "sigmoid")
+_UNARY = ("silu", "gelu", "gelu_new", "tanh", "sin", "erf", "relu", "abs", "sigmoid", "softplus")
 _SIZES = (24, 30, 48, 66, 96, 200, 520, 2100)
 
 
@@ -102,6 +102,22 @@ class _Writer:
         step |= {"score": "tanh(score / 2) * 2"} if self.maybe() else {}
         self.assign(step, size)
 
+    def convolution(self):
+        inputs = [self.take() for _ in range(self.pick((1, 1, 2)))]
+        step = {"op": "convolution", "in": inputs, "weight": self.fresh("w"), "bias": self.maybe()}
+        self.assign(step | {"width": self.pick((2, 4, 7))}, *(self.sizes[x] for x in inputs))
+
+    def recurrence(self):
+        keys, key_dim, size, heads = self.pick(((24, 12, 66, 6), (30, 30, 48, 2), (66, 11, 96, 6)))
+        step = {"op": "recurrence", "key_dim": key_dim, "value_dim": size // heads}
+        step |= {"q": self.take(keys), "k": f"tanh({self.take(keys)}) / 6", "v": self.take(size)}
+        rates = [self.linear(heads * key_dim if self.maybe(0.3) else heads)]
+        del self.sizes[rates[0]]
+        rates.append(self.linear(heads))
+        del self.sizes[rates[1]]
+        step |= {"decay": f"-softplus({rates[0]} - 2)", "write": f"tanh({rates[1]})"}
+        self.assign(step | ({"erase": f"sigmoid({rates[1]})"} if self.maybe() else {}), size)
+
     def experts(self):
         count = self.pick((3, 5, 40))
         scores, softmax = self.linear(count), self.maybe()
@@ -129,7 +145,7 @@ class _Writer:
         self.sizes, self.unread = {}, []
         self.assign(f"{x} * {size**0.5:.1f}", size)
         kinds = (self.linear, self.expression, self.norm, self.norm, self.weight, self.split)
-        kinds += (self.gate,)
+        kinds += (self.gate, self.convolution, self.recurrence)
         for _ in range(10):
             self.pick((*kinds, self.rope, self.attention, self.experts))()
         # Whatever nothing has read goes into the logits, so that few steps are dropped.

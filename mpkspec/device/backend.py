@@ -108,6 +108,10 @@ class Backend(ABC):
     def reserve(self, pages: int, tokens: int) -> int:
         """Grows the pool to at least `pages`, and each page table to `tokens`. Gives its pages."""
 
+    @abstractmethod
+    def copy_pages(self, targets: list[int], sources: list[int]) -> None:
+        """No command may be unfinished."""
+
     def describe_room(self, free: str) -> str:
         each = " for each rank" * (self.device == "cuda" and self.lowered.plan.ranks > 1)
         if self.most_pages() < self._pages_that_fit():

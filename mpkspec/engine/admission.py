@@ -32,6 +32,7 @@ class Residents:
         ended = [s for s in self.running if s.has_ended and s.request.shares_prefix]
         unused = len(pool.cache.idle) + sum(map(pool.held, ended))
         found = {page for sequence in sharing for page in self.prefixes.pages_of(sequence)}
+        unused += 2 * pool.fixed_pages * len(sharing)  # for the snapshots that they will leave
         return min(max(0, unused - len(found)), _CACHED_SEQUENCES * self._longest_shared)
 
     def wanted_pages(self, arriving: list[Sequence]) -> int:

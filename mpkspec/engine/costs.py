@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mpkspec.ir.cost import cached_token_bytes, floor_bytes, row_flops
+from mpkspec.ir.cost import cached_token_bytes, fixed_state_bytes, floor_bytes, row_flops
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.step_tables import COMMAND_STEPS
 
@@ -18,6 +18,7 @@ class StepCosts:
     cached_token_s: float  # to read one token's state
     row_s: float  # of a row's matmuls
     attended_token_s: float  # of a prompt row's attention to one token
+    fixed_state_s: float = 0  # to read and write a sequence's
 
     @staticmethod
     def of(graph: Graph, bytes_a_second: float, flops: float) -> "StepCosts":
@@ -27,6 +28,7 @@ class StepCosts:
             sum(cached_token_bytes(graph).values()) / bytes_a_second,
             matmul_flops / flops,
             attention_flops / flops,
+            fixed_state_bytes(graph) / bytes_a_second,
         )
 
     def command_steps(self, context_tokens: int) -> int:
@@ -39,7 +41,9 @@ class StepCosts:
 
         However slow the decoding rows are, prompts get some rows too.
         """
-        spare_s = _MIXED_STEP_S - context_tokens * self.cached_token_s
+        spare_s = (
+            _MIXED_STEP_S - context_tokens * self.cached_token_s - decoding * self.fixed_state_s
+        )
         row_s = self.row_s + (position + 2 * _ROWS_GRAIN) * self.attended_token_s
         rows = int(spare_s / max(row_s, 1e-9)) // _ROWS_GRAIN * _ROWS_GRAIN
         return max(rows, (decoding // _ROWS_GRAIN + 1) * _ROWS_GRAIN, decoding + _ROWS_GRAIN // 2)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mpkspec.engine.cached_pages import CachedPages
+from mpkspec.engine.cached_pages import CachedPages, Name
 from mpkspec.ir.layout import PAGE_TOKENS, ceil_div
 
 _ABSENT = -1  # in place of a page
@@ -30,8 +30,8 @@ class PagePool:
     """
 
     def __init__(self, windows: Sequence[int | None], step_rows: int, fixed_pages: int = 0) -> None:
-        self._windows, self.fixed_pages = windows, fixed_pages
-        self._fixed: dict[Hashable, list[int]] = {}
+        self._windows, self.fixed_pages, self.fixed_group = windows, fixed_pages, len(windows)
+        self.fixed: dict[Hashable, list[int]] = {}
         self._tables: dict[Hashable, list[_Table]] = {}
         self._free: list[int] = []
         self.cache = CachedPages()
@@ -58,21 +58,21 @@ class PagePool:
 
     def held(self, owner: Hashable) -> int:
         growing = sum(len(table.pages) - table.first for table in self._tables.get(owner, ()))
-        return growing + len(self._fixed.get(owner, ()))
+        return growing + len(self.fixed.get(owner, ()))
 
     def lacking(self, owner: Hashable, tokens: int) -> int:
         """How many more it needs, to hold so many."""
         pages = ceil_div(tokens, PAGE_TOKENS)
-        fixed = self.fixed_pages * (owner not in self._fixed)
+        fixed = self.fixed_pages * (owner not in self.fixed)
         if not (tables := self._tables.get(owner)):
             return fixed + pages * len(self._windows)
         return fixed + max(0, pages - len(tables[0].pages)) * len(tables)
 
-    def _take(self) -> int:
-        return self._free.pop() if self._free else self.cache.evict()
+    def take(self, count: int) -> list[int]:
+        return [self._free.pop() if self._free else self.cache.evict() for _ in range(count)]
 
     def _fixed_entries(self, owner: Hashable) -> Iterator[tuple[int, int, int]]:
-        return ((len(self._windows), *entry) for entry in enumerate(self._fixed.get(owner, ())))
+        return ((self.fixed_group, *entry) for entry in enumerate(self.fixed.get(owner, ())))
 
     def grant(self, owner: Hashable, tokens: int) -> Iterator[tuple[int, int, int]]:
         """Gives the group, the index and the page of each new entry."""
@@ -80,10 +80,10 @@ class PagePool:
             self._tables[owner] = [_Table(window) for window in self._windows]
         for group, table in enumerate(self._tables[owner]):
             while len(table.pages) * PAGE_TOKENS < tokens:
-                table.pages.append(self._take())
+                table.pages += self.take(1)
                 yield group, len(table.pages) - 1, table.pages[-1]
-        if self.fixed_pages and owner not in self._fixed:
-            self._fixed[owner] = [self._take() for _ in range(self.fixed_pages)]
+        if self.fixed_pages and owner not in self.fixed:
+            self.fixed[owner] = self.take(self.fixed_pages)
             yield from self._fixed_entries(owner)
 
     def entries(self, owner: Hashable) -> Iterator[tuple[int, int, int]]:
@@ -121,7 +121,7 @@ class PagePool:
         for table in self._tables.pop(owner, ()):
             shared += enumerate(table.pages[table.first : table.shared], table.first)
             self._free += table.pages[max(table.first, table.shared) :]
-        self._free += self._fixed.pop(owner, ())
+        self._free += self.fixed.pop(owner, ())
         # A page is of no use without those before it, so the last are the first to be evicted.
         self._free += self.cache.release(page for _, page in sorted(shared, reverse=True))
 
@@ -131,7 +131,7 @@ class PagePool:
         The rest are then free or idle, whatever an interruption has left undone.
         """
         self._tables = {owner: self._tables[owner] for owner in tokens if owner in self._tables}
-        self._fixed = {}  # see `can_resume_at`
+        self.fixed = {}  # see `can_resume_at`
         shared, private = list[int](), set[int]()
         for owner, tables in self._tables.items():
             for table in tables:
@@ -146,7 +146,7 @@ class PagePool:
 
     def longest_cached(self, keys: Sequence[Hashable]) -> int:
         """The most pages after which a sequence could resume: a window needs only the last few."""
-        cached, count = self.cache.pages, len(keys) if self._windows and not self.fixed_pages else 0
+        cached, count = self.cache.pages, len(keys) if self._windows else 0
         for group in (group for group, window in enumerate(self._windows) if window is None):
             count = next((at for at in range(count) if (group, keys[at]) not in cached), count)
         while self.has_windows:
@@ -202,4 +202,17 @@ class PagePool:
     def forget(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
             for group in range(len(self._windows)):
-                self._free += self.cache.forget((group, key))
+                self.forget_name((group, key))
+
+    def forget_name(self, name: Name) -> None:
+        self._free += self.cache.forget(name)
+
+    def add_idle(self, pages: Mapping[Name, int]) -> None:
+        """Puts pages that no table has in the cache."""
+        for name, page in pages.items():
+            self._free += self.cache.add(name, page)
+        self.let_go(pages.values())
+
+    def let_go(self, pages: Iterable[int]) -> None:
+        """Of cached pages that were held outside any table."""
+        self._free += self.cache.release(pages)

@@ -3,6 +3,7 @@
 A whole page's key is a hash of its tokens and of the key before it. It enters the cache once the
 step that filled it is known to have run, and is never written again. So the last page of a turn
 of a conversation, which is not whole, is not shared: only the next turn may take it, and write on.
+A model with state of a fixed size can go on only from a snapshot of that.
 """
 
 from bisect import bisect_left
@@ -12,6 +13,7 @@ import numpy as np
 
 from mpkspec.engine.pages import PagePool
 from mpkspec.engine.request import NanError, PartialPage, Sequence
+from mpkspec.engine.snapshots import Snapshots
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.step_tables import ADMITTED_PAGES
 
@@ -44,15 +46,20 @@ class PrefixCache:
     """Only sequences whose requests say `shares_prefix` are given to it."""
 
     def __init__(self, pool: PagePool) -> None:
-        self._pool = pool
+        self._pool, self.snapshots = pool, Snapshots(pool)
         self._published: dict[Sequence, int] = {}  # the whole pages of each that runs
         # Each of these takes no step until another has left, or has so many tokens cached.
         self.following: dict[Sequence, tuple[Sequence, float]] = {}
 
+    def _longest(self, keys: list[bytes]) -> int:
+        """The most pages after which a sequence could go on."""
+        pool = self._pool
+        return self.snapshots.longest(keys) if pool.fixed_pages else pool.longest_cached(keys)
+
     def pages_of(self, sequence: Sequence) -> list[int]:
         """The whole ones that it would get now."""
         keys = _reusable_keys(sequence)
-        return self._pool.cached_pages(keys, self._pool.longest_cached(keys))
+        return self._pool.cached_pages(keys, self._longest(keys))
 
     def _leader(self, sequence: Sequence, found: int) -> tuple[Sequence, float] | None:
         """One that is about to cache more than the `found` pages of its prompt."""
@@ -68,6 +75,8 @@ class PrefixCache:
                 common = _common_pages(keys, other.page_keys)
                 if common > max(most, other.cached // PAGE_TOKENS):
                     leader, most = other, common
+        if leader and self._pool.fixed_pages and not self.snapshots.want(leader, most):
+            return None
         return (leader, most * PAGE_TOKENS) if leader else None
 
     def _take_partial_page(self, sequence: Sequence) -> int:
@@ -93,7 +102,7 @@ class PrefixCache:
     def admit(self, sequence: Sequence) -> None:
         """It has no pages, and no step has been ordered for it since it got its slot."""
         keys = _reusable_keys(sequence)
-        found = self._pool.longest_cached(keys)
+        found = self._longest(keys)
         if leader := self._leader(sequence, found):
             self.following[sequence] = leader
         conversation = sequence.request.conversation
@@ -103,6 +112,8 @@ class PrefixCache:
             self._pool.attach(sequence, keys, tokens := found * PAGE_TOKENS)
         sequence.planned = sequence.cached = tokens
         self._published[sequence] = tokens // PAGE_TOKENS
+        if self._pool.fixed_pages and not leader:
+            self.snapshots.admit(sequence, keys)
         if not sequence.was_preempted:  # or it would count what it has computed itself
             sequence.reused_tokens = tokens
 
@@ -121,6 +132,7 @@ class PrefixCache:
                 del self.following[sequence]
                 sequence.planned = sequence.cached = 0
                 self._pool.release(sequence)
+                self.snapshots.leave(sequence)
                 self.admit(sequence)
 
     def leave(self, sequence: Sequence) -> None:
@@ -128,9 +140,11 @@ class PrefixCache:
         self._publish(sequence)
         self._published.pop(sequence, None)
         self.following.pop(sequence, None)
+        self.snapshots.leave(sequence)
         index, tokens = divmod(sequence.cached, PAGE_TOKENS)
         if isinstance(sequence.error, NanError):  # one in a later row can reach the earlier ones
             self._pool.forget(sequence.page_keys)
+            self.snapshots.forget(sequence.page_keys)
         elif (
             tokens
             and not self._pool.fixed_pages
@@ -145,4 +159,4 @@ class PrefixCache:
     def start_over(self, running: list[Sequence]) -> None:
         """Each goes on from the pages that it has."""
         self._published = {s: 0 for s in running if s.request.shares_prefix}
-        self.following = {}
+        self.following, self.snapshots = {}, Snapshots(self._pool)

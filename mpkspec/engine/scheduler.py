@@ -131,6 +131,7 @@ class Scheduler:
     # ---- Commands
 
     def _prompt_rows(self, sequence: Sequence, most_rows: int, most_outputs: int) -> int:
+        most_rows = min(most_rows, self.residents.prefixes.snapshots.most_rows(sequence))
         rows, logits = min(sequence.rows_left, most_rows), sequence.request.logits
         if not sequence.is_forced:
             return rows if most_outputs else min(rows, sequence.rows_left - 1)
@@ -239,12 +240,23 @@ class Scheduler:
     def _awaits_logits(self) -> bool:
         return any(s.request.logits for sequences in self.unfinished for s in sequences)
 
+    def _copy_snapshots(self) -> bool:
+        """Takes and restores those that are due, unless that must wait for unfinished commands."""
+        snapshots = self.residents.prefixes.snapshots
+        if snapshots.are_due and not self.unfinished:
+            snapshots.copy(self.backend.copy_pages)
+        return not snapshots.are_due
+
     def _next_command(self) -> tuple[Command, Shares] | None:
         residents = self.residents
         residents.retire_ended()
         if self.unfinished and all(sequence.has_ended for sequence in residents.running):
             return None  # so that what an earlier call left has no bearing on the next
+        if not self._copy_snapshots():  # first those that a waiting sequence could go on from
+            return None
         residents.admit()
+        if not self._copy_snapshots():
+            return None
         while shares := self._share_rows():
             if self.unfinished and _has_grammar(shares) and self._awaits_logits():
                 return None  # reading them waits for the kernel, which would wait for a mask

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from mpkspec.checkpoint.matching.nearest import pattern_of
-from mpkspec.ir.cost import floor_bytes
+from mpkspec.ir.cost import fixed_state_bytes, floor_bytes
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.layout import PAGE_TOKENS
 from mpkspec.ir.program import Plan, Refusal
@@ -121,7 +121,9 @@ def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
         "bytes_per_token": int(floor_bytes(used, 0)),
         "bytes_per_cached_token": int(floor_bytes(used, 1) - floor_bytes(used, 0)),
         "device_weight_bytes": lowered.many_rows.weight_bytes,
-        "device_bytes_per_cached_token": plan.page_bytes // PAGE_TOKENS,
+        "device_bytes_per_cached_token": plan.page_bytes // PAGE_TOKENS * bool(plan.page_windows),
+        "state_bytes_per_token": fixed_state_bytes(used),
+        "device_state_bytes": plan.fixed_pages * plan.page_bytes,
         "quantize": _quantised(lowered),
         "ranks": plan.ranks,
         "parallel": _parallel(lowered),

@@ -58,13 +58,17 @@ def _resolved_lines(facts: dict[str, Any]) -> Iterator[str]:
 
 
 def check_lines(facts: dict[str, Any]) -> Iterator[str]:
-    read, cached = (
-        format_bytes(facts[key]) for key in ("bytes_per_token", "bytes_per_cached_token")
-    )
+    read = format_bytes(facts["bytes_per_token"] - facts["state_bytes_per_token"])
+    cached = format_bytes(facts["bytes_per_cached_token"])
     yield f"{facts['spec']} is valid"
     yield f"  checkpoint       {facts['checkpoint'] or 'none, so random weights'}"
     yield f"  parameters       {facts['parameters']:,}"
     yield f"  bytes per token  {read} of weights, and {cached} for each cached token"
+    if facts["state_bytes_per_token"]:
+        moved, held = (
+            format_bytes(facts[k]) for k in ("state_bytes_per_token", "device_state_bytes")
+        )
+        yield f"  recurrent state  {held} for each sequence; a token reads and writes {moved} in all"
     yield (
         f"  decode step      {facts['ops']:,} ops, {facts['tasks']:,} tasks and "
         f"{facts['events']:,} events on {facts['sms']} SMs"

@@ -18,6 +18,7 @@ MODELS = {
     "dense": "divisible-llama",
     "windowed": "divisible-gemma2",  # some layers have a window, and some have none
     "experts": "divisible-mixtral",
+    "hybrid": "divisible-qwen3_5_text",  # with recurrent state, which the cache keeps snapshots of
 }
 
 
@@ -192,8 +193,12 @@ def assert_nothing_leaks(engine):
 
 
 def scarce_cache_gb(engine, longest=LONGEST):
-    """A `cache_gb` under which this model holds one sequence of `longest` tokens, and no more."""
-    return engine.scheduler.pool.most_needed(longest) * engine.backend.page_bytes / 2**30
+    """A `cache_gb` under which this model holds one sequence of `longest` tokens, and no more.
+
+    With state of a fixed size, it holds two more copies of that, or no two could ever share it.
+    """
+    pool = engine.scheduler.pool
+    return (pool.most_needed(longest) + 2 * pool.fixed_pages) * engine.backend.page_bytes / 2**30
 
 
 def load_scarce(*arguments, longest=LONGEST, **options):

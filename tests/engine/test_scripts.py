@@ -28,7 +28,10 @@ def checked_step(engine, sequences):
     pool, residents = engine.scheduler.pool, engine.scheduler.residents
     tables, cache = [table for own in pool._tables.values() for table in own], pool.cache
     private = [page for t in tables for page in t.pages[max(t.first, t.shared) :]]
-    assert Counter(page for t in tables for page in t.pages[t.first : t.shared]) == cache.users
+    private += [page for own in pool.fixed.values() for page in own]
+    shared = [page for t in tables for page in t.pages[t.first : t.shared]]
+    shared += [page for own in residents.prefixes.snapshots._restoring.values() for page in own]
+    assert Counter(shared) == cache.users
     assert sorted([*private, *cache.users, *cache.idle, *pool._free]) == list(range(pool.size))
     assert set(cache.idle) == set(cache.pages.values()) - set(cache.users)
     for sequence in residents.running:  # none writes to a page that another may read
@@ -41,8 +44,14 @@ def checked_step(engine, sequences):
     assert unended == sorted(unended)  # none has passed an older one, so none can starve
 
 
-@pytest.mark.parametrize(("scarce", "ranks"), [(False, 1), (True, 1), (True, 2)])
-@pytest.mark.parametrize("name", MODELS)
+_WITHOUT_STATE = [name for name in MODELS if name != "hybrid"]  # which takes far longer
+_POOLS = [(False, 1), (True, 1), (True, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "scarce", "ranks"),
+    [*((name, *pool) for name in _WITHOUT_STATE for pool in _POOLS), ("hybrid", True, 2)],
+)
 def test_every_request_gets_what_it_gets_alone_and_nothing_leaks(open_engine, name, scarce, ranks):
     engine = open_engine(name, scarce, tensor_parallel=ranks)
     commands, events = commands_of(engine), events_of(engine)
@@ -53,7 +62,8 @@ def test_every_request_gets_what_it_gets_alone_and_nothing_leaks(open_engine, na
         assert_as_alone(engine, sequences)
     assert any(len(command.orders) > 1 for command in commands)
     # The model with experts has a window in every layer, and so never needs many pages.
-    assert any(event == "preempted" for _, event in events) == (scarce and name != "experts")
+    if name != "hybrid":  # see test_state.py
+        assert any(event == "preempted" for _, event in events) == (scarce and name != "experts")
 
 
 @pytest.mark.parametrize(("name", "scarce"), [*product(MODELS, [True]), ("windowed", False)])

@@ -196,6 +196,10 @@ class CudaBackend(Backend):
             self.pages.grow(pages, self.most_pages())
         return len(self.pages)
 
+    def copy_pages(self, targets: list[int], sources: list[int]) -> None:
+        self._pause()
+        self.pages.copy(targets, sources)
+
     # ---- Steps
 
     def _steps_a_launch(self, command: Command) -> int:

@@ -1,5 +1,7 @@
 """The pages of each rank, and every sequence's page tables."""
 
+from bisect import bisect_right
+
 import numpy as np
 
 from mpkspec.device.cuda.ranks import Ranks
@@ -34,6 +36,14 @@ class DevicePages:
         starts = np.array(self._starts)
         extent = np.searchsorted(starts, pages, side="right") - 1
         return np.asarray(extent << EXTENT_SHIFT | pages - starts[extent])
+
+    def _address(self, page: int) -> int:
+        extent = bisect_right(self._starts, page) - 1
+        return self.extents[extent] + (page - self._starts[extent]) * self._page_bytes
+
+    def copy(self, targets: list[int], sources: list[int]) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            self._cuda.copy(self._address(target), self._address(source), self._page_bytes)
 
     def grow(self, pages: int, most_pages: int) -> None:
         """By at least half, where there is room, so that a few extents reach any size."""

@@ -132,6 +132,9 @@ class NumpyBackend(Backend):
             self.state.pages.grow_to(pages)
         return len(self.state.pages)
 
+    def copy_pages(self, targets: list[int], sources: list[int]) -> None:
+        self.state.pages.data[:, targets] = self.state.pages.data[:, sources]
+
     def submit(self, command: Command) -> None:
         self.prepare(command.bucket)
         for admission in command.admissions:

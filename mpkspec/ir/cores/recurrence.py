@@ -78,8 +78,12 @@ class Recurrence(Core):
         return capacity * self.row_units
 
     @property
+    def row_flops(self) -> int:
+        return (7 if self.node.erase else 5) * self.output.size * self.node.state.key_dim
+
+    @property
     def work(self) -> int:
-        return 64 * self.output.size * self.node.state.key_dim
+        return 8 * self.row_flops  # without tensor cores
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

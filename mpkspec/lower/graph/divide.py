@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from mpkspec.ir import expr
-from mpkspec.ir.expr import Attend, Column, Dot, Lookup, Pick, Read, Route
+from mpkspec.ir.expr import Attend, Column, Dot, Earlier, Lookup, Pick, Read, Recur, Route
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Value
 from mpkspec.schema import limits
@@ -40,14 +40,23 @@ class _Sets:
 class _Island:
     values: list[Value] = field(default_factory=list)
     attentions: dict[Value, Attend] = field(default_factory=dict)
+    recurrences: dict[Value, Recur] = field(default_factory=dict)
     fed_by: set[Value] = field(default_factory=set)  # islands, through a product
     feeds: set[Value] = field(default_factory=set)
     must_be_whole: bool = False
+
+    @property
+    def has_heads(self) -> bool:
+        return bool(self.attentions or self.recurrences)
 
 
 def _input(operand: expr.Expr) -> Value:
     (value,) = expr.reads(operand)
     return value
+
+
+def _convolves(nodes: dict[Value, list[expr.Expr]]) -> bool:
+    return any(isinstance(node, Earlier) for own in nodes.values() for node in own)
 
 
 class _Divider:
@@ -61,6 +70,9 @@ class _Divider:
             if isinstance(root := nodes[-1], Attend):
                 alike = [(value, _input(root.query)), (_input(root.key), _input(root.value))]
                 island_of.join(value, _input(root.key))
+            alike += [(value, _input(node.arg)) for node in nodes if isinstance(node, Earlier)]
+            for operand in root.args if isinstance(root, Recur) else ():
+                island_of.join(value, _input(operand))
             for pair in alike:
                 island_of.join(*pair)
                 self.width_of.join(*pair)
@@ -73,14 +85,16 @@ class _Divider:
                     self.islands[island_of[node.value]].must_be_whole = True
                 elif isinstance(node, Attend):
                     own.attentions[value] = node
+                elif isinstance(node, Recur):
+                    own.recurrences[value] = node
                 elif isinstance(node, Dot):
                     own.fed_by.add(source := island_of[_input(node.arg)])
                     self.islands[source].feeds.add(island_of[value])
 
     def chosen(self) -> list[_Island]:
-        """Attention has the first claim, as its cache is divided with it."""
+        """Attention and recurrences have the first claim, as their state is divided with them."""
         divided: dict[Value, _Island] = {}
-        for key, island in sorted(self.islands.items(), key=lambda item: not item[1].attentions):
+        for key, island in sorted(self.islands.items(), key=lambda item: not item[1].has_heads):
             neighbours = island.fed_by | island.feeds
             is_free = key not in neighbours and not any(other in divided for other in neighbours)
             if island.fed_by and is_free and not island.must_be_whole:
@@ -107,13 +121,19 @@ class _Divider:
                 or cache.heads % kv_pieces
             ):
                 yield value, f"{cache.heads} KV heads"
+        for value, recurrence in island.recurrences.items():
+            keys = recurrence.key.size // recurrence.state.key_dim
+            if keys % ranks or any(pieces[_input(arg)] != ranks for arg in recurrence.args):
+                yield value, f"the {keys} key head{'s' * (keys > 1)} of a recurrence"
         nodes = {value: expr.walk(self.graph.definitions[value]) for value in island.values}
         grouped = [(v, node) for v, own in nodes.items() for node in own if expr.group_of(node)]
         for value, node in grouped:
             groups = value.size // (group := expr.group_of(node) or 1)
             if groups % pieces[value] and not (groups == 1 and isinstance(node, expr.Mean)):
                 yield value, f"the {groups} runs of {group} columns in `{value.name}`"
-        if island.feeds or island.attentions or grouped:  # else it is the logits, which are padded
+        if (
+            island.feeds or island.has_heads or grouped or _convolves(nodes)
+        ):  # else it is the logits, which are padded
             uneven = (value for value in island.values if value.size % pieces[value])
             yield from ((value, f"the {value.size} columns of `{value.name}`") for value in uneven)
 

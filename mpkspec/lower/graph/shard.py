@@ -12,6 +12,7 @@ from mpkspec.ir import expr
 from mpkspec.ir.expr import Attend, Binary, Dot, Expr, Lookup, Mean, Read, Unary, Vector
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import ceil_div
+from mpkspec.ir.state import Tail
 from mpkspec.ir.values import Tensor, Value
 from mpkspec.lower.graph.divide import divide
 
@@ -24,6 +25,7 @@ class _Sharder:
         self.own_pieces: dict[Value, Read] = {}
         self.own_terms: dict[Value, Read] = {}
         self._shards: dict[tuple[Tensor, int, int], Tensor] = {}
+        self._tails: dict[Tail, Tail] = {}
 
     def shard(self, tensor: Tensor, axis: int, pieces: int) -> Tensor:
         """The same one each time, so that a tied table and an expert are each held once."""
@@ -54,6 +56,12 @@ class _Sharder:
                     new[node] = Vector(own, ceil_div(width, pieces), expert)
                 case Attend():
                     new[node] = self.own_heads(node, pieces)
+                case expr.Earlier(arg, tail, distance):
+                    own_input = self.own_pieces[expr.reads(arg)[0]]
+                    tail = self._tails.setdefault(tail, tail.shard(own_input.size))
+                    new[node] = expr.Earlier(own_input, tail, distance)
+                case expr.Recur():
+                    new[node] = self.own_recurrence(node)
                 case Mean(arg, group) if group == value.size and pieces > 1:
                     total = expr.Total(self.put(value, new[arg]))
                     new[node] = Mean(total, group // pieces) * (1 / self.ranks)
@@ -66,6 +74,11 @@ class _Sharder:
         cache = node.cache.shard(key.size)
         sinks = node.sinks and self.shard(node.sinks, 0, pieces)
         return Attend(query, key, value, cache, node.scale, node.score, sinks)
+
+    def own_recurrence(self, node: expr.Recur) -> Expr:
+        own = {arg: self.own_pieces[expr.reads(arg)[0]] for arg in node.args}
+        *operands, _ = (own.get(field, field) for field in node.fields)
+        return expr.Recur(*operands, node.state.shard(own[node.value].size))
 
     def term_of(self, root: Expr) -> Expr | None:
         """What adds up to `root` over the ranks, where each has less than all of it."""

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,8 +30,8 @@ from mpkspec.tools.verify.exchanges import with_exchange
 from mpkspec.tools.verify.gate import Gate, logit_error, rounding_may_explain
 from mpkspec.tools.verify.hf_observe import observe
 from mpkspec.tools.verify.locate import hidden_difference, locate
-from mpkspec.tools.verify.matching import Matching, chosen_experts, sketches
-from mpkspec.tools.verify.observed import Observed
+from mpkspec.tools.verify.matching import Matching, chosen_experts, parts_of_wider_tensors, sketches
+from mpkspec.tools.verify.observed import Observed, Wanted
 from mpkspec.tools.verify.trial import Trial
 from mpkspec.tools.verify.verdict import Verdict
 
@@ -122,10 +122,10 @@ def _warn_of_untried_windows(trial: Trial, tokens: int) -> None:
 
 
 def _observe(
-    trial: Trial, model: Any, tokens: Array, routes: list[Array], widths: Collection[int] = ()
+    trial: Trial, model: Any, tokens: Array, routes: list[Array], wanted: Wanted | None = None
 ) -> Observed:
     with hf_model.attempting("run the model"):
-        seen = observe(model, tokens, trial.context, widths, routes)
+        seen = observe(model, tokens, trial.context, wanted or Wanted(), routes)
     if (count := seen.logits.shape[-1]) != (ours := trial.lowered.graph.logits).size:
         raise InputError(f"transformers gives {count:,} logits, but {ours.origin} {ours.size:,}")
     if not np.isfinite(seen.logits).all():
@@ -154,7 +154,8 @@ def compare(trial: Trial, weights: str | None, adapter: str | None = None) -> Ve
         model = _load(trial, reference, stack)
         routes, fused_routes = ([by[route] for route in choices] for by in (choices, fused_choices))
         widths = {sketch.width for sketch in ours.values()}
-        seen = _observe(trial, model, tokens, routes, widths)
+        wanted = Wanted(widths, parts_of_wider_tensors(trial.lowered.graph))
+        seen = _observe(trial, model, tokens, routes, wanted)
         routed_alike = all(map(np.array_equal, routes, fused_routes))
         for_fused = seen if routed_alike else _observe(trial, model, tokens, fused_routes)
         unfused_error = logit_error(plain, seen.logits)
@@ -163,7 +164,7 @@ def compare(trial: Trial, weights: str | None, adapter: str | None = None) -> Ve
         errors = unfused_error, fused_error, *matching.errors.values()
         may_be_rounding = rounding_may_explain(errors)
         if may_be_rounding and _fits_in_float64(reference):
-            exact = _observe(trial, hf_model.widen(model), tokens, routes, widths)
+            exact = _observe(trial, hf_model.widen(model), tokens, routes, wanted)
             gate = Gate.with_rounding(matching, seen, exact)
             may_be_rounding = False
         del model

@@ -1,6 +1,6 @@
 """Runs a transformers model, and records what every torch function in it returns."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from mpkspec.ir.values import Array
-from mpkspec.tools.verify.observed import Call, Observed, Readings, fingerprint
+from mpkspec.tools.verify.observed import Call, Observed, Readings, Wanted, fingerprint
 from mpkspec.tools.verify.sketch import Pool, Sketch
 
 _NEAR_TIE = 1e-3  # of the largest of a token's best scores
@@ -33,20 +33,28 @@ def _is_a_top(scores: Array, ids: Array) -> bool:
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, tokens: int, widths: Collection[int], routes: Sequence[Array]) -> None:
-        self.tokens, self.widths, self.routes = tokens, widths, routes
+    def __init__(self, tokens: int, wanted: Wanted, routes: Sequence[Array]) -> None:
+        self.tokens, self.widths, self.parts, self.routes = tokens, *wanted, routes
         self.seen = Observed()
 
     def readings(self, item: Any) -> Readings:
         if not _is_float(item) or item.numel() // self.tokens not in self.widths:
             return ()
+        return tuple(map(Sketch.of, self.by_token(item)))
+
+    def by_token(self, item: torch.Tensor) -> Iterator[Array]:
+        """[tokens, columns], for each axis that may be that of the tokens."""
         data = item.numpy()
         axes = (axis for axis, length in enumerate(data.shape) if length == self.tokens)
-        return tuple(Sketch.of(np.moveaxis(data, a, 0).reshape(self.tokens, -1)) for a in axes)
+        return (np.moveaxis(data, axis, 0).reshape(self.tokens, -1) for axis in axes)
 
     def keep(self, item: torch.Tensor) -> None:
         for sketch in self.readings(item):
             self.seen.tensors.add(sketch)
+        for part in (part for part in self.parts if part.total * self.tokens == item.numel()):
+            columns = part.indices(np.arange(part.total // part.period * part.run))
+            for data in self.by_token(item):
+                self.seen.tensors.add(Sketch.of(data[:, columns]))
         some_rows = item.ndim == 2 and 0 < len(item) <= self.tokens
         if self.seen.routed and some_rows and item.shape[1] in self.widths:
             self.seen.routed[-1].add(Sketch.of(item.numpy()))
@@ -109,10 +117,10 @@ def _hold_context(rotary: Any, context: int) -> Any:
 
 
 def observe(
-    model: Any, tokens: Array, context: int, widths: Collection[int], routes: Sequence[Array]
+    model: Any, tokens: Array, context: int, wanted: Wanted, routes: Sequence[Array]
 ) -> Observed:
-    """Keeps tensors that have one of `widths` for each token. `routes` are the spec's choices."""
-    recorder = _Recorder(len(tokens), widths, routes)
+    """`routes` are the spec's choices."""
+    recorder = _Recorder(len(tokens), wanted, routes)
     choose = ALL_ATTENTION_FUNCTIONS.get_interface
 
     def choose_watched(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.ir import expr
 from mpkspec.ir.graph import Graph
-from mpkspec.ir.values import Array, Tensor, Value
+from mpkspec.ir.selection import Selection
+from mpkspec.ir.values import Array, Tensor, Value, View
 from mpkspec.lower.graph.experts import SHARE
 from mpkspec.tools.verify.observed import Call, Fingerprint, Observed, Readings, fingerprint
 from mpkspec.tools.verify.sketch import Pool, Sketch, error
@@ -33,6 +34,20 @@ def sketches(values: Mapping[Value, Array]) -> dict[Value, Sketch]:
         value: Sketch.of(data[:, value.size // 2 :] if value.op == "route" else data)
         for value, data in values.items()
     }
+
+
+def parts_of_wider_tensors(graph: Graph) -> set[Selection]:
+    """transformers convolves several values as one, and repeats a key for each of its heads."""
+    parts = set()
+    for root in graph.definitions.values():
+        for node in expr.walk(root):
+            if isinstance(node, expr.Recur):
+                dim, total = node.state.key_dim, node.state.heads * node.state.key_dim
+                parts.add(Selection(0, dim, dim * total // node.key.size, total))
+            elif isinstance(node, expr.Vector) and node.tensor.role == "filter":
+                assert isinstance(node.tensor, View)
+                parts.add(node.tensor.selections[-1])
+    return parts
 
 
 def weight_of(graph: Graph, value: Value) -> Tensor | None:

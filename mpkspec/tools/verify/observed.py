@@ -1,10 +1,12 @@
 """What is kept of a forward pass of transformers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from mpkspec.ir.selection import Selection
 from mpkspec.ir.values import Array
 from mpkspec.tools.verify.sketch import Pool, Sketch
 
@@ -15,6 +17,13 @@ Fingerprint = tuple[tuple[int, ...], bytes]
 def fingerprint(shape: Sequence[int], start: Array) -> Fingerprint:
     """Knows a weight under any name. `start` holds its first rows, or one row's first numbers."""
     return tuple(shape), start.reshape(-1)[: min(16, shape[-1])].astype(np.float32).tobytes()
+
+
+class Wanted(NamedTuple):
+    """What is kept of the tensors that have a row for each token."""
+
+    widths: Collection[int] = ()  # those with so many columns, whole
+    parts: Collection[Selection] = ()  # and these columns of those that are as wide as the `total`
 
 
 @dataclass(frozen=True)

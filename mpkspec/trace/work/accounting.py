@@ -14,7 +14,14 @@ from mpkspec.ir.cores.base import Core
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.cores.paged_attention import PagedAttention
-from mpkspec.ir.cost import cached_token_bytes, copy_bytes, distinct_experts, floor_bytes
+from mpkspec.ir.cores.recurrence import Recurrence
+from mpkspec.ir.cost import (
+    cached_token_bytes,
+    copy_bytes,
+    distinct_experts,
+    fixed_state_bytes,
+    floor_bytes,
+)
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.layout import BF16_BYTES, SLAB_TOKENS, STRIP_K, TILE_BYTES
 from mpkspec.ir.program import Plan, Program
@@ -175,8 +182,19 @@ class _PagedAttention(_Model):
         )
 
 
+@dataclass(frozen=True)
+class _Recurrence(_Model):
+    chunk_bytes: float  # these are a unit's share
+    row_flops: float
+
+    def work(self, step: _Step) -> Array:
+        """The workers load a state themselves, so nothing is streamed."""
+        flops = self.row_flops * step.live["step"]
+        return np.array([[self.chunk_bytes * len(step.rows)], [0], [flops]])
+
+
 class Accountant:
-    """For the steps of one bucket. Only matmuls and attention count."""
+    """For the steps of one bucket. Only matmuls, attention and recurrences count."""
 
     def __init__(
         self,
@@ -191,6 +209,7 @@ class Accountant:
         self._tile_rows, self._input_slot_bytes = tile_rows, input_slot_bytes
         self._thin_blocks = thin_blocks
         self._weight_bytes, self._token_bytes = floor_bytes(one_row, 0), cached_token_bytes(one_row)
+        self._fixed_bytes = fixed_state_bytes(one_row)
         self._units = np.array([op.core.units for op in self._plan.ops])
         self._ops_of: dict[_Model, list[int]] = defaultdict(list)
         weights: dict[_Route | str, set[Tensor]] = defaultdict(set)  # by the rows that read them
@@ -220,6 +239,9 @@ class Accountant:
             tiles = dealing.MatmulShape(*sizes, self._thin_blocks * core.is_thin, core.cluster)
             rows = self._route(core.rows) or core.rows.kind
             return _Gemm(tiles, pack.format.slice_bytes, elements, rows)
+        if isinstance(core, Recurrence):
+            state = core.node.state
+            return _Recurrence(state.step_bytes / core.units, core.row_flops / core.units)
         if not isinstance(core, Attention | PagedAttention):
             return None
         stream, attention = core.stream, core if isinstance(core, Attention) else core.attention
@@ -237,7 +259,7 @@ class Accountant:
         for route, expert_bytes in self._expert_bytes.items():
             size += (len(step.expert_rows(route)) - route.top) * expert_bytes
         cached = (n * _cached_tokens(step.position, w) for w, n in self._token_bytes.items())
-        return round(size + sum(cached))
+        return round(size + sum(cached) + (len(step.rows) - 1) * self._fixed_bytes)
 
     def _by_task(self, of_units: dict[_Model, Array]) -> Array:
         tasks, work = self._tasks, np.zeros((3, len(self._tasks)))
