@@ -38,7 +38,7 @@ FAULTS = {
         "k, q, v: {op: convolution, in: [k, q, v]",
         "op: convolution",
     ),
-    "recurrence": ("qwen3_5_text", "        erase: beta\n", "", "- y:\n"),
+    "recurrence": ("qwen3_5_text", "        erase: beta\n", "", "- recalled:"),
     "a decay": ("mamba2", "softplus(dt + dt_bias)", "softplus(dt)", "softplus(dt)"),
     "route": ("glm4_moe", "softmax: false", "softmax: true", "- chosen:"),
     "route by other ranks": ("glm4_moe", "+ correction", "- correction", "- chosen:"),

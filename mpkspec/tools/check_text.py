@@ -68,7 +68,7 @@ def check_lines(facts: dict[str, Any]) -> Iterator[str]:
         moved, held = (
             format_bytes(facts[k]) for k in ("state_bytes_per_token", "device_state_bytes")
         )
-        yield f"  recurrent state  {held} for each sequence; a token reads and writes {moved} in all"
+        yield f"  recurrent state  {held} for each sequence; a token reads and writes {moved}"
     yield (
         f"  decode step      {facts['ops']:,} ops, {facts['tasks']:,} tasks and "
         f"{facts['events']:,} events on {facts['sms']} SMs"

@@ -59,7 +59,7 @@ blocks:
     - rate: {op: weight, name: A_log, size: heads}
     - dt_bias: {op: weight, name: dt_bias, size: heads}
     - beta: sigmoid(b)
-    - y:
+    - recalled:
         op: recurrence
         q: q / key_dim  # of length key_dim ** -0.5
         k: k / sqrt(key_dim)  # of length 1
@@ -69,7 +69,7 @@ blocks:
         decay: -exp(rate) * softplus(a + dt_bias)
         write: beta
         erase: beta
-    - y: {op: rms_norm, in: y, weight: norm, eps: rms_norm_eps, group: linear_value_head_dim}
+    - y: {op: rms_norm, in: recalled, weight: norm, eps: rms_norm_eps, group: linear_value_head_dim}
     - out: {op: linear, in: y * silu(z), weight: out_proj, size: hidden_size}
 model:
   - x: {op: embed, in: tokens, weight: model.embed_tokens, rows: vocab_size, size: hidden_size}
