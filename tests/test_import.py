@@ -21,8 +21,6 @@ REFUSED = {
     "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is glm4_moe", "docs/tutorial.md"],
     "Devstral-Small-2-24B-Instruct": ["quantised", "per-tensor scales"],
     "Llama-2-7B-AWQ": ["quantised", "awq"],
-    "Qwen3-Next-80B-A3B-Thinking": ['"qwen3_next"', "nearest family is qwen3_moe"],
-    "Qwen3.5-9B": ['"qwen3_5"', "nearest family is qwen3,"],
     "bert-base-uncased": ['"bert"', "not a causal language model"],
 }
 CONFIGS = os.environ.get("MPKSPEC_TEST_CONFIGS")

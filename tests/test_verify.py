@@ -164,18 +164,36 @@ def test_a_right_spec(verify, prompt):
     assert [row["layer"] for row in result["layers"]] == [None, 0, 1, None]
 
 
+# The values that transformers never forms. It adds GPT-NeoX's two branches first, has no result of
+# Mamba-2's recurrence without its skip, and scales or lays out a delta net's three norms otherwise.
+UNFORMED = {"gpt_neox": 2, "mamba2": 2, "nemotron_h": 2, "granitemoehybrid": 1}
+UNFORMED |= {"qwen3_5_text": 6, "qwen3_5_moe_text": 3, "qwen3_next": 3}
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family(cli, family_checkpoint, name):
-    unformed = 2 if name == "gpt_neox" else 0  # transformers adds the two branches first
+    unformed = UNFORMED.get(FAMILIES[name][0], 0)
     assert_all_agree(*cli("verify", family_checkpoint(name), "--json"), but=unformed)
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2-scaled-by-layer", "gemma3_text", "smollm3", "qwen3_vl_text", "muse_glimmer_text"]
+    "name",
+    [
+        "gpt2-scaled-by-layer",
+        "gemma3_text",
+        "smollm3",
+        "qwen3_vl_text",
+        "muse_glimmer_text",
+        "qwen3_5_text",
+        "nemotron_h",
+        "granitemoehybrid",
+        "lfm2",
+    ],
 )
 def test_a_family_s_params_reach_transformers(cli, family_checkpoint, name):
     options = "--weights", "random", "--layers", 1, "--json"
-    assert_all_agree(*cli("verify", family_checkpoint(name), *options))
+    unformed = {"qwen3_5_text": 3, "nemotron_h": 1, "granitemoehybrid": 1}.get(name, 0)
+    assert_all_agree(*cli("verify", family_checkpoint(name), *options), but=unformed)
 
 
 def test_mxfp4_experts(cli, family_checkpoint, tmp_path):

@@ -29,6 +29,7 @@ config:
     mamba_d_conv: conv_kernel
     mamba_conv_bias: use_conv_bias
     mamba_proj_bias: use_bias
+  per_layer: {layer_types: "'linear_attention'"}
   require:
     layer_types: [linear_attention, mamba, full_attention, attention]
     normalization_function: rmsnorm

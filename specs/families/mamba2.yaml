@@ -15,9 +15,9 @@ params:
   layer_norm_epsilon: 1e-5
 config:
   require:
-    time_step_limit: [0, .inf, {__float__: Infinity}]  # no limit, as JSON may spell it
+    time_step_limit: [0, Infinity]
   ignore: [expand, chunk_size, intermediate_size, residual_in_fp32, rescale_prenorm_residual,
-    time_step_min, time_step_max, time_step_floor, time_step_rank]
+    time_step_min, time_step_max, time_step_floor, time_step_rank, number_of_conv_states]
 weights:
   rename: {backbone: model, "*.embeddings": embed_tokens, "*.embedding": embed_tokens}
 functions:

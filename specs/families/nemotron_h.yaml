@@ -30,7 +30,9 @@ config:
     mamba_n_groups: n_groups
     mamba_d_conv: conv_kernel
     mamba_conv_bias: use_conv_bias
+    num_local_experts: n_routed_experts
     mamba_dt_limit: time_step_limit
+  per_layer: {layer_types: "named(hybrid_override_pattern[layer])"}
   require:
     layer_types: [linear_attention, mamba, full_attention, attention, moe, mlp]
     n_group: 1  # a route has no groups of experts
@@ -38,11 +40,14 @@ config:
     moe_latent_size: null
   ignore: [rope_theta, partial_rotary_factor, norm_eps, rms_norm_eps, attention_bias, mtp_*,
     mamba_proj_bias, mamba_ssm_cache_dtype, use_mamba_kernels, num_logits_to_keep,
-    n_shared_experts, moe_shared_expert_overlap, num_nextn_predict_layers]
+    n_shared_experts, moe_shared_expert_overlap, num_nextn_predict_layers,
+    mamba_chunk_size, mamba_expand, mamba_dt_min, mamba_dt_max, mamba_dt_init_floor]
 functions:
   act(t): activation(mlp_hidden_act, t)
   mamba_act(t): activation(mamba_hidden_act, t)
-  kind(i): layer_types[i] if layer_types else hybrid_override_pattern[i]
+  feeds_forward(c): "'moe' if c == 'E' else 'mlp'"
+  named(c): "'linear_attention' if c == 'M' else 'full_attention' if c == '*' else feeds_forward(c)"
+  kind(i): layer_types[i] if layer_types else named(hybrid_override_pattern[i])
 weights:
   unstack:
     experts.up_proj: [experts.$expert.up_proj.weight]
@@ -50,17 +55,17 @@ weights:
   ignore: ["mtp.*"]
 blocks:
   mixer:
-    - if: kind(layer) in ['*', 'full_attention', 'attention']
+    - if: kind(layer) in ['full_attention', 'attention']
       steps:
         - use: attention
           let: {q_size: num_attention_heads * head_dim, kv_size: num_key_value_heads * head_dim}
       else: [{use: without_attention}]
   without_attention:
-    - if: kind(layer) in ['M', 'linear_attention', 'mamba']
+    - if: kind(layer) in ['linear_attention', 'mamba']
       steps: [{use: mamba, let: {heads: mamba_num_heads, inner: heads * mamba_head_dim}}]
       else: [{use: mlp}]
   mlp:
-    - if: kind(layer) in ['E', 'moe']
+    - if: kind(layer) == 'moe'
       steps: [{use: mixture}]
       else: [{use: plain_mlp, let: {mlp_size: intermediate_size, biased: mlp_bias}}]
   attention:

@@ -26,7 +26,8 @@ config:
     attn_output_gate: true
     output_gate_type: [swish, silu]
   ignore: [rope_parameters.mrope_section, rope_parameters.mrope_interleaved, mtp_*, mamba_ssm_dtype,
-    rope_scaling.mrope_section, rope_scaling.mrope_interleaved, mlp_only_layers]
+    rope_scaling.mrope_section, rope_scaling.mrope_interleaved, mlp_only_layers,
+    number_of_conv_states]
 functions:
   usual_type(i): "'linear_attention' if (i + 1) % full_attention_interval else 'full_attention'"
   recurs(i): (layer_types[i] if layer_types else usual_type(i)) == 'linear_attention'

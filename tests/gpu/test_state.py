@@ -32,6 +32,23 @@ def test_a_prompt_cut_at_every_offset_near_an_edge(loaded, bucket):
 
 
 @on("qwen3.5-9b-4-layers", "qwen3_5_text")
+def test_prompts_go_on_from_snapshots(loaded):
+    """Two wait for the first, and the last takes a snapshot that has lain in the cache."""
+    tokens, logits = np.array(loaded.tokens(300)), Logits(200, 9, "rows32")
+    requests = [
+        Request(np.append(tokens[:end], [7] * 9), 0, logits=logits, shares_prefix=True)
+        for end in (210, 230, 250, 300)
+    ]
+
+    def workload(engine):
+        return [s for own in (requests[:3], requests[3:]) for s in workloads.together(own)(engine)]
+
+    run = gate.run_twice(loaded.engine, workload)
+    assert [sequence.reused_tokens for sequence in run.sequences] == [0, 192, 192, 192]
+    assert gate.Comparison(run, loaded.reference).ratio() <= GATE
+
+
+@on("qwen3.5-9b-4-layers", "qwen3_5_text")
 def test_no_drift_over_4000_decoded_tokens(loaded):
     tokens = loaded.tokens(4000)
     ours = loaded.model.logits(tokens, kind=DECODE)[-200:]

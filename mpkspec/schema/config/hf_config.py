@@ -1,6 +1,7 @@
 """Reads a Hugging Face config.json through a family's `config:` rules."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -223,6 +224,11 @@ def _without_effect(spec: Spec, given: Settings, values: Settings) -> Iterator[s
             yield name
 
 
+def _with_infinity_named(value: Any) -> Any:
+    """A spec has no such number, and transformers has saved it in two ways."""
+    return "Infinity" if value in (math.inf, {"__float__": "Infinity"}) else value
+
+
 def _unsupported(spec: Spec, settings: Settings, required: Settings) -> Iterator[str]:
     for dotted, supported in required.items():
         owner, key = owner_of(settings, dotted)
@@ -230,7 +236,7 @@ def _unsupported(spec: Spec, settings: Settings, required: Settings) -> Iterator
         if (value := owner.get(key)) in (None, supported) or owner.get(f"use_{key}") is False:
             continue
         entries = value if isinstance(value, list) else [value]
-        if odd := [entry for entry in entries if entry not in choices]:
+        if odd := [entry for entry in entries if _with_infinity_named(entry) not in choices]:
             found = f"{describe(odd[0])} in {dotted}" if entries is value else None
             found = found or f"{dotted} = {describe(value)}"
             only = "an empty one" if supported == {} else " or ".join(map(describe, choices))
