@@ -45,7 +45,7 @@ class LiveWeights(Weights):
                         self.tensors[own] = rows
 
     def rows(self, tensor, first, last):
-        bits = self.tensors[tensor.name][first:last].view(torch.int16)
+        bits = self.tensors[tensor.name][first:last].bfloat16().view(torch.int16)
         return bits.cpu().numpy().view(ml_dtypes.bfloat16)
 
 
