@@ -76,7 +76,7 @@ def test_a_family_has_the_defaults_of_transformers(model_type):
     for settings in (config.to_dict(), config.to_diff_dict()):
         family = load_family(model_type)
         assert disagreements(family, json.loads(json.dumps(settings))) == []
-        assert family.context == config.max_position_embeddings
+        assert family.context == getattr(config, "max_position_embeddings", 1 << 20)
 
 
 def test_only_what_differs_is_written_however_it_is_spelt(imported):

@@ -8,6 +8,7 @@ params:
   shared_intermediate_size: 1024
   num_hidden_layers: 32
   head_dim: {default: hidden_size // num_attention_heads}
+  max_position_embeddings: 2048
   num_local_experts: 8
   num_experts_per_tok: 2
   embedding_multiplier: 1.0

@@ -5,6 +5,7 @@ model_type: mamba2
 params:
   vocab_size: 32768
   num_hidden_layers: 64
+  max_position_embeddings: 1048576  # it has no limit of its own
   num_heads: 128
   head_dim: 64
   state_size: 128

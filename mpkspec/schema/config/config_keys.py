@@ -53,11 +53,13 @@ READ_FOR_ANY_FAMILY = (
 # unless the family's `require` names the param.
 FIXED_PARAMS = {
     "qkv_bias": ("*",),
-    "attention_bias": ("ministral3", "mistral", "mixtral", "phi3"),
+    "attention_bias": ("lfm2*", "mamba2", "ministral3", "mistral", "mixtral", "phi3"),
     "mlp_bias": (
         *("gemma*", "glm*", "gpt_oss", "ministral3", "mistral", "mixtral"),
-        *("muse*", "olmo*", "phi3", "qwen*"),
+        *("muse*", "olmo*", "phi3", "qwen*", "granitemoehybrid", "lfm2*", "mamba2"),
     ),
+    "use_bias": ("granitemoehybrid",),  # these two it inherits from mamba2.yaml
+    "use_conv_bias": ("granitemoehybrid",),
 }
 
 # The ends of the class names under `architectures`.
