@@ -6,6 +6,7 @@ model:
   - q: {op: linear, in: x, weight: q, size: 512}
   - k: {op: linear, in: x, weight: k, size: 512}
   - v: {op: linear, in: x, weight: v, size: 136}
+  - v: {op: rms_norm, in: v, weight: null, eps: 0.01}
   - v: {op: convolution, in: v, weight: long, width: 8, bias: true}
   - v: {op: rope, in: v, head_dim: 34, frequencies: {rope_theta: 300}}
   - q: {op: rope, in: q, head_dim: 256, frequencies: {rope_theta: 300}}

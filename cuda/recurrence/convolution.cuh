@@ -1,17 +1,12 @@
-// An expression of a value at this position and at the few before it, such as a causal convolution.
-//
-// The earlier positions of a chunk's first rows are in the sequence's tail: blocks of [width][block_columns] floats, in
-// which a position has the row position % width. Nothing is read from before position 0, so a new sequence starts
-// clean.
+// An expression of a value at this position and at the few before it, such as a causal convolution. For a chunk's first
+// rows, those earlier positions are in the sequence's tail.
 #pragma once
-#include "kernel/rowwise.cuh"
-#include "recurrence/place.cuh"
+#include "recurrence/tail.cuh"
 
 // A warp takes one segment. Shape gives:
 //   columns, segment, swaps, workers, packet, packets  as for rowwise()
 //   width          positions that a row sees, its own among them
-//   block_columns  of the tail
-template <class Shape, class Place>
+template <class Shape, class Place, class Buffer, class Input, class Finish>
 struct Convolution {
   static constexpr int WIDTH = Shape::width, SEGMENTS = ceil_div(Shape::columns, Shape::segment);
   static constexpr int RUN_ROWS = 32, RUNS_OF_PIECE = PIECE_ROWS / RUN_ROWS;
@@ -31,12 +26,12 @@ struct Convolution {
 #pragma unroll
       for (int p = 0; p < Shape::packets; p++) {
         const u32 column = span.first + (span.holds(p * Shape::packet) ? span.offset(p * Shape::packet) : 0);
-        packets[p] = place.block(launch, slot, column / Shape::block_columns) + column % Shape::block_columns;
+        packets[p] = place.column(launch, slot, column);
       }
     }
 
     INLINE Packet<float, Shape::packet>& at(int p, u32 position) const {
-      return *reinterpret_cast<Packet<float, Shape::packet>*>(packets[p] + position % WIDTH * Shape::block_columns);
+      return *reinterpret_cast<Packet<float, Shape::packet>*>(packets[p] + Place::offset(position));
     }
 
     INLINE Row load(int position) const {
@@ -70,42 +65,53 @@ struct Convolution {
 
   INLINE static Segment in_row(Segment span, int row) { return span.row = row, span; }
 
+  Worker& worker;
+  Place place;
+  Buffer output;
+  Input input;
+  Finish finish;
+
   // The tail and the weights are on their way before the input is awaited.
-  template <class Input, class Output>
-  INLINE static void one_row(Worker& worker, Place place, const Segment& span, Input input, Output output) {
+  INLINE void one_row(const Segment& span) const {
     const int position = control.first_row.position;
     const Tail tail(worker.launch, place, control.first_row.slot, span);
     Window window;
 #pragma unroll
     for (int distance = 1; distance < WIDTH; distance++) window.earlier[distance] = tail.load(position - distance);
-    output(span, [&]() INLINED { return window.earlier[0] = input(span), window; });
+    span.write(output, finish(span, [&]() INLINED { return window.earlier[0] = input(span), window; }));
     tail.store(position, span, window.earlier[0]);
+  }
+
+  // Moves the window on by a row, and gives that row's result.
+  INLINE Row take(Window& window, const Row& row, const Segment& span) const {
+#pragma unroll
+    for (int distance = WIDTH - 1; distance; distance--) window.earlier[distance] = window.earlier[distance - 1];
+    window.earlier[0] = row;
+    return finish(span, [&]() INLINED { return window; });
   }
 
   // A chunk's first rows, which are all that read its tail. The thread that has read a column then replaces it, so the
   // two never race.
-  template <class Input, class Output>
-  INLINE static void start_chunk(Worker& worker, Place place, const Chunk& chunk, const Segment& span, Input input,
-                                 Output output) {
+  INLINE void start_chunk(const Chunk& chunk, const Segment& span) const {
     const Tail tail(worker.launch, place, chunk.slot, span);
-    const int rows = min(chunk.rows, WIDTH - 1);
+    const int rows = uniform(min(chunk.rows, WIDTH - 1));
     Window window;
 #pragma unroll
     for (int distance = 1; distance < WIDTH; distance++)
       window.earlier[distance - 1] = tail.load(int(chunk.position) - distance);
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
+      const int last = chunk.rows - rows + row;  // as far from the chunk's end, which goes into the tail
       const Segment own = in_row(span, chunk.first_row + row);
-      take(window, input(own), own, output);
+      const Row kept = input(in_row(span, chunk.first_row + last));
+      own.write(output, take(window, input(own), own));
+      tail.store(chunk.position + last, span, kept);
     }
-#pragma unroll 1
-    for (int row = chunk.rows - rows; row < chunk.rows; row++)
-      tail.store(chunk.position + row, span, input(in_row(span, chunk.first_row + row)));
   }
 
-  // Rows [first, last) of the step, whose earlier positions are all in the step too.
-  template <class Input, class Output>
-  INLINE static void run_rows(int first, int last, const Segment& span, Input input, Output output) {
+  // Rows [first, last) of the step, whose earlier positions are all in the step too. A few are worked out together
+  // before any is stored, so that they overlap and load the weights once.
+  INLINE void run_rows(int first, int last, const Segment& span) const {
     Window window;
 #pragma unroll
     for (int distance = 1; distance < WIDTH; distance++)
@@ -116,50 +122,47 @@ struct Convolution {
 #pragma unroll
       for (int i = 0; i < ROWS_AT_ONCE; i++) rows[i] = input(in_row(span, min(first + i, last - 1)));
 #pragma unroll
-      for (int i = 0; i < ROWS_AT_ONCE; i++)
-        if (first + i < last) take(window, rows[i], in_row(span, first + i), output);
-    }
-  }
-
-  template <class Output>
-  INLINE static void take(Window& window, const Row& row, const Segment& span, Output output) {
+      for (int i = 0; i < ROWS_AT_ONCE; i++) rows[i] = take(window, rows[i], in_row(span, min(first + i, last - 1)));
 #pragma unroll
-    for (int distance = WIDTH - 1; distance; distance--) window.earlier[distance] = window.earlier[distance - 1];
-    window.earlier[0] = row;
-    output(span, [&]() INLINED { return window; });
+      for (int i = 0; i < ROWS_AT_ONCE; i++)
+        if (first + i < last) in_row(span, first + i).write(output, rows[i]);
+    }
   }
 
   // For each segment there is an item for the start of each chunk, and then one for each run of a piece's other rows.
-  template <class Input, class Output>
-  INLINE static void many_rows(Worker& worker, Place place, u32 item, float* scratch, Input input, Output output) {
+  INLINE void many_rows(u32 item, float* scratch) const {
     const Segment span = segment(0, item % SEGMENTS, scratch);
-    if (item / SEGMENTS < control.step.chunks) {
-      const Chunk chunk = worker.tables().chunk[item / SEGMENTS];
-      return start_chunk(worker, place, chunk, span, input, output);
-    }
-    const u32 run = item / SEGMENTS - control.step.chunks, skipped = run % RUNS_OF_PIECE * RUN_ROWS;
+    const int run = uniform(item / SEGMENTS - control.step.chunks);
+    if (run < 0) return start_chunk(Chunk(worker.tables().chunk[item / SEGMENTS]), span);
+    const u32 skipped = run % RUNS_OF_PIECE * RUN_ROWS;
     const Piece& piece = worker.tables().piece[run / RUNS_OF_PIECE];
-    const int first = piece.first_row + (piece.position + skipped == piece.first_new ? WIDTH - 1 : skipped);
-    const int last = piece.first_row + min(piece.rows, skipped + RUN_ROWS);
-    if (first < last) run_rows(first, last, span, input, output);
+    const int first = uniform(piece.first_row + (piece.position + skipped == piece.first_new ? WIDTH - 1 : skipped));
+    const int last = uniform(piece.first_row + min(piece.rows, skipped + RUN_ROWS));
+    if (first < last) run_rows(first, last, span);
   }
 };
 
-// In a step of one row, a unit is a segment for each warp.
-template <class Shape, class Place, class Input, class Output>
-INLINE void convolution(Worker& worker, Place place, Input input, Output output) {
-  using C = Convolution<Shape, Place>;
-  auto run = [&](u32 item, bool, float* scratch) INLINED {
-    if constexpr (ROWS == 1) C::one_row(worker, place, C::segment(0, item, scratch), input, output);
-    else C::many_rows(worker, place, item, scratch, input, output);
+// `finish(span, recall)` gives the result, from the Window that recall() gives it. In a step of one row, a unit is a
+// segment for each warp.
+template <class Shape, class Place, class Buffer, class Input, class Finish>
+INLINE void convolution(Worker& worker, Place place, Buffer output, Input input, Finish finish) {
+  using C = Convolution<Shape, Place, Buffer, Input, Finish>;
+  struct Scratch {
+    float of_warp[WARPS][Shape::swaps ? C::Segment::COLUMNS : 1];
   };
+  const C self{worker, place, output, input, finish};
+  const int warp = uniform(warp_id()), first = uniform(worker.task().first);
+  float* scratch = worker.scratch<Scratch>().of_warp[warp];
   if constexpr (ROWS == 1) {
-    const int first = worker.task().first * WARPS, last = min(worker.task().last * WARPS, C::SEGMENTS);
-    each_item<typename C::Segment, 32, Shape::swaps>(worker, first, last, 1, run);
+    const int last = uniform(min(worker.task().last * WARPS, C::SEGMENTS));
+#pragma unroll 1
+    for (int item = first * WARPS + warp; item < last; item += WARPS) self.one_row(C::segment(0, item, scratch));
   } else {
     worker.wait();
-    const int items = (control.step.chunks + control.step.prefill_pieces * C::RUNS_OF_PIECE) * C::SEGMENTS;
-    each_item<typename C::Segment, 32, Shape::swaps>(worker, worker.task().first, items, Shape::workers, run);
+    const int items = uniform(control.step.chunks + control.step.prefill_pieces * C::RUNS_OF_PIECE) * C::SEGMENTS;
+#pragma unroll 1
+    for (int item = first + warp * Shape::workers; item < items; item += WARPS * Shape::workers)
+      self.many_rows(item, scratch);
   }
   worker.publish();
 }

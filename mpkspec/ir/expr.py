@@ -259,6 +259,25 @@ class Earlier(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Recall(Expr):
+    """In a step of one row, an Earlier at a distance above 0: just a load from the tail."""
+
+    tail: Tail
+    distance: int
+
+    def columns(self) -> int:
+        return self.tail.size
+
+
+@dataclass(frozen=True, eq=False)
+class Keep(Expr):
+    """In a step of one row, the Earlier at distance 0, which puts `arg` into the tail as well."""
+
+    arg: Expr
+    tail: Tail
+
+
+@dataclass(frozen=True, eq=False)
 class Recur(Expr):
     """Takes each head's state on by one row after another, as ir/ops/recurrence.py says."""
 
@@ -298,7 +317,7 @@ class Result(Expr):
 # These load what an earlier task wrote.
 Activation = Read | Pick | Column | Total | Joined | Gather | Combine
 _Gather = Pick | Column | Joined | Gather | Combine
-_Load = Read | Pick | Vector | Lookup | Total | Joined | Gather | Combine
+_Load = Read | Pick | Vector | Lookup | Total | Joined | Gather | Combine | Recall
 Stateful = Attend | Earlier | Recur  # these see the earlier rows of a sequence
 _Heavy = Dot | Stateful
 

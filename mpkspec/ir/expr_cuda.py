@@ -11,7 +11,7 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.layout import Buffer, Pack
-from mpkspec.ir.state import FixedState, KvCache, StatePlace
+from mpkspec.ir.state import FixedState, KvCache, StatePlace, Tail
 from mpkspec.ir.values import Origin, Shard, Tensor, Value
 
 
@@ -137,6 +137,8 @@ class TaskPrinter:
 
     def fixed_state(self, state: FixedState) -> str:
         first = self.number(self.first_blocks[state], "first block")
+        if isinstance(state, Tail):
+            return f"TailPlace<{state.width}, {state.block_columns}>{{{first}}}"
         return f"FixedPlace<{state.block_bytes}>{{{first}}}"
 
     def live_rows(self, value: Value) -> str:
@@ -217,6 +219,10 @@ class TaskPrinter:
                 return f"span.total({self.activation(value)})"
             case expr.Joined(value):
                 return f"span.template joined<{value.size}>({self.activation(value)})"
+            case expr.Recall(tail, distance):
+                return f"{self.fixed_state(tail)}.recall(worker, span, {distance})"
+            case expr.Keep(_, tail):
+                return f"{self.fixed_state(tail)}.keep(worker, span, {_bare(args[0])})"
             case expr.Score():
                 return "score"
             case expr.Named():

@@ -8,7 +8,7 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
-from mpkspec.ir.state import FixedState, KvCache
+from mpkspec.ir.state import FixedState, KvCache, Tail
 from mpkspec.ir.values import STEP_ROWS, Array, RowSet, Shard, Tensor, Value
 
 
@@ -135,6 +135,25 @@ def _combine(window: Window, node: expr.Combine) -> Array:
     return np.asarray(shares.reshape(len(memory.rows), top, -1).sum(axis=1))
 
 
+def read_tail(window: Window, tail: Tail) -> tuple[Array, int]:
+    """[width, columns], in which a position has the row position % width; and the chunk's first."""
+    memory = window.memory
+    position = int(memory.tables["row"]["position"][memory.rows[0]])
+    return memory.recall(tail, window.first, window.last).T, position
+
+
+def _recall(window: Window, node: expr.Recall) -> Array:
+    ring, position = read_tail(window, node.tail)
+    return ring[[(position - node.distance) % len(ring)]]
+
+
+def _keep(window: Window, tail: Tail, data: Array) -> Array:
+    ring, position = read_tail(window, tail)
+    ring[position % len(ring)] = data[0]
+    window.memory.keep(tail, window.first, ring.T)
+    return data
+
+
 def _step(node: expr.Expr) -> Callable[..., Array]:
     """A function of the window and the node's arguments. Results broadcast to [rows, columns]."""
     match node:
@@ -159,6 +178,10 @@ def _step(node: expr.Expr) -> Callable[..., Array]:
             return lambda w: w.memory.received(value, w.first, w.last).sum(axis=1)
         case expr.Joined(value):
             return lambda w: _joined(w, value)
+        case expr.Recall():
+            return lambda w: _recall(w, node)
+        case expr.Keep(_, tail):
+            return lambda w, x: _keep(w, tail, x)
         case expr.Score():
             return lambda w: w.results["score"]
         case expr.Named():

@@ -7,7 +7,7 @@ from mpkspec.ir.layout import ALIGN_BYTES, BF16_BYTES, PAGE_TOKENS, SLAB_TOKENS,
 from mpkspec.ir.values import visible
 
 FLOAT_BYTES = 4
-TAIL_BLOCK_COLUMNS = 128
+_TAIL_BLOCK_COLUMNS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,7 @@ class Tail(FixedState):
 
     @property
     def block_columns(self) -> int:
-        return TAIL_BLOCK_COLUMNS
+        return _TAIL_BLOCK_COLUMNS
 
     @property
     def step_bytes(self) -> int:

@@ -1,22 +1,35 @@
 """An expression of a value's last few positions. See cuda/recurrence/convolution.cuh."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in, packets_for
-from mpkspec.ir.expr import Earlier, Expr, Read, Result, reads, walk
+from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.expr import Dot, Earlier, Expr, Keep, Read, Recall, Result, reads, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.expr_numpy import Evaluator, Memory, Window, each_chunk
+from mpkspec.ir.expr_numpy import Evaluator, Memory, Window, each_chunk, read_tail
 from mpkspec.ir.layout import WARPS, WORKERS, ceil_div
-from mpkspec.ir.state import TAIL_BLOCK_COLUMNS, Tail
+from mpkspec.ir.state import Tail
 from mpkspec.ir.values import Value
 
 _SEGMENT, _WIDEST_SEGMENT = 128, 256  # columns that a warp takes: where no group decides, and ever
 _MOST_INPUT_LOADS = 2  # since a warp loads several rows at once
+
+
+def _of_one_tail(heavy: list[Expr]) -> list[Earlier]:
+    earlier = [node for node in heavy if isinstance(node, Earlier)]
+    if len(earlier) < len(heavy) or len({node.tail for node in earlier}) > 1:
+        raise Mismatch("a convolution goes along a sequence's rows, by tasks of its own")
+    return earlier
+
+
+def _returned(texts: list[str]) -> str:
+    return f"return {texts[0]};"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +44,7 @@ class Convolution(Core):
 
     @classmethod
     def match(cls, output: Value, root: Expr) -> "Convolution":
-        heavy = [node for node in walk(root) if expr.is_heavy(node)]
-        earlier = [node for node in heavy if isinstance(node, Earlier)]
-        if len(earlier) < len(heavy) or len({node.tail for node in earlier}) > 1:
-            raise Mismatch("a convolution goes along a sequence's rows, by tasks of its own")
+        earlier = _of_one_tail([node for node in walk(root) if expr.is_heavy(node)])
         operand, groups = earlier[0].arg, groups_in(root)
         if groups_in(operand) or expr.count_loads(operand) > _MOST_INPUT_LOADS:
             raise Mismatch("a convolution works out its input for several rows at once")
@@ -57,7 +67,7 @@ class Convolution(Core):
 
     @property
     def work(self) -> int:
-        return 512 * self.output.size
+        return (768 if groups_in(self.epilogue) else 512) * self.output.size
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -83,12 +93,13 @@ class Convolution(Core):
     def run(self, memory: Memory, first: int, last: int) -> None:
         """The memory's rows are one chunk."""
         start, end = first * self._unit_columns, min(last * self._unit_columns, self.output.size)
-        (before, after), rows = self._evaluators, len(memory.rows)
-        (fresh,) = before.by_row(Window(memory, start, end))
-        both = np.concatenate([memory.recall(self.tail, start, end).T[1:], fresh])
-        results = {f"earlier[{d}]": both[: len(both) - d][-rows:] for d in range(self.tail.width)}
-        memory.write(self.output, start, after(Window(memory, start, end, results))[0])
-        memory.keep(self.tail, start, both[-self.tail.width :].T)
+        (before, after), rows, width = self._evaluators, len(memory.rows), self.tail.width
+        (fresh,) = before.by_row(window := Window(memory, start, end))
+        ring, position = read_tail(window, self.tail)
+        both = np.concatenate([np.roll(ring, -position, axis=0), fresh])  # oldest first
+        window.results = {f"earlier[{d}]": both[width - d :][:rows] for d in range(width)}
+        memory.write(self.output, start, after(window)[0])
+        memory.keep(self.tail, start, np.roll(both[-width:], position + rows, axis=0).T)
 
     @property
     def _team(self) -> dict[str, int]:
@@ -105,21 +116,40 @@ class Convolution(Core):
             "segment": self.segment,
             "workers": self.workers,
             "width": self.tail.width,
-            "block_columns": TAIL_BLOCK_COLUMNS,
         }
-        before = printer.function(
-            "auto input = [&](const auto& span)",
-            [self.operand],
-            lambda texts: f"return {texts[0]};",
+        lines = printer.function("auto input = [&](const auto& span)", [self.operand], _returned)
+        head, core = (
+            "auto finish = [&](const auto& span, auto recall)",
+            "const auto result = recall();",
         )
-        after = printer.function(
-            "auto output = [&](const auto& span, auto recall)",
-            [self.epilogue],
-            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
-            core="const auto result = recall();",
-            origin=self.output.origin,
-        )
-        call = Line(f"convolution<Shape>(worker, {printer.fixed_state(self.tail)}, input, output);")
-        return DeviceBody(
-            shape | self._team, [*before, *after, call], ("recurrence/convolution.cuh",)
-        )
+        lines += printer.function(head, [self.epilogue], _returned, core, self.output.origin)
+        places = f"{printer.fixed_state(self.tail)}, {printer.activation(self.output)}"
+        call = Line(f"convolution<Shape>(worker, {places}, input, finish);")
+        return DeviceBody(shape | self._team, [*lines, call], ("recurrence/convolution.cuh",))
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolvedMatmul(Matmul):
+    """With one row, the thread that has a column of a matmul's result can convolve it too."""
+
+    @classmethod
+    def match(cls, output: Value, root: Expr) -> Self:
+        heavy = [node for node in walk(root) if expr.is_heavy(node)]
+        earlier = _of_one_tail([node for node in heavy if not isinstance(node, Dot)])
+        if expr.has_heavy(*(node.arg for node in heavy if isinstance(node, Dot))):
+            raise Mismatch("a matmul reads every column of its input, which many SMs produce")
+        loads: dict[Expr, Expr] = {
+            node: Recall(node.tail, node.distance) if node.distance else Keep(node.arg, node.tail)
+            for node in earlier
+        }
+        return super().match(output, expr.substitute(root, loads))
+
+    def list_accesses(self) -> Iterator[Access]:
+        (tail,) = (node.tail for node in walk(self.epilogue) if isinstance(node, Keep))
+        yield from super().list_accesses()
+        yield Access("history", tail, self.pack.block_columns)
+        yield Access("append", tail, self.pack.block_columns)
+
+    def cuda(self, printer: TaskPrinter) -> DeviceBody:
+        body = super().cuda(printer)
+        return replace(body, headers=(*body.headers, "recurrence/tail.cuh"))

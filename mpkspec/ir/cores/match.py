@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.base import Core, Mismatch
-from mpkspec.ir.cores.convolution import Convolution
+from mpkspec.ir.cores.convolution import Convolution, ConvolvedMatmul
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.cores.recurrence import Recurrence
@@ -13,6 +13,7 @@ from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.cores.sort_pairs import PairSort
 from mpkspec.ir.expr import (
     Attend,
+    Dot,
     Earlier,
     Expr,
     Read,
@@ -40,7 +41,8 @@ def _match(output: Value, root: Expr, matmul: type[Matmul]) -> Core:
     if any(isinstance(node, Recur) for node in heavy):
         return Recurrence.match(output, root)
     if any(isinstance(node, Earlier) for node in heavy):
-        return Convolution.match(output, root)
+        fuses = matmul is Matmul and any(isinstance(node, Dot) for node in heavy)
+        return (ConvolvedMatmul if fuses else Convolution).match(output, root)
     if any(isinstance(node, Attend) for node in heavy):
         if len(heavy) > 1:
             raise Mismatch("attention goes head by head, and a matmul divides its work otherwise")
