@@ -174,6 +174,17 @@ def test_ministral3_inside_a_multimodal_checkpoint(tmp_path, cli):
     assert status == 0 and "skipping" not in errors, errors
 
 
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_inside_a_multimodal_checkpoint(tmp_path, caplog, wrapper):
+    vision = dict.fromkeys(("hidden_size", "intermediate_size", "out_hidden_size"), 8)
+    vision |= {"depth": 1, "num_heads": 1, "patch_size": 2}
+    text = FAMILIES[f"{wrapper}_text"][1]
+    model = reference.initialise(wrapper, {"text_config": text, "vision_config": vision})
+    model.save_pretrained(tmp_path)
+    assert reference.error(logits_of(tmp_path), reference.logits(model, PROMPT)) < GATE
+    assert not caplog.text
+
+
 def test_queries_grow_exactly_at_each_multiple_of_the_original_context(spec_file):
     rope = "{rope_theta: 9, llama_4_scaling_beta: 1, original_max_position_embeddings: 5}"
     text = (

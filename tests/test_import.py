@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 import mpkspec
 from mpkspec import InputError
 from mpkspec.schema.config.disagreements import disagreements
-from mpkspec.schema.config.families import family_files, load_family
+from mpkspec.schema.config.families import family_files, family_for, load_family
 from mpkspec.trace.file import load_trace
 from tests import reference
 
@@ -77,6 +77,11 @@ def test_a_family_has_the_defaults_of_transformers(model_type):
         family = load_family(model_type)
         assert disagreements(family, json.loads(json.dumps(settings))) == []
         assert family.context == getattr(config, "max_position_embeddings", 1 << 20)
+
+
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe"])
+def test_a_wrapper_has_its_own_text_model_and_not_one_that_extends_it(wrapper):
+    assert family_for({"model_type": wrapper, "text_config": {}}).model_type == f"{wrapper}_text"
 
 
 def test_only_what_differs_is_written_however_it_is_spelt(imported):

@@ -11,6 +11,8 @@ from mpkspec.ir.layout import BF16_BYTES, PAGE_TOKENS
 from mpkspec.ir.state import FixedState, KvCache
 from mpkspec.ir.values import Tensor, Value
 
+_RECURRENCE_FLOPS = 256  # that an H100's tensor cores do while a row updates one number of a state
+
 
 def _element_bytes(stored: Tensor) -> float:
     return stored.format.element_bytes(stored.shape[:: -1 if stored.groups_transposed else 1])
@@ -77,10 +79,16 @@ def cached_token_bytes(graph: Graph) -> dict[int | None, int]:
 
 
 def row_flops(graph: Graph) -> tuple[int, int]:
-    """Of a row's matmuls, without the last, and of its attention for each token that it sees."""
+    """Of a row's matmuls, without the last, and of its attention for each token that it sees.
+
+    A recurrence counts as the matmul that would take as long.
+    """
     nodes = expr.walk(*graph.definitions.values())
     matmuls = [2 * node.tensor.elements for node in nodes if isinstance(node, expr.Dot)]
-    return sum(matmuls[:-1]), sum(4 * node.size for node in nodes if isinstance(node, expr.Attend))
+    states = (node.state for node in nodes if isinstance(node, expr.Recur))
+    recurrences = sum(_RECURRENCE_FLOPS * state.size * state.key_dim for state in states)
+    attentions = sum(4 * node.size for node in nodes if isinstance(node, expr.Attend))
+    return sum(matmuls[:-1]) + recurrences, attentions
 
 
 def streamed_bytes(core: Core, context: int) -> int:

@@ -244,6 +244,9 @@ _MORE_GATED = {
 # transformers has no such models, so a plain evaluation is their reference.
 _PLAIN = {
     "recurrent": _own(lambda _: RECURRENT, sms=100),
+    "state-by-counters": _own(
+        partial(_write_text, f"extends: {RECURRENT}\nschedule: {{handoff: counters}}\n"), sms=100
+    ),
     **{
         f"random-{seed}": _own(partial(write_random_spec, seed=seed), sms=(None, 1, 7)[seed % 3])
         for seed in SEEDS

@@ -109,7 +109,7 @@ def family_for(config: Mapping[str, Any]) -> Spec:
         return load_family(files[model_type])
     inner = text_config(config).get("model_type")  # one wrapper may hold models of several types
     families = []
-    for name in sorted(files, key=lambda name: name != inner):
+    for name in sorted(files, key=lambda name: (name != inner, name != f"{model_type}_text")):
         families.append(family := load_family(files[name]))
         # transformers builds a wrapper's own `_text` model whatever type the config names.
         is_held = inner in (None, model_type, name) or name == f"{model_type}_text"
