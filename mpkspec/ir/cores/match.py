@@ -20,6 +20,7 @@ from mpkspec.ir.expr import (
     Recur,
     Route,
     SortPairs,
+    Unary,
     is_heavy,
     received,
     walk,
@@ -50,6 +51,10 @@ def _match(output: Value, root: Expr, matmul: type[Matmul]) -> Core:
     return matmul.match(output, root)
 
 
+def _has_softplus(root: Expr) -> bool:
+    return any(isinstance(node, Unary) and node.function == "softplus" for node in walk(root))
+
+
 def match_one_row(output: Value, root: Expr) -> Core:
     return _match(output, root, Matmul)
 
@@ -63,6 +68,8 @@ def match_many_rows(packs: Container[Pack], output: Value, root: Expr) -> Core:
         raise Mismatch("tensor cores take the queries of many rows straight from memory")
     if isinstance(core, Recurrence) and not core.takes_plain_inputs:
         raise Mismatch("with many rows, a recurrence copies its inputs straight from memory")
+    if isinstance(core, Gemm) and _has_softplus(core.epilogue):
+        raise Mismatch("the sums of many rows leave too few registers for a softplus")
     if isinstance(core, Gemm) and len(core.pack.tensors) > 1 and core.pack not in packs:
         raise Mismatch("their matrices are not packed together")
     return core
