@@ -48,6 +48,32 @@ _LLAMA3 = _rope(
 _YARN = _rope("yarn", factor=4.0, original_max_position_embeddings=32)
 _WINDOW = {"use_sliding_window": True, "sliding_window": 9}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
+_DELTA_NET = {
+    "head_dim": 24,
+    "full_attention_interval": 2,
+    "linear_key_head_dim": 14,
+    "linear_value_head_dim": 35,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+_SHARED_EXPERT = {
+    "moe_intermediate_size": 19,
+    "shared_expert_intermediate_size": 44,
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+}
+_GRANITE_4 = {
+    "layer_types": ["linear_attention", _FULL],
+    "shared_intermediate_size": 44,
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 16,
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8.0,
+}
 
 FAMILIES = {
     "llama-llama3-rope": ("llama", _grouped(54, 3, 1, 101, rope_parameters=_LLAMA3)),
@@ -281,6 +307,71 @@ FAMILIES = {
             final_logit_softcapping=2.0,
         ),
     ),
+    "qwen3_5_text": ("qwen3_5_text", _grouped(52, 6, 2, 101, 3, **_DELTA_NET)),
+    "qwen3_5_moe_text": (
+        "qwen3_5_moe_text",
+        _grouped(52, 6, 2, 53, **_SHARED_EXPERT, **_DELTA_NET | {"linear_conv_kernel_dim": 2}),
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        _grouped(
+            52, 6, 2, 53, norm_topk_prob=False, mlp_only_layers=[1], **_SHARED_EXPERT, **_DELTA_NET
+        ),
+    ),
+    "mamba2": (
+        "mamba2",
+        {"vocab_size": 331, "hidden_size": 42, "num_hidden_layers": 2, "chunk_size": 16}
+        | {"num_heads": 4, "head_dim": 21, "n_groups": 2, "state_size": 10, "use_bias": True},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        _grouped(
+            52,
+            6,
+            2,
+            53,
+            5,
+            head_dim=22,
+            hybrid_override_pattern="ME*M-",
+            mamba_num_heads=4,
+            mamba_head_dim=18,
+            n_groups=2,
+            ssm_state_size=20,
+            chunk_size=16,
+            n_routed_experts=7,
+            num_experts_per_tok=3,
+            moe_intermediate_size=19,
+            moe_shared_expert_intermediate_size=44,
+            routed_scaling_factor=2.5,
+        ),
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        _grouped(60, 6, 2, 19, num_local_experts=5, **_GRANITE_4),
+    ),
+    "granitemoehybrid-dense-with-rope": (
+        "granitemoehybrid",
+        _grouped(60, 6, 2, 19, num_local_experts=0, position_embedding_type="rope", **_GRANITE_4),
+    ),
+    "lfm2": (
+        "lfm2",
+        _grouped(60, 6, 2, 101, 3, full_attn_idxs=[1], block_multiple_of=12, conv_bias=True),
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _grouped(
+            60,
+            6,
+            2,
+            53,
+            layer_types=[_FULL, "conv"],
+            num_dense_layers=1,
+            moe_intermediate_size=19,
+            num_experts=7,
+            num_experts_per_tok=3,
+            routed_scaling_factor=1.5,
+        ),
+    ),
 }
 
 
@@ -288,6 +379,9 @@ def _divisible(family, settings):
     """For two or four ranks, which outnumber the KV heads and do not divide the vocabulary."""
     sizes = {"hidden_size": 72, "num_attention_heads": 4, "intermediate_size": 44}
     sizes |= {"num_key_value_heads": 2, "moe_intermediate_size": 28, "n_embd": 72, "n_head": 4}
+    sizes |= {"shared_intermediate_size": 44, "linear_num_key_heads": 4, "n_groups": 4}
+    sizes |= {"linear_num_value_heads": 8, "mamba_n_groups": 4}
+    sizes |= {"head_dim": 36} if family == "mamba2" else {}  # twice the hidden size in all
     return family, settings | {key: size for key, size in sizes.items() if key in settings}
 
 

@@ -44,6 +44,8 @@ def _randomise(name, weight, owner):
         weight.normal_(0, 0.2)
     elif name.endswith("sinks"):
         weight.normal_(1, 1)
+    elif name.endswith("A_log"):  # so that some heads remember for hundreds of tokens
+        weight.copy_(torch.linspace(-6, 1, len(weight)))
     elif weight.ndim > 1:
         transposed = isinstance(owner, Conv1D) or getattr(owner, "is_transposed", False)
         weight.normal_(0, weight.shape[-2 if transposed else -1] ** -0.5)
@@ -68,7 +70,7 @@ def initialise(model_type, params, device="cpu", dtype=torch.float32):
         for name, weight in model.named_parameters():
             _randomise(name, weight, model.get_submodule(name.rpartition(".")[0]))
         for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
+            if name.endswith(("correction_bias", "expert_bias")):
                 _randomise(name, buffer, None)
     return model.eval()
 

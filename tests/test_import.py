@@ -13,14 +13,12 @@ from tokenizers import Tokenizer, models
 import mpkspec
 from mpkspec import InputError
 from mpkspec.schema.config.disagreements import disagreements
-from mpkspec.schema.config.families import family_files, load_family
+from mpkspec.schema.config.families import family_files, family_for, load_family
 from mpkspec.trace.file import load_trace
 from tests import reference
 
 REFUSED = {
     "DeepSeek-V2-Lite-Chat": ['"deepseek_v2"', "nearest family is glm4_moe", "docs/tutorial.md"],
-    "Qwen3-Next-80B-A3B-Thinking": ['"qwen3_next"', "nearest family is qwen3_moe"],
-    "Qwen3.5-9B": ['"qwen3_5"', "nearest family is qwen3,"],
     "bert-base-uncased": ['"bert"', "not a causal language model"],
 }
 CONFIGS = os.environ.get("MPKSPEC_TEST_CONFIGS")
@@ -76,7 +74,12 @@ def test_a_family_has_the_defaults_of_transformers(model_type):
     for settings in (config.to_dict(), config.to_diff_dict()):
         family = load_family(model_type)
         assert disagreements(family, json.loads(json.dumps(settings))) == []
-        assert family.context == config.max_position_embeddings
+        assert family.context == getattr(config, "max_position_embeddings", 1 << 20)
+
+
+@pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe"])
+def test_a_wrapper_has_its_own_text_model_and_not_one_that_extends_it(wrapper):
+    assert family_for({"model_type": wrapper, "text_config": {}}).model_type == f"{wrapper}_text"
 
 
 def test_only_what_differs_is_written_however_it_is_spelt(imported):

@@ -9,7 +9,7 @@ from mpkspec.ir.program import Program
 
 _LAYOUT = (
     *("WARPS", "STRIP_K", "BLOCK_ROWS", "TILE_BYTES", "ALIGN_BYTES", "SLAB_TOKENS"),
-    *("PAGE_TOKENS", "MAX_SEQUENCES", "PIECE_ROWS", "PREFILL_QUERIES", "THIN_ROWS"),
+    *("PAGE_TOKENS", "MAX_SEQUENCES", "PIECE_ROWS", "PREFILL_QUERIES", "PREFILL_DIMS", "THIN_ROWS"),
 )
 
 
@@ -41,10 +41,11 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
         "CHUNKS": bucket.chunks,
         "DECODE_PARTS": max(1, plan.decode_parts),
         "PIECES": step_tables.most_pieces(bucket.rows, plan.decode_parts),
+        "HAS_WIDE_HEADS": int(any(c.padded_dims > layout.PREFILL_DIMS for c in plan.state_places)),
         "POLLS": int(bucket.polls),
         "CHOICES": plan.choices,
         "RANKS": plan.ranks,
-        "PAGE_GROUPS": len(plan.page_windows),
+        "PAGE_GROUPS": plan.page_groups,
         "VOCABULARY": vocabulary,
         "SEGMENT": layout.SEGMENT,
         "LISTED": layout.LISTED,
@@ -54,7 +55,7 @@ def prelude(program: Program, gpu: Gpu, task: records.Record, resources: Resourc
     }
     shared = (
         *(step_tables.SAMPLING, step_tables.SEQUENCE, step_tables.ORDER, step_tables.GRANT),
-        *(step_tables.COMMAND_HEAD, step_tables.command_record(len(plan.page_windows))),
+        *(step_tables.COMMAND_HEAD, step_tables.command_record(plan.page_groups)),
         *(step_tables.CURSOR, step_tables.STEP_HEAD, step_tables.ROW, step_tables.CHUNK),
         *(step_tables.OUTPUT, step_tables.PIECE, step_tables.LOGPROBS),
         *(step_tables.mask_record(vocabulary), penalties.penalties_record(vocabulary)),

@@ -18,7 +18,7 @@ from mpkspec.engine.pages import PagePool
 from mpkspec.engine.request import NanError, Request, Sequence
 from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.bucket import DECODE, LONG
-from mpkspec.ir.layout import MAX_SEQUENCES
+from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
 from mpkspec.ir.penalties import penalties_table
 from mpkspec.ir.sampling import Logprob
 from mpkspec.ir.step_tables import (
@@ -46,7 +46,7 @@ class Scheduler:
     def __init__(self, backend: Backend) -> None:
         self.backend, plan = backend, backend.lowered.plan
         self.costs = StepCosts.of(plan.graph.source, *backend.rates)
-        self.pool = PagePool(plan.page_windows, backend.most_rows)
+        self.pool = PagePool(plan.page_windows, backend.most_rows, plan.fixed_pages)
         self.residents = Residents(self.pool, self._note)
         self.masks = Masks(backend, self.end)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
@@ -103,8 +103,9 @@ class Scheduler:
         if (pages := self.pool.most_needed(request.cached_tokens)) <= most_pages:
             return None
         needed, free = (format_bytes(n * backend.page_bytes) for n in (pages, most_pages))
-        what = f"a KV cache of {request.max_length:,} tokens would take {needed}"
-        return f"{what}, but {backend.describe_room(free)}"
+        what = f"a KV cache of {request.max_length:,} tokens"
+        what += " and its recurrent state" * bool(self.pool.fixed_pages)
+        return f"{what} would take {needed}, but {backend.describe_room(free)}"
 
     def add(self, sequences: list[Sequence]) -> None:
         """Allocates the pages that they need. One that could never fit fails alone."""
@@ -124,11 +125,13 @@ class Scheduler:
         pages, arriving = most_pages, [s for s in sequences if not s.has_ended]
         if self.pool.size < most_pages:
             pages = min(self.residents.wanted_pages(arriving), most_pages)
-        self.pool.grow_to(backend.reserve(pages, longest))
+        table_tokens = max(longest, self.pool.fixed_pages * PAGE_TOKENS)  # all are of one length
+        self.pool.grow_to(backend.reserve(pages, table_tokens))
 
     # ---- Commands
 
     def _prompt_rows(self, sequence: Sequence, most_rows: int, most_outputs: int) -> int:
+        most_rows = min(most_rows, self.residents.prefixes.snapshots.most_rows(sequence))
         rows, logits = min(sequence.rows_left, most_rows), sequence.request.logits
         if not sequence.is_forced:
             return rows if most_outputs else min(rows, sequence.rows_left - 1)
@@ -237,12 +240,23 @@ class Scheduler:
     def _awaits_logits(self) -> bool:
         return any(s.request.logits for sequences in self.unfinished for s in sequences)
 
+    def _copy_snapshots(self) -> bool:
+        """Takes and restores those that are due, unless that must wait for unfinished commands."""
+        snapshots = self.residents.prefixes.snapshots
+        if snapshots.are_due and not self.unfinished:
+            snapshots.copy(self.backend.copy_pages)
+        return not snapshots.are_due
+
     def _next_command(self) -> tuple[Command, Shares] | None:
         residents = self.residents
         residents.retire_ended()
         if self.unfinished and all(sequence.has_ended for sequence in residents.running):
             return None  # so that what an earlier call left has no bearing on the next
+        if not self._copy_snapshots():  # first those that a waiting sequence could go on from
+            return None
         residents.admit()
+        if not self._copy_snapshots():
+            return None
         while shares := self._share_rows():
             if self.unfinished and _has_grammar(shares) and self._awaits_logits():
                 return None  # reading them waits for the kernel, which would wait for a mask

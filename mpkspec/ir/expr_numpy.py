@@ -1,6 +1,6 @@
 """Evaluates expressions with NumPy, in float32."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
-from mpkspec.ir.state import KvCache
-from mpkspec.ir.values import Array, RowSet, Shard, Tensor, Value
+from mpkspec.ir.state import FixedState, KvCache, Tail
+from mpkspec.ir.values import STEP_ROWS, Array, RowSet, Shard, Tensor, Value
 
 
 class Memory(Protocol):
@@ -42,6 +42,12 @@ class Memory(Protocol):
     def append(self, cache: KvCache, first: int, data: Array) -> None:
         """Takes [rows, 2, heads, head_dim]."""
 
+    def recall(self, state: FixedState, first: int, last: int) -> Array:
+        """[last - first, depth], as it was before the rows, which are one chunk."""
+
+    def keep(self, state: FixedState, first: int, data: Array) -> None:
+        """Takes the same, as it is after them."""
+
     def note_experts(self, route: Value, experts: Array) -> None:
         """Takes [rows, top], for the trace."""
 
@@ -55,6 +61,14 @@ class Memory(Protocol):
 
     def advance(self, tokens: list[int | None]) -> None:
         """Takes each output's token, or None where its logits hold a NaN."""
+
+
+def each_chunk(memory: Memory, worker: int, workers: int) -> Iterator[Memory]:
+    """Those that one of a pool's workers takes, or all where there is no pool."""
+    memory = memory.live(STEP_ROWS)
+    chunks = memory.tables["chunk"][: memory.tables["head"]["chunks"]]
+    for chunk in chunks[worker::workers] if workers else chunks:
+        yield memory.part(memory.rows[chunk["first_row"] :][: chunk["rows"]])
 
 
 @dataclass(slots=True)
@@ -121,6 +135,25 @@ def _combine(window: Window, node: expr.Combine) -> Array:
     return np.asarray(shares.reshape(len(memory.rows), top, -1).sum(axis=1))
 
 
+def read_tail(window: Window, tail: Tail) -> tuple[Array, int]:
+    """[width, columns], in which a position has the row position % width; and the chunk's first."""
+    memory = window.memory
+    position = int(memory.tables["row"]["position"][memory.rows[0]])
+    return memory.recall(tail, window.first, window.last).T, position
+
+
+def _recall(window: Window, node: expr.Recall) -> Array:
+    ring, position = read_tail(window, node.tail)
+    return ring[[(position - node.distance) % len(ring)]]
+
+
+def _keep(window: Window, tail: Tail, data: Array) -> Array:
+    ring, position = read_tail(window, tail)
+    ring[position % len(ring)] = data[0]
+    window.memory.keep(tail, window.first, ring.T)
+    return data
+
+
 def _step(node: expr.Expr) -> Callable[..., Array]:
     """A function of the window and the node's arguments. Results broadcast to [rows, columns]."""
     match node:
@@ -145,6 +178,10 @@ def _step(node: expr.Expr) -> Callable[..., Array]:
             return lambda w: w.memory.received(value, w.first, w.last).sum(axis=1)
         case expr.Joined(value):
             return lambda w: _joined(w, value)
+        case expr.Recall():
+            return lambda w: _recall(w, node)
+        case expr.Keep(_, tail):
+            return lambda w, x: _keep(w, tail, x)
         case expr.Score():
             return lambda w: w.results["score"]
         case expr.Named():
