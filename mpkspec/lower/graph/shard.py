@@ -77,8 +77,9 @@ class _Sharder:
 
     def own_recurrence(self, node: expr.Recur) -> Expr:
         own = {arg: self.own_pieces[expr.reads(arg)[0]] for arg in node.args}
-        *operands, _ = (own.get(field, field) for field in node.fields)
-        return expr.Recur(*operands, node.state.shard(own[node.value].size))
+        query, key, value, decay, write = (own[arg] for arg in node.args[:5])
+        erase, state = node.erase and own[node.erase], node.state.shard(value.size)
+        return expr.Recur(query, key, value, decay, write, erase, state)
 
     def term_of(self, root: Expr) -> Expr | None:
         """What adds up to `root` over the ranks, where each has less than all of it."""
