@@ -172,7 +172,7 @@ UNFORMED |= {"qwen3_5_text": 6, "qwen3_5_moe_text": 3, "qwen3_next": 3}
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family(cli, family_checkpoint, name):
-    unformed = UNFORMED.get(FAMILIES[name][0], 0)
+    unformed = 0 if name == "gpt_neox-sequential" else UNFORMED.get(FAMILIES[name][0], 0)
     assert_all_agree(*cli("verify", family_checkpoint(name), "--json"), but=unformed)
 
 

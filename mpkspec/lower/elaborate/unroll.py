@@ -127,7 +127,10 @@ class _Elaborator:
             raise spec_error("step", node.span, message, help)
         if len(roots) != len(step.names):
             message = f"there are {len(step.names)} names here, but the step computes {len(roots)}"
-            help = "a split has a name for each size, a convolution for each input, and others one"
+            help = (
+                "a split has a name for each of its sizes, and a convolution for each input; "
+                "any other step has one name"
+            )
             raise spec_error("step", node.key_span, message, help)
         op = node.value["op"].value if isinstance(node.value, dict) else "expression"
         for name, root in zip(step.names, roots, strict=True):
