@@ -35,6 +35,7 @@ struct Control {
   u32 stop;         // the workers have left
   Fetch fetch;      // that the dispatcher is working on
   Job job[larger(JOB_SLOTS, 1)];
+  u32 signals;  // in place of Worker::signals, where registers are scarce
 };
 
 static_assert(sizeof(Control) <= CONTROL_BYTES);

@@ -41,7 +41,9 @@ INLINE void megakernel(const Launches& launches) {
   if (const u32 warp = uniform(warp_id()); warp < WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<WORKER_REGISTERS>();
     Worker worker{launch};
+    if (COUNTS_IN_SHARED && worker.leads()) control.signals = 0;
     work(worker, queue[0], queue[1]);
+    if (COUNTS_IN_SHARED && worker.leads()) worker.signals = control.signals;
     Exit& exit = launch.exits[sm];
     if (worker.missed) exit.fault = worker.missed, exit.index = worker.index;
     if (worker.leads()) exit.step = worker.step, exit.signals = worker.signals, exit.ended_ns = now_ns();

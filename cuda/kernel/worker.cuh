@@ -5,6 +5,8 @@
 
 constexpr int LEAD_WARP = WARPS - 1;  // polls, signals and keeps the trace; epilogues use the first warps
 constexpr int TASK_WORDS = sizeof(Task) / 4;
+// Workers of many rows that cannot trade registers have none to spare for their count of signals.
+constexpr bool COUNTS_IN_SHARED = ROWS > 1 && WORKER_REGISTERS == EVEN_REGISTERS;
 
 // A build for a test or a benchmark may define these before the headers.
 #ifndef BEFORE_WAIT
@@ -235,7 +237,8 @@ struct Worker {
   INLINE void signal_and_record() {
 #pragma unroll 1
     for (u32 i = lane_id(); i < task().signal_count; i += 32) signal(launch, task().signal[i]);
-    signals += task().signal_count;
+    if constexpr (!COUNTS_IN_SHARED) signals += task().signal_count;
+    else if (leads()) control.signals += task().signal_count;
     if (tracing() && leads()) {
       auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
       const u32 began_ns = control.began_ns[which], ready_ns = not_before(control.ready_ns[which], began_ns);
