@@ -183,12 +183,13 @@ def report_json(report: Report) -> dict[str, Any]:
     tables = {
         name: build for name, build in TABLES.items() if name != "exchanges" or tasks.ranks > 1
     }
+    texts = report.finding_texts()
     found = [
         {
             "kind": finding.kind,
             "cause": None if finding.cause is None else finding.cause.label,
             "cost_us": finding.cost_ns / 1e3,
-            "text": f"{finding.problem} {_advice_text(finding, trial)}",
+            "text": text,
             "task": finding.task,
             "op": (op := timeline.op_of(finding.task)).name,
             "layer": op.layer,
@@ -198,7 +199,7 @@ def report_json(report: Report) -> dict[str, Any]:
             "what_if": _answer_json(report.simulated(finding.remedy)),
             "try": {"text": _advice_text(finding, trial), "what_if": _answer_json(trial)},
         }
-        for finding, trial in zip(report.findings, report.trials, strict=True)
+        for finding, trial, text in zip(report.findings, report.trials, texts, strict=True)
     ]
     return {
         **_totals_json(totals),

@@ -9,17 +9,12 @@ from textual.strip import Strip
 from mpkspec.ir.values import Array
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.layers import same_moments
-from mpkspec.trace.ledger.memory import Bandwidth
+from mpkspec.trace.ledger.memory import bandwidth_of
 from mpkspec.trace.step import Step
 from mpkspec.tui.painter import Painter, gutter_width
 from mpkspec.tui.zoomable import Zoomable
 
 _ROWS_ABOVE, _ROWS_BELOW = 2, 2  # the rulers of time and of layers; the bandwidth and the map
-
-
-def _bandwidth(step: Step) -> Bandwidth | None:
-    """None where the card's is not known, or the step never ended."""
-    return Bandwidth(step) if step.timeline.manifest.bytes_a_second and not step.hung else None
 
 
 class TimelineView(Zoomable):
@@ -42,7 +37,7 @@ class TimelineView(Zoomable):
     def __init__(self, step: Step) -> None:
         super().__init__()
         self.lanes, self.overview, self.shows_critical = Lanes(step), True, False
-        self._memory = _bandwidth(step)
+        self._memory = bandwidth_of(step)
         self.selected: int | None = None
         self._trail: list[int] = []  # the tasks that `b` has left
 
@@ -100,7 +95,7 @@ class TimelineView(Zoomable):
         start_ns, end_ns = same_moments(self.step, step, window_ns)
         if step.timeline is not self.step.timeline:
             self.selected, self._trail = None, []
-        self.lanes, self._memory = Lanes(step), _bandwidth(step)
+        self.lanes, self._memory = Lanes(step), bandwidth_of(step)
         self.start_ns, self.span_ns = start_ns, end_ns - start_ns
         self.select(self.selected)
 

@@ -14,7 +14,7 @@ from mpkspec.tools.page.graph import BOX_HEIGHT, BOX_WIDTH, layer_picture
 from mpkspec.tools.report import Report
 from mpkspec.trace.analysis.differences import differences
 from mpkspec.trace.ledger.accounts import ledger
-from mpkspec.trace.ledger.memory import Bandwidth
+from mpkspec.trace.ledger.memory import bandwidth_of
 from mpkspec.trace.step import State, Step
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.ledger_tables import compare_ledgers
@@ -36,8 +36,7 @@ def _typical_step(totals: Totals) -> Step:
 def _timeline_data(step: Step) -> dict[str, Any]:
     """What timeline.js draws. Times are in ns."""
     timeline, manifest, memory = step.timeline, step.timeline.manifest, None
-    if manifest.bytes_a_second and not step.hung:
-        bandwidth = Bandwidth(step)
+    if bandwidth := bandwidth_of(step):
         edges = np.unique(bandwidth.edges_ns)
         memory = {"edges": edges.tolist(), "shares": bandwidth.shares(edges).round(3).tolist()}
     names = {name: number for number, name in enumerate(manifest.op_names)}

@@ -104,3 +104,8 @@ class Bandwidth:
         """Between each two times from the step's start, from 0 to 1 of the streaming rate."""
         busy_ns = np.diff(np.interp(edges_ns, self.edges_ns, self._busy_ns))
         return np.asarray(busy_ns / np.maximum(np.diff(edges_ns), 1e-9))
+
+
+def bandwidth_of(step: Step) -> Bandwidth | None:
+    """None where the card's is not known, or the step never ended."""
+    return Bandwidth(step) if step.timeline.manifest.bytes_a_second and not step.hung else None
