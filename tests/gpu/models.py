@@ -240,17 +240,17 @@ def _drafted(case, section):
 
 
 def _write_pair(name, folder):
-    from tests.speculation.references import PAIRS
+    from tests.speculation.references import GPU_PAIRS
 
-    return PAIRS[name](folder).write_spec()
+    return GPU_PAIRS[name](folder).write_spec()
 
 
 # On so few SMs, one sequence's rows attend one by one, and those of several in runs.
-WITH_DRAFTERS = {"dflash": "dflash", "dspark": "dspark", "mtp": "qwen3_5_text"}
+WITH_DRAFTERS = ["dflash", "dspark", "mtp", "glm-mtp", "smaller"]
 _DRAFTED = {
     **{
-        name: _own(partial(_write_pair, pair), buckets=("rows32", "round32"), sms=16)
-        for name, pair in WITH_DRAFTERS.items()
+        name: _own(partial(_write_pair, name), buckets=("rows32", "round32"), sms=16)
+        for name in WITH_DRAFTERS
     },
     "dense-ngram": _drafted(_GATED["dense"], "{model: ngram}"),
     "hybrid-ngram": _drafted(_GATED["qwen3_5_text"], "{model: ngram, tokens: 6}"),

@@ -26,7 +26,7 @@ from tests.gpu.models import CASES, CONTEXT, DRAFTED, WITH_DRAFTERS
 from tests.shapes import some_tokens
 from tests.speculation.last_round import buffers_kept, last_rounds
 from tests.speculation.oracle import always_drafting
-from tests.speculation.references import PAIRS
+from tests.speculation.references import GPU_PAIRS
 
 _TOP = 5
 _FEW_TOKENS = tuple((token, 30.0) for token in (3, 11, 200))  # so that lookups are often right
@@ -55,7 +55,7 @@ def only_buckets(names):
 @pytest.fixture(scope="module", params=DRAFTED)
 def pair(request, tmp_path_factory):
     case, folder = CASES[request.param], tmp_path_factory.mktemp("model")
-    saved = PAIRS[WITH_DRAFTERS[request.param]](folder) if request.param in WITH_DRAFTERS else None
+    saved = GPU_PAIRS[request.param](folder) if request.param in WITH_DRAFTERS else None
     spec, weights = (saved.write_spec(), None) if saved else (case.write_spec(folder), "random")
     with ExitStack() as models:
         with only_buckets(case.buckets), buffers_kept() if saved else nullcontext():

@@ -152,12 +152,35 @@ def head_pair(folder, family, params):
     return Pair(folder, "mtp", logits)
 
 
+def model_pair(folder, params, own_params):
+    """A smaller model of another family."""
+    reference.initialise("qwen3", params).save_pretrained(folder / "target")
+    (small := reference.initialise("llama", own_params)).save_pretrained(folder / "draft")
+
+    @torch.no_grad()
+    def logits(tokens, drafts, dtype):
+        (own,) = _in(dtype, small)
+        found = own(torch.tensor([[*tokens, *drafts[:-1]]])).logits
+        return found[0, len(tokens) - 1 :].float().numpy()
+
+    return Pair(folder / "target", folder / "draft", logits)
+
+
 _QWEN3 = AWKWARD["tiny"][1] | {"num_hidden_layers": 4}
+_SMALLER = _QWEN3 | {"num_hidden_layers": 2, "hidden_size": 40, "head_dim": 24}
 PAIRS = {
+    "smaller": partial(model_pair, params=_QWEN3, own_params=_SMALLER),
     "dflash": partial(block_pair, params=_QWEN3, block=6, is_dspark=False),
     "dspark": partial(block_pair, params=_QWEN3, block=4, is_dspark=True),
     **{
         name: partial(head_pair, family=name, params=FAMILIES[name][1])
         for name in ("qwen3_5_text", "qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite")
     },
+}
+# Every token goes to every expert, so that rounding on a GPU cannot change a row's choice of them.
+_GLM = FAMILIES["glm4_moe_lite"][1] | {"n_routed_experts": 4, "num_experts_per_tok": 4}
+GPU_PAIRS = {
+    **{name: PAIRS[name] for name in ("dflash", "dspark", "smaller")},
+    "mtp": PAIRS["qwen3_5_text"],
+    "glm-mtp": partial(head_pair, family="glm4_moe_lite", params=_GLM),
 }
