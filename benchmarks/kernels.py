@@ -22,6 +22,8 @@ def _buckets(subject, gpu, prompt_tokens, new_tokens, sequences=1, tuning=None):
     lowered = subject.lowered().tuned(tuning) if tuning else subject.lowered()
 
     def is_needed(bucket):
+        if bucket.rows == 1 and lowered.has_draft_model:
+            return False
         if bucket.name == LONG:
             return prompt_tokens + new_tokens - 2 >= bucket.long_from
         return bucket.rows <= _LOADED_ROWS or sequences * prompt_tokens > _LOADED_ROWS

@@ -5,12 +5,13 @@ from typing import NamedTuple
 from unittest import mock
 
 import mpkspec
-from benchmarks.subject import PROMPT_TOKENS, QWEN, SMOL_CHECKPOINT, Subject
+from benchmarks.kernels import for_request
+from benchmarks.subject import QWEN, SMOL_CHECKPOINT, Subject
 from benchmarks.table import Stage, Table, no_kernels
 from mpkspec.tools.bench import random_prompts
 from mpkspec.tools.bench_rounds import every_round_drafting, time_rounds
 
-NEW_TOKENS = 256
+PROMPT_TOKENS, NEW_TOKENS = 128, 256  # a longer prompt would need one more kernel in each case
 DFLASH = replace(QWEN, draft="qwen3-8b-dflash")
 
 
@@ -32,15 +33,22 @@ CASES = {
 def rounds(rig, subject):
     model, case = rig.model(subject), CASES[subject]
     prompts = random_prompts(subject.lowered(), PROMPT_TOKENS, 1)
+    scheduler = model._engine.scheduler
+    steps, totals = scheduler.steps, replace(scheduler.speculation.totals)
     timed = time_rounds(model, prompts, NEW_TOKENS, case.accept, rig.bandwidth)
+    drafting_steps = scheduler.speculation.totals.rounds - totals.rounds
     row = {"ms": timed.ms_per_round, "runs_ms": timed.runs_ms, "floor_ms": timed.floor_ms}
-    row |= {"spec": subject.label}
+    row |= {"spec": subject.label, "share_drafting": drafting_steps / (scheduler.steps - steps)}
     row |= {"ratio": timed.ratio_to_floor, "accept": case.accept, "drafts": timed.draft_tokens}
     if case.of == "plain_ms":
-        with mock.patch.object(model._engine.scheduler, "speculation", None):
-            row["plain_ms"] = rig.time(subject, new_tokens=NEW_TOKENS).ms_per_step
+        with mock.patch.object(scheduler, "speculation", None):
+            row["plain_ms"] = rig.time(subject, PROMPT_TOKENS, NEW_TOKENS).ms_per_step
     most_ms = case.limit * (1 if case.of == "ms" else row[case.of])
     yield row | {"target": round(most_ms, 3), "met": row["ms"] <= most_ms}
+
+
+def _sources(subject, gpu):
+    return for_request(subject, gpu, PROMPT_TOKENS, NEW_TOKENS)
 
 
 _FILE = '''import json
@@ -95,7 +103,7 @@ def acceptance(rig, subject):
         yield case | {"drafts": drafts, "tokens": tokens, "accepted_length": length}
 
 
-ROUNDS = Table("rounds", tuple(CASES), rounds)
+ROUNDS = Table("rounds", tuple(CASES), rounds, _sources)
 ACCEPTANCE = Table(
     "acceptance",
     (Subject(LARGER_SMOL),),
