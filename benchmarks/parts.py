@@ -15,6 +15,7 @@ from benchmarks import (
     models,
     older_loader,
     perplexity,
+    planted_runs,
     ranks,
     scaling,
     serving,
@@ -54,6 +55,7 @@ PARTS = {
     "server": (serving.SERVING,),
     "parallel": (ranks.RANKS,),
     "simulator": (simulator_runs.SIMULATOR, scaling.SCALING),
+    "debugger": (planted_runs.DEMO, planted_runs.PLANTED),
     "host": (
         compile_time.COMPILE_TIME,
         lowering.LOWERING,

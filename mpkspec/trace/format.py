@@ -148,6 +148,7 @@ class Kind(Part):
     ops: Annotated[Many[Op], Field(min_length=1)] | None = None  # if not the manifest's
     rows_are: Literal["next", "batch", "wide"] = "next"  # a batch has several sequences
     polls: bool = False  # tasks wait on their inputs, and most events only say who feeds whom
+    schedule: dict[str, str | int | None] = {}  # the keys that a bucket of one row ran with
 
 
 class Wait(Part):

@@ -241,6 +241,7 @@ class Recorder:
             ops=None if program.plan is self._plan else self._ops(program.plan),
             rows_are="next" if program.bucket.rows == 1 else "batch",
             polls=program.bucket.polls,
+            schedule=program.bucket.tuning.model_dump() if program.bucket.rows == 1 else {},
         )
 
     def _host_ns(self) -> int:
