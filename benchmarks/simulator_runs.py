@@ -18,6 +18,7 @@ from benchmarks.recording import Load, op_ends_ns, record, time_untraced, trace_
 from benchmarks.speculation import DFLASH
 from benchmarks.subject import EXPERTS, LLAMA, QWEN, QWEN_FP8, QWEN_SMALL, Subject
 from benchmarks.table import Table
+from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.ir.bucket import DECODE
 from mpkspec.tools.bench import backend_of
@@ -165,9 +166,11 @@ def sources(subject, gpu):
             yield from kernels.for_request(subject, gpu, load.prompt_tokens, 64)
         else:
             yield from kernels.for_request(subject, gpu, 1, 1, load.sequences * load.prompt_tokens)
+    lowered = subject.lowered()
+    decode = next(bucket for bucket in lowered.buckets(gpu.sms) if bucket.name == DECODE)
+    if lowered.has_draft_model:  # which never runs that kernel, but a trace describes it
+        yield emit_source(lowered.program(decode), gpu).listing.text
     if subject in DELAYED:
-        lowered = subject.lowered()
-        decode = next(bucket for bucket in lowered.buckets(gpu.sms) if bucket.name == DECODE)
         yield injector.source_with_a_delay(lowered.program(decode), gpu).listing.text
 
 
