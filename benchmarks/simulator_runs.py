@@ -76,7 +76,6 @@ HELD_OUT = {
     Subject("gemma-4-31b"): (ONE, prompt(1024)),
     Subject("gemma-4-26b-a4b"): (ONE, batch(64, 60)),
     LATENT: (batch(1, 12_000), batch(8), prompt(2048)),
-    replace(DFLASH, quantize="fp8"): (rounds(1),),
     replace(DFLASH, quantize="int4"): (rounds(1), rounds(4)),
     MTP: (rounds(16),),
     replace(QWEN, draft="ngram"): (rounds(1),),
