@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.models import FIRST_TOKEN_AFTER, Case, sources_for, time_cases
+from benchmarks.models import FIRST_TOKEN_AFTER, Case, prefill_sources, sources_for, time_cases
 from benchmarks.results import Results
 from benchmarks.rig import first_token_row
 from benchmarks.subject import QWEN, QWEN_FP8, SMOL, SMOL_CHECKPOINT, Subject
@@ -86,5 +86,8 @@ LOSSLESS_SIZE = Table(
 )
 FORMATS = Table("formats", tuple(CASES), measure, partial(sources_for, CASES))
 FORMATS_PREFILL = Table(
-    "formats-prefill", (QWEN, QWEN_FP8, INT4, MXFP4, NVFP4, QWEN_LOSSLESS, FP8_CACHE), prefill
+    "formats-prefill",
+    (QWEN, QWEN_FP8, INT4, MXFP4, NVFP4, QWEN_LOSSLESS, FP8_CACHE),
+    prefill,
+    prefill_sources,
 )

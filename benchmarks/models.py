@@ -46,5 +46,7 @@ def prefill(rig, subject):
     yield first_token_row(rig, subject, FIRST_TOKEN_AFTER, MOST_FIRST_TOKEN_MS[subject])
 
 
+prefill_sources = partial(kernels.for_request, prompt_tokens=FIRST_TOKEN_AFTER)
+
 MODELS = Table("models", tuple(CASES), partial(time_cases, CASES), partial(sources_for, CASES))
-MODELS_PREFILL = Table("models-prefill", tuple(MOST_FIRST_TOKEN_MS), prefill)
+MODELS_PREFILL = Table("models-prefill", tuple(MOST_FIRST_TOKEN_MS), prefill, prefill_sources)
