@@ -33,15 +33,12 @@ CASES = {
 def rounds(rig, subject):
     model, case = rig.model(subject), CASES[subject]
     prompts = random_prompts(subject.lowered(), PROMPT_TOKENS, 1)
-    scheduler = model._engine.scheduler
-    steps, totals = scheduler.steps, replace(scheduler.speculation.totals)
     timed = time_rounds(model, prompts, NEW_TOKENS, case.accept, rig.bandwidth)
-    drafting_steps = scheduler.speculation.totals.rounds - totals.rounds
     row = {"ms": timed.ms_per_round, "runs_ms": timed.runs_ms, "floor_ms": timed.floor_ms}
-    row |= {"spec": subject.label, "share_drafting": drafting_steps / (scheduler.steps - steps)}
+    row |= {"spec": subject.label, "drafting_share": timed.drafting_share}
     row |= {"ratio": timed.ratio_to_floor, "accept": case.accept, "drafts": timed.draft_tokens}
     if case.of == "plain_ms":
-        with mock.patch.object(scheduler, "speculation", None):
+        with mock.patch.object(model._engine.scheduler, "speculation", None):
             row["plain_ms"] = rig.time(subject, PROMPT_TOKENS, NEW_TOKENS).ms_per_step
     most_ms = case.limit * (1 if case.of == "ms" else row[case.of])
     yield row | {"target": round(most_ms, 3), "met": row["ms"] <= most_ms}

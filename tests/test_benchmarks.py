@@ -263,7 +263,7 @@ def test_a_round_is_held_to_its_own_limit(results, pages, monkeypatch, of, limit
     docs.write_docs(results, pages)
     line = f"draft=ngram | 15 | 8 | {row['ms']:.3f} |"
     assert row["met"] == met and line in (pages / "speculation.md").read_text("utf-8")
-    assert 0.5 < row["share_drafting"] < 1
+    assert row["drafting_share"] == 1
 
 
 @pytest.mark.parametrize("subject", [TINY_DENSE, TINY_EXPERTS])

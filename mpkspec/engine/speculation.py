@@ -69,7 +69,11 @@ class Speculation:
         rates = (percent / 100 for percent in range(15, 100, 5))
         self._least_rate = next((rate for rate in rates if self._best_drafts(1, 1, rate, 0)), 1)
         if self._least_rate == 1:
-            log.warning("%s costs more than it can save here, so it will not draft", drafter.name)
+            log.warning(
+                "%s costs more than it can save here, so it will not draft%s",
+                drafter.name,
+                "; it still slows every step, so leave it out" if drafter.model else "",
+            )
 
     def _record(self, sequence: Sequence) -> _Record:
         if sequence not in self._records:

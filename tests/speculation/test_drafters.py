@@ -19,11 +19,11 @@ from mpkspec.ir.sampling import Sampling
 from mpkspec.lower.pipeline import lower, with_quantize
 from mpkspec.schema.diagnostics import SpecError
 from mpkspec.trace.file import load_trace
-from tests import reference
+from tests import fp8, reference
 from tests.buckets import program_of
 from tests.engine.scripts import assert_nothing_leaks, run_alone
 from tests.engine.watch import request_of
-from tests.shapes import some_tokens, write_spec
+from tests.shapes import AWKWARD, some_tokens, write_spec
 from tests.speculation.last_round import buffers_kept, last_rounds
 from tests.speculation.oracle import always_drafting
 from tests.speculation.references import PAIRS
@@ -45,6 +45,28 @@ def test_a_drafters_logits_are_those_of_transformers(tmp_path, name):
     for tokens, drafts, logits in rounds:
         assert reference.error(logits, pair.logits(tokens, drafts, torch.float32)) < 1e-4
         assert drafts == [how.draw(own, at) for at, own in enumerate(logits, len(tokens))]
+
+
+def test_a_quantised_drafter_keeps_what_its_checkpoint_left_in_bfloat16(tmp_path):
+    pair = PAIRS["dflash"](tmp_path)
+    coded, _ = fp8.convert(pair.draft, tmp_path, torch.float32, spared=["fc", "layers.1.mlp"])
+    config = json.loads((coded / "config.json").read_text())
+    config["quantization_config"]["modules_to_not_convert"] = []
+    (coded / "config.json").write_text(json.dumps(config))
+    with mpkspec.load(pair.target, device="cpu", draft=coded) as model:
+        tensors = model._lowered.drafter.model.graph.tensors
+        always_drafting(model._engine)
+        model.generate([1, 2], 3)
+    assert tensors["layers.0.mlp.up_proj.weight"].is_quantised
+    assert not tensors["layers.1.mlp.up_proj.weight"].is_quantised
+
+
+def test_the_warnings_about_a_useless_drafter(tmp_path, tiny_spec, caplog, monkeypatch):
+    monkeypatch.setattr("mpkspec.engine.speculation._LEAST_GAIN", 100)  # so that no round pays
+    reference.initialise("llama", AWKWARD["tiny"][1]).save_pretrained(tmp_path / "target")
+    mpkspec.load(tmp_path / "target", device="cpu", draft=tiny_spec).close()
+    assert "names no `checkpoint`, so its weights are random; the answer stays" in caplog.text
+    assert "it still slows every step" in caplog.text and "token ids" not in caplog.text
 
 
 def run_beside_plain(model, plain, requests):

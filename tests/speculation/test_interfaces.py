@@ -71,6 +71,21 @@ def test_bench_forces_the_accepted_length(cli, tiny_spec, monkeypatch, batch):
     assert result["tokens_per_second"] == pytest.approx(speed)
 
 
+def test_the_floor_has_no_drafting_pass_that_did_not_run(cli, tiny_spec, monkeypatch):
+    monkeypatch.setattr("mpkspec.engine.speculation._LEAST_GAIN", 100)  # so that no round pays
+    monkeypatch.setattr("mpkspec.tools.bench._cpu_bytes_a_second", lambda: 1e10)
+    monkeypatch.setattr("mpkspec.tools.bench_rounds.RUNS", 1)
+    flags = "bench", tiny_spec, *_CPU, "--prompt-tokens", 4, "--new-tokens", 3, "--json"
+    plain = json.loads(cli(*flags)[1])
+    idle, forced = (
+        json.loads(cli(*flags, "--draft", tiny_spec, "--draft-tokens", 2, *more)[1])
+        for more in ((), ("--accept", 2))
+    )
+    assert (idle["drafting_share"], forced["drafting_share"]) == (0, 1)
+    assert 1 < idle["floor_ms"] / plain["floor_ms"] < 2  # the model, and the drafter's cache
+    assert forced["floor_ms"] - idle["floor_ms"] == pytest.approx(2 * plain["floor_ms"], rel=0.02)
+
+
 def test_a_trace_shows_drafting_and_verifying_in_one_step(cli, tiny_spec, tmp_path):
     path = tmp_path / "run.mpktrace"
     with mpkspec.load(tiny_spec, device="cpu", draft="ngram", draft_tokens=7) as model:
