@@ -16,6 +16,7 @@ _MIXED_STEP_S = 46e-3  # the longest that a prompt may keep the decoding sequenc
 _ROWS_GRAIN = 256  # that a matmul takes together
 _LEAST_MATMUL_S = 5e-6  # with its share of the hand-offs
 _ROUND_FACTOR = 1.04  # by which a round is slower than a plain step of as many rows
+_CPU_ROWS_FACTOR = 2.5  # by which a matmul of a few rows is slower there than one of a single row
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,14 @@ class StepCosts:
 class _PassCosts:
     """Of one pass through a graph, for sequences that all decode."""
 
-    def __init__(self, graph: Graph, bytes_a_second: float, flops: float) -> None:
+    def __init__(self, graph: Graph, bytes_a_second: float, flops: float, on_cpu: bool) -> None:
         self.step, most_rows = StepCosts.of(graph, bytes_a_second, flops), max(ROUNDS.values())
         known = [1, 4, 16, most_rows]  # more rows choose more experts
         sizes = [floor_bytes(graph, 0, rows) - rows * fixed_state_bytes(graph) for rows in known]
         matrices = {n.tensor for n in walk(*graph.definitions.values()) if isinstance(n, Dot)}
         weights_s = np.interp(range(most_rows + 1), known, sizes) / bytes_a_second
+        if on_cpu:
+            weights_s[2:] *= _CPU_ROWS_FACTOR
         self._weights_s = np.maximum(weights_s, len(matrices) * _LEAST_MATMUL_S).tolist()
 
     def seconds(self, sequences: int, rows: int, context: int) -> float:
@@ -75,10 +78,12 @@ class _PassCosts:
 class RoundCosts:
     """For sequences that all decode. `context` counts the tokens of all."""
 
-    def __init__(self, graph: Graph, draft_passes: list[Graph], rates: tuple[float, float]) -> None:
+    def __init__(
+        self, graph: Graph, draft_passes: list[Graph], rates: tuple[float, float], on_cpu: bool
+    ) -> None:
         """The last of a drafter's passes is in every step."""
-        self._model = _PassCosts(graph, *rates)
-        self._passes = [_PassCosts(own, *rates) for own in draft_passes]
+        self._model = _PassCosts(graph, *rates, on_cpu)
+        self._passes = [_PassCosts(own, *rates, on_cpu) for own in draft_passes]
 
     def step_s(self, sequences: int, context: int) -> float:
         passes = self._model, *self._passes[-1:]

@@ -62,7 +62,8 @@ class Speculation:
         lowered, drafter = backend.lowered, backend.lowered.drafter
         assert drafter
         self._backend, self._drafter = backend, drafter
-        self._costs = RoundCosts(lowered.plan.graph.source, lowered.draft_passes(), backend.rates)
+        graph, on_cpu = lowered.plan.graph.source, backend.device == "cpu"
+        self._costs = RoundCosts(graph, lowered.draft_passes(), backend.rates, on_cpu)
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self.totals = Totals()
         self.adapts = True  # or else every round has all the drafts that fit, as for a measurement

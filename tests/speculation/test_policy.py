@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 
 from mpkspec.api.drafter import with_draft
+from mpkspec.device.numpy.backend import NumpyBackend
 from mpkspec.engine.request import Request, Sequence
 from mpkspec.engine.speculation import Speculation
 from mpkspec.lower.pipeline import lower
 from tests.engine.options import Lottery
 
 
-def speculation_of(spec="qwen3-8b", draft="ngram"):
+def speculation_of(spec="qwen3-8b", draft="ngram", device="cuda"):
     lowered = with_draft(lower(spec, {"num_hidden_layers": 8}), draft)
-    backend = SimpleNamespace(lowered=lowered, rates=(3.1e12, 5.4e14), most_round_rows=128)
+    rates = NumpyBackend.rates if device == "cpu" else (3.1e12, 5.4e14)
+    backend = SimpleNamespace(lowered=lowered, device=device, rates=rates, most_round_rows=128)
     return Speculation(backend)
 
 
@@ -46,6 +48,13 @@ def test_a_sequence_whose_drafts_fail_rests_ever_longer_and_recovers():
 
 def test_fewer_are_drafted_where_fewer_are_accepted():
     assert 1 < follow(speculation_of(), decoding(), 100, accepted=1)[-1] < 10
+
+
+def test_on_the_cpu_only_long_runs_pay():
+    """A step of two rows takes nearly three times as long there as a step of one."""
+    speculation = speculation_of("smollm2-135m", device="cpu")
+    short, long = (follow(speculation, decoding(), 600, accepted) for accepted in (1, 15))
+    assert sum(rows > 1 for rows in short) < 0.05 * len(short) and long[-2] == 16
 
 
 def test_a_lookup_begins_only_where_the_last_tokens_have_come_before():
