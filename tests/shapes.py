@@ -99,7 +99,10 @@ REAL = {
     "Mixtral-8x7B, 24 of 32 layers": ("mixtral", _real(4096, 32, 8, 14336, 32000, 24)),
     "Qwen3-30B-A3B": ("qwen3_moe", _shape(2048, 32, 4, 128, 6144, 151936, 48, norm_topk_prob=True)),
     "OLMoE-1B-7B": ("olmoe", _real(2048, 16, 16, 1024, 50304, 16)),
-    "gpt-oss-20b": ("gpt_oss", _shape(2880, 64, 8, 64, 2880, 201088, 24, num_local_experts=32)),
+    "gpt-oss-20b-bf16": (
+        "gpt_oss",
+        _shape(2880, 64, 8, 64, 2880, 201088, 24, num_local_experts=32),
+    ),
 }
 
 

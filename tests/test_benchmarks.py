@@ -31,11 +31,14 @@ from benchmarks.table import Table
 from mpkspec.api.model import load_lowered
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
+from mpkspec.files import shipped
+from mpkspec.ir.formats import BF16, LOSSLESS
 from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import lower
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.profile import load_profile
 from tests.compatibility.test_traces import TWO_RANKS
+from tests.shapes import REAL
 
 DOCS = Path(__file__).parent.parent / "docs"
 CARD = {"name": "A card", "driver": 13010, "context_mb": 5, "bandwidth_gb_s": 3000, "void": False}
@@ -355,6 +358,20 @@ def test_tables_share_each_load_and_torch_compiles_last():
 def test_an_unknown_name_gets_a_suggestion(name, hint):
     with pytest.raises(InputError, match=f"did you mean {hint}"):
         choose([name])
+
+
+def test_a_model_from_a_worker_has_the_very_formats_that_loading_looks_for():
+    subject = Subject("smollm2-135m", (("num_hidden_layers", 1),), quantize="lossless")
+    _, pickled = ahead.lower_and_pickle(
+        subject.model, [(lambda s, _: s.lowered() and (), subject)], H100
+    )
+    ahead.keep(subject.model, pickled)
+    formats = {id(pack.format) for pack in subject.lowered().plan.weight_offsets}
+    assert formats == {id(LOSSLESS), id(BF16)}
+
+
+def test_no_published_shape_hides_a_shipped_spec():
+    assert not [name for name in REAL if (shipped("specs") / f"{name}.yaml").exists()]
 
 
 def test_a_model_from_a_worker_gives_the_kernels_of_one_lowered_in_place():

@@ -39,7 +39,7 @@ def test_random_layers_never_overlap_and_like_ones_waste_little(are_alike):
         assert filled_share(*placed) >= 0.85 or not are_alike
 
 
-@pytest.mark.parametrize("name", ["Qwen3-4B", "Gemma-2-2B", "Gemma-3-4B", "gpt-oss-20b"])
+@pytest.mark.parametrize("name", ["Qwen3-4B", "Gemma-2-2B", "Gemma-3-4B", "gpt-oss-20b-bf16"])
 def test_published_models_have_few_groups_that_waste_little(tmp_path, name):
     plan = lower(write_spec(tmp_path, *REAL[name])).plan
     assert filled_share(plan.state_places, plan.page_windows, plan.page_bytes) >= 0.85
