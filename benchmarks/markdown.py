@@ -237,9 +237,12 @@ def sampling(results):
 
 
 def simulator(predictions):
-    yield "Run", "Measured, ms", "Simulated, ms", "Error"
-    for name, measured_ms, simulated_ms, error in predictions:
-        yield name, f"{measured_ms:.3f}", f"{simulated_ms:.3f}", f"{error:+.1%}"
+    """An error that misses its target is in bold."""
+    yield "Model", "Step", "Bucket", "Measured, ms", "Simulated, ms", "Error"
+    for row in predictions:
+        error = f"{row.error:+.1%}" if row.met else f"**{row.error:+.1%}**"
+        times = f"{row.measured_ms:.3f}", f"{row.simulated_ms:.3f}"
+        yield row.model, row.step, f"`{row.bucket}`", *times, error
 
 
 def scaling(results):

@@ -26,6 +26,7 @@ from benchmarks import (
 from benchmarks.parts import PARTS, TABLES, choose
 from benchmarks.results import Results, entry
 from benchmarks.rig import Rig
+from benchmarks.simulator import Prediction
 from benchmarks.subject import LLAMA, QWEN, Subject
 from benchmarks.table import Table
 from mpkspec.api.model import load_lowered
@@ -126,10 +127,11 @@ def test_a_void_card_and_a_missed_target_are_said(results, pages):
 
 def test_the_simulator_is_compared_with_the_runs_in_the_results(results, pages, monkeypatch):
     save(results, "simulator", {"ms": 2.0})
-    compared = {results.folder: ([("a run", 2.0, 2.5, 0.25)], False)}
+    compared = {results.folder: ([Prediction("a", "run", "decode", 2.0, 2.5, False)], False)}
     monkeypatch.setattr(docs, "compare_rows", compared.get)
     assert docs.write_docs(results, pages) == ["the simulator missed a target"]
-    assert "| a run | 2.000 | 2.500 | +25.0% |" in (pages / "performance.md").read_text("utf-8")
+    line = "| a | run | `decode` | 2.000 | 2.500 | **+25.0%** |"
+    assert line in (pages / "performance.md").read_text("utf-8")
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_MOST_PROMPT_TOKENS = 32_768  # a trace keeps the times of only so many steps
+
 TableName = StrEnum(
     "TableName",
     ["ops", "causes", "stalls", "lines", "layers", "sms", "experts", "exchanges", "contents"],
@@ -255,8 +257,21 @@ def simulate(
     output: Annotated[Path, common.output_option("TRACE", "Where to write.")],
     gpu: Annotated[str, typer.Option(metavar="NAME|FILE", help="The GPU's profile.")] = "h100",
     context: Annotated[
-        int, typer.Option(min=0, max=limits.SIZE - 1, metavar="N", help="Cached tokens.")
+        int,
+        typer.Option(
+            min=0, max=limits.SIZE - 1, metavar="N", help="Cached tokens of a decoding sequence."
+        ),
     ] = DEFAULT_CONTEXT,
+    batch: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Sequences that decode: 1, or none beside a prompt."),
+    ] = None,
+    prompt_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, max=_MOST_PROMPT_TOKENS, metavar="N", help="Simulates its prefill."),
+    ] = None,
+    draft: common.DraftOption = None,
+    draft_tokens: common.DraftTokensOption = None,
     sms: common.SmsOption = None,
     what_if: WhatIfOption = None,
     overrides: common.SetOption = None,
@@ -264,8 +279,9 @@ def simulate(
     kv_cache: common.KvCacheOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
-    """Predicts a decode step's timeline, with no GPU or weights."""
+    """Predicts the timeline of a decode step or of a prompt, with no GPU or weights."""
     from mpkspec.checkpoint.overwrite import check_output
+    from mpkspec.tools.simulated_steps import batches_for
     from mpkspec.tools.what_if import simulate_spec
     from mpkspec.trace.file import save_trace
     from mpkspec.trace.profile import load_profile, shipped_profiles
@@ -273,9 +289,15 @@ def simulate(
     from mpkspec.trace.views.sentences import headline
 
     lowered = common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache)
-    check_output(output, gpu, *shipped_profiles().values(), spec=lowered.spec)
+    lowered = common.drafted(lowered, draft, draft_tokens)
+    check_output(output, gpu, *shipped_profiles().values(), spec=lowered.with_drafters_sources)
     changes = ",".join([*(what_if or ()), *([f"sms={sms}"] if sms else ())])
-    trace = simulate_spec(lowered, load_profile(gpu), context, changes)
+    batches = batches_for(lowered, batch, context, prompt_tokens)
+    trace = simulate_spec(lowered, load_profile(gpu), what_if=changes, batches=batches)
     save_trace(trace, output)
     show(trace.manifest.title)
-    show(headline(Totals(trace.timelines[0])))
+    for timeline in trace.timelines:
+        show(headline(Totals(timeline, range(len(timeline.steps)))))
+    if len(batches) > 1:
+        end_ms = max(timeline.end_ns(-1) for timeline in trace.timelines) / 1e6
+        show(f"The prompt takes {end_ms:,.1f} ms, in {len(batches)} steps.")

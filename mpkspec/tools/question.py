@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from mpkspec.errors import InputError, suggest
 from mpkspec.schema import limits
@@ -14,11 +14,15 @@ if TYPE_CHECKING:
 
 USAGE = (
     "OP=2x, OP=free, handoffs=free, sms=66, ranks=8, link=2x, link=free, a schedule key such as "
-    "attention_parts=4, quantize=fp8 or params.NAME=VALUE"
+    "attention_parts=4, quantize=fp8, kv_cache=fp8, draft=mtp or params.NAME=VALUE"
 )
 DEFAULT_CONTEXT = 256  # cached tokens
 
-_COUNTED = {"sms": ("SMs", limits.SMS), "ranks": ("ranks", limits.RANKS)}
+_COUNTED = {
+    "sms": ("SMs", limits.SMS),
+    "ranks": ("ranks", limits.RANKS),
+    "draft_tokens": ("drafts", limits.DRAFT_TOKENS),
+}
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,14 @@ class Question:
     schedule: Mapping[str, Any]  # keys of that section
     format: str | None  # of the weights
     overrides: tuple[str, ...]  # as for `--set`
+    kv_cache: str | None
+    draft: str | None  # as for `--draft`
+    draft_tokens: int | None
+    accept: float | None  # the tokens that a round gives a sequence
 
     @property
     def edits_the_spec(self) -> bool:
-        return bool(self.schedule or self.format or self.overrides)
+        return bool(self.schedule or self.format or self.overrides or self.kv_cache or self.draft)
 
 
 def _schedule_value(key: str, text: str) -> Any:
@@ -58,6 +66,14 @@ def _format(name: str) -> str:
     return name
 
 
+def _cache_format(name: str) -> str:
+    from mpkspec.schema.document import CacheFormat
+
+    if name not in (known := get_args(CacheFormat)):
+        raise InputError(f"the KV cache is {' or '.join(known)}, not `{name}`")
+    return name
+
+
 def _known_op(name: str, op_names: Sequence[str] | None) -> str:
     if op_names is not None and name not in op_names:
         whole = [known for known in op_names if name in known.split("+")]
@@ -72,7 +88,7 @@ def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question
     from mpkspec.trace.simulator import Changes
 
     schedule: dict[str, Any] = {}
-    format, overrides = None, []
+    format, kv_cache, draft, accept, overrides = None, None, None, None, []
     speedups: dict[str, float] = {}
     counts: dict[str, int] = {}
     free_ops, free_handoffs, link_speedup = set(), False, 1.0
@@ -85,6 +101,14 @@ def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question
             overrides.append(part.removeprefix("params."))
         elif name in ("quantize", "quantize.format") and not is_of_an_op:
             format = _format(value)
+        elif name == "kv_cache" and not is_of_an_op:
+            kv_cache = _cache_format(value)
+        elif name == "draft" and value and not is_of_an_op:
+            if draft:  # it replaces an earlier one, such as that of a simulated trace
+                counts.pop("draft_tokens", None)
+            draft = value
+        elif name == "accept" and re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{1,3})?", value):
+            accept = float(value)
         elif (name.replace("-", ""), value) == ("handoffs", "free"):
             free_handoffs = True
         elif (name.startswith("schedule.") or name in Tuning.model_fields) and not is_of_an_op:
@@ -104,4 +128,7 @@ def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question
             raise InputError(f"cannot read the what-if `{part}`; write {USAGE}")
     changes = Changes(speedups, frozenset(free_ops), free_handoffs, link_speedup=link_speedup)
     sms, ranks = counts.get("sms"), counts.get("ranks")
-    return Question(changes, sms, ranks, schedule, format, tuple(overrides))
+    drafting = draft, counts.get("draft_tokens"), accept
+    if any(drafting) and not draft:
+        raise InputError("`draft_tokens` and `accept` need a drafter, as in `draft=mtp,accept=3`")
+    return Question(changes, sms, ranks, schedule, format, tuple(overrides), kv_cache, *drafting)

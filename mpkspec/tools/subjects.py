@@ -43,7 +43,7 @@ def open_subject(
     ranks: int | None = None,
     outputs: Sequence[Path] = (),
 ) -> Trace:
-    """A spec that is to be compared with `like` gets its GPU, SMs, ranks and context.
+    """A spec that is to be compared with `like` gets its GPU, SMs, ranks and step.
 
     `outputs` are files that the command will write, and are refused if they are the subject's.
     """
@@ -57,6 +57,8 @@ def open_subject(
         if ranks is not None:
             raise InputError("`--tensor-parallel` changes a spec, and this is a trace")
         return load_trace(Path(reference))
+    from mpkspec.api.drafter import with_draft
+    from mpkspec.tools.simulated_steps import Batch
     from mpkspec.tools.what_if import simulate_spec
     from mpkspec.trace.profile import DEFAULT, load_profile, profile_for, shipped_profiles
 
@@ -69,4 +71,10 @@ def open_subject(
         return simulate_spec(lowered, load_profile(DEFAULT))
     manifest, context = like.manifest, round(like.steps.position.mean())
     profile = profile_for(manifest).model_copy(update={"sms": like.kind.sms // manifest.gpus})
-    return simulate_spec(lowered, profile, context, shared_gpu=manifest.shared_gpu)
+    batches = []
+    if like.kind.rows > 1 and like.is_logged:
+        batches = [Batch.of(like, like.shown[len(like.shown) // 2])]
+        lowered = with_draft(lowered) if batches[0].is_round else lowered
+        if batches[0].is_round and not lowered.drafter:
+            batches = [batches[0].with_drafts(0)]
+    return simulate_spec(lowered, profile, context, "", manifest.shared_gpu, batches)

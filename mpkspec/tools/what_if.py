@@ -8,30 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from mpkspec.device.describe import describe_kernel
-from mpkspec.emit.source import emit_source
+from mpkspec.api.drafter import with_draft
 from mpkspec.errors import InputError
+from mpkspec.ir.drafter import Drafter
 from mpkspec.ir.formats import BF16
+from mpkspec.lower.draft.model import draft_model
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.schema.overrides import without_quantize
+from mpkspec.schema.document import MTP, NGRAM
+from mpkspec.schema.overrides import (
+    format_overrides,
+    kv_cache_override,
+    quantize_override,
+    without_quantize,
+)
 from mpkspec.schema.source import Source
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, Question, parse_question
-from mpkspec.trace.format import ENDED, Kind, Trace
+from mpkspec.tools.simulated_steps import Batch, schedule
+from mpkspec.trace.format import ENDED, STAMPS, Kind, Timeline, Trace
+from mpkspec.trace.log import POSITION
 from mpkspec.trace.profile import Profile, profile_for
-from mpkspec.trace.record import Clock, Recorder
-from mpkspec.trace.simulator import missing_costs, simulate
+from mpkspec.trace.simulator import Changes, missing_costs, simulate, simulate_step
 from mpkspec.trace.totals import Totals
 
-
-def _recorder(
-    lowered: Lowered, profile: Profile, sms: int, context: int, shared_gpu: bool
-) -> Recorder:
-    """Of the bucket that runs one row at that context."""
-    buckets = [b for b in lowered.buckets(sms) if b.rows == 1 and b.long_from <= context]
-    program = lowered.program(buckets[-1])
-    kernel = describe_kernel(program, emit_source(program, profile.gpu))
-    clock = Clock("simulated", profile.device, 0, profile.bytes_a_second, shared_gpu)
-    return Recorder(lowered.spec, [kernel], clock)
+_DRAFT_CHANCE = 0.7  # that a draft is accepted if those before it are, unless a question says
 
 
 def _scheduled_as(lowered: Lowered, kind: Kind) -> Lowered:
@@ -43,19 +42,67 @@ def _scheduled_as(lowered: Lowered, kind: Kind) -> Lowered:
 
 
 def _edited(
-    sources: tuple[Source, ...], overrides: Sequence[str], ranks: int, asked: Question
+    sources: tuple[Source, ...], overrides: Sequence[str], ranks: int, asked: Question, drafts: bool
 ) -> Lowered:
-    """With the question's params and format. The latter is a file that extends the spec."""
+    """With the question's params and formats. That of weights is a file that extends the spec."""
     if asked.format:
         section = None if asked.format == BF16.name else {"format": asked.format}
         text = json.dumps({"extends": sources[0].name, "quantize": section})
         sources = (Source(f"what-if/{sources[0].name}", text), *sources)
         overrides = without_quantize(overrides)  # or a `--quantize` would win over that file
-    return lower(sources, (*overrides, *asked.overrides), ranks)
+        if section and drafts:  # which covers the drafter too
+            overrides = (*overrides, quantize_override(asked.format))
+    cache = [kv_cache_override(asked.kv_cache)] if asked.kv_cache else []
+    return lower(sources, (*overrides, *asked.overrides, *cache), ranks)
+
+
+def _redrafted(lowered: Lowered, drafter: Drafter) -> Lowered:
+    """With that drafter, in the formats that the model now has."""
+    if not drafter.model or drafter.model.is_in_target:
+        return with_draft(lowered, drafter.name, drafter.tokens)
+    model = draft_model(drafter.model.spec.sources, format_overrides(lowered.spec.overrides))
+    return lowered.drafted_by(replace(drafter, model=model))
+
+
+def _drafted_as(lowered: Lowered, theirs: tuple[Source, ...], timeline: Timeline) -> Lowered:
+    """With the drafter that a trace ran. `theirs` are its files, if it is a spec of its own."""
+    ops = timeline.manifest.ops
+    passes = sum(op.core == "sample" for op in ops) - 1
+    if theirs:
+        model = draft_model(theirs, format_overrides(lowered.spec.overrides))
+        tokens = passes if passes > 1 else model.most_tokens or 1
+        return lowered.drafted_by(Drafter(model.spec.name, tokens, model))
+    if any(op.core == "lookup" for op in ops):
+        return with_draft(lowered, NGRAM)
+    has_head = lowered.spec.mtp and any(op.name.startswith("context_") for op in ops)
+    return with_draft(lowered, MTP, passes or None) if has_head else lowered
+
+
+def _with_drafter(lowered: Lowered, asked: Question) -> Lowered:
+    if asked.draft:
+        return with_draft(lowered, asked.draft, asked.draft_tokens)
+    return lowered
+
+
+def _most_drafts(lowered: Lowered) -> int:
+    return lowered.drafter.tokens if lowered.drafter else 0
 
 
 def _with_keys(lowered: Lowered, asked: Question) -> Lowered:
     return lowered.tuned(lowered.tuning.but(**asked.schedule)) if asked.schedule else lowered
+
+
+def _timed(trace: Trace, profile: Profile, changes: Changes, assumed: dict[str, Any]) -> Trace:
+    """The steps run one after another."""
+    manifest, now_ns = trace.manifest.model_copy(update=assumed), 0
+    turns = ((n, step, t) for t in trace.timelines for step, n in enumerate(t.steps.number))
+    for _, step, timeline in sorted(turns, key=lambda turn: turn[0]):
+        times = timeline.steps.times[step]
+        times[:] = simulate_step(timeline, profile, step, changes)
+        times[:, STAMPS] += now_ns
+        now_ns = timeline.end_ns(step)
+    timelines = (replace(t, manifest=manifest.seen_from(t.kind)) for t in trace.timelines)
+    return Trace(manifest, tuple(timelines))
 
 
 def simulate_spec(
@@ -64,26 +111,40 @@ def simulate_spec(
     context: int = DEFAULT_CONTEXT,
     what_if: str = "",
     shared_gpu: bool = False,
+    batches: Sequence[Batch] = (),
 ) -> Trace:
-    """Each rank has a GPU of the profile, or with `shared_gpu` an equal part of one."""
-    asked, spec = parse_question(what_if), lowered.spec
+    """A step for each batch, or else one in which a sequence with `context` tokens decodes.
+
+    Each rank has a GPU of the profile, or with `shared_gpu` an equal part of one.
+    """
+    asked, spec, drafter = parse_question(what_if), lowered.spec, lowered.drafter
+    if asked.accept:
+        raise InputError("`accept` does not change a round's time; it is for `report --what-if`")
     ranks = asked.ranks or lowered.plan.ranks
-    if ranks != lowered.plan.ranks or asked.format or asked.overrides:
-        lowered = _edited(spec.sources, spec.overrides, ranks, asked).tuned(spec.tuning)
-    lowered = _with_keys(lowered, asked)
+    if (
+        ranks != lowered.plan.ranks
+        or asked.format
+        or asked.kv_cache
+        or asked.overrides
+        or asked.draft
+    ):
+        drafts = bool(drafter or asked.draft)
+        lowered = _edited(spec.sources, spec.overrides, ranks, asked, drafts).tuned(spec.tuning)
+        if drafter and not asked.draft:
+            lowered = _redrafted(lowered, drafter)
+    lowered = _with_keys(_with_drafter(lowered, asked), asked)
     shared_gpu &= lowered.plan.ranks > 1 and not asked.ranks
     sms = asked.sms or max(1, profile.sms // (lowered.plan.ranks if shared_gpu else 1))
-    recorder = _recorder(lowered, profile, sms, context, shared_gpu)
-    (schedule,) = recorder.finish().timelines
-    question = parse_question(what_if, [op.name for op in schedule.manifest.ops])
+    if asked.draft or not batches:
+        plain = batches or [Batch.decoding(1, context)]
+        batches = [batch.with_drafts(_most_drafts(lowered)) for batch in plain]
+    trace = schedule(lowered, profile, sms, batches, shared_gpu)
+    names = [op.name for timeline in trace.timelines for op in timeline.manifest.ops]
+    changes = parse_question(what_if, names).changes
     assumed: dict[str, Any] = {"what_if": what_if, "profile": profile.model_dump()}
-    if question.changes.speedups:  # they cut the bytes, so that the spec's floor no longer holds
+    if changes.speedups:  # they cut the bytes, so that the spec's floor no longer holds
         assumed["bytes_a_second"] = None
-    manifest = schedule.manifest.model_copy(update=assumed)
-    times = simulate(schedule, profile, context, question.changes).times
-    recorder.count_step(schedule.kind.name, np.array([[0, context, 1, 1]]))
-    recorder.add(schedule.kind.name, times, np.zeros((1, 1, 0), np.int64))
-    return Trace(manifest, (replace(recorder.finish().timelines[0], manifest=manifest),))
+    return _timed(trace, profile, changes, assumed)
 
 
 @dataclass(frozen=True)
@@ -97,55 +158,98 @@ class Answer:
         return self.after_ns - self.before_ns
 
 
+def _tokens(batch: Batch, accept: float | None) -> float:
+    """That a step gives each sequence."""
+    expected = sum(_DRAFT_CHANCE**drafts for drafts in range(batch.drafts + 1))
+    return min(accept or round(expected, 1), batch.drafts + 1)
+
+
 class Oracle:
-    """Compares the simulation of a trace's schedule with and without a change."""
+    """Compares the simulation of a trace's schedule with and without a change.
+
+    For many rows it simulates the step of median length, with that step's chunks and experts.
+    """
 
     def __init__(self, totals: Totals) -> None:
         self.timeline, self.context = totals.timeline, round(totals.context)
         self.profile = profile_for(totals.timeline.manifest)
+        self._step = totals.steps[int(np.argsort(totals.lengths_ns)[len(totals.steps) // 2])]
 
     @cached_property
     def refusal(self) -> str | None:
         if self.timeline.manifest.measured_on == "cpu":
             return "the simulator models a GPU, and this trace is of the CPU; simulate its spec"
-        if self.timeline.kind.rows > 1:
-            return "the simulator models decode steps only, with one row"
+        if self.timeline.kind.rows > 1 and not self.timeline.is_logged:
+            return "this trace does not say what its steps of many rows held; record it again"
         return missing_costs(self.timeline, self.profile)
 
-    def _step_ns(self, question: str, afresh: bool = False) -> float:
+    @cached_property
+    def _batch(self) -> Batch:
+        if self.timeline.kind.rows == 1:
+            return Batch.decoding(1, self.context)
+        return Batch.of(self.timeline, self._step)
+
+    def _lowered(self, asked: Question, ranks: int, keeps_schedule: bool) -> Lowered:
+        timeline, manifest = self.timeline, self.timeline.manifest
+        sources = tuple(Source(source.name, source.text) for source in manifest.sources)
+        may_draft = timeline.kind.rows > 1 or bool(asked.draft)
+        lowered = _edited(sources, manifest.overrides, ranks, asked, may_draft)
+        if may_draft and not asked.draft:
+            own_files = len(lowered.spec.sources) - bool(asked.format)
+            lowered = _drafted_as(lowered, sources[own_files:], timeline)
+        if keeps_schedule and timeline.kind.rows == 1:
+            lowered = _scheduled_as(lowered, timeline.kind)
+        return _with_keys(_with_drafter(lowered, asked), asked)
+
+    def _step_ns(self, question: str, afresh: bool = False) -> tuple[float, Batch]:
         """With `afresh`, the spec is lowered again even if the question does not call for it."""
-        schedule, manifest = self.timeline, self.timeline.manifest
-        asked = parse_question(text := f"{manifest.what_if},{question}")
-        now = ranks, sms, shared_gpu = manifest.ranks, schedule.tasks.rank_sms, manifest.shared_gpu
+        timeline, manifest, step = self.timeline, self.timeline.manifest, self._step
+        asked, batch = parse_question(text := f"{manifest.what_if},{question}"), self._batch
+        now = ranks, sms, shared_gpu = manifest.ranks, timeline.tasks.rank_sms, manifest.shared_gpu
         if asked.ranks:  # each gets all that the trace had of one card
-            ranks, sms, shared_gpu = asked.ranks, schedule.kind.sms // manifest.gpus, False
+            ranks, sms, shared_gpu = asked.ranks, timeline.kind.sms // manifest.gpus, False
         if (ranks, sms := asked.sms or sms, shared_gpu) != now or asked.edits_the_spec or afresh:
-            sources = tuple(Source(source.name, source.text) for source in manifest.sources)
-            lowered = _edited(sources, manifest.overrides, ranks, asked)
             # Another shard, or another format, has defaults of its own.
-            if ranks == manifest.ranks and not parse_question(question).format:
-                lowered = _scheduled_as(lowered, schedule.kind)
-            lowered = _with_keys(lowered, asked)
-            recorder = _recorder(lowered, self.profile, sms, self.context, shared_gpu)
-            (schedule,) = recorder.finish().timelines
-        names = [op.name for op in (*manifest.ops, *schedule.manifest.ops)]
+            keeps_schedule = ranks == manifest.ranks and not parse_question(question).format
+            lowered = self._lowered(asked, ranks, keeps_schedule)
+            if parse_question(question).draft:
+                batch = batch.with_drafts(_most_drafts(lowered))
+            (timeline,), step = (
+                schedule(lowered, self.profile, sms, [batch], shared_gpu).timelines,
+                0,
+            )
+        names = [op.name for op in (*manifest.ops, *timeline.manifest.ops)]
         changes = parse_question(text, names).changes
-        return float(simulate(schedule, self.profile, self.context, changes).times[0, -1, ENDED])
+        if timeline.kind.rows == 1:
+            times = simulate(timeline, self.profile, int(batch.chunks[0, POSITION]), changes).times
+        else:
+            times = simulate_step(timeline, self.profile, step, changes)
+        return float(times[0, -1, ENDED]), batch
 
     @cached_property
     def before_ns(self) -> float:
-        return self._step_ns("")
+        return self._step_ns("")[0]
 
     @cached_property
     def _unedited_ns(self) -> float:
         """Today's compiler may differ from the trace's, which is no part of an edit's gain."""
-        return self._step_ns("", afresh=True)
+        return self._step_ns("", afresh=True)[0]
 
     def ask(self, question: str) -> Answer:
+        """With a drafter in the question, the times are those of one token of each sequence."""
         if self.refusal:
             raise InputError(self.refusal)
         if not question.strip(", "):
             raise InputError(f"this what-if is empty; write {USAGE}")
-        after_ns = self._step_ns(question)
-        is_edit = parse_question(question).edits_the_spec
-        return Answer(question, self._unedited_ns if is_edit else self.before_ns, after_ns)
+        after_ns, batch = self._step_ns(question)
+        asked = parse_question(question)
+        before_ns = self._unedited_ns if asked.edits_the_spec else self.before_ns
+        if not asked.draft:
+            return Answer(question, before_ns, after_ns)
+        drafting = batch if batch.is_round else self._batch
+        if (tokens := _tokens(drafting, asked.accept)) < (asked.accept or 0):
+            raise InputError(f"a step here gives at most {tokens:g} tokens, not {asked.accept:g}")
+        if drafting.is_round and not asked.accept:
+            question = f"{question},accept={tokens:g}"
+        before_ns /= _tokens(self._batch, tokens)
+        return Answer(question, before_ns, after_ns / _tokens(batch, tokens))

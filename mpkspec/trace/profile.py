@@ -36,6 +36,18 @@ class CoreCost(_Data):
         return self.task_ns, self.tile_ns, self.held_tile_ns
 
 
+class ManyRows(_Data):
+    """For the buckets of many rows. The figures mean what a Profile's do for one row."""
+
+    latency_ns: float = Field(ge=1, le=1e9)
+    knee: float = Field(ge=1, le=16)
+    handoff_ns: Figure
+    handoff_queues: Figure
+    prefetch_worth: Figure
+    # By the class of a task, the ns for one of each thing that simulation/many_rows.py counts.
+    tasks: dict[str, dict[str, Figure]]
+
+
 # For a profile that was fitted without it. An estimate: three reads of the host's memory in turn.
 _PLAN_COST = CoreCost(task_ns=5000)
 # Estimates too: each reads a page table, and then its state.
@@ -54,6 +66,9 @@ class Profile(_Data):
     counter_ns: Figure = 0  # and this more, where it is by a counter and not by polling the data
     prefetch_worth: Figure  # of a tile in L2, as look-ahead, against one in the ring
     cores: dict[str, CoreCost]
+    # What a format of weights, an FP8 cache or a wide head adds to its core's cost with one row.
+    extras: dict[str, CoreCost] = {}
+    many_rows: ManyRows | None = None
     # Not fitted, but as published for an H100 SXM. docs/debugger.md gives the sources.
     memory_bytes: int = Field(default=80 * 10**9, ge=1)
     flops_a_second: float = Field(default=989e12, ge=1e6, le=1e21)  # dense bf16, at its peak
@@ -66,6 +81,11 @@ class Profile(_Data):
         renamed = {new: cores[old] for old, new in RENAMED_CORES.items() if old in cores}
         others = {name: cost for name, cost in cores.items() if name not in RENAMED_CORES}
         return {"plan": _PLAN_COST} | _STATE_COSTS | renamed | others
+
+    def extra(self, name: str | None) -> CoreCost:
+        """A variant of a format, such as `int4-g64`, costs what its family does."""
+        family = (name or "").partition("-")[0]
+        return self.extras.get(name or "") or self.extras.get(family) or CoreCost(task_ns=0)
 
     def idle_handoff_ns(self, polls: bool) -> float:
         """With no bytes in flight."""

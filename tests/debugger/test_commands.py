@@ -194,7 +194,7 @@ def test_names_stay_text_in_the_report(cli, hostile_spec, tmp_path):
         (["report", "absent.mpktrace"], "cannot read"),
         (["report", DEMO, "--step", 99], "steps 1 to 6"),
         (["report", DEMO, "--kind", "batch"], "only decode and wide"),
-        (["report", DEMO, "--kind", "wide", "--what-if", "sms=9"], "decode steps only"),
+        (["report", DEMO, "--kind", "wide", "--what-if", "sms=9"], "record it again"),
         (["report", DEMO, "--html", "p", "--perfetto", "./p"], "the same file"),
         (["report", DEMO, "--html", "absent/p.html"], "no folder"),
         (["graph", DEMO, "-o", "g.pdf"], "must end in"),

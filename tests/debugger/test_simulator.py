@@ -3,10 +3,14 @@
 import pytest
 
 from mpkspec import InputError
+from mpkspec.api.drafter import with_draft
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools.what_if import Oracle, simulate_spec
+from mpkspec.tools.simulated_steps import Batch, batches_for
+from mpkspec.tools.what_if import Answer, Oracle, simulate_spec
+from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED, READY, STARVED
+from mpkspec.trace.ledger.bound import mean_bound
 from mpkspec.trace.loading.consistency import inconsistency
 from mpkspec.trace.profile import CoreCost, load_profile
 from mpkspec.trace.simulator import Changes, simulate
@@ -49,12 +53,13 @@ def test_slow_memory_sets_the_pace():
 
 def test_one_sm_is_bound_by_its_tiles_in_flight():
     """Attention's heads, one after another, would outlast their tiles."""
+    slow = H100.model_copy(update={"latency_ns": 1000})
     (timeline,) = simulate_spec(
-        lower("llama-3.2-1b"), H100, what_if="sms=1,attention=free"
+        lower("llama-3.2-1b"), slow, what_if="sms=1,attention=free"
     ).timelines
     totals = Totals(timeline)
     assert totals.step_ns == pytest.approx(
-        totals.bytes.sum() / (timeline.kind.tiles_in_flight * TILE_BYTES) * H100.latency_ns,
+        totals.bytes.sum() / (timeline.kind.tiles_in_flight * TILE_BYTES) * slow.latency_ns,
         rel=0.02,
     )
 
@@ -81,6 +86,9 @@ def test_the_demo_is_predicted_from_its_own_schedule_and_sources(demo):
         ("sms=0", "from 1"),
         ("fast", "OP=2x"),
         ("", "empty"),
+        ("accept=3", "need a drafter"),
+        ("draft=mtp", "no multi-token head"),
+        ("kv_cache=int4", "bf16 or fp8"),
         ("up_proj=2x", "fused into"),
     ],
 )
@@ -104,3 +112,96 @@ def test_a_question_builds_on_the_profile_and_the_changes_of_its_trace():
         after.step_ns,
         None,
     )
+
+
+SHORT = ["num_hidden_layers=2", "vocab_size=2048"]
+
+
+def simulated(lowered, sequences=None, prompt_tokens=None, context=256, what_if="", profile=H100):
+    batches = batches_for(lowered, sequences, context, prompt_tokens)
+    trace = simulate_spec(lowered, profile, what_if=what_if, batches=batches)
+    assert inconsistency(trace) is None
+    return trace
+
+
+@pytest.fixture(scope="module")
+def dense():
+    return lower("qwen3-8b", SHORT)
+
+
+def test_more_rows_take_larger_buckets_and_never_beat_their_bound(dense):
+    cases = [(8, None), (100, None), (None, 1024), (8, 1024)]
+    steps = [Totals(simulated(dense, *case).timelines[0]) for case in cases]
+    assert [own.timeline.kind.name for own in steps] == ["rows32", "rows128", *["rows2048"] * 2]
+    assert [tuple(own.contents) for own in steps[2:]] == [(1, 1024, 0), (1, 1024, 8)]
+    assert steps[0].step_ns < steps[1].step_ns < steps[2].step_ns
+    assert all(1 < own.step_ns / mean_bound(own).ns < 2.5 for own in steps)
+
+
+def test_slow_memory_sets_the_pace_of_a_batch_with_experts():
+    slow = H100.model_copy(update={"bytes_a_second": 1e10})
+    trace = simulated(lower("qwen3-30b-a3b", SHORT), 16, profile=slow)
+    totals = Totals(timeline := trace.timelines[0])
+    assert 1 < totals.step_ns / totals.floor_ns < 1.03
+    # With every row on the same experts, they are read once.
+    batch = Batch.of(timeline, 0)
+    alike = batch._replace(experts=batch.experts[[0] * 16])
+    (same,) = simulate_spec(lower("qwen3-30b-a3b", SHORT), slow, batches=[alike]).timelines
+    assert Totals(same).step_ns < totals.step_ns / 4
+
+
+def test_what_ifs_on_a_batch(dense):
+    oracle = Oracle(totals := Totals(simulated(dense, 8, context=8000).timelines[0]))
+    assert oracle.before_ns == totals.step_ns
+    for question in ("handoffs=free", "attention=2x", "quantize=fp8", "kv_cache=fp8"):
+        assert -totals.step_ns / 2 < oracle.ask(question).change_ns < -totals.step_ns / 100
+    assert oracle.ask("quantize=bf16").change_ns == 0
+
+
+def test_dequantising_costs_what_the_profile_says(dense):
+    tasks = {name: costs | {"decoding µs": 1000} for name, costs in H100.many_rows.tasks.items()}
+    extras = {"int4": CoreCost(task_ns=0, tile_ns=5000)}
+    many_rows = H100.many_rows.model_copy(update={"tasks": tasks})
+    slow = H100.model_copy(update={"extras": extras, "many_rows": many_rows})
+    for sequences in (1, 8):
+        usual, slower = (
+            simulated(dense, sequences, what_if="quantize=int4-g64", profile=own).timelines[0]
+            for own in (H100, slow)
+        )
+        assert slower.end_ns(0) > 2 * usual.end_ns(0)
+
+
+def test_a_drafter_is_compared_by_the_token():
+    lowered = lower("qwen3.5-9b", ["num_hidden_layers=4", "vocab_size=2048"])
+    plain = Totals(simulated(lowered).timelines[0])
+    rounds = Totals(simulated(with_draft(lowered, "mtp")).timelines[0])
+    assert rounds.timeline.kind.name == "round32" and rounds.timeline.steps.rows.tolist() == [4]
+    answer = Oracle(plain).ask("draft=mtp")
+    assert answer == Answer("draft=mtp,accept=2.5", plain.step_ns, rounds.step_ns / 2.5)
+    oracle = Oracle(rounds)
+    answer = oracle.ask("draft=none,accept=2")
+    assert (answer.before_ns, answer.after_ns) == pytest.approx(
+        (rounds.step_ns / 2, plain.step_ns), rel=0.01
+    )
+    with pytest.raises(InputError, match="at most 4 tokens"):
+        oracle.ask("draft=none,accept=5")
+
+
+def test_a_later_drafter_replaces_an_earlier_one_with_its_drafts(dense):
+    rounds = Totals(simulated(dense, what_if="draft=ngram,draft_tokens=3").timelines[0])
+    assert rounds.timeline.steps.rows.tolist() == [4]
+    assert Oracle(rounds).ask("draft=none").question == "draft=none,accept=2.5"
+
+
+def test_a_long_prompt_is_simulated_step_by_step(cli, tiny_spec, tmp_path):
+    status, out, _ = cli("simulate", tiny_spec, "--prompt-tokens", 4100, "-o", tmp_path / "t")
+    assert status == 0 and "in 3 steps" in out
+    large, small = load_trace(tmp_path / "t").timelines
+    assert (large.steps.rows.tolist(), small.steps.rows.tolist()) == ([2048, 2048], [4])
+    status, out, _ = cli("report", tmp_path / "t", "--kind", "rows32", "--against", tiny_spec)
+    assert status == 0 and "comparing" not in out
+
+
+def test_a_profile_without_costs_for_many_rows_says_so(dense):
+    with pytest.raises(InputError, match="no costs for steps of many rows"):
+        simulated(dense, 2, profile=H100.model_copy(update={"many_rows": None}))
