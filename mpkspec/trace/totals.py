@@ -86,7 +86,7 @@ class Totals:
 
     @cached_property
     def peers(self) -> Peers:
-        return Peers(self.timeline)
+        return Peers(self.timeline, self.steps)
 
     def _overruns(self, step: Step) -> Array:
         """How much longer than its peers each critical task ran."""

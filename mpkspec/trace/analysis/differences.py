@@ -9,6 +9,7 @@ from mpkspec.schema.overrides import as_flags
 from mpkspec.trace.format import Manifest, SourceFile, Timeline
 
 _MOST_COMPARED_LINES = 5000  # a comparison's time can grow with the square of this
+_UNLESS_NULL = "attention_parts", "long_from"
 _NO_FILE = SourceFile(name="nothing", text="")
 
 
@@ -41,6 +42,7 @@ def _settings(timeline: Timeline) -> list[str]:
         "tiles_in_flight": kind.tiles_in_flight,
         "prefetch_tiles": kind.prefetch_tiles,
     }
+    ran_with |= {key: own for key in _UNLESS_NULL if (own := kind.schedule.get(key))}
     return [
         *as_flags(manifest.overrides),
         *[f"--what-if {manifest.what_if}"] * bool(manifest.what_if),

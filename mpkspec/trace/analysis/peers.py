@@ -1,5 +1,7 @@
 """Which tasks a task can fairly be compared with."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from mpkspec.ir.values import Array
@@ -8,34 +10,56 @@ from mpkspec.trace.format import Timeline
 _FEWEST = 3  # of which one can stand out
 
 
+def _workers_loads(timeline: Timeline, steps: Sequence[int]) -> Array:
+    """For each task, a number that workers share if they had equal bytes and FLOPs in those steps.
+
+    It is 0 for a task that is no worker, and for a worker that streamed nothing.
+    """
+    is_worker = np.array([op.has_workers for op in timeline.manifest.ops])[timeline.tasks.op]
+    if not (timeline.is_logged and is_worker.any()):
+        return np.zeros(len(timeline.tasks), np.int64)
+    work = timeline.steps.streamed_bytes, timeline.steps.flops
+    streamed, flops = (own[list(steps)].sum(axis=0) for own in work)
+    by_bytes, by_flops = (np.unique(own, return_inverse=True)[1] for own in (streamed, flops))
+    _, loads = np.unique(by_bytes * len(flops) + by_flops, return_inverse=True)
+    return np.asarray((loads + 1) * (is_worker & (streamed > 0)))
+
+
 class Peers:
     """Those of its fold with as many units. Failing that, its fold's commonest kind, scaled by
     units. Failing that, and if it streams nothing, the commonest kind that streams nothing.
 
-    A worker has none, as it runs whichever jobs fall to it, and perhaps none at all. Nor has
-    the step's plan, which alone reads the host's memory.
+    A worker's are those of its fold with equal bytes and FLOPs, so one that streams nothing has
+    none. Nor has the step's plan, which alone reads the host's memory.
     """
 
-    def __init__(self, timeline: Timeline) -> None:
+    def __init__(self, timeline: Timeline, steps: Sequence[int]) -> None:
         fold, units = timeline.fold, timeline.tasks.last - timeline.tasks.first
-        keys = fold * (int(units.max()) + 1) + units
+        is_worker = np.array([op.has_workers for op in timeline.manifest.ops])[timeline.tasks.op]
+        loads = _workers_loads(timeline, steps)
+        amount = np.where(is_worker, loads, units)
         _, example, own, sizes = np.unique(
-            keys, return_index=True, return_inverse=True, return_counts=True
+            fold * (int(amount.max()) + 1) + amount,
+            return_index=True,
+            return_inverse=True,
+            return_counts=True,
         )
         self._members = np.split(np.argsort(own, kind="stable"), np.cumsum(sizes)[:-1])
-        is_worker = np.array([op.has_workers for op in timeline.manifest.ops])[timeline.tasks.op]
         is_light = ((timeline.memory_bytes(1) == 0) & ~is_worker)[example]
         reference = np.arange(len(sizes))
-        for group in np.flatnonzero(sizes < _FEWEST):
+        for group in np.flatnonzero((sizes < _FEWEST) & ~is_worker[example]):
             for alike in (is_light & is_light[group], fold[example] == fold[example[group]]):
                 if (sizes * alike).max() >= _FEWEST:
                     reference[group] = (sizes * alike).argmax()
         self._reference = reference[own]
         self._scale = np.maximum(1, units / units[example[self._reference]])
         is_plan = np.array([op.core == "plan" for op in timeline.manifest.ops])[timeline.tasks.op]
-        self._has_peers = (sizes[self._reference] >= _FEWEST) & ~is_worker & ~is_plan
+        is_comparable = ~is_plan & (~is_worker | (loads > 0))
+        self._has_peers = (sizes[self._reference] >= _FEWEST) & is_comparable
+        self._compared = np.unique(self._reference[self._has_peers])
 
     def typical(self, run_ns: Array) -> Array:
         """For each task, its peers' median, or its own time if it has none."""
-        medians = np.array([np.median(run_ns[members]) for members in self._members])
+        medians = np.zeros(len(self._members))
+        medians[self._compared] = [np.median(run_ns[self._members[own]]) for own in self._compared]
         return np.where(self._has_peers, medians[self._reference] * self._scale, run_ns)

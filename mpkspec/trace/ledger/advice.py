@@ -1,8 +1,10 @@
 """What to try against each cause, in the spec's terms."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from mpkspec.ir.bucket import DECODE, MOST_ROWS
+from mpkspec.ir.bucket import DECODE, MOST_ROWS, ROUNDS
+from mpkspec.schema.overrides import overriding_kv_cache
 from mpkspec.schema.tuning import Tuning
 from mpkspec.trace.format import Op, Timeline
 from mpkspec.trace.ledger.bound import mean_bound
@@ -13,9 +15,12 @@ _RING_TILES = Tuning().ring_tiles
 _TILES_IN_FLIGHT = 4  # the most that a model gets by default
 _MOST_ATTENTION_PARTS = 8
 _NEAR_THE_FLOOR = 1.25
+_MOST_DRAFTING_SEQUENCES = 8
+_LARGE_SHARE = 0.25  # of the floor
 _UNEVEN_SHARE = 0.1  # of a matmul's blocks, that its last round over the SMs lacks
 
 _TUNE = "`mpkspec tune`, which searches the `schedule:` keys"
+_DRAFTER = "a drafter, with `draft:`"
 _LESS_CONTEXT = "In a new model, try a `window` on that step, or fewer KV heads."
 
 
@@ -38,6 +43,20 @@ def _spec_has(timeline: Timeline, key: str) -> bool:
     return in_a_file or f"{key}=" in timeline.manifest.what_if
 
 
+def _was_set(timeline: Timeline, key: str) -> bool:
+    """To other than its default. Older traces do not say what they ran with."""
+    if schedule := timeline.kind.schedule:
+        return schedule.get(key) != getattr(Tuning(), key)
+    return _spec_has(timeline, key)
+
+
+def _could_draft(totals: Totals) -> bool:
+    """Whether plain steps decode so few rows that drafts would fit beside them."""
+    timeline, held = totals.timeline, totals.contents
+    is_plain = timeline.kind.name not in ROUNDS and timeline.manifest.ranks == 1
+    return is_plain and not held.prompts and held.decoding <= _MOST_DRAFTING_SEQUENCES
+
+
 def _poor_setting(timeline: Timeline, cause: Cause) -> Advice | None:
     """A key of the schedule that makes this cause worse than it need be."""
     kind = timeline.kind
@@ -45,7 +64,7 @@ def _poor_setting(timeline: Timeline, cause: Cause) -> Advice | None:
         return _schedule("handoff", "data", "so that tasks poll their inputs and not a counter")
     if kind.rows == 1 and cause == Cause.UNEXPLAINED and kind.tiles_in_flight < _TILES_IN_FLIGHT:
         return _schedule("tiles_in_flight", _TILES_IN_FLIGHT, "so that SMs ask for more at once")
-    if kind.ring_slots < _RING_TILES - 2 and _spec_has(timeline, "ring_tiles"):
+    if kind.ring_slots < _RING_TILES - 2 and _was_set(timeline, "ring_tiles"):
         return _schedule("ring_tiles", _RING_TILES, "so that loading hides longer stalls")
     return None
 
@@ -53,7 +72,7 @@ def _poor_setting(timeline: Timeline, cause: Cause) -> Advice | None:
 def _for_attention(totals: Totals, op: Op) -> Advice:
     timeline = totals.timeline
     parts = min(_MOST_ATTENTION_PARTS, timeline.tasks.rank_sms * op.splits // op.units)
-    if timeline.kind.name == DECODE and _spec_has(timeline, "long_from"):
+    if timeline.kind.name == DECODE and _was_set(timeline, "long_from"):
         context = max(1, int(timeline.steps.position[list(totals.steps)].min()))
         return _schedule("long_from", context, "so that all the SMs share this context")
     if timeline.kind.name == DECODE and op.core != "merge" and parts > op.splits:
@@ -61,11 +80,11 @@ def _for_attention(totals: Totals, op: Op) -> Advice:
     return Advice(_LESS_CONTEXT)
 
 
-def _for_hand_offs(timeline: Timeline) -> Advice:
+def _for_hand_offs(totals: Totals) -> Advice:
     rewrite = "a parallel residual, as in gpt_neox.yaml, would take some out of each layer"
-    if timeline.kind.rows == 1:
-        return Advice(f"Try {_TUNE}. In a new model, {rewrite}.")
-    return Advice(f"Try a larger `--batch`, whose rows share them. In a new model, {rewrite}.")
+    first = _TUNE if totals.timeline.kind.rows == 1 else "a larger `--batch`, whose rows share them"
+    drafter = f", or {_DRAFTER}, so that several tokens share them" * _could_draft(totals)
+    return Advice(f"Try {first}{drafter}. In a new model, {rewrite}.")
 
 
 def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
@@ -120,19 +139,37 @@ def advice(totals: Totals, entry: Entry) -> Advice:
     if hides_it and (setting := _poor_setting(timeline, cause)):
         return setting
     if cause == Cause.HANDOFFS:
-        return _for_hand_offs(timeline)
+        return _for_hand_offs(totals)
     if cause in _FIXED:
         return Advice(_FIXED[cause])
     return (_for_one_row if timeline.kind.rows == 1 else _for_many_rows)(totals, entry)
 
 
+def _smaller_formats(totals: Totals) -> Iterator[str]:
+    """For the weights and the KV cache, where either is in bf16 and a large part of the floor."""
+    timeline, manifest = totals.timeline, totals.timeline.manifest
+    least_bytes = _LARGE_SHARE * sum(fold.bytes for fold in totals.folds)
+
+    def is_large(*cores: str) -> bool:
+        return sum(fold.bytes for fold in totals.folds if fold.ops[0].core in cores) > least_bytes
+
+    is_quantised = _spec_has(timeline, "quantize") or any(op.format for op in manifest.ops)
+    if is_large("matmul") and not is_quantised:
+        yield "`quantize: {format: fp8}`"
+    has_fp8_cache = _spec_has(timeline, "kv_cache") or overriding_kv_cache(manifest.overrides)
+    if is_large("attention", "split_attention") and not has_fp8_cache:
+        yield "`kv_cache: fp8`"
+
+
 def advice_on_the_floor(totals: Totals) -> Advice | None:
-    """Where little but the floor is left, and the weights are in bf16."""
+    """Where little but the floor is left."""
     bound = mean_bound(totals)
     if not bound or totals.step_ns > _NEAR_THE_FLOOR * bound.floor_ns:
         return None
-    timeline = totals.timeline
-    if _spec_has(timeline, "quantize") or any(op.format for op in timeline.manifest.ops):
-        return None
+    remedies = []
+    if formats := " or ".join(_smaller_formats(totals)):
+        remedies.append(f"To lower it, try {formats}.")
+    if _could_draft(totals):
+        remedies.append(f"To get several tokens from each read, try {_DRAFTER}.")
     share = f"The floor itself is {bound.floor_ns / totals.step_ns:.0%} of the step."
-    return Advice(f"{share} To lower it, try `quantize: {{format: fp8}}`.", "quantize=fp8")
+    return Advice(" ".join([share, *remedies])) if remedies else None

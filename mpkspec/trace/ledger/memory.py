@@ -43,13 +43,20 @@ class Memory:
         self.idle, _ = self._follow(self._follow(0, *limits)[1], *limits)
 
     def _limits_before_choices(self) -> Array:
-        """Until a layer's experts are chosen, a loader cannot go on."""
+        """Until a layer's experts are chosen, a loader has only the ops before them to load."""
         stretches, timeline = self._stretches, self._stretches.timeline
         ops, limits = timeline.manifest.ops, np.full(len(stretches.length), np.inf)
         last_core = "sort" if any(op.core == "sort" for op in ops) else "router"
+        experts = np.flatnonzero([op.runs_an_expert for op in ops])
+        ended = stretches.step.ended
         for number in (number for number, op in enumerate(ops) if op.core == last_core):
-            chosen_ns = stretches.step.ended[timeline.tasks.of_op(number)].max()
-            limits[np.searchsorted(stretches.edges[1:-1], chosen_ns)] = 0
+            chosen_ns = ended[timeline.tasks.of_op(number)].max()
+            stretch = int(np.searchsorted(stretches.edges[1:-1], chosen_ns))
+            if len(later := experts[experts > number]):
+                before = slice(timeline.tasks.of_op(int(later[0])).start)
+                left_ns = ended[before] - stretches.edges[stretch + 1]
+                unused = (left_ns / stretches.run_ns[before].clip(1)).clip(0, 1)
+                limits[stretch] = stretches.task_bytes[before] @ unused * self.byte_ns
         return limits
 
     def _limits_after_starving(self) -> Array:
