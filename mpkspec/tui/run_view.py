@@ -162,7 +162,9 @@ class RunView(Zoomable):
     def paint(self) -> list[Strip]:
         edges_ns, palette, self._background = self.edges_ns, self.palette, self.rich_style
         before, window, after = window_in_whole(edges_ns, self.length_ns)
-        shown = range(self.first_row, self.first_row + self._rows)
+        # A tab that comes back is painted before it is told its size.
+        first = min(self.first_row, self._hidden_rows)
+        shown = range(first, first + self._rows)
         rows = [
             [self._label("request TTFT ms"), self._text(ruler(edges_ns, 10**6), palette.muted)],
             *(self._request_row(row, edges_ns) for row in shown),

@@ -161,6 +161,14 @@ async def test_the_tab_opens_on_the_slowest_request_and_leads_to_its_sms():
 
 
 @in_a_loop
+async def test_the_tab_comes_back_after_it_scrolled_while_hidden():
+    async with Viewer(paper_trace()).run_test(size=(80, 24)) as pilot:
+        await press(pilot, "R 1")
+        pilot.app.run_tab.view.select(3)  # with no height, it has room for only that row
+        assert "Request 3:" in await press(pilot, "R")
+
+
+@in_a_loop
 async def test_the_tab_of_older_traces():
     async with viewing(MIXED) as pilot:
         assert "5 requests, 38 steps" in await press(pilot, "R")
