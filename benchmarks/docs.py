@@ -8,6 +8,7 @@ from benchmarks import markdown
 from benchmarks.chart import Group, draw
 from benchmarks.decode import BASELINE, SPEED, TORCH_COMPILE
 from benchmarks.parts import PARTS, TABLES
+from benchmarks.planted_verdicts import Verdicts
 from benchmarks.results import complaints
 from benchmarks.simulator import compare_rows
 from mpkspec.errors import InputError
@@ -91,6 +92,11 @@ def _from_traces(results, problems):
     if len(untraced) < len(divided):
         with _noting(problems, "the simulator could not be compared with the ranks' traces"):
             tables["simulated-ranks"] = list(markdown.simulated_ranks(results))
+    if results.rows(TABLES["planted"]):
+        with _noting(problems, "the debugger could not read the planted problems' traces"):
+            verdicts = Verdicts(results)
+            tables |= {"planted": list(verdicts.problems()), "ledgers": list(verdicts.ledgers())}
+            problems += verdicts.misses
     return tables
 
 

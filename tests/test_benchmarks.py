@@ -104,7 +104,9 @@ def test_a_technique_says_which_way_it_was_turned(results, pages):
     )
 
 
-@pytest.mark.parametrize("name", [*docs.BLOCKS, "simulator", "simulated-ranks", "host"])
+@pytest.mark.parametrize(
+    "name", [*docs.BLOCKS, "simulator", "simulated-ranks", "planted", "ledgers", "host"]
+)
 def test_every_table_has_its_markers_in_the_docs(name):
     texts = {page: (DOCS / page).read_text("utf-8") for page in docs.PAGES}
     docs.splice(texts, name, r"| \1 |")

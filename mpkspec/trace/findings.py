@@ -46,7 +46,7 @@ def _slow_tasks(totals: Totals) -> Iterator[Finding]:
         if cost_ns := float(overrun[task]):
             problem = (
                 f"One slow task costs {microseconds(cost_ns)}: {totals.timeline.describe(task)}. "
-                f"It runs for {microseconds(run[task])}, where its like take "
+                f"It runs for {microseconds(run[task])}, where similar ones take "
                 f"{microseconds(typical[task])}."
             )
             entry = Entry(Cause.SLOW_TASK, totals.timeline.op_of(task), cost_ns, task)
@@ -78,6 +78,9 @@ def _op_text(totals: Totals, entry: Entry) -> str:
     if entry.cause == Cause.IMBALANCE:
         own = timeline.tasks.of_op(int(timeline.tasks.op[entry.task]))
         run = totals.spent[own, State.WORKING :].sum(axis=1)
+        starts_ns = np.ptp(Step(timeline, totals.steps[-1]).ready[own])
+        if starts_ns > np.ptp(run):
+            return f", whose tasks start up to {microseconds(starts_ns)} apart"
         return f", whose tasks take from {microseconds(run.min())} to {microseconds(run.max())}"
     peak = peak_flops(timeline.manifest)
     if entry.cause == Cause.COMPUTE and timeline.kind.rows > 1 and total.flops and peak:

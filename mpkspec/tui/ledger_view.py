@@ -23,7 +23,7 @@ def _table(totals: Totals, ledger: Ledger) -> Table:
     manifest = totals.timeline.manifest
     rows: list[tuple[Any, ...]] = []
     tasks: list[int | None] = []
-    for account in ledger.accounts:
+    for account in ledger.shown:
         share = ledger.share(account.ns)
         entries = [entry for entry in account.entries[:_OPS_LISTED] if entry.ns >= _LEAST_NS]
         bar = "▇" * round(min(share, 1) * _BAR_COLUMNS)

@@ -2,11 +2,15 @@ from pathlib import Path
 
 import pytest
 
-from mpkspec.tools.subjects import DEMO
 from mpkspec.trace.file import load_trace
 
 # Recorded on an H100, with the signal of `down_proj`, layer 2, block 40 dropped.
 HANG = Path(__file__).with_name("hang.mpktrace")
+# llama-3.2-1b on an H100, in version 1: the demo of the first release.
+FIRST_DEMO = Path(__file__).with_name("llama-v1.mpktrace")
+# The same model and card, with two of the problems of benchmarks/planted.py.
+ONE_IN_FLIGHT = Path(__file__).with_name("one-in-flight.mpktrace")
+SLOW_WORKER = Path(__file__).with_name("slow-worker.mpktrace")
 
 HOSTILE = """\
 model:
@@ -17,7 +21,7 @@ model:
 
 @pytest.fixture(scope="session")
 def demo():
-    return load_trace(DEMO)
+    return load_trace(FIRST_DEMO)
 
 
 @pytest.fixture

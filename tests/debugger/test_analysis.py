@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools.subjects import DEMO
 from mpkspec.tools.what_if import simulate_spec
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.search import search
@@ -23,7 +22,7 @@ from mpkspec.trace.step import State, Step
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views import tables
 from tests.compatibility.test_traces import ONE_RANK
-from tests.debugger.conftest import HANG
+from tests.debugger.conftest import FIRST_DEMO, HANG
 from tests.debugger.small import TIMES, small_trace
 
 # As TIMES, but `side` ends at 165, so that `end` follows it on SM 1 without waiting for `b`.
@@ -153,7 +152,7 @@ def test_hangs_are_explained(waits, silent, expected):
 
 @pytest.mark.parametrize(
     ("path", "kind"),
-    [(DEMO, "decode"), (DEMO, "wide"), (ONE_RANK, "decode"), (ONE_RANK, "prefill")],
+    [(FIRST_DEMO, "decode"), (FIRST_DEMO, "wide"), (ONE_RANK, "decode"), (ONE_RANK, "prefill")],
 )
 def test_a_real_trace_adds_up(path, kind):
     totals = Totals(choose_timeline(load_trace(path), kind))

@@ -6,10 +6,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mpkspec.tools.subjects import DEMO
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.profile import load_profile
-from tests.debugger.conftest import HANG
+from tests.debugger.conftest import FIRST_DEMO, HANG
 from tests.debugger.small import small_trace
 
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
@@ -22,7 +21,9 @@ def svg_text(path):
 
 
 def test_report_leads_with_findings(cli):
-    status, text, _ = cli("report", DEMO, "--by", "lines", "--by", "sms", "--what-if", "sms=66")
+    status, text, _ = cli(
+        "report", FIRST_DEMO, "--by", "lines", "--by", "sms", "--what-if", "sms=66"
+    )
     assert status == 0 and text.startswith("llama-3.2-1b, measured on a GPU, NVIDIA H100")
     parts = (
         "1. Hand-offs take",
@@ -37,14 +38,14 @@ def test_report_leads_with_findings(cli):
 
 
 def test_report_says_when_there_is_nothing_to_show(cli):
-    text = cli("report", DEMO, "--by", "experts", "--what-if", "link=2x")[1]
+    text = cli("report", FIRST_DEMO, "--by", "experts", "--what-if", "link=2x")[1]
     assert "Experts: this trace has none" in text and "link=2x, a step takes as long." in text
 
 
 def test_simulate_then_compare(cli, tmp_path):
     status, text, _ = cli("simulate", "llama-3.2-1b", "-o", tmp_path / "t", "--sms", 66)
     assert status == 0 and "SIMULATED" in text and "66 SMs" in text
-    facts = json.loads(cli("report", tmp_path / "t", "--json", "--against", DEMO)[1])
+    facts = json.loads(cli("report", tmp_path / "t", "--json", "--against", FIRST_DEMO)[1])
     assert (facts["measured_on"], facts["against"]["measured_on"]) == ("simulated", "gpu")
     assert sum(facts["states_us"].values()) == pytest.approx(facts["step_us"])
     assert len(facts["findings"]) == 3 and len(facts["sms"]) == 66 and len(facts["layers"]) == 17
@@ -105,7 +106,7 @@ def test_an_output_never_replaces_an_input(cli, tiny_spec, spec_file):
         ["run", tiny_spec, "--trace"],
         ["report", tiny_spec, "--perfetto"],
         ["report", child, "--html"],
-        ["report", DEMO, "--against", tiny_spec, "--html"],
+        ["report", FIRST_DEMO, "--against", tiny_spec, "--html"],
     ):
         status, _, errors = cli(*command, tiny_spec)
         assert status == 2 and "is an input" in errors and tiny_spec.read_bytes() == before
@@ -159,7 +160,7 @@ def test_dot_needs_no_graphviz_and_pictures_say_how_to_get_it(cli, tmp_path, mon
     assert cli("graph", "smollm2-135m", "-o", tmp_path / "g.dot", "--layer", 3)[0] == 0
     source = (tmp_path / "g.dot").read_text()
     assert "layers 4 to 29" in source and "weights 1536 x 576" in source and "µs" not in source
-    status, _, errors = cli("graph", DEMO, "-o", tmp_path / "g.svg")
+    status, _, errors = cli("graph", FIRST_DEMO, "-o", tmp_path / "g.svg")
     assert status == 1 and "apt install graphviz" in errors and not (tmp_path / "g.svg").exists()
 
 
@@ -167,7 +168,7 @@ def test_dot_needs_no_graphviz_and_pictures_say_how_to_get_it(cli, tmp_path, mon
 @pytest.mark.parametrize(("level", "expected"), [("op", "q = rope [2048]"), ("task", "o_proj")])
 def test_a_trace_s_picture_has_times_and_the_critical_path(cli, tmp_path, level, expected):
     path = tmp_path / "g.svg"
-    assert cli("graph", DEMO, "-o", path, "--level", level)[0] == 0
+    assert cli("graph", FIRST_DEMO, "-o", path, "--level", level)[0] == 0
     texts = svg_text(path)
     assert expected in texts and any(text.startswith("measured on a GPU") for text in texts)
     assert path.read_text().count('stroke="#c1121f"') > 10
@@ -192,14 +193,14 @@ def test_names_stay_text_in_the_report(cli, hostile_spec, tmp_path):
     [
         (["report", __file__], "not an mpkspec trace"),
         (["report", "absent.mpktrace"], "cannot read"),
-        (["report", DEMO, "--step", 99], "steps 1 to 6"),
-        (["report", DEMO, "--kind", "batch"], "only decode and wide"),
-        (["report", DEMO, "--kind", "wide", "--what-if", "sms=9"], "record it again"),
-        (["report", DEMO, "--html", "p", "--perfetto", "./p"], "the same file"),
-        (["report", DEMO, "--html", "absent/p.html"], "no folder"),
-        (["graph", DEMO, "-o", "g.pdf"], "must end in"),
-        (["graph", DEMO, "-o", "g.dot", "--layer", 16], "layers 0 to 15"),
-        (["graph", DEMO, "-o", "g.dot", "--set", "a=1"], "this is a trace"),
+        (["report", FIRST_DEMO, "--step", 99], "steps 1 to 6"),
+        (["report", FIRST_DEMO, "--kind", "batch"], "only decode and wide"),
+        (["report", FIRST_DEMO, "--kind", "wide", "--what-if", "sms=9"], "record it again"),
+        (["report", FIRST_DEMO, "--html", "p", "--perfetto", "./p"], "the same file"),
+        (["report", FIRST_DEMO, "--html", "absent/p.html"], "no folder"),
+        (["graph", FIRST_DEMO, "-o", "g.pdf"], "must end in"),
+        (["graph", FIRST_DEMO, "-o", "g.dot", "--layer", 16], "layers 0 to 15"),
+        (["graph", FIRST_DEMO, "-o", "g.dot", "--set", "a=1"], "this is a trace"),
         (["simulate", "smollm2-135m", "-o", "t", "--gpu", "h10"], "`h100`"),
         (["view"], "a trace, a spec, or --demo"),
         (["view", "--demo"], "needs a terminal"),

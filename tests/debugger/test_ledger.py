@@ -18,6 +18,7 @@ from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import STAMPS
 from mpkspec.trace.ledger.accounts import ledger
+from mpkspec.trace.ledger.advice import advice_on_the_floor
 from mpkspec.trace.ledger.bound import mean_bound
 from mpkspec.trace.ledger.causes import Cause
 from mpkspec.trace.ledger.memory import Bandwidth
@@ -28,7 +29,7 @@ from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.tables import TABLES
 from tests.compatibility.test_traces import ONE_RANK, TWO_RANKS
 from tests.compatibility.test_traces_v2 import MIXED
-from tests.debugger.conftest import HANG
+from tests.debugger.conftest import FIRST_DEMO, HANG, ONE_IN_FLIGHT, SLOW_WORKER
 from tests.debugger.small import small_trace
 
 H100 = load_profile("h100")
@@ -96,8 +97,12 @@ def test_bandwidth_stops_when_the_rings_are_full():
 @pytest.mark.parametrize(
     ("path", "kind", "most_unexplained"),
     [
+        (FIRST_DEMO, "decode", 0.1),
+        (FIRST_DEMO, "wide", 0.1),
         (DEMO, "decode", 0.1),
+        (DEMO, "rows32", 0.1),
         (DEMO, "wide", 0.1),
+        (ONE_IN_FLIGHT, "decode", 0.1),
         (ONE_RANK, "decode", 0.1),
         (ONE_RANK, "prefill", 0.1),
         (TWO_RANKS, "decode", 0.3),
@@ -143,7 +148,9 @@ def test_steps_of_many_rows_pay_for_flops_padding_and_rereads():
     manifest = timeline.manifest.model_copy(update={"profile": faster})
     starved = replace(timeline, manifest=manifest, steps=replace(timeline.steps, times=times))
     lost = ledger(Totals(starved, [step]))
-    assert min(lost.ns(Cause.REREADS), lost.ns(Cause.UNEXPLAINED)) > 0
+    # These SMs starve for far longer than what they read again could take.
+    again = timeline.steps.streamed_bytes[step].sum() - timeline.steps.memory_bytes[step].sum()
+    assert 0 < lost.ns(Cause.REREADS) < manifest.read_ns(again) < lost.ns(Cause.UNEXPLAINED)
     # Its 10 rows are padded to 16.
     padded = {e.op.name for a in lost.accounts if a.cause == Cause.PADDING for e in a.entries}
     assert "o_proj" in padded
@@ -157,7 +164,7 @@ def simulated(spec, what_if="", context=256, profile=H100):
     ("spec", "planted", "context", "cause", "to_try"),
     [
         ("qwen3-0.6b", "handoff=counters", 256, Cause.HANDOFFS, "handoff=data"),
-        ("qwen3-8b", "tiles_in_flight=1", 256, Cause.UNEXPLAINED, "tiles_in_flight=4"),
+        ("qwen3-8b", "tiles_in_flight=1", 256, Cause.LATENCY, "tiles_in_flight=4"),
         ("qwen3-8b", "schedule.ring_tiles=3", 256, Cause.HANDOFFS, "ring_tiles=12"),
         ("llama-3.2-1b", "long_from=99999", 16000, Cause.TOO_FEW_JOBS, "long_from=16000"),
         ("qwen3-30b-a3b", "", 256, Cause.UNCHOSEN_EXPERT, None),
@@ -188,6 +195,44 @@ def test_only_a_quantised_matmul_pays_for_decoding():
         timeline = simulated("llama-3.2-1b", what_if, profile=profile).timeline
         manifest = timeline.manifest.model_copy(update={"profile": H100.model_dump()})
         assert ledger(Totals(replace(timeline, manifest=manifest))).accounts[0].cause == cause
+
+
+def test_a_format_that_keeps_the_rings_full_pays_for_the_stalls_that_it_exposes():
+    """Its SMs only just keep up with memory, so they seldom work for longer than it takes."""
+    tile_ns = 0.95 * TILE_BYTES * H100.sms / H100.bytes_a_second * 1e9
+    timeline = simulated("qwen3-8b", "quantize=fp8").timeline
+    slow = H100.model_copy(
+        update={"cores": H100.cores | {"matmul": CoreCost(task_ns=0, tile_ns=tile_ns)}}
+    )
+    quick, slower = Totals(timeline), simulated("qwen3-8b", "quantize=fp8", profile=slow)
+    slower = Totals(replace(slower.timeline, manifest=timeline.manifest))
+    more_ns = ledger(slower).ns(Cause.FORMAT) - ledger(quick).ns(Cause.FORMAT)
+    assert more_ns > (slower.step_ns - quick.step_ns) / 2 > 0
+
+
+def test_too_few_tiles_in_flight_on_an_h100_are_not_taken_for_imbalance():
+    first, *_ = findings(Totals(choose_timeline(load_trace(ONE_IN_FLIGHT))))
+    assert (first.cause, first.advice.what_if) == (Cause.LATENCY, "tiles_in_flight=4")
+
+
+def test_a_worker_that_was_delayed_by_100_us_on_an_h100_is_the_first_finding():
+    totals = Totals(choose_timeline(load_trace(SLOW_WORKER)))
+    first, second, _ = findings(totals)
+    assert totals.timeline.describe(first.task).startswith("`down_proj` of layer 9, worker 7,")
+    assert first.cost_ns == pytest.approx(100_000, rel=0.05) and second.cause != Cause.SLOW_TASK
+
+
+@pytest.mark.parametrize(
+    ("what_if", "context", "advised"),
+    [
+        ("", 256, {"quantize:", "draft:"}),
+        ("quantize=fp8", 256, {"draft:"}),
+        ("", 40_000, {"quantize:", "kv_cache:", "draft:"}),
+    ],
+)
+def test_a_step_near_its_floor_is_told_what_would_lower_that(what_if, context, advised):
+    text = advice_on_the_floor(simulated("qwen3-8b", what_if, context)).text
+    assert {key for key in ("quantize:", "kv_cache:", "draft:") if key in text} == advised
 
 
 def test_what_ifs_in_the_spec_s_terms():

@@ -8,12 +8,11 @@ from html.parser import HTMLParser
 
 import pytest
 
-from mpkspec.tools.subjects import DEMO
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.format import SourceFile
 from tests.compatibility.test_traces import TWO_RANKS
 from tests.compatibility.test_traces_v2 import MIXED
-from tests.debugger.conftest import HANG
+from tests.debugger.conftest import FIRST_DEMO, HANG
 from tests.debugger.small import small_trace
 
 MARKUP = "</script><img src=x><!--{{7*7}}"
@@ -47,7 +46,7 @@ def write(cli, path, *arguments):
 @pytest.mark.parametrize(
     ("subject", "words"),
     [
-        ([DEMO, "--kind", "wide"], ["too few jobs", "x its bound", "layer 8"]),
+        ([FIRST_DEMO, "--kind", "wide"], ["too few jobs", "x its bound", "layer 8"]),
         ([TWO_RANKS, "--step", 1], ["communication", "decode step 1 of 2"]),
         ([MIXED, "--against", MIXED], ["measured on the CPU", "No change"]),
         ([HANG], ["Event 108 had 127 of its 128 signals", "never ended"]),

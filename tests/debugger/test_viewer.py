@@ -18,7 +18,7 @@ from mpkspec.tui.app import Viewer
 from mpkspec.tui.look import DARK, LIGHT
 from mpkspec.tui.painter import GUTTER
 from tests.compatibility.test_traces import TWO_RANKS
-from tests.debugger.conftest import HANG
+from tests.debugger.conftest import FIRST_DEMO, HANG
 from tests.shapes import UNUSUAL
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
@@ -54,7 +54,7 @@ def assert_is_snapshot(name, screen):
     assert screen == (SNAPSHOTS / f"{name}.txt").read_text(encoding="utf-8")
 
 
-def viewing(subject=DEMO, other=None, size=(80, 24)):
+def viewing(subject=FIRST_DEMO, other=None, size=(80, 24)):
     return Viewer(open_subject(str(subject)), other and open_subject(other)).run_test(size=size)
 
 
@@ -66,6 +66,7 @@ def viewing(subject=DEMO, other=None, size=(80, 24)):
         ("critical", DEMO, "c"),
         ("findings", DEMO, "2"),
         ("stalls", DEMO, "4"),
+        ("ledger", DEMO, "L"),
         ("help", DEMO, "question_mark"),
         ("hang", HANG, ""),
     ],

@@ -56,7 +56,8 @@ function drawRulers() {
   pen.fillStyle = MUTED;
   for (let ns = Math.ceil(start / tick) * tick; ns < end; ns += tick) {
     pen.fillRect(xOf(ns), 2, 1, 13);
-    pen.fillText(us(Math.abs(ns)), xOf(ns) + 4, 12);
+    const label = us(Math.abs(ns));
+    if (xOf(ns) + 4 + pen.measureText(label).width <= xOf(end)) pen.fillText(label, xOf(ns) + 4, 12);
   }
   pen.fillText("layer", 0, LAYERS_TOP + 13);
   for (const [layer, [from, to]] of layers) {

@@ -1,5 +1,6 @@
 """Charges the time in which memory stood idle to what the critical path was doing meanwhile."""
 
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,14 +18,25 @@ from mpkspec.trace.totals import Totals
 
 # All the time that these cores run for has one cause.
 _CORE_CAUSES = {"plan": Cause.HOST} | dict.fromkeys(
-    ("shortlist", "sample", "advance"), Cause.SAMPLING
+    ("shortlist", "sample", "accept", "advance"), Cause.SAMPLING
 )
 _ROWS_GRAIN = 8  # tensor cores take a matmul's rows in multiples of this
+# Of a byte from memory. On an H100 each byte read again slowed a model's head by 0.1 to 0.3 of one.
+_MOST_REREAD_COST = 1 / 3
 _LEAST_ENTRY_NS = 1e-3
 
 
 def _ratio(part: Array, whole: Array) -> Array:
     return np.asarray(np.clip(part / np.maximum(whole, 1e-9), 0, 1))
+
+
+def _in_turn(ns: Array, most: dict[Cause, Array]) -> dict[Cause, Array]:
+    """Each cause takes what those before it leave, up to the most that it can explain."""
+    parts = {}
+    for cause, limit in most.items():
+        parts[cause] = np.minimum(limit, ns)
+        ns = ns - parts[cause]
+    return parts
 
 
 def _padding_ratio(timeline: Timeline, step: int, op: Op) -> float:
@@ -52,20 +64,42 @@ class _StepAccounts:
         self.totals, self.step, self.profile = totals, step, profile
         self.stretches = Stretches(step)
         self.memory = Memory(self.stretches)
-        self.reread_share = self._reread_share()
 
     def _sm_mean(self, of_tasks: Array) -> Array:
         """For each running stretch."""
         return self.stretches.spread(of_tasks)[RUNNING] / self.step.timeline.kind.sms
 
-    def _reread_share(self) -> Array:
-        """For each running stretch, of the bytes that pass through the rings."""
-        timeline, index = self.step.timeline, self.step.index
-        if not timeline.is_logged:
-            return np.zeros(len(self.stretches.path))
-        streamed = timeline.steps.streamed_bytes[index]
-        again = streamed - timeline.steps.memory_bytes[index]
-        return _ratio(self.stretches.wave_mean(again), self.stretches.wave_mean(streamed))
+    @cached_property
+    def _decoding_ns(self) -> Array:
+        """For each running stretch."""
+        return self._sm_mean(_decoding_ns(self.stretches, self.profile))
+
+    @cached_property
+    def _paced_ns(self) -> Array:
+        """For each task, the least that its bytes take with so few in flight, by Little's law."""
+        manifest, kind = self.step.timeline.manifest, self.step.timeline.kind
+        latency_ns = self.profile.latency_ns * (self.profile.device == manifest.device)
+        tiles = self.stretches.task_bytes * manifest.gpus / TILE_BYTES
+        return np.asarray(tiles * latency_ns / kind.tiles_in_flight)
+
+    def _stragglers_latency_share(self) -> Array:
+        """For each task of the path, how much of its run would be starved with memory to itself."""
+        path, spent = self.stretches.path, self.step.spent
+        paced_ns, working_ns = self._paced_ns[path], spent[path, State.WORKING]
+        was_starved = _ratio(spent[path, State.STARVED], self.stretches.run_ns[path])
+        return np.asarray(np.minimum(_ratio(paced_ns - working_ns, paced_ns), was_starved))
+
+    def _starvation(self, starved: Array) -> dict[Cause, Array]:
+        """Divides the time in which SMs were starved although memory had more to give."""
+        timeline, stretches = self.step.timeline, self.stretches
+        reread_ns = np.zeros(len(starved))
+        if timeline.is_logged:
+            streamed = timeline.steps.streamed_bytes[self.step.index] / timeline.manifest.gpus
+            again = np.maximum(streamed - stretches.task_bytes, 0)
+            reread_ns = stretches.spread(again)[RUNNING] * self.memory.byte_ns * _MOST_REREAD_COST
+        slower_ns = np.maximum(self._sm_mean(self._paced_ns) - self.memory.used[RUNNING], 0)
+        most = {Cause.LATENCY: slower_ns, Cause.REREADS: reread_ns, Cause.UNEXPLAINED: starved}
+        return _in_turn(starved, most)
 
     def _work(self, excess: Array, used: Array) -> dict[Cause, Array]:
         """Divides the time by which the average SM's work outlasts the bytes that it used."""
@@ -78,14 +112,10 @@ class _StepAccounts:
         estimates = {
             Cause.PEAK_FLOPS: np.maximum(flops_ns - used, 0),
             Cause.PADDING: flops_ns * padding,
-            Cause.FORMAT: self._sm_mean(_decoding_ns(stretches, self.profile)),
+            Cause.FORMAT: self._decoding_ns,
             Cause.COMPUTE: excess,
         }
-        parts = {}
-        for cause, estimate in estimates.items():
-            parts[cause] = np.minimum(estimate, excess)
-            excess = excess - parts[cause]
-        return parts
+        return _in_turn(excess, estimates)
 
     def _running(self) -> Array:
         """[the path's tasks, causes]: why the SMs fell behind memory while each ran."""
@@ -98,14 +128,14 @@ class _StepAccounts:
         slow = np.minimum(self.totals.slow_ns[path], uneven)
         jobless = np.maximum(1 - stretches.wave_mean(stretches.has_job), 0) * (length - slow)
         few = (uneven - slow) * _ratio(jobless, length - slow - busy)
-        starved = np.maximum(busy - np.maximum(working, used), 0)
+        held_back = (uneven - slow - few) * self._stragglers_latency_share()
         parts = {
             Cause.SLOW_TASK: slow,
             Cause.TOO_FEW_JOBS: few,
-            Cause.IMBALANCE: uneven - slow - few,
+            Cause.IMBALANCE: uneven - slow - few - held_back,
+            Cause.LATENCY: held_back,
             **self._work(np.maximum(working - used, 0), used),
-            Cause.REREADS: starved * self.reread_share,
-            Cause.UNEXPLAINED: starved * (1 - self.reread_share),
+            Cause.UNEXPLAINED: np.maximum(busy - np.maximum(working, used), 0),  # starved
         }
         behind = np.zeros((len(path), len(Cause)))
         behind[:, list(parts)] = np.column_stack(list(parts.values()))
@@ -114,6 +144,22 @@ class _StepAccounts:
                 others = row[Cause.SLOW_TASK + 1 :]
                 others[:], row[cause] = 0, others.sum()
         return behind
+
+    def _blame_full_rings_on_decoding(self, by_cause: Array) -> None:
+        """SMs that decode a format empty their rings slowly, and so the next stall finds less room.
+
+        The format takes over as much of each stall as quicker SMs would have made room for.
+        """
+        decoding = np.zeros(len(by_cause))
+        decoding[RUNNING] = np.maximum(self._decoding_ns - by_cause[RUNNING, Cause.FORMAT], 0)
+        could_catch_up = decoding > np.maximum(self.memory.behind, 0)
+        stall = np.cumsum(could_catch_up | (self.memory.behind < 0))
+        least_lead = np.full(stall[-1] + 1, np.inf)
+        np.minimum.at(least_lead, stall, self.memory.leads)
+        idle, slower = np.bincount(stall, by_cause.sum(axis=1)), np.bincount(stall, decoding)
+        avoidable = np.minimum.reduce([idle, slower, least_lead])
+        by_cause *= 1 - _ratio(avoidable, idle)[stall, None]
+        by_cause[:, Cause.FORMAT] += decoding * _ratio(avoidable, slower)[stall]
 
     def charges(self) -> Array:
         """[the path's tasks, causes], in ns."""
@@ -125,9 +171,12 @@ class _StepAccounts:
         # Stalls in a row fill the rings together, so the last does not pay for them all.
         stall = np.cumsum(self.memory.behind < 0)
         by_cause *= _ratio(np.bincount(stall, idle.full), np.bincount(stall, behind))[stall, None]
+        self._blame_full_rings_on_decoding(by_cause)
         by_cause[:, Cause.UNCHOSEN_EXPERT] = idle.unchosen
-        by_cause[RUNNING, Cause.REREADS] += idle.late[RUNNING] * self.reread_share
-        by_cause[RUNNING, Cause.UNEXPLAINED] += idle.late[RUNNING] * (1 - self.reread_share)
+        starved = by_cause[RUNNING, Cause.UNEXPLAINED] + idle.late[RUNNING]
+        by_cause[RUNNING, Cause.UNEXPLAINED] = 0
+        for cause, ns in self._starvation(starved).items():
+            by_cause[RUNNING, cause] += ns
         return np.asarray(by_cause.reshape(-1, 3, len(Cause)).sum(axis=1))
 
 

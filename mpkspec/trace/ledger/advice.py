@@ -15,13 +15,15 @@ _RING_TILES = Tuning().ring_tiles
 _TILES_IN_FLIGHT = 4  # the most that a model gets by default
 _MOST_ATTENTION_PARTS = 8
 _NEAR_THE_FLOOR = 1.25
+_SHORT_CONTEXT = 1024
 _MOST_DRAFTING_SEQUENCES = 8
 _LARGE_SHARE = 0.25  # of the floor
 _UNEVEN_SHARE = 0.1  # of a matmul's blocks, that its last round over the SMs lacks
 
+_QUICKER_FORMATS = {"mxfp4": "int4", "nvfp4": "int4", "lossless": "fp8"}
+
 _TUNE = "`mpkspec tune`, which searches the `schedule:` keys"
-_DRAFTER = "a drafter, with `draft:`"
-_LESS_CONTEXT = "In a new model, try a `window` on that step, or fewer KV heads."
+_DRAFTER = "a drafter (`draft:`)"
 
 
 class Advice(NamedTuple):
@@ -46,7 +48,7 @@ def _spec_has(timeline: Timeline, key: str) -> bool:
 def _was_set(timeline: Timeline, key: str) -> bool:
     """To other than its default. Older traces do not say what they ran with."""
     if schedule := timeline.kind.schedule:
-        return schedule.get(key) != getattr(Tuning(), key)
+        return bool(schedule.get(key) != getattr(Tuning(), key))
     return _spec_has(timeline, key)
 
 
@@ -62,11 +64,23 @@ def _poor_setting(timeline: Timeline, cause: Cause) -> Advice | None:
     kind = timeline.kind
     if kind.rows == 1 and cause == Cause.HANDOFFS and not kind.polls:
         return _schedule("handoff", "data", "so that tasks poll their inputs and not a counter")
-    if kind.rows == 1 and cause == Cause.UNEXPLAINED and kind.tiles_in_flight < _TILES_IN_FLIGHT:
+    starves = cause in (Cause.LATENCY, Cause.UNEXPLAINED)
+    if kind.rows == 1 and starves and kind.tiles_in_flight < _TILES_IN_FLIGHT:
         return _schedule("tiles_in_flight", _TILES_IN_FLIGHT, "so that SMs ask for more at once")
     if kind.ring_slots < _RING_TILES - 2 and _was_set(timeline, "ring_tiles"):
         return _schedule("ring_tiles", _RING_TILES, "so that loading hides longer stalls")
     return None
+
+
+def _has_short_contexts(totals: Totals) -> bool:
+    held = totals.contents
+    return totals.context + held.prompt_rows < _SHORT_CONTEXT * (held.prompts + held.decoding)
+
+
+def _for_the_context(totals: Totals, if_short: str) -> Advice:
+    if _has_short_contexts(totals):
+        return Advice(f"At so short a context, most of its time is fixed. Try {if_short}.")
+    return Advice("In a new model, try a `window` on that step, or fewer KV heads.")
 
 
 def _for_attention(totals: Totals, op: Op) -> Advice:
@@ -75,16 +89,24 @@ def _for_attention(totals: Totals, op: Op) -> Advice:
     if timeline.kind.name == DECODE and _was_set(timeline, "long_from"):
         context = max(1, int(timeline.steps.position[list(totals.steps)].min()))
         return _schedule("long_from", context, "so that all the SMs share this context")
-    if timeline.kind.name == DECODE and op.core != "merge" and parts > op.splits:
+    is_by_default = timeline.kind.schedule and not _was_set(timeline, "attention_parts")
+    could_split = timeline.kind.name == DECODE and op.core != "merge" and parts > op.splits
+    if could_split and not (is_by_default and _has_short_contexts(totals)):
         return _schedule("attention_parts", parts, "so that more SMs share each head")
-    return Advice(_LESS_CONTEXT)
+    return _for_the_context(totals, _TUNE)
 
 
 def _for_hand_offs(totals: Totals) -> Advice:
-    rewrite = "a parallel residual, as in gpt_neox.yaml, would take some out of each layer"
-    first = _TUNE if totals.timeline.kind.rows == 1 else "a larger `--batch`, whose rows share them"
-    drafter = f", or {_DRAFTER}, so that several tokens share them" * _could_draft(totals)
-    return Advice(f"Try {first}{drafter}. In a new model, {rewrite}.")
+    first = "`mpkspec tune`" if totals.timeline.kind.rows == 1 else "a larger `--batch`"
+    drafter = f", or {_DRAFTER} to share them among tokens" * _could_draft(totals)
+    return Advice(f"Try {first}{drafter}. In a new model, a parallel residual has fewer.")
+
+
+def _for_a_format(op: Op) -> Advice:
+    if quicker := _QUICKER_FORMATS.get(op.format or ""):
+        text = f"Try `quantize: {{format: {quicker}}}`, which is quicker to decode."
+        return Advice(text, f"quantize={quicker}")
+    return Advice(f"Try {_DRAFTER}, so that several tokens share that work.")
 
 
 def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
@@ -93,7 +115,7 @@ def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
     if entry.cause != Cause.COMPUTE and has_room and op.core != "sort":
         return Advice("Try more rows in a step, with a larger `--batch` or more prompts at once.")
     if op.core == "attention":
-        return Advice(_LESS_CONTEXT)
+        return _for_the_context(totals, "a larger `--batch`")
     if op.core == "matmul":
         return Advice(
             f"Try `parallel:` to divide it, or in a new model a smaller `size` at {line}."
@@ -122,7 +144,6 @@ _FIXED = {
     Cause.COMMUNICATION: "Try fewer ranks in `parallel:`, if the model fits.",
     Cause.UNCHOSEN_EXPERT: "In a new model, try a `route` that reads an earlier value, such as "
     "the layer's input, or a shared expert, which loads while the others are chosen.",
-    Cause.FORMAT: "Try leaving its weights in bf16, with `quantize: {except: [...]}`.",
     Cause.PADDING: "Try a `--batch` that is a multiple of 8, and sizes that are multiples of 64.",
     Cause.REREADS: "Each group of rows reads the weights again, and each tile of columns the "
     "input. Try `parallel:` to divide that step, or in a new model a smaller `size`.",
@@ -140,6 +161,8 @@ def advice(totals: Totals, entry: Entry) -> Advice:
         return setting
     if cause == Cause.HANDOFFS:
         return _for_hand_offs(totals)
+    if cause == Cause.FORMAT:
+        return _for_a_format(entry.op)
     if cause in _FIXED:
         return Advice(_FIXED[cause])
     return (_for_one_row if timeline.kind.rows == 1 else _for_many_rows)(totals, entry)

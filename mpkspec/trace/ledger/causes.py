@@ -20,9 +20,10 @@ class Cause(IntEnum):
     FORMAT = 8
     PADDING = 9
     REREADS = 10
-    SAMPLING = 11
-    HOST = 12
-    UNEXPLAINED = 13
+    LATENCY = 11
+    SAMPLING = 12
+    HOST = 13
+    UNEXPLAINED = 14
 
     @property
     def label(self) -> str:
@@ -45,6 +46,7 @@ _WORDS = {
     Cause.FORMAT: ("decoding a format", "SMs turn quantised weights into bf16"),
     Cause.PADDING: ("padding", "rows and weights are rounded up to whole tiles"),
     Cause.REREADS: ("rereads", "SMs wait for tiles that other SMs read too"),
+    Cause.LATENCY: ("load latency", "SMs have too few tiles in flight to keep memory busy"),
     Cause.SAMPLING: ("sampling", "the next token is being chosen"),
     Cause.HOST: ("host", "the next step is planned from the host's command"),
     Cause.UNEXPLAINED: ("unexplained", "what is left, such as memory below its streaming rate"),
@@ -82,6 +84,12 @@ class Ledger:
     def lost_ns(self) -> float:
         """What the accounts add up to."""
         return self.step_ns - self.floor_ns
+
+    @property
+    def shown(self) -> tuple[Account, ...]:
+        """Without the named causes whose share rounds to 0.0%."""
+        *named, rest = self.accounts
+        return *(own for own in named if abs(self.share(own.ns)) >= 0.0005), rest
 
     def ns(self, cause: Cause) -> float:
         return sum(account.ns for account in self.accounts if account.cause == cause)

@@ -40,7 +40,8 @@ class Memory:
         self._in_flight = kind.tiles_in_flight * tile_ns
         limits = self._limits_before_choices(), self._limits_after_starving()
         # The step before is taken to have ended as this one does.
-        self.idle, _ = self._follow(self._follow(0, *limits)[1], *limits)
+        _, leads = self._follow(0, *limits)
+        self.idle, self.leads = self._follow(float(leads[-1]), *limits)
 
     def _limits_before_choices(self) -> Array:
         """Until a layer's experts are chosen, a loader has only the ops before them to load."""
@@ -71,9 +72,9 @@ class Memory:
         limits[RUNNING] = np.maximum(self._room - stretches.wave_mean(unfilled), 0)
         return limits
 
-    def _follow(self, lead: float, unchosen: Array, starved: Array) -> tuple[Idle, float]:
-        """From the lead at the step's start. Also gives that at its end."""
-        idle = np.zeros((3, len(self.behind)))
+    def _follow(self, lead: float, unchosen: Array, starved: Array) -> tuple[Idle, Array]:
+        """From the lead at the step's start. Also gives that at the end of each stretch."""
+        idle, leads = np.zeros((3, len(self.behind))), np.zeros(len(self.behind))
         charged: list[tuple[int, int]] = []
         columns = self.behind.tolist(), unchosen.tolist(), starved.tolist()
         for stretch, (behind, *limits) in enumerate(zip(*columns, strict=True)):
@@ -90,7 +91,8 @@ class Memory:
                 if lead > limit:
                     idle[evidence, stretch], lead = lead - limit, limit
                     charged.append((evidence, stretch))
-        return Idle(*idle), lead
+            leads[stretch] = lead
+        return Idle(*idle), leads
 
     def busy_until(self) -> Array:
         """At each edge of the stretches, for how long memory has been busy."""

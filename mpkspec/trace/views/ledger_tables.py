@@ -8,7 +8,11 @@ from mpkspec.trace.views.sentences import microseconds
 from mpkspec.trace.views.table import Column, Table
 
 _OPS_NAMED = 2
-_CAUSE, _US, _PERCENT = Column("cause", "cause", None), Column("us", "µs"), Column("percent", "%")
+_CAUSE, _US, _PERCENT = (
+    Column("cause", "cause", None),
+    Column("us", "µs", "z,.1f"),
+    Column("percent", "%", "z,.1f"),
+)
 
 
 def _where(totals: Totals, account: Account) -> str:
@@ -23,9 +27,9 @@ def by_cause(totals: Totals) -> Table:
         return Table("Ledger", columns, [], [])
     rows = [
         (own.cause.label, own.ns / 1e3, 100 * lost.share(own.ns), _where(totals, own))
-        for own in lost.accounts
+        for own in lost.shown
     ]
-    tasks = [own.entries[0].task if own.entries else None for own in lost.accounts]
+    tasks = [own.entries[0].task if own.entries else None for own in lost.shown]
     return Table(
         f"Ledger of the {microseconds(lost.lost_ns)} above the floor", columns, rows, tasks
     )
