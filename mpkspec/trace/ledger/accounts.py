@@ -21,6 +21,8 @@ _CORE_CAUSES = {"plan": Cause.HOST} | dict.fromkeys(
     ("shortlist", "sample", "accept", "advance"), Cause.SAMPLING
 )
 _ROWS_GRAIN = 8  # tensor cores take a matmul's rows in multiples of this
+# From an H100's idle memory. A profile's own is no measure of it, being fitted along with its knee.
+_TILE_LATENCY_NS = 770
 # Of a byte from memory. On an H100 each byte read again slowed a model's head by 0.1 to 0.3 of one.
 _MOST_REREAD_COST = 1 / 3
 _LEAST_ENTRY_NS = 1e-3
@@ -78,7 +80,7 @@ class _StepAccounts:
     def _paced_ns(self) -> Array:
         """For each task, the least that its bytes take with so few in flight, by Little's law."""
         manifest, kind = self.step.timeline.manifest, self.step.timeline.kind
-        latency_ns = self.profile.latency_ns * (self.profile.device == manifest.device)
+        latency_ns = _TILE_LATENCY_NS * (self.profile.device == manifest.device)
         tiles = self.stretches.task_bytes * manifest.gpus / TILE_BYTES
         return np.asarray(tiles * latency_ns / kind.tiles_in_flight)
 
