@@ -12,7 +12,7 @@ INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries 
                             Output output, Rate rate) {
   auto query_pair = [&](int row, int head, int dim)
                         INLINED { return queries.template pair<Shape::head_dim>(row, head, dim); };
-  worker.wait();
+  worker.begin_jobs();
   bool is_second_half = false;  // of a large head's values
   worker.each_job([&](const Job& job) INLINED {
     const SplitContexts<Parts> splits{parts, worker.launch.arrivals + first_arrival};

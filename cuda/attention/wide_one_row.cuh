@@ -57,17 +57,20 @@ INLINE void wide_attention(Worker& worker, CachePlace cache, AttentionSettings s
     const Slabs slabs(position, position, Shape::window, 1, part, SPLITS);
     if (unit > first) sync_workers();  // the last unit's results have been read
     prepare(head, part);
-    Sums sums{worker, scratch.sums};
+    Sums sums{worker, scratch.sums, scratch.fresh};
     sums.begin([&](int own, int dim) INLINED { return *reinterpret_cast<const u32*>(&scratch.queries[own][dim]); },
                [&](int) INLINED { return position; });
     sync_workers();  // the products take the queries' place
+    const int last_slab = slabs.last, end = last_slab + !part;
+    // Every member is given: in `c ? T{a, b} : T{a}`, NVRTC 13.0 leaves the missing one undefined, not zero.
+    auto slab_at = [&](int slab) INLINED {
+      const bool is_fresh = slab == last_slab;
+      return WideSlab{is_fresh ? position : slab * SLAB_TOKENS, slab < end ? position + is_fresh : 0, false, is_fresh};
+    };
 #pragma unroll 1
-    for (int slab = slabs.first, end = slabs.last + !part; slab < end; slab++) {
-      const bool is_fresh = slab == slabs.last;
-      sums.fold_next(false, is_fresh ? scratch.fresh : nullptr, is_fresh ? position : slab * SLAB_TOKENS,
-                     position + is_fresh,
-                     [&](float product) INLINED { return rate(product * settings.product_scale()) * LOG2_E; });
-    }
+    for (int slab = slabs.first; slab < end; slab += Sums::SLABS)
+      sums.fold({slab_at(slab), slab_at(slab + 1)},
+                [&](float product) INLINED { return rate(product * settings.product_scale()) * LOG2_E; });
     auto sink_of = [&](int own) INLINED { return part ? minus_infinity() : settings.sinks[head + own] * LOG2_E; };
     sums.finish(BUNDLE, settings.scales.value, sink_of, [&](int own, int dim, float result, float log_weight) INLINED {
       const int start = (unit * BUNDLE + own) * (Shape::value_dim + (SPLITS > 1));

@@ -31,7 +31,7 @@ INLINE void wide_paged_attention(Worker& worker, AttentionSettings settings, Que
                                  Rate rate) {
   using Sums = WideSoftmax<Shape, WIDE_QUERIES>;
   constexpr int FIRST_DIMS = WideHead<Shape>::FIRST_DIMS, JOINED_AT_ONCE = 16;
-  worker.wait();
+  worker.begin_jobs();
   worker.each_job([&](const Job& given) INLINED {
     const AttentionJob& job = given.attention;
     const Piece& piece = job.piece;
@@ -55,8 +55,8 @@ INLINE void wide_paged_attention(Worker& worker, AttentionSettings settings, Que
     const int old_end = uniform(decodes ? job.old_end() : 0), end = piece.position + row_of(count - 1) + 1;
 #pragma unroll 1
     for (int slab = uniform(job.first_slab), last = uniform(job.last_slab); slab < last; slab++)
-      sums.fold_next(slab >= old_end, nullptr, slab * SLAB_TOKENS, end,
-                     [&](float product) INLINED { return rate(product * settings.product_scale()) * LOG2_E; });
+      sums.fold({{slab * SLAB_TOKENS, end, slab >= old_end, false}},
+                [&](float product) INLINED { return rate(product * settings.product_scale()) * LOG2_E; });
     auto sink_of = [&](int query)
                        INLINED { return piece.part ? minus_infinity() : settings.sinks[head_of(query)] * LOG2_E; };
     const Piece whole = piece;

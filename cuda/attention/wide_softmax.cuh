@@ -3,6 +3,12 @@
 #pragma once
 #include "attention/wide_head.cuh"
 
+// The next slab of the ring of weights, or else of the ring of inputs, or a fresh one of this step's token alone.
+struct WideSlab {
+  int first_token, end;  // its slots from the token `end` on hold anything
+  bool is_input, is_fresh;
+};
+
 // The QUERIES are mma's columns: heads of one row, or (row, head) pairs of a prompt.
 template <class Shape, int QUERIES>
 struct WideSoftmax {
@@ -11,20 +17,23 @@ struct WideSoftmax {
   static constexpr int KEY_STEPS = WideHead<Shape>::KEY_DIMS / 16, VALUE_STEPS = ceil_div(VALUE_DIM, 16);
   static constexpr int OWN_KEY_STEPS = ceil_div(KEY_STEPS, WARPS), OWN_VALUE_STEPS = ceil_div(VALUE_STEPS, WARPS);
   static constexpr int WEIGHERS = OCTETS * 64;  // threads, each with two of one query's scores
+  // That share a pair of barriers. With many rows, the products of a second would take a slot of the rings.
+  static constexpr int SLABS = ROWS == 1 ? 2 : 1;
   static_assert(WEIGHERS <= WORKERS);
 
   struct Scratch {
     union {
-      float4 products[WARPS][OCTETS * 4][8];                     // [pair of queries][token]: each query, 8 tokens apart
+      float4 products[SLABS][WARPS][OCTETS * 4][8];              // [pair of queries][token]: each query, 8 tokens apart
       float results[smaller(QUERIES, 8)][VALUE_STEPS * 16 + 4];  // the padding spreads them over the banks
     };
-    alignas(8) bf16 weights[OCTETS * 8][SLAB_TOKENS];  // as a B operand
+    alignas(8) bf16 weights[SLABS][OCTETS * 8][SLAB_TOKENS];  // as a B operand
     alignas(8) float rescale[OCTETS * 8];
     float share[OCTETS * 8], log_weight[OCTETS * 8];
   };
 
   Worker& worker;
   Scratch& scratch;
+  const bf16* fresh = nullptr;
   const u32 thread = thread_id(), warp = uniform(thread / 32), lane = thread % 32;
   u32 queries[OWN_KEY_STEPS][OCTETS][2];
   float sums[OWN_VALUE_STEPS][OCTETS][4];  // [dim, query]
@@ -60,40 +69,44 @@ struct WideSoftmax {
   }
 
   template <class Rate>
-  INLINE void weigh(int first_token, int end, Rate rate) {
-    float2 product = {};
-#pragma unroll
-    for (int own = 0; own < WARPS; own++) {
-      const float2 term = reinterpret_cast<const float2*>(scratch.products[own])[thread];
-      product.x += term.x, product.y += term.y;
-    }
-    auto sees = [&](int token) INLINED {
-      return token < end && token <= position && (!Shape::window || position - token < reach_of<Shape>(position));
-    };
+  INLINE void weigh(const WideSlab (&slabs)[SLABS], Rate rate) {
     const int token = weighed_token();
-    const float low = sees(first_token + token) ? rate(product.x) : minus_infinity();
-    const float high = sees(first_token + token + 8) ? rate(product.y) : minus_infinity();
-    float best = fmaxf(top, fmaxf(low, high));
+    float scores[SLABS][2], best = top;
+#pragma unroll
+    for (int s = 0; s < SLABS; s++) {
+      float2 product = {};
+#pragma unroll
+      for (int own = 0; own < WARPS; own++) {
+        const float2 term = reinterpret_cast<const float2*>(scratch.products[s][own])[thread];
+        product.x += term.x, product.y += term.y;
+      }
+      auto sees = [&](int own) INLINED {
+        return own < slabs[s].end && own <= position && (!Shape::window || position - own < reach_of<Shape>(position));
+      };
+      scores[s][0] = sees(slabs[s].first_token + token) ? rate(product.x) : minus_infinity();
+      scores[s][1] = sees(slabs[s].first_token + token + 8) ? rate(product.y) : minus_infinity();
+      best = fmaxf(best, fmaxf(scores[s][0], scores[s][1]));
+    }
 #pragma unroll
     for (int distance = 2; distance < 16; distance *= 2) best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, distance));
-    const float base = best == minus_infinity() ? 0.0f : best;
-    const float low_weight = fast_exp2(low - base), high_weight = fast_exp2(high - base);
-    const float rescale = fast_exp2(top - base);
-    top = best, total = total * rescale + low_weight + high_weight;
-    bf16* weights = scratch.weights[weighed_query()] + token / 2 * 4 + token % 2;
-    assign(weights[0], low_weight), assign(weights[2], high_weight);
+    const float base = best == minus_infinity() ? 0.0f : best, rescale = fast_exp2(top - base);
+    top = best, total *= rescale;
+#pragma unroll
+    for (int i = 0; i < 2 * SLABS; i++) {
+      const float weight = fast_exp2(scores[i / 2][i % 2] - base);
+      total += weight;
+      assign(scratch.weights[i / 2][weighed_query()][token / 2 * 4 + i % 2 * 2 + token % 2], weight);
+    }
     scratch.rescale[weighed_query()] = rescale;
   }
 
-  // A slab from `first_token`, as its two runs of eight tokens. Those from `end` on hold anything. It calls
-  // release(loaded) once it has read them; see Worker::free_tiles. `rate` turns a product into an exponent of two.
-  template <class Release, class Rate>
-  INLINE void fold(const bf16* low, const bf16* high, int first_token, int end, Release release, Rate rate) {
+  // Leaves a warp's products of a slab in the scratch, and its part of the values in registers. The slab comes as its
+  // two runs of eight tokens. Returns a word of every load; see Worker::free_tiles.
+  INLINE u32 read_slab(int number, const bf16* low, const bf16* high, uint4 (&values)[OWN_VALUE_STEPS]) {
     const u32 matrix = lane / 8, pair = lane % 4;
     const bf16* keys = (matrix % 2 ? high : low) + Kv::key_index(lane % 8, first_dim(0) + matrix / 2 * 8);
     const bf16* own_values = (matrix / 2 ? high : low) + Kv::value_index(lane % 8, first_dim(0) + matrix % 2 * 8);
     float products[OCTETS][4] = {};
-    uint4 values[OWN_VALUE_STEPS] = {};
     u32 loaded = 0;
 #pragma unroll
     for (int s = 0; s < OWN_KEY_STEPS; s++)
@@ -111,53 +124,67 @@ struct WideSoftmax {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
       const float* own = products[octet];
-      scratch.products[warp][octet * 4 + pair][lane / 4 ^ pair * 2] = {own[0], own[2], own[1], own[3]};
+      scratch.products[number][warp][octet * 4 + pair][lane / 4 ^ pair * 2] = {own[0], own[2], own[1], own[3]};
     }
-    release(loaded);
-    sync_workers();
-    if (WEIGHERS == WORKERS || warp < WEIGHERS / 32) weigh(first_token, end, rate);
-    // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
-    auto mask = [&](int token) INLINED { return (token < end ? 0xFFFFu : 0u) | (token + 1 < end ? 0xFFFF0000u : 0u); };
-    const u32 low_mask = mask(first_token + pair * 2), high_mask = mask(first_token + pair * 2 + 8);
-#pragma unroll
-    for (uint4& own : values) {
-      own = Kv::values(own);
-      if (Kv::HOLDS_NAN) own.x &= low_mask, own.y &= low_mask, own.z &= high_mask, own.w &= high_mask;
-    }
-    sync_workers();
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-      const uint2 weights = reinterpret_cast<const uint2*>(scratch.weights[octet * 8])[lane];
-      const float2 rescale = reinterpret_cast<const float2*>(scratch.rescale)[octet * 4 + pair];
-#pragma unroll
-      for (int s = 0; s < OWN_VALUE_STEPS; s++) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) sums[s][octet][i] *= i % 2 ? rescale.y : rescale.x;
-        mma(sums[s][octet], values[s], weights.x, weights.y);
-      }
-    }
+    return loaded;
   }
 
-  // The next slab of the ring of weights, or else of the ring of inputs; or `fresh`, of one token, if that is not null.
-  template <class Rate>
-  INLINE void fold_next(bool is_input, const bf16* fresh, int first_token, int end, Rate rate) {
+  INLINE void take_slab(int number, const WideSlab& slab, uint4 (&values)[OWN_VALUE_STEPS]) {
     constexpr u32 TILES = tiles_of_a_slab(Kv::SLAB_WORDS * sizeof(bf16));
+    const bool is_input = ROWS > 1 && slab.is_input;
     auto take = [&](u32 later) INLINED {
-      if (ROWS > 1 && is_input) return reinterpret_cast<const bf16*>(worker.take_input(worker.inputs.after(later)));
+      if (is_input) return reinterpret_cast<const bf16*>(worker.take_input(worker.inputs.after(later)));
       const auto at = worker.ring.after(later);
       worker.await_tile(control.weights.full[at.slot], at.parity);
       return reinterpret_cast<const bf16*>(worker.tile_at(at));
     };
-    auto release = [&](u32 loaded) INLINED {
-#pragma unroll
-      for (u32 tile = 0; tile < TILES; tile++)
-        if (ROWS > 1 && is_input) worker.free_input(loaded);
-        else if (!fresh) worker.free_tile(loaded);
-    };
     const bf16 *low = fresh, *high = fresh;
-    if (!fresh) low = take(0), high = TILES > 1 ? take(1) : low + Kv::key_index(8, 0);
+    if (!slab.is_fresh) low = take(0), high = TILES > 1 ? take(1) : low + Kv::key_index(8, 0);
     __syncwarp();
-    fold(low, high, first_token, end, release, rate);
+    const u32 loaded = read_slab(number, low, high, values);
+#pragma unroll
+    for (u32 tile = 0; tile < TILES; tile++)
+      if (is_input) worker.free_input(loaded);
+      else if (!slab.is_fresh) worker.free_tile(loaded);
+  }
+
+  // `rate` turns a product into an exponent of two. Slabs after the first may have no tokens, and are then not taken.
+  template <class Rate>
+  INLINE void fold(const WideSlab (&slabs)[SLABS], Rate rate) {
+    const u32 pair = lane % 4;
+    uint4 values[SLABS][OWN_VALUE_STEPS] = {};
+#pragma unroll
+    for (int s = 0; s < SLABS; s++)
+      if (s == 0 || slabs[s].end) take_slab(s, slabs[s], values[s]);
+    sync_workers();
+    if (WEIGHERS == WORKERS || warp < WEIGHERS / 32) weigh(slabs, rate);
+#pragma unroll
+    for (int s = 0; s < SLABS; s++) {
+      // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
+      const int first = slabs[s].first_token + pair * 2, end = slabs[s].end;
+      auto mask = [&](int token)
+                      INLINED { return (token < end ? 0xFFFFu : 0u) | (token + 1 < end ? 0xFFFF0000u : 0u); };
+      const u32 low_mask = mask(first), high_mask = mask(first + 8);
+#pragma unroll
+      for (uint4& own : values[s]) {
+        own = Kv::values(own);
+        if (Kv::HOLDS_NAN) own.x &= low_mask, own.y &= low_mask, own.z &= high_mask, own.w &= high_mask;
+      }
+    }
+    sync_workers();
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const float2 rescale = reinterpret_cast<const float2*>(scratch.rescale)[octet * 4 + pair];
+#pragma unroll
+      for (int i = 0; i < OWN_VALUE_STEPS * 4; i++) sums[i / 4][octet][i % 4] *= i % 2 ? rescale.y : rescale.x;
+#pragma unroll
+      for (int s = 0; s < SLABS; s++) {
+        const uint2 weights = reinterpret_cast<const uint2*>(scratch.weights[s][octet * 8])[lane];
+#pragma unroll
+        for (int step = 0; step < OWN_VALUE_STEPS; step++)
+          mma(sums[step][octet], values[s][step], weights.x, weights.y);
+      }
+    }
   }
 
   // Calls write(query, dim, result, log2 of the query's total weight) on some thread for each of the first `count`
@@ -184,10 +211,12 @@ struct WideSoftmax {
         for (int octet = 1; octet < OCTETS; octet++) sums[i / 4][octet - 1][i % 4] = sums[i / 4][octet][i % 4];
       }
       sync_workers();
-#pragma unroll 2
-      for (u32 i = thread; i < min(8, count - first) * VALUE_DIM; i += WORKERS) {
-        const u32 query = first + i / VALUE_DIM, dim = i % VALUE_DIM;
-        write(query, dim, scratch.results[i / VALUE_DIM][dim] * scratch.share[query], scratch.log_weight[query]);
+      constexpr u32 TEAM = QUERIES > 1 ? WORKERS / 8 : WORKERS;  // for a query
+      if (const u32 own = thread / TEAM, query = first + own; query < count) {
+        const float share = scratch.share[query], log_weight = scratch.log_weight[query];
+#pragma unroll 4
+        for (u32 dim = thread % TEAM; dim < VALUE_DIM; dim += TEAM)
+          write(query, dim, scratch.results[own][dim] * share, log_weight);
       }
     }
   }

@@ -42,11 +42,12 @@ struct Dispatcher {
   // The worker's own blocks of each band, in as few equal jobs as hold them.
   INLINE void give_thin_jobs(const Fetch& fetch) {
     const u32 rows = fetch.row_set == ROWS_OF_OUTPUTS ? live_outputs() : live_rows();
+    const u32 start = u64(fetch.blocks) * fetch.worker / fetch.workers;
     const u32 last = u64(fetch.blocks) * (fetch.worker + 1) / fetch.workers;
 #pragma unroll 1
-    for (u32 first = u64(fetch.blocks) * fetch.worker / fetch.workers; first < last && rows && !stopped;) {
+    for (u32 first = start; first < last && rows && !stopped;) {
       const u32 left = HAS_BANDS ? min(last - first, fetch.band_blocks - first % fetch.band_blocks) : last - first;
-      const u32 blocks = ceil_div(left, ceil_div(left, THIN_BLOCKS));
+      const u32 blocks = ceil_div(left, ceil_div(left, THIN_BLOCKS * thin_block_sets(rows, fetch.slice_strips)));
       give(Job::THIN_MATMUL, fetch, [&](Job& job) INLINED {
         const char* weights = launch.weights + u64(fetch.offset) * ALIGN_BYTES + u64(first) * fetch.block_bytes;
         job.matmul = {
@@ -62,6 +63,7 @@ struct Dispatcher {
             first,
             0,
             rows};
+        job.matmul.is_first = first == start;
       });
       first += blocks;
     }
@@ -116,6 +118,7 @@ struct Dispatcher {
         own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + member * workers + worker - part;
         own.shares_weights = !of_pairs && tiling.groups > 1;
         own.multicasts = CLUSTER > 1 && fetch.cluster > 1 && own_rows > MOST_UNSHARED_ROWS;
+        own.is_first = number == worker;
       });
     }
   }

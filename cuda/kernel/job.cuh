@@ -4,7 +4,7 @@
 #include "base/ptx.cuh"
 
 // Up to WARPS blocks of a matrix, times up to TILE_ROWS rows, over all of K or one of `parts` parts of it. A thin
-// one is up to THIN_BLOCKS blocks, times all the rows, over all of K.
+// one is a few blocks, times all the rows, over all of K.
 struct MatmulJob {
   const char *weights, *input;  // where the job's first strip of each begins
   u32 blocks, block_bytes, slice_bytes, slices, slice_strips;
@@ -13,6 +13,7 @@ struct MatmulJob {
   u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
   bool shares_weights;             // with the jobs of other rows
   bool multicasts;                 // its input, which the other SM of the cluster has too
+  bool is_first;                   // of its task
 };
 
 constexpr u32 MOST_UNSHARED_ROWS = 128;  // for fewer, waiting for the partner costs more than it saves

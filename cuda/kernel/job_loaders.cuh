@@ -35,7 +35,7 @@ INLINE void each_kv_tile(const Waiter& waiter, const AttentionJob& job, u32 firs
 
 // Calls visit(source, bytes, pieces, stride_bytes) for each tile that a job takes from the ring of weights, in order.
 // For gemm() a tile is one slice of each block, and for thin_matmul() WARPS strips of as many blocks as a slice has
-// strips.
+// strips, or more strips of fewer blocks.
 template <class Visit>
 INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) {
   if (job.kind == Job::DECODE) {
@@ -47,7 +47,8 @@ INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) 
   const MatmulJob own = job.matmul;
   const u32 end = own.slices * own.slice_bytes;
   if (ROWS == THIN_ROWS && job.kind == Job::THIN_MATMUL) {
-    const u32 step_bytes = own.slice_bytes * (WARPS / own.slice_strips);
+    const u32 step_bytes =
+        own.slice_bytes * (WARPS / own.slice_strips) * thin_tile_rounds(own.rows, own.blocks, own.slice_strips);
 #pragma unroll 1
     for (u32 at = 0; at < end && !waiter.stopped; at += step_bytes)
 #pragma unroll 1

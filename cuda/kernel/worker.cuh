@@ -169,11 +169,18 @@ struct Worker {
     inputs.advance();
   }
 
-  // Calls run(job) for each job that this SM's dispatcher gives the task. The barrier makes the warps agree on a missed
-  // deadline, and keeps one job's use of the scratch apart from the next.
+  // In place of wait(), for a task with jobs. Its loader may then have more tiles in flight.
+  INLINE void begin_jobs() {
+    if (inputs_ready) return;
+    wait();
+    if (leads()) ++*static_cast<volatile u32*>(&control.pools_begun), control.starved_ns[which] = 0;
+  }
+
+  // Calls run(job) for each job that this SM's dispatcher gives the task. `run` may put off begin_jobs() until it needs
+  // its input. The barrier makes the warps agree on a missed deadline, and keeps one job's use of the scratch apart
+  // from the next.
   template <class Run>
   INLINE void each_job(Run run) {
-    if (leads()) ++*static_cast<volatile u32*>(&control.pools_begun);
 #pragma unroll 1
     for (bool has_more = true; has_more; jobs.advance()) {
       await_tile(control.jobs.full[jobs.slot], jobs.parity);
@@ -184,6 +191,7 @@ struct Worker {
       __syncwarp();
       if (is_first_lane) control.jobs.empty[jobs.slot].arrive();
     }
+    begin_jobs();
   }
 
   // The one after the running job, if the dispatcher has given it yet.

@@ -7,6 +7,7 @@
 #include "base/wgmma.cuh"
 #include "formats/traits.cuh"
 #include "kernel/columns.cuh"
+#include "matmul/norm.cuh"
 #include "matmul/result.cuh"
 
 template <class Format>
@@ -20,6 +21,7 @@ struct Gemm {
 
   struct Scratch {
     alignas(16) float staged[STAGED_ROWS][TILE_COLUMNS + 4];  // the padding spreads rows over the banks
+    float means[FOLDS_NORMS ? ROWS : 4];                      // for a norm before the matmul
   };
 
   Worker& worker;
@@ -268,7 +270,8 @@ struct Gemm {
         if (done) sync_workers();  // the last rows have been read
         stage(done);
         sync_workers();
-        MatmulResult<Shape::panes, 0, Columns::N> result;
+        MatmulResult<Shape::panes, 1, Columns::N> result;
+        if constexpr (Shape::mean_parts != 0) result.mean[0] = scratch.means[span.row];
 #pragma unroll
         for (int pane = 0; pane < Shape::panes; pane++)
 #pragma unroll
@@ -287,6 +290,8 @@ struct Gemm {
   template <class WithOutput>
   INLINE void run(const MatmulJob& job, WithOutput with_output) {
     u32 first_row = job.first_row, rows = uniform(job.rows);
+    if constexpr (FOLDS_NORMS)
+      MeanParts::of_job(worker, job, with_output).template add_up<WORKERS / ROWS, 4>(rows, scratch.means);
     if (CLUSTER > 1 && uniform(job.multicasts))  // see InputLoader::send_rows
       while (worker.inputs.slot) worker.take_input(worker.inputs), worker.free_input();
 #pragma unroll
@@ -316,7 +321,8 @@ struct Gemm {
 template <class Format, class WithOutput>
 INLINE void gemm(Worker& worker, WithOutput with_output) {
   using G = Gemm<Format>;
-  worker.wait();
+  prefetch_norm_weight(worker, with_output);
+  worker.begin_jobs();
   worker.each_job([&](const Job& job)
                       INLINED { G{worker, worker.scratch<typename G::Scratch>()}.run(job.matmul, with_output); });
   worker.publish();

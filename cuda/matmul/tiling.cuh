@@ -5,6 +5,19 @@
 #pragma once
 #include "base/ptx.cuh"
 
+// A thin job has registers for the sums of THIN_BLOCKS blocks times four octets of rows. With fewer rows it takes more
+// sets of so many blocks, which then share each load of the input. A fourth set would spill, and weights of 16 bits,
+// whose slices are one strip, gain nothing from a second.
+INLINE constexpr u32 thin_block_sets(u32 rows, u32 slice_strips) {
+  return THIN_BLOCKS < 4 || slice_strips == 1 || rows > 16 ? 1 : rows > 8 ? 2 : 3;
+}
+
+// A tile of a thin job has room for one round of `slice_strips` blocks. Most jobs of a narrow 4-bit matrix have two
+// blocks, and so take two rounds at once, if there are registers for the inputs of both.
+INLINE constexpr u32 thin_tile_rounds(u32 rows, u32 blocks, u32 slice_strips) {
+  return slice_strips == 4 && blocks <= 2 && thin_block_sets(rows, slice_strips) > 1 ? 2 : 1;
+}
+
 struct Tiling {
   static constexpr u32 MOST_PARTS = 16, LEAST_PART_STRIPS = 2;
 

@@ -22,11 +22,15 @@ _SWIZZLE_BYTES = 1024  # to which a matmul's input must be aligned
 _JOB_SLOTS, _JOB_BYTES = 10, 88 + 16
 
 
-def worker_registers(bucket: Bucket, gpu: Gpu) -> int:
-    """Many rows need more than an even share, and so do tiles that wait in registers."""
+def worker_registers(program: Program, gpu: Gpu) -> int:
+    """Many rows need more than an even share. So do wide heads, and tiles held in registers."""
     if not gpu.features.setmaxnreg:
         return EVEN_REGISTERS
-    return 224 if bucket.rows > 1 else 208 if bucket.tuning.register_tiles else EVEN_REGISTERS
+    if program.bucket.rows > 1:
+        return 224
+    bucket, has_wide_heads = program.bucket, any(c.is_wide for c in program.plan.state_places)
+    needs_more = bucket.tuning.register_tiles or (has_wide_heads and bucket.polls)
+    return 208 if needs_more else EVEN_REGISTERS  # the baseline, which has counters, cannot trade
 
 
 def tile_rows(bucket: Bucket, gpu: Gpu) -> int:
@@ -91,7 +95,7 @@ def divide_sm(
         input_slots = max(LEAST_RING_SLOTS, min(wanted, (room - 3 * slot_bytes) // input_bytes))
     return Resources(
         cluster=cluster if gpu.features.wgmma else 1,  # mma is too slow for L2 to hold it back
-        worker_registers=worker_registers(bucket, gpu),
+        worker_registers=worker_registers(program, gpu),
         tile_rows=tile_rows(bucket, gpu),
         thin_blocks=THIN_BLOCKS if gpu.features.setmaxnreg else THIN_BLOCKS // 2,  # for the sums
         ring_slots=min(bucket.tuning.ring_tiles, (room - input_slots * input_bytes) // slot_bytes),

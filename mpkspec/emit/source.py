@@ -147,7 +147,7 @@ def _task_kinds(program: Program, gpu: Gpu) -> _TaskKinds:
             kv_tile_bytes=kv_tile_bytes,
             polls=bucket.polls,
             register_tiles=bucket.tuning.register_tiles,
-            registers=resources.worker_registers(bucket, gpu),
+            registers=resources.worker_registers(program, gpu),
             most_units=units,
         )
         body = op.core.cuda(printer)

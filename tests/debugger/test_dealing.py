@@ -12,6 +12,7 @@ import pytest
 from mpkspec.device.numpy.tables import _pieces
 from mpkspec.emit.prelude import layout_constants
 from mpkspec.ir import records, step_tables
+from mpkspec.ir.layout import THIN_ROWS
 from mpkspec.trace.work import dealing
 
 CUDA = Path(__file__).parents[2] / "cuda"
@@ -19,6 +20,7 @@ CUDA = Path(__file__).parents[2] / "cuda"
 
 def header(name, only=".*"):
     text = re.search(only, (CUDA / name).read_text("utf-8"), re.DOTALL)[0]
+    text = text.replace("constexpr u32 thin_", "u32 thin_")  # THIN_BLOCKS is a variable here
     return re.sub(r"(?m)^\s*#(include|pragma).*", "", text)
 
 
@@ -86,10 +88,12 @@ def test_matmul_jobs(dispatch):
         (1, 0, 2),
     ] * 80:
         blocks = up_to(rng, 800) if cluster == 1 else 16 * up_to(rng, 50) - int(rng.integers(8))
-        sizes = cluster * up_to(rng, 132 // cluster), blocks, up_to(rng, 200), up_to(rng, 2)
+        slice_strips = int(rng.choice([1, 2, 4]))
+        sizes = cluster * up_to(rng, 132 // cluster), blocks, up_to(rng, 200), slice_strips
         tile_rows, band_blocks = int(rng.choice([32, 128, 256])), int(rng.choice([0, 0, 8, 24]))
         shape = dealing.MatmulShape(*sizes, tile_rows, thin_blocks, cluster, band_blocks)
-        rows = [up_to(rng, 8 * shape.tile_rows) for _ in range(up_to(rng, 20) if of_pairs else 1)]
+        most_rows = THIN_ROWS if thin_blocks else 8 * shape.tile_rows
+        rows = [up_to(rng, most_rows) for _ in range(up_to(rng, 20) if of_pairs else 1)]
         lines.append(["me"[of_pairs], *astuple(shape), len(rows), *rows])
         ours.append(dealing.matmul_jobs(shape, np.array(rows), of_pairs)[:5])
     assert_same_jobs(dispatch(lines), ours)

@@ -227,6 +227,11 @@ _SPECIAL = {
     "unusual": _own(lambda _: UNUSUAL, buckets=_AT_LOAD),
     "toy-qwen3": _in_the_toy_format("qwen3", AWKWARD["head-128"][1] | {"intermediate_size": 1163}),
     **{f"{name}-head": _only_a_head(name) for name in ("lossless", "nvfp4")},
+    # On so few SMs, a thin matmul's jobs have several sets of blocks.
+    **{
+        f"{name}-on-7-sms": _quantised(name, _WITH_EXPERTS, sms=7, buckets=_AT_LOAD)
+        for name in ("int4", "nvfp4")
+    },
     "sample-1025": _sampler(1025),
     "sample-151936": _sampler(151936),
     "last-id-wins": _own(_write_last_id_wins, buckets=_AT_LOAD),

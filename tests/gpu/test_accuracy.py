@@ -5,9 +5,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mpkspec
+from mpkspec.engine.request import Logits, Request
 from mpkspec.ir.bucket import DECODE, LONG, MANY_ROWS
 from tests import reference
 from tests.gpu import gate, workloads
@@ -32,6 +34,16 @@ def test_one_sequence(loaded, bucket):
     tokens = loaded.tokens(331 if loaded.case.in_transformers else 75)
     run = gate.run_twice(loaded.engine, workloads.teacher_forced(tokens, bucket_of(loaded, bucket)))
     assert {step.bucket for step in run.steps} == {bucket}
+    assert gate.Comparison(run, loaded.reference).ratio() <= GATE
+
+
+@pytest.mark.parametrize("rows", [5, 13])
+@on("int4", "int4-on-7-sms", "nvfp4-on-7-sms", "qwen3-8b-fp8-4-layers", "qwen3-8b-4-layers")
+def test_few_rows(loaded, rows):
+    """A thin matmul has other code for up to 8 rows, and for up to 16."""
+    request = Request(np.array(loaded.tokens(75)), 0, logits=Logits(0, rows, "rows32"))
+    run = gate.run_twice(loaded.engine, workloads.together([request]))
+    assert gate.Step("rows32", [rows]) in run.steps
     assert gate.Comparison(run, loaded.reference).ratio() <= GATE
 
 

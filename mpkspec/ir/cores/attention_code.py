@@ -198,12 +198,12 @@ class _WarpsShareDims(AttentionCode):
     def _swap_columns(self) -> int:
         return round_up(max(dim for _, dim in self.node.cached.values()), 128)
 
-    def _softmax_bytes(self, queries: int) -> int:
+    def _softmax_bytes(self, queries: int, slabs: int) -> int:
         """Of WideSoftmax's Scratch."""
         columns = 8 * ceil_div(queries, 8)
-        products = WARPS * columns * layout.SLAB_TOKENS * 4
+        products = slabs * WARPS * columns * layout.SLAB_TOKENS * 4
         results = min(queries, 8) * (round_up(self.node.cache.value_dim, 16) + 4) * 4
-        return max(products, results) + columns * (layout.SLAB_TOKENS * BF16_BYTES + 3 * 4)
+        return max(products, results) + columns * (slabs * layout.SLAB_TOKENS * BF16_BYTES + 3 * 4)
 
     def head_shape(self) -> dict[str, int]:
         cache = self.node.cache
@@ -222,13 +222,13 @@ class _WarpsShareDims(AttentionCode):
     def one_row_bytes(self) -> int:
         cache = self.node.cache
         prepared = self.bundle * (cache.key_words + 8) * BF16_BYTES + self.append_bytes(1)
-        return cache.slab_bytes // 2 + max(prepared, self._softmax_bytes(self.bundle))
+        return cache.slab_bytes // 2 + max(prepared, self._softmax_bytes(self.bundle, 2))
 
     def append_bytes(self, rows: int) -> int:
         return WARPS * self._swap_columns * 4
 
     def jobs_bytes(self) -> int:
-        return self._softmax_bytes(layout.WIDE_QUERIES)
+        return self._softmax_bytes(layout.WIDE_QUERIES, 1)
 
 
 def attention_code(node: Attend, bundle: int) -> AttentionCode:

@@ -5,9 +5,10 @@ from typing import Self
 
 from mpkspec.ir.cores.base import DeviceBody, Mismatch, Stream
 from mpkspec.ir.cores.matmul import Matmul
+from mpkspec.ir.cores.norm_feed import MOST_ROWS_WITH_FOLDED_NORMS
 from mpkspec.ir.expr import Expr, reads
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, ceil_div, round_up
+from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, Pack, ceil_div, round_up
 from mpkspec.ir.values import Value
 
 _STAGED_ROWS, _THIN_STAGED_ROWS = 32, 16
@@ -38,6 +39,11 @@ class Gemm(Matmul):
         return blocks * BLOCK_ROWS * self.pack.padded_k * max(1, self.rows.top)
 
     @property
+    def columns_written_together(self) -> int:
+        """That a few adjacent threads hold of one row, as they finish it."""
+        return BLOCK_ROWS if self.is_thin else WARPS * BLOCK_ROWS
+
+    @property
     def uses_partial_sums(self) -> bool:
         return self.workers > 1 and not self.is_thin
 
@@ -57,12 +63,23 @@ class Gemm(Matmul):
         )
 
     def scratch_bytes(self, rows: int) -> int:
+        means = rows if rows <= MOST_ROWS_WITH_FOLDED_NORMS else 4
         if self.is_thin:
-            return WARPS // 2 * _THIN_STAGED_ROWS * (THIN_BLOCKS * BLOCK_ROWS + 4) * 4
-        return min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) * 4
+            return (WARPS // 2 * _THIN_STAGED_ROWS * (THIN_BLOCKS * BLOCK_ROWS + 4) + means) * 4
+        return (min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) + means) * 4
+
+    def _norm_shape(self, printer: TaskPrinter) -> dict[str, int]:
+        """What cuda/matmul/norm.cuh needs, of a norm after this and of one before it."""
+        weight = self.feed and self.feed.weight
+        shape = {"norm_weight": printer.slot(Pack((weight,))) if weight else -1, "mean_parts": 0}
+        if parts := self.mean_parts:
+            shape["mean_parts"], shape["mean_stride"] = parts.size, printer.buffers[parts].stride
+            shape["mean_operand"] = printer.slot(parts)
+        return shape
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         shape = {"columns": self.output.size, "panes": len(self.pack.tensors)}
+        shape |= self._norm_shape(printer)
         name, header = ("thin_matmul", "thin") if self.is_thin else ("gemm", "gemm")
         if not self.is_thin:
             shape["packet"] = 8 if printer.buffers[self.output].dtype == "bf16" else 4

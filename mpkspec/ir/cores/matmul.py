@@ -1,14 +1,15 @@
 """A matmul between two fused expressions, and how a step of one row runs it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, Stream, groups_in
+from mpkspec.ir.cores.norm_feed import NormFeed, print_writes
 from mpkspec.ir.expr import Binary, Dot, Expr, Mean, Named, Result, reads, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
@@ -66,6 +67,9 @@ class Matmul(Core):
     operand: Expr  # over K
     terms: tuple[Expr, ...]  # over K; their means are the Results `mean[i]`
     epilogue: Expr  # over the output's columns; each pane's result is a Result `dot[i]`
+    # Only with many rows, for a norm after it and a norm before it.
+    feed: NormFeed | None = field(default=None, kw_only=True)
+    mean_parts: Value | None = field(default=None, kw_only=True)  # they add up to `mean[0]`
 
     @classmethod
     def match(cls, output: Value, root: Expr) -> Self:
@@ -115,7 +119,11 @@ class Matmul(Core):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.operand, *self.terms, self.epilogue, *([self.expert] if self.expert else []))
+        return (self.operand, *self.terms, *self._written, *([self.expert] if self.expert else []))
+
+    @property
+    def _written(self) -> tuple[Expr, ...]:
+        return self.feed.expressions(self.epilogue) if self.feed else (self.epilogue,)
 
     @property
     def takes_plain_input(self) -> bool:
@@ -128,11 +136,13 @@ class Matmul(Core):
         for value in reads(self.epilogue):
             yield Access("read", value, self.pack.block_columns)
         yield Access("write", self.output, self.pack.block_columns)
+        yield from self.feed.accesses if self.feed else ()
+        yield from [Access("read", self.mean_parts)] if self.mean_parts else ()
 
     @cached_property
     def _evaluators(self) -> tuple[Evaluator, Evaluator]:
         means = (Mean(term, self.k) for term in self.terms)
-        return Evaluator(self.operand, *means), Evaluator(self.epilogue)
+        return Evaluator(self.operand, *means), Evaluator(*self._written)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         blocks = self.band_blocks or self.pack.blocks
@@ -144,10 +154,15 @@ class Matmul(Core):
         start = first * self.pack.block_columns
         end = min(last * self.pack.block_columns, self.output.size)
         operand, *means = before.by_row(Window(memory, band * self.k, (band + 1) * self.k))
+        if parts := self.mean_parts:
+            means = [memory.read(parts, 0, parts.size).sum(axis=1, keepdims=True)]
         results = {f"mean[{i}]": mean for i, mean in enumerate(means)}
         for i, tensor in enumerate(self.pack.tensors):
             results[f"dot[{i}]"] = self._multiply(memory, tensor, slice(start, end), operand)
-        memory.write(self.output, start, after(Window(memory, start, end, results))[0])
+        output, *for_norm = after(Window(memory, start, end, results))
+        memory.write(self.output, start, output)
+        if self.feed:
+            self.feed.write(memory, *for_norm)
 
     def _multiply(self, memory: Memory, tensor: Tensor, columns: slice, operand: Array) -> Array:
         matrix = memory.weight(tensor)
@@ -190,14 +205,14 @@ class Matmul(Core):
 
     def scratch_bytes(self, rows: int) -> int:
         staged = self._panel * BF16_BYTES
-        partial = 2 * WARPS * _BLOCKS_IN_A_GROUP * BLOCK_ROWS * 4
-        return staged + partial + (max(1, len(self.terms)) + 1) * WARPS * 4
+        sums = 2 * WARPS * _BLOCKS_IN_A_GROUP * BLOCK_ROWS * 4
+        return staged + sums + (max(1, len(self.terms)) + 1) * WARPS * 4
 
     def print_epilogue(self, printer: TaskPrinter) -> list[Line]:
         return printer.function(
             "auto output = [&](const auto& span, auto multiply)",
-            [self.epilogue],
-            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
+            self._written,
+            partial(print_writes, printer, self.output, self.feed),
             core="const auto result = multiply();",
             origin=self.output.origin,
         )

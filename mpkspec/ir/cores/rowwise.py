@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from mpkspec.ir.cores.base import (
     Access,
@@ -14,6 +14,7 @@ from mpkspec.ir.cores.base import (
     team_scratch_bytes,
     team_shape,
 )
+from mpkspec.ir.cores.norm_feed import NORM_HEADER, NormFeed, print_writes
 from mpkspec.ir.expr import Expr, Gather, Read, Swap, Total, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
@@ -31,6 +32,7 @@ class Rowwise(Core):
     output: Value
     root: Expr
     segment: int
+    feed: NormFeed | None = None  # only with many rows
 
     @classmethod
     def match(cls, output: Value, root: Expr) -> "Rowwise":
@@ -61,21 +63,29 @@ class Rowwise(Core):
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.root,)
+        return self.feed.expressions(self.root) if self.feed else (self.root,)
+
+    @property
+    def columns_written_together(self) -> int:
+        return self.segment
 
     def list_accesses(self) -> Iterator[Access]:
         for node in walk(self.root):
             if isinstance(node, Read | Total):
                 yield Access("read", node.value, self.segment)
         yield Access("write", self.output, self.segment)
+        yield from self.feed.accesses if self.feed else ()
 
     @cached_property
     def _evaluate(self) -> Evaluator:
-        return Evaluator(self.root)
+        return Evaluator(*self.expressions)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         window = Window(memory, first * self.segment, min(last * self.segment, self.output.size))
-        memory.write(self.output, window.first, self._evaluate(window)[0])
+        output, *for_norm = self._evaluate(window)
+        memory.write(self.output, window.first, output)
+        if self.feed:
+            self.feed.write(memory, *for_norm)
 
     def _team(self, rows: int) -> dict[str, int]:
         if rows > 1:
@@ -96,10 +106,11 @@ class Rowwise(Core):
         shape = {"columns": self.output.size, "segment": self.segment, "workers": self.workers}
         body = printer.function(
             "auto body = [&](const auto& span)",
-            [self.root],
-            lambda texts: f"span.write({printer.activation(self.output)}, {texts[0]});",
+            self.expressions,
+            partial(print_writes, printer, self.output, self.feed),
             origin=self.output.origin,
         )
         rows = Line(f"auto rows = [&]() INLINED {{ return {printer.live_rows(self.output)}; }};")
         lines = [*body, rows, Line("rowwise<Shape>(worker, rows, body);")]
-        return DeviceBody(shape | self._team(printer.rows), lines, ("kernel/rowwise.cuh",))
+        headers = ("kernel/rowwise.cuh", *[NORM_HEADER] * bool(self.feed))
+        return DeviceBody(shape | self._team(printer.rows), lines, headers)

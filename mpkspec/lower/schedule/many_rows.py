@@ -8,11 +8,13 @@ from mpkspec.ir import expr
 from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.gemm import Gemm
+from mpkspec.ir.cores.norm_feed import MOST_ROWS_WITH_FOLDED_NORMS
 from mpkspec.ir.cores.paged_attention import Append, PagedAttention
 from mpkspec.ir.cost import distinct_experts
 from mpkspec.ir.layout import CLUSTER_SMS, MAX_SEQUENCES, THIN_ROWS, WARPS, ceil_div
 from mpkspec.ir.program import FusedOp, Plan
 from mpkspec.ir.values import RowSet, Value
+from mpkspec.lower.schedule.norms import fold_norms
 from mpkspec.lower.schedule.place import with_ops
 from mpkspec.lower.schedule.waves import sort_into_waves
 
@@ -77,7 +79,10 @@ def _with_workers(wave: list[FusedOp], bucket: Bucket) -> Iterator[FusedOp]:
 
 
 def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:
-    graph = sort_into_waves(replace(plan.graph, ops=tuple(_for_bucket(plan, bucket))))
+    ops = tuple(_for_bucket(plan, bucket))
+    if bucket.rows <= MOST_ROWS_WITH_FOLDED_NORMS:
+        ops = fold_norms(ops)
+    graph = sort_into_waves(replace(plan.graph, ops=ops))
     waves = (list(wave) for _, wave in groupby(graph.ops, lambda op: op.wave))
     ops = tuple(op for wave in waves for op in _with_workers(wave, bucket))
     return with_ops(plan, replace(graph, ops=ops), bucket)

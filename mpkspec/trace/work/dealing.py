@@ -13,6 +13,7 @@ from mpkspec.ir.layout import (
     PIECE_ROWS,
     PREFILL_QUERIES,
     SLAB_TOKENS,
+    THIN_BLOCKS,
     WARPS,
     ceil_div,
     round_up,
@@ -69,7 +70,7 @@ class MatmulShape:
     strips: int
     slice_strips: int
     tile_rows: int
-    thin_blocks: int  # the most in a job, or 0 if it is not thin
+    thin_blocks: int  # the most in a job of 32 rows, or 0 if it is not thin
     cluster: int
     band_blocks: int = 0
 
@@ -87,7 +88,9 @@ def _thin_jobs(shape: MatmulShape, rows: int) -> MatmulJobs:
     """Each worker's own blocks of each band, in as few equal jobs as hold them."""
     firsts = shape.blocks * np.arange(shape.workers + 1) // shape.workers
     edges = np.union1d(firsts, np.arange(0, shape.blocks, shape.band_blocks or shape.blocks))
-    run, turn = _expand(jobs := _ceil(own := np.diff(edges), shape.thin_blocks))
+    has_sets = shape.thin_blocks == THIN_BLOCKS and shape.slice_strips > 1 and rows <= 16
+    sets = (2 if rows > 8 else 3) if has_sets else 1
+    run, turn = _expand(jobs := _ceil(own := np.diff(edges), shape.thin_blocks * sets))
     worker = np.searchsorted(firsts, edges[run], side="right") - 1
     blocks = (own[run] + jobs[run] - 1 - turn) // jobs[run]
     each, slices = np.ones_like(worker), ceil_div(shape.strips, shape.slice_strips)
