@@ -1,10 +1,10 @@
-"""Writes the results between the markers in the docs, and draws the chart."""
+"""Writes the results between the markers in the docs, and draws the charts."""
 
 import re
 import traceback
 from contextlib import contextmanager
 
-from benchmarks import markdown
+from benchmarks import markdown, vllm
 from benchmarks.chart import Group, draw
 from benchmarks.decode import BASELINE, SPEED, TORCH_COMPILE
 from benchmarks.parts import PARTS, TABLES
@@ -29,6 +29,7 @@ BLOCKS = {
     "mixed-load": (markdown.mixed_load, ("mixed-load",)),
     "prefill": (markdown.prefill, ("prefill",)),
     "batches": (markdown.batches, ("batches",)),
+    "vllm": (vllm.table, vllm.NEEDS),
     "formats": (markdown.formats, ("formats",)),
     "formats-prefill": (markdown.formats_prefill, ("formats-prefill",)),
     "models": (markdown.models, ("models",)),
@@ -46,6 +47,7 @@ PAGES, CHART = (
     ("performance.md", "gpus.md", "serving.md", "formats.md", "speculation.md"),
     "speed.svg",
 )
+VLLM_CHART = "vllm.svg"
 _SERIES = {"mpkspec": SPEED, "A kernel for each op": BASELINE, "torch.compile": TORCH_COMPILE}
 
 
@@ -105,8 +107,9 @@ def _chart(results):
     groups = []
     for row in results.rows(SPEED):
         bars_ms = {name: ms[row["spec"]] for name, ms in times.items() if row["spec"] in ms}
-        groups.append(Group(row["spec"], row["floor_ms"], bars_ms))
-    return draw(groups, [name for name, ms in times.items() if ms])
+        groups.append(Group(row["spec"], bars_ms, row["floor_ms"]))
+    series = [name for name, ms in times.items() if ms]
+    return draw("Milliseconds a token; less is better", groups, series)
 
 
 def write_docs(results, folder):
@@ -124,8 +127,10 @@ def write_docs(results, folder):
         splice(pages, name, markdown.as_text(lines))
     for path, text in pages.items():
         path.write_text(text, "utf-8")
-    if "speed" in measured:
+    if "rivals" in tables:
         (folder / CHART).write_text(_chart(results), "utf-8")
+    if "vllm" in tables:
+        (folder / VLLM_CHART).write_text(vllm.chart(results), "utf-8")
     print(f"wrote {', '.join(tables) or 'no table'}")
     if unmeasured := [name for name in TABLES if name not in measured]:
         print(f"there are no results for {', '.join(unmeasured)}")

@@ -330,6 +330,24 @@ def test_the_chart_draws_times_and_floors_to_one_scale(results, pages):
     assert {"qwen3-8b-fp8", "torch.compile", "4.00", "1.60"} <= {node.text for node in chart}
 
 
+def test_vllm_s_figures_stand_beside_ours_as_times(results, pages):
+    case = {"ms": 3.3, "floor_ms": 3.0, "ratio": 1.1, "target": None, "distinct_experts": None}
+    load = {"tokens_per_second": 2441, "target": 1, "cache_gb": None}
+    save(results, "speed", SPEED | case | {"rows": 1})
+    save(results, "batches", case | {"rows": 8})
+    save(results, "prefill", *(case | {"prompt_tokens": n, "ms": 9.8} for n in (192, 32_768)))
+    save(results, "mixed-load", load | {"token_gap_p50_ms": 1, "token_gap_p99_ms": 2})
+    docs.write_docs(results, pages)
+    text = (pages / "performance.md").read_text("utf-8")
+    assert "| qwen3-8b | Batch 1, ms a step | 6.60 | -50% |" in text
+    assert "| qwen3-8b | The mixed load, s | 6.71 | +100% |" in text  # at half of its rate
+    bars = ElementTree.parse(pages / docs.VLLM_CHART).getroot().findall(f"{SVG}rect")[2:]
+    widths = [float(bar.get("width")) for bar in bars]
+    ratios = [ours / theirs for ours, theirs in zip(widths[::2], widths[1::2], strict=True)]
+    assert ratios == pytest.approx([0.5, 3.3 / 6.95, 0.5, 2], abs=0.01)
+    assert not (pages / docs.CHART).exists()  # which would have lost its rivals
+
+
 def test_a_failure_keeps_its_rows_and_stops_nothing_else(results, capsys):
     def measure(rig, subject):
         yield {"ms": 1.0}
