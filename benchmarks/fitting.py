@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from mpkspec.ir.gpu import H100
+from mpkspec.ir.layout import THIN_ROWS
 from mpkspec.ir.program import Events, Tasks
 from mpkspec.trace.profile import CoreCost, ManyRows, Profile
 from mpkspec.trace.simulation import one_row
@@ -33,6 +34,7 @@ MANY_ROWS_GUESS = {
 FOLD_WEIGHT = 0.3  # of an error in one op's time, against one in the step's
 WINDOW_TASKS = 6000  # of a step, that are simulated while fitting
 MOST_MEMORY_SHARE = 0.5  # of a wave's time, for its starving to be put down to its inputs
+TRIED_STRETCH = 0.05
 LEAST_SLOPE = 1e-4  # from which a count is given a cost
 ROUNDS, NUDGE, LONGEST_STRIDE, PULL = 4, 0.03, 0.5, 0.03  # of Gauss-Newton, in logarithms
 
@@ -219,6 +221,30 @@ def _gauss_newton(guess, profile_with, windows):
     return profile(logs)
 
 
+def _with_matmuls_stretched(profile, steps):
+    """Costs are those of the mean SM, but a wave ends with its slowest.
+
+    So the matmuls of these steps get the one factor that best predicts the steps' times.
+    """
+    classes = {
+        op.cost_class for s in steps for op in StepCounter(s.timeline, s.index, profile).ops()
+    }
+    classes = {name for name in classes if name.endswith("matmul")}
+
+    def stretched(factor):
+        tasks = profile.many_rows.tasks
+        own = {c: {n: round(ns * factor, 2) for n, ns in tasks[c].items()} for c in classes}
+        many_rows = profile.many_rows.model_copy(update={"tasks": tasks | own})
+        return profile.model_copy(update={"many_rows": many_rows})
+
+    def errors(own):
+        return np.array([Window(step, own).errors(own)[-1] for step in steps])
+
+    before = errors(profile)
+    slopes = (errors(stretched(1 + TRIED_STRETCH)) - before) / TRIED_STRETCH
+    return stretched(1 - (slopes @ before) / max(slopes @ slopes, 1e-9))
+
+
 def calibrate(steps):
     """Of Steps that were measured on one GPU."""
     manifest = steps[0].timeline.manifest
@@ -245,4 +271,7 @@ def calibrate(steps):
         return profile.model_copy(update={"many_rows": ManyRows(tasks=classes, **figures)})
 
     windows = [Window(step, with_many_rows(MANY_ROWS_GUESS)) for step in many]
-    return _gauss_newton(MANY_ROWS_GUESS, with_many_rows, windows)
+    fitted = _gauss_newton(MANY_ROWS_GUESS, with_many_rows, windows)
+    for rows in sorted({step.timeline.kind.rows for step in many} - {THIN_ROWS}):
+        fitted = _with_matmuls_stretched(fitted, [s for s in many if s.timeline.kind.rows == rows])
+    return fitted

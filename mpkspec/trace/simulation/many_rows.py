@@ -31,6 +31,7 @@ Counts = dict[str, Array | float]  # by what is counted; for each of an op's tas
 
 USUAL_CLASS = "rowwise"  # for a core that the profile has no costs of
 _BLOCK_COLUMNS, _MOST_TILE_ROWS, _MOST_UNSHARED_ROWS, _THIN_BLOCKS = 16, 256, 128, 4
+_RUN_STRIPS, _MOST_RUN_ROWS = 4, 64  # for multiply_in_runs, of cuda/matmul/gemm.cuh
 _LEAST_ITEM_COLUMNS = 512
 _FINISHING = ("jobs", "outputs", "sums", "summed rows")  # these follow a job's last tile
 
@@ -99,6 +100,9 @@ class StepCounter:
         rows = rows[rows > 0] if rows.size else np.array([timeline.live_rows(step, op)])
         if not rows.sum() or not (shape := self._matmul_shape(op, is_thin)):
             return cost_class, {}
+        is_in_runs = shape.slice_strips >= _RUN_STRIPS and rows.max() <= _MOST_RUN_ROWS
+        if cost_class == "matmul" and is_in_runs:
+            cost_class = "4-bit matmul"
         of_workers = _jobs(shape, tuple(rows.tolist()), bool(op.choices))
         jobs = {name: each[timeline.tasks.first[own]] for name, each in of_workers.items()}
         counts: Counts = {"busy": jobs["jobs"] > 0, **jobs}
@@ -136,7 +140,8 @@ class StepCounter:
             "prompt MFLOP": prompt_mflop,
             "prompt scores": prompt_mflop / dim,
             "fp8 tiles": tiles * (op.unit_bytes_per_token <= 2 * cache),
-            "wide tiles": tiles * (dim > WIDEST_PLAIN_HEAD),
+            "wide tiles": tiles * share * (dim > WIDEST_PLAIN_HEAD),
+            "wide prompt tiles": tiles * (1 - share) * (dim > WIDEST_PLAIN_HEAD),
         }
 
     def _recurrence(self, own: slice) -> Counts:
