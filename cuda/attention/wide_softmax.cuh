@@ -5,7 +5,7 @@
 
 // The next slab of the ring of weights, or else of the ring of inputs, or a fresh one of this step's token alone.
 struct WideSlab {
-  int first_token, end;  // its slots from the token `end` on hold anything
+  int first_token, end;  // its slots from the token `end` on hold anything; 0 for no slab
   bool is_input, is_fresh;
 };
 
@@ -17,7 +17,7 @@ struct WideSoftmax {
   static constexpr int KEY_STEPS = WideHead<Shape>::KEY_DIMS / 16, VALUE_STEPS = ceil_div(VALUE_DIM, 16);
   static constexpr int OWN_KEY_STEPS = ceil_div(KEY_STEPS, WARPS), OWN_VALUE_STEPS = ceil_div(VALUE_STEPS, WARPS);
   static constexpr int WEIGHERS = OCTETS * 64;  // threads, each with two of one query's scores
-  // That share a pair of barriers. With many rows, the products of a second would take a slot of the rings.
+  // The slabs that share a pair of barriers. With many rows, the products of a second would take a slot of the rings.
   static constexpr int SLABS = ROWS == 1 ? 2 : 1;
   static_assert(WEIGHERS <= WORKERS);
 

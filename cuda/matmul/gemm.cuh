@@ -21,7 +21,9 @@ struct Gemm {
 
   struct Scratch {
     alignas(16) float staged[STAGED_ROWS][TILE_COLUMNS + 4];  // the padding spreads rows over the banks
-    float means[FOLDS_NORMS ? ROWS : 4];                      // for a norm before the matmul
+
+    // For a norm before the matmul. They lie in that padding.
+    INLINE float& mean_of(u32 row) { return staged[row / 4][TILE_COLUMNS + row % 4]; }
   };
 
   Worker& worker;
@@ -271,7 +273,7 @@ struct Gemm {
         stage(done);
         sync_workers();
         MatmulResult<Shape::panes, 1, Columns::N> result;
-        if constexpr (Shape::mean_parts != 0) result.mean[0] = scratch.means[span.row];
+        if constexpr (Shape::mean_parts != 0) result.mean[0] = scratch.mean_of(span.row);
 #pragma unroll
         for (int pane = 0; pane < Shape::panes; pane++)
 #pragma unroll
@@ -291,7 +293,7 @@ struct Gemm {
   INLINE void run(const MatmulJob& job, WithOutput with_output) {
     u32 first_row = job.first_row, rows = uniform(job.rows);
     if constexpr (FOLDS_NORMS)
-      MeanParts::of_job(worker, job, with_output).template add_up<WORKERS / ROWS, 4>(rows, scratch.means);
+      MeanParts::of_job(worker, job, with_output).template add_up<WORKERS / ROWS, 4>(rows, scratch);
     if (CLUSTER > 1 && uniform(job.multicasts))  // see InputLoader::send_rows
       while (worker.inputs.slot) worker.take_input(worker.inputs), worker.free_input();
 #pragma unroll

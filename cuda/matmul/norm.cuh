@@ -48,9 +48,9 @@ struct MeanParts {
     return own;
   }
 
-  // TEAM threads take each row, with PACKETS loads under way. A barrier must come before `means` is read.
-  template <int TEAM, int PACKETS>
-  INLINE void add_up(u32 rows, float* means) const {
+  // TEAM threads take each row, with PACKETS loads under way. A barrier must come before the means are read.
+  template <int TEAM, int PACKETS, class Scratch>
+  INLINE void add_up(u32 rows, Scratch& scratch) const {
     if (!count) return;
     const u32 row = thread_id() / TEAM, member = thread_id() % TEAM;
     const float4* packets = reinterpret_cast<const float4*>(data + row * stride);
@@ -70,6 +70,6 @@ struct MeanParts {
     }
     __syncwarp();
     sum = warp_sum<TEAM>(sum);
-    if (member == 0) means[row] = sum;
+    if (member == 0) scratch.mean_of(row) = sum;
   }
 };

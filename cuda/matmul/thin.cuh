@@ -28,7 +28,9 @@ struct ThinMatmul {
   struct Scratch {
     alignas(
         16) float partial[HALF][STAGED_ROWS][THIN_BLOCKS * BLOCK_ROWS + 4];  // the padding spreads rows over the banks
-    float means[ROWS];                                                       // for a norm before the matmul
+
+    // For a norm before the matmul. They lie in that padding.
+    INLINE float& mean_of(u32 row) { return partial[0][row / 4][THIN_BLOCKS * BLOCK_ROWS + row % 4]; }
   };
 
   Worker& worker;
@@ -65,7 +67,7 @@ struct ThinMatmul {
   }
 
   // The ROUNDS rounds from the strip `first`. A tile holds their strips of some blocks, block after block, and so a
-  // warp has TILE_STRIPS of each.
+  // warp has TILE_STRIPS of each tile.
   template <int ROUNDS, int LIVE, int BLOCKS>
   INLINE void multiply_rounds(const u32 (*input)[LIVE][STRIP_K / 8], float2 (&factors)[BLOCKS], u32 first, u32 strips,
                               u32 blocks, u32 slice_packets) {
@@ -122,7 +124,7 @@ struct ThinMatmul {
     };
     worker.begin_jobs();  // only now, so that all before this runs during the hand-off
     if (LOADS_AHEAD) load_next(0);
-    mean_parts.add_up<WORKERS / (8 * LIVE), LOADS_AHEAD ? 2 * LIVE : 2>(rows, scratch.means);
+    mean_parts.add_up<WORKERS / (8 * LIVE), LOADS_AHEAD ? 2 * LIVE : 2>(rows, scratch);
     float2 factors[BLOCKS] = {};
 #pragma unroll 1
     for (u32 first = 0; first < strips; first += ROUNDS * WARPS) {
@@ -184,7 +186,7 @@ struct ThinMatmul {
     output(Span<1, EACH, 1>{works ? row : 0, first, works ? Shape::columns - first : 0, nullptr, 0}, [&]() INLINED {
       stage(has_one_octet);
       MatmulResult<Shape::panes, 1, EACH> result = {};
-      if constexpr (Shape::mean_parts != 0) result.mean[0] = scratch.means[row];
+      if constexpr (Shape::mean_parts != 0) result.mean[0] = scratch.mean_of(row);
       auto add_row = [&](int own) INLINED {
 #pragma unroll
         for (int i = 0; i < Shape::panes * HALF; i++) {
@@ -208,6 +210,8 @@ struct ThinMatmul {
     if (LOADS_AHEAD && rows <= 8) multiply<1>(job, rows, mean_parts);
     else if (rows <= 16) multiply<2>(job, rows, mean_parts);
     else multiply<4>(job, rows, mean_parts);
+    // After a missed deadline, a table of pairs that the output expression reads may hold anything.
+    if (CHOICES && uniform(barrier_any<1, WORKERS>(worker.missed))) return;
     const u32 octets = ((uniform(job.blocks) - 1) / THIN_BLOCKS << set_shift(rows)) + ceil_div(rows, 8);
 #pragma unroll 1
     for (u32 done = 0;; done += STAGED_ROWS / 8) {

@@ -29,8 +29,9 @@ def worker_registers(program: Program, gpu: Gpu) -> int:
     if program.bucket.rows > 1:
         return 224
     bucket, has_wide_heads = program.bucket, any(c.is_wide for c in program.plan.state_places)
+    # Only where it polls: the baseline has counters, and its kernels cannot trade registers.
     needs_more = bucket.tuning.register_tiles or (has_wide_heads and bucket.polls)
-    return 208 if needs_more else EVEN_REGISTERS  # the baseline, which has counters, cannot trade
+    return 208 if needs_more else EVEN_REGISTERS
 
 
 def tile_rows(bucket: Bucket, gpu: Gpu) -> int:

@@ -5,7 +5,6 @@ from typing import Self
 
 from mpkspec.ir.cores.base import DeviceBody, Mismatch, Stream
 from mpkspec.ir.cores.matmul import Matmul
-from mpkspec.ir.cores.norm_feed import MOST_ROWS_WITH_FOLDED_NORMS
 from mpkspec.ir.expr import Expr, reads
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, Pack, ceil_div, round_up
@@ -40,7 +39,7 @@ class Gemm(Matmul):
 
     @property
     def columns_written_together(self) -> int:
-        """That a few adjacent threads hold of one row, as they finish it."""
+        """The columns of one row that adjacent threads finish together."""
         return BLOCK_ROWS if self.is_thin else WARPS * BLOCK_ROWS
 
     @property
@@ -63,10 +62,9 @@ class Gemm(Matmul):
         )
 
     def scratch_bytes(self, rows: int) -> int:
-        means = rows if rows <= MOST_ROWS_WITH_FOLDED_NORMS else 4
         if self.is_thin:
-            return (WARPS // 2 * _THIN_STAGED_ROWS * (THIN_BLOCKS * BLOCK_ROWS + 4) + means) * 4
-        return (min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) + means) * 4
+            return WARPS // 2 * _THIN_STAGED_ROWS * (THIN_BLOCKS * BLOCK_ROWS + 4) * 4
+        return min(rows, _STAGED_ROWS) * (WARPS * BLOCK_ROWS + 4) * 4
 
     def _norm_shape(self, printer: TaskPrinter) -> dict[str, int]:
         """What cuda/matmul/norm.cuh needs, of a norm after this and of one before it."""

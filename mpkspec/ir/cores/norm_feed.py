@@ -17,7 +17,6 @@ from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.values import Array, Tensor, Value
 
 NORM_HEADER = "matmul/norm.cuh"
-MOST_ROWS_WITH_FOLDED_NORMS = 128  # as there: every job of a matmul then has all the rows
 
 
 @dataclass(frozen=True)

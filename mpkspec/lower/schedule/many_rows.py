@@ -8,7 +8,6 @@ from mpkspec.ir import expr
 from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.gemm import Gemm
-from mpkspec.ir.cores.norm_feed import MOST_ROWS_WITH_FOLDED_NORMS
 from mpkspec.ir.cores.paged_attention import Append, PagedAttention
 from mpkspec.ir.cost import distinct_experts
 from mpkspec.ir.layout import CLUSTER_SMS, MAX_SEQUENCES, THIN_ROWS, WARPS, ceil_div
@@ -19,6 +18,8 @@ from mpkspec.lower.schedule.place import with_ops
 from mpkspec.lower.schedule.waves import sort_into_waves
 
 _MOST_UNSHARED_ROWS = 128  # as in cuda/kernel/job.cuh
+# As FOLDS_NORMS, of cuda/matmul/norm.cuh. Every job of a matmul then has all the rows.
+_MOST_ROWS_WITH_FOLDED_NORMS = 128
 
 
 def _bundled(core: Attention) -> Attention:
@@ -80,7 +81,7 @@ def _with_workers(wave: list[FusedOp], bucket: Bucket) -> Iterator[FusedOp]:
 
 def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:
     ops = tuple(_for_bucket(plan, bucket))
-    if bucket.rows <= MOST_ROWS_WITH_FOLDED_NORMS:
+    if bucket.rows <= _MOST_ROWS_WITH_FOLDED_NORMS:
         ops = fold_norms(ops)
     graph = sort_into_waves(replace(plan.graph, ops=ops))
     waves = (list(wave) for _, wave in groupby(graph.ops, lambda op: op.wave))
