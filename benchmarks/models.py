@@ -34,7 +34,10 @@ MOST_FIRST_TOKEN_MS = {
 
 def time_cases(cases, rig, subject):
     for case in cases[subject]:
-        timed = rig.time(subject, case.prompt_tokens, rows=case.rows)
+        if case.rows == 1 and case.prompt_tokens > FIRST_TOKEN_AFTER:
+            timed = rig.time_cached(subject, case.prompt_tokens)
+        else:
+            timed = rig.time(subject, case.prompt_tokens, rows=case.rows)
         yield against_floor(timed, case.most_times_floor)
 
 

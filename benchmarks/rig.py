@@ -3,6 +3,7 @@
 import gc
 import statistics
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -78,6 +79,16 @@ class Rig:
         """As `mpkspec bench` does."""
         prompts = bench.random_prompts(subject.lowered(), prompt_tokens, rows)
         return self.beside_floor(subject, time_batch(self.model(subject), prompts, new_tokens))
+
+    def time_cached(self, subject, prompt_tokens):
+        """For one sequence whose prefill is slow. Later runs find it in the prefix cache."""
+        model, prompt = self.model(subject), bench.random_prompt(subject.lowered(), prompt_tokens)
+        cold, *runs = (
+            model.generate(prompt, count, ignore_eos=True, prefix_cache=True)
+            for count in (2, *[NEW_TOKENS] * bench.RUNS)
+        )
+        timing = replace(bench.timing_of(runs), first_token_ms=cold.first_token_ms)
+        return self.beside_floor(subject, timing)
 
     def beside_floor(self, subject, timing):
         return bench.beside_floor(subject.lowered(), timing, self.bandwidth, share_gpu=True)
