@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": False}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+MODELOPT_FP8_ROWS = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
 
 
 def _words(nibbles, order=range(8)):
@@ -49,6 +50,11 @@ def as_modelopt(coded):
     own = _tensors(weight=_bytes(coded.codes), weight_scale_2=coded.scales[0, 0, 1])
     scales = torch.tensor(coded.scales[..., 0]).to(torch.float8_e4m3fn)
     return own | {"weight_scale": scales, "input_scale": torch.tensor(2.0)}
+
+
+def as_fp8_rows(coded):
+    codes = torch.tensor(coded.codes).view(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": torch.tensor(coded.scales)}
 
 
 def as_gpt_oss(experts):

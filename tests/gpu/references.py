@@ -124,9 +124,8 @@ def _answer_batch(model, questions):
 
 
 class TransformersReference:
-    def __init__(self, rounded, exact, weights=None, has_fp8_cache=False):
-        self.models, self._weights = (rounded, exact), weights
-        self._caching = reference.fp8_cache if has_fp8_cache else nullcontext
+    def __init__(self, rounded, exact, weights=None, caching=nullcontext):
+        self.models, self._weights, self._caching = (rounded, exact), weights, caching
 
     @staticmethod
     def with_random_weights(case, lowered):
@@ -144,7 +143,8 @@ class TransformersReference:
                 numbers = _dequantised(weights, tensor)
                 for own in held:
                     own[name].copy_(numbers)
-        return TransformersReference(*models, weights, lowered.spec.has_fp8_cache)
+        caching = reference.fp8_cache if lowered.spec.has_fp8_cache else nullcontext
+        return TransformersReference(*models, weights, caching)
 
     @staticmethod
     def of_checkpoint(folder):

@@ -1,14 +1,19 @@
 """Formats on a GPU, beyond the accuracy gate: checkpoints on disk, and every bit of `lossless`."""
 
-import numpy as np
+from functools import partial
 
-from tests import packs, quantisers
+import numpy as np
+import torch
+
+from tests import packs, quantisers, reference
 from tests.gpu import gate, workloads
 from tests.gpu.models import on
+from tests.gpu.references import TransformersReference
 
 _STORED = {
     "int4": (quantisers.AWQ, quantisers.as_awq),
     "nvfp4": (quantisers.MODELOPT, quantisers.as_modelopt),
+    "fp8-row": (quantisers.MODELOPT_FP8_ROWS, quantisers.as_fp8_rows),
 }
 
 
@@ -36,19 +41,46 @@ def _in_stacks(loaded, weights, tensors):
     return {"quant_method": "mxfp4"}
 
 
-@on("int4", "nvfp4", "mxfp4-two-ranks")
+def _plain_tensors(loaded):
+    held = loaded.reference.weights().tensors
+    return {name: held[name].clone() for name in loaded.lowered.graph.tensors if name in held}
+
+
+def _assert_passes_the_gate(loaded, checkpoint, against):
+    with loaded.load_afresh(checkpoint) as model:
+        for bucket in (model._engine.backend.buckets[name] for name in ("decode", "rows128")):
+            workload = workloads.teacher_forced(loaded.tokens(139), bucket)
+            assert gate.ratio(model._engine, against, workload) <= gate.GATE
+
+
+@on("int4", "nvfp4", "mxfp4-two-ranks", "fp8-row")
 def test_a_checkpoint_that_is_stored_so(loaded, tmp_path):
     """It has the codes that the reference was made from."""
-    weights = loaded.reference.weights()
-    tensors = {name: weights.tensors[name].clone() for name in loaded.lowered.graph.tensors}
+    weights, tensors = loaded.reference.weights(), _plain_tensors(loaded)
     plain = set(tensors)
     settings = (_in_stacks if loaded.case.ranks else _in_modules)(loaded, weights, tensors)
     assert tensors.keys() - plain
     quantisers.save(tmp_path, tensors, {"quantization_config": settings})
-    with loaded.load_afresh(tmp_path) as model:
-        for bucket in (model._engine.backend.buckets[name] for name in ("decode", "rows128")):
-            workload = workloads.teacher_forced(loaded.tokens(139), bucket)
-            assert gate.ratio(model._engine, loaded.reference, workload) <= gate.GATE
+    _assert_passes_the_gate(loaded, tmp_path, loaded.reference)
+
+
+@on("lossless")
+def test_a_bfloat16_checkpoint_that_is_packed_at_load(loaded, tmp_path):
+    quantisers.save(tmp_path, _plain_tensors(loaded), {})
+    _assert_passes_the_gate(loaded, tmp_path, loaded.reference)
+
+
+@on("fp8-cache")
+def test_a_checkpoint_with_scales_for_its_cache(loaded, tmp_path):
+    """The values' scale is so small that many saturate, so ignoring it would fail the gate."""
+    tensors, scales = _plain_tensors(loaded), {"k_scale": 0.3, "v_scale": 0.001}
+    for layer in range(loaded.case.params["num_hidden_layers"]):
+        for name, scale in scales.items():
+            tensors[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor(scale)
+    quantisers.save(tmp_path, tensors, {})
+    caching = partial(reference.fp8_cache, lambda module: scales.values())
+    against = TransformersReference(*loaded.reference.models, caching=caching)
+    _assert_passes_the_gate(loaded, tmp_path, against)
 
 
 def _read_back(loaded, weights):
