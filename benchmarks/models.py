@@ -17,6 +17,7 @@ class Case(NamedTuple):
     prompt_tokens: int = PROMPT_TOKENS
 
 
+_WITH_EXPERTS = "qwen3.5-35b-a3b", "gemma-4-26b-a4b", "glm-4.7-flash", "nemotron-3-nano"
 CASES = {
     Subject("qwen3.5-9b"): (Case(1.08), Case(1.25, rows=32)),
     Subject("qwen3.5-27b"): (Case(1.07),),
@@ -28,7 +29,7 @@ CASES = {
 }
 MOST_FIRST_TOKEN_MS = {
     Subject("qwen3.5-9b"): 80,
-    **dict.fromkeys(list(CASES)[3:], 90),  # those with experts
+    **dict.fromkeys(map(Subject, _WITH_EXPERTS), 90),
 }
 
 

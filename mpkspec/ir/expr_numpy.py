@@ -1,6 +1,6 @@
 """Evaluates expressions with NumPy, in float32."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +9,7 @@ import numpy as np
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
 from mpkspec.ir.state import FixedState, KvCache, Tail
-from mpkspec.ir.values import STEP_ROWS, Array, RowSet, Shard, Tensor, Value
+from mpkspec.ir.values import Array, RowSet, Shard, Tensor, Value
 
 
 class Memory(Protocol):
@@ -70,14 +70,6 @@ class Memory(Protocol):
 
     def end_round(self, verdicts: Array) -> None:
         """Takes the verdict on each row's token."""
-
-
-def each_chunk(memory: Memory, worker: int, workers: int) -> Iterator[Memory]:
-    """Those that one of a pool's workers takes, or all where there is no pool."""
-    memory = memory.live(STEP_ROWS)
-    chunks = memory.tables["chunk"][: memory.tables["head"]["chunks"]]
-    for chunk in chunks[worker::workers] if workers else chunks:
-        yield memory.part(memory.rows[chunk["first_row"] :][: chunk["rows"]])
 
 
 @dataclass(slots=True)

@@ -216,3 +216,16 @@ def packets_for(columns: int, aligned_to: int, team: int) -> dict[str, int]:
     each = ceil_div(columns, team)
     packet = max(size for size in (1, 2, 4) if aligned_to % size == 0 and size <= each)
     return {"packet": packet, "packets": ceil_div(each, packet)}
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkCore(Core):
+    """One whose `run` takes a chunk at a time, which is one sequence's rows in the step."""
+
+    def run_task(self, memory: Memory, first: int, last: int) -> None:
+        memory = memory.live(STEP_ROWS)
+        chunks = memory.tables["chunk"][: memory.tables["head"]["chunks"]]
+        if self.workers:
+            chunks, first, last = chunks[first :: self.workers], 0, self.row_units
+        for chunk in chunks:
+            self.run(memory.part(memory.rows[chunk["first_row"] :][: chunk["rows"]]), first, last)

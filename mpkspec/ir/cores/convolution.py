@@ -8,11 +8,18 @@ from typing import Self
 import numpy as np
 
 from mpkspec.ir import expr
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in, packets_for
+from mpkspec.ir.cores.base import (
+    Access,
+    ChunkCore,
+    DeviceBody,
+    Mismatch,
+    groups_in,
+    packets_for,
+)
 from mpkspec.ir.cores.matmul import Matmul
 from mpkspec.ir.expr import Dot, Earlier, Expr, Keep, Read, Recall, Result, reads, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.expr_numpy import Evaluator, Memory, Window, each_chunk, read_tail
+from mpkspec.ir.expr_numpy import Evaluator, Memory, Window, read_tail
 from mpkspec.ir.layout import WARPS, WORKERS, ceil_div
 from mpkspec.ir.state import Tail
 from mpkspec.ir.values import Array, Value
@@ -33,7 +40,7 @@ def _returned(texts: list[str]) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution(Core):
+class Convolution(ChunkCore):
     name, row_unit, polls = "convolution", "segment", True
 
     output: Value
@@ -84,11 +91,6 @@ class Convolution(Core):
     @cached_property
     def _evaluators(self) -> tuple[Evaluator, Evaluator]:
         return Evaluator(self.operand), Evaluator(self.epilogue)
-
-    def run_task(self, memory: Memory, first: int, last: int) -> None:
-        units = (0, self.row_units) if self.workers else (first, last)
-        for chunk in each_chunk(memory, first, self.workers):
-            self.run(chunk, *units)
 
     def inputs(self, window: Window) -> tuple[Array, int]:
         """The tail's and then the chunk's, oldest first; and the position after the last."""

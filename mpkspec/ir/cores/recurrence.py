@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from mpkspec.ir import expr
-from mpkspec.ir.cores.base import Access, Core, DeviceBody, Mismatch, groups_in
+from mpkspec.ir.cores.base import Access, ChunkCore, DeviceBody, Mismatch, groups_in
 from mpkspec.ir.expr import Constant, Expr, Read, Recur, reads
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.expr_numpy import Evaluator, Memory, Window, each_chunk
+from mpkspec.ir.expr_numpy import Evaluator, Memory, Window
 from mpkspec.ir.layout import WARPS, WORKERS, ceil_div, round_up
 from mpkspec.ir.values import Array, Value
 
@@ -23,7 +23,7 @@ _INPUTS = ("query", "key", "value", "decay", "write", "erase")
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence(Core):
+class Recurrence(ChunkCore):
     """A unit is some columns of one head's state, since no column depends on another."""
 
     name, row_unit, polls = "recurrence", "part", True
@@ -104,11 +104,6 @@ class Recurrence(Core):
     @cached_property
     def _evaluators(self) -> list[Evaluator]:
         return [Evaluator(arg) for arg in self.node.args]
-
-    def run_task(self, memory: Memory, first: int, last: int) -> None:
-        units = (0, self.row_units) if self.workers else (first, last)
-        for chunk in each_chunk(memory, first, self.workers):
-            self.run(chunk, *units)
 
     def _inputs(self, memory: Memory, start: int, end: int) -> Iterator[tuple[Array, Array]]:
         """Each as [rows, runs, numbers], with the run that each column of the state takes."""

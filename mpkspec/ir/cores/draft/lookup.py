@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpkspec.ir.cores.base import Access, Core, DeviceBody
+from mpkspec.ir.cores.base import Access, ChunkCore, DeviceBody
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.expr_numpy import Memory, each_chunk
+from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import WARPS
 from mpkspec.ir.values import Value
 
 
 @dataclass(frozen=True, eq=False)
-class LookUp(Core):
+class LookUp(ChunkCore):
     """Writes each row's token: the sequence's last, and then those that it drafts."""
 
     name, row_unit = "lookup", "sequence"
@@ -26,12 +26,7 @@ class LookUp(Core):
     def list_accesses(self) -> Iterator[Access]:
         yield Access("write", self.tokens)
 
-    def run_task(self, memory: Memory, first: int, last: int) -> None:
-        for chunk in each_chunk(memory, first, self.workers):
-            self.run(chunk, first, last)
-
     def run(self, memory: Memory, first: int, last: int) -> None:
-        """The memory's rows are one chunk."""
         tokens = memory.tables["row"]["token"]
         tokens[memory.rows[1:]] = memory.looked_up()
         memory.write(self.tokens, 0, tokens[memory.rows, None].astype(np.float32))
