@@ -9,6 +9,8 @@ import pytest
 
 import mpkspec
 from mpkspec import InputError
+from mpkspec.checkpoint.overwrite import check_output
+from mpkspec.files import shipped
 
 RUN = ("--device", "cpu", "--prompt-ids", 1, "--max-new-tokens", 2)
 # Each is followed by the file to write.
@@ -113,6 +115,23 @@ def test_emit_spares_a_spec_in_its_folder(refused, card):
     Path("include").mkdir()
     Path("llama.yaml").rename("ops.txt")
     refused("emit", "ops.txt", "--kind", "decode", "-o", ".")
+
+
+def test_a_drafter_s_spec(refused, card):
+    drafter = shutil.copy("llama.yaml", "ops.txt")
+    Path("include").mkdir()
+    refused("run", "m", "--draft", drafter, *RUN, "--trace", drafter)
+    refused("emit", "m", "--draft", drafter, "--kind", "rows32", "-o", ".")
+    with (
+        mpkspec.load("m", device="cpu", draft=drafter) as model,
+        pytest.raises(InputError, match="name another file"),
+    ):
+        model.generate([1], 2, trace=drafter)
+
+
+def test_the_kernel_s_headers():
+    with pytest.raises(InputError, match="name another file"):
+        check_output(shipped("cuda") / "kernel/megakernel.cuh")
 
 
 def test_the_python_api():

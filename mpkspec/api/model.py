@@ -146,7 +146,8 @@ class Model:
         listen = listener(on_text, on_delta)
         if trace is not None:
             weights, adapter = self._checkpoint.name, self._checkpoint.adapter
-            check_output(Path(trace), spec=self._lowered.spec, weights=weights, adapter=adapter)
+            spec = self._lowered.with_drafters_sources
+            check_output(Path(trace), spec=spec, weights=weights, adapter=adapter)
         with self._tracing(trace):
             if len(prepared) > 1:
                 return PromptList(self._engine, prepared, listen, on_done).run(rows)

@@ -64,7 +64,7 @@ def check_output(
     check_writable(path, *inputs, *(spec.files if spec else ()))
     if not holds(path.exists):
         return
-    check_writable(path, *shipped("cuda").glob("*.cuh"))
+    check_writable(path, *shipped("cuda").rglob("*.cuh"))
     # A checkpoint's files may be links to files elsewhere, and `path` may be a link to one of its.
     named = (spec.checkpoint, spec.tokenizer) if spec else ()
     around = (path.absolute().parent.parent, path.resolve().parent.parent)

@@ -166,17 +166,8 @@ def run(
     lowered = common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache)
     lowered = common.drafted(lowered, draft, draft_tokens)
     if trace:
-        check_output(
-            trace,
-            prompts,
-            messages,
-            schema,
-            grammar,
-            tools,
-            spec=lowered.spec,
-            weights=weights,
-            adapter=adapter,
-        )
+        inputs, specs = (prompts, messages, schema, grammar, tools), lowered.with_drafters_sources
+        check_output(trace, *inputs, spec=specs, weights=weights, adapter=adapter)
     with (
         _viewed(trace) if view else nullcontext(trace) as trace_path,
         load_lowered(

@@ -43,6 +43,6 @@ def emit_files(lowered: Lowered, folder: Path, gpu: Gpu, names: Sequence[str]) -
             files[f"{name}.ops.txt"] = f"{kernel.program.plan}\n"
         files[f"{name}.tasks.txt"] = f"{kernel.program}\n"
     for name in files:
-        check_output(folder / name, spec=lowered.spec)
+        check_output(folder / name, spec=lowered.with_drafters_sources)
     write_files({folder / n: printable(c) if isinstance(c, str) else c for n, c in files.items()})
     return kernels
