@@ -272,3 +272,15 @@ def test_smollm2_remembers_the_first_turn(smollm2):
         assert model.generate(theirs, 16).token_ids == second.token_ids
     assert "Paris" in first.text and "Rome" in second.text and second.prompt_tokens == len(theirs)
     assert second.reused_tokens == first.prompt_tokens + len(first.token_ids) - 1
+
+
+def test_min_tokens_is_held_to_the_length_of_an_answer_and_not_of_a_completion(talker, chat):
+    folder = talker()
+    with mpkspec.load(folder, device="cpu", max_context=256) as model:
+        assert len(model.chat(None, 131, min_tokens=130).send("hi").token_ids) == 131
+        assert model.chat(min_tokens=130).messages == []
+        with pytest.raises(InputError, match="is 9, but at most 8 tokens"):
+            model.chat(None, 8, min_tokens=9)
+    assert chat(b"", folder, "--max-context", 256, "--min-tokens", 130)[0] == 0
+    long = "--max-context", 4096, "--max-new-tokens", 3000, "--min-tokens", 2500
+    assert chat(b"", folder, *long)[0] == 0

@@ -26,12 +26,15 @@ def opening(system: str | None) -> list[Message]:
     return [{"role": "system", "content": check_text("the system message", system)}]
 
 
-def check_opening(requests: Requests, messages: list[Message], options: Options) -> None:
+def check_opening(
+    requests: Requests, messages: list[Message], new_tokens: int | None, options: Options
+) -> None:
     """Refuses a conversation that could not take even a short first message."""
     if options.template_variables.get(CONTINUES):
         raise FieldError(CONTINUES, "is for one list of messages, and not for a conversation")
     first = [*messages, {"role": "user", "content": "?"}]
-    prepare(requests, [first], None, options, sampling=Sampling())
+    most_tokens = new_tokens or _ANSWER_TOKENS
+    prepare(requests, [first], None, options, default_tokens=most_tokens, sampling=Sampling())
 
 
 def _by_parts(answer: Generation) -> Message:
@@ -64,7 +67,7 @@ class Conversation:
         self._owner = owner  # a model closes when nothing refers to it
         self._engine, self._requests, self._new_tokens = engine, requests, new_tokens
         self._messages = opening(system)
-        check_opening(requests, self._messages, options)
+        check_opening(requests, self._messages, new_tokens, options)
         self._sampling, self._options = options.sampling(requests.checkpoint), options
         self._latest: Completion | None = None
         self._turns = Turns()

@@ -348,7 +348,7 @@ def load_lowered(
         (options := options or Options()).distribution(checkpoint)
         coming = prepare(requests, prompts, new_tokens, options, chat=chat, sampling=Sampling())
         if opening is not None:
-            check_opening(requests, opening, options)
+            check_opening(requests, opening, new_tokens, options)
         # Only the weights themselves can show that a tie does not hold, or a format.
         stored, of_drafter = checkpoint.weights, None
         fitted = lowered.as_stored(stored.untied, stored.unquantised, max_context)

@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 DEFAULT_BATCH = 32
 DEFAULT_NEW_TOKENS = 128
-DEFAULT_ANSWER_TOKENS = 2_048
 _SAMPLED_CHARACTERS = 16  # for each token of the context; prose has about four
 
 

@@ -194,6 +194,7 @@ def chat(
         share_gpu=share_gpu,
         cache_gb=cache_gb,
         adapter=adapter,
+        new_tokens=max_new_tokens,
         options=options,
         opening=messages,
     ) as model:
