@@ -47,10 +47,10 @@ class Prepared:
         stop_tokens = self._request.stop_tokens.union(tokens)
         return replace(self, _request=replace(self._request, stop_tokens=stop_tokens))
 
-    def request(self, number: int = 0) -> Request:
-        """Each `number` is another draw, whose seed is that much higher."""
+    def request(self, seed_offset: int = 0) -> Request:
+        """A new request with a grammar of its own. Different offsets give independent samples."""
         sampling = self._request.sampling
-        sampling = replace(sampling, seed=(sampling.seed + number) % 2**64)
+        sampling = replace(sampling, seed=(sampling.seed + seed_offset) % 2**64)
         grammar: Grammar | None = self.reply.grammar()
         if self.min_tokens:  # the checkpoint's own are masked even with `ignore_eos`, as in vLLM
             stop_tokens = self._request.stop_tokens | self._requests.checkpoint.stop_tokens

@@ -31,10 +31,16 @@ class Choice:
 class Call:
     """One request: `n` choices for each of its prompts. Only the event loop touches it."""
 
-    def __init__(self, prompts: list[Prepared], n: int, streams: bool) -> None:
+    def __init__(
+        self, prompts: list[Prepared], n: int, streams: bool, has_seed: bool = False
+    ) -> None:
+        """With a client's seed, each prompt samples as it would alone. Else all choices differ."""
         self.prompts, self.n, self.streams = prompts, n, streams
         self.arrived_s = 0.0  # by time.perf_counter
-        self.requests: list[Request] = [p.request(number) for p in prompts for number in range(n)]
+        self.requests: list[Request] = [
+            prompts[index // n].request(seed_offset=index % n if has_seed else index)
+            for index in range(len(prompts) * n)
+        ]
         self.choices: list[Choice] = []  # once the engine has accepted them all
         self.unfinished = len(self.requests)
         self.news: list[tuple[Choice, Delta]] = []  # for a stream to send

@@ -98,3 +98,14 @@ def test_the_model_is_listed(client):
     (model,) = client.models.list()
     assert (model.id, model.max_model_len) == ("tiny", CONTEXT)
     assert client.models.retrieve("tiny") == model
+
+
+def test_repeated_prompts_are_sampled_apart_unless_there_is_a_seed(server):
+    def texts(**fields):
+        request = {"prompt": ["?", "?"], "n": 2, "temperature": 2, "ignore_eos": True} | fields
+        assert server.ask("/v1/completions", request)[0] == 200
+        return [tuple(sequence.tokens) for sequence in server.sequences[-4:]]
+
+    assert len(set(texts())) == 4
+    seeded = texts(seed=7)
+    assert seeded[:2] == seeded[2:] and seeded[0] != seeded[1]

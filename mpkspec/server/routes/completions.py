@@ -126,4 +126,5 @@ def begin(service: Service, fields: CompletionFields) -> Writer:
             logprobs=fields.logprobs,
             **form.keywords,
         )
-    return CompletionWriter(Call(prompts, fields.n, fields.stream), service.settings.name, fields)
+    call = Call(prompts, fields.n, fields.stream, has_seed=fields.seed is not None)
+    return CompletionWriter(call, service.settings.name, fields)
