@@ -32,6 +32,11 @@ class GenerationDefaults:
     values: dict[str, Any]  # by the names of `Sampling`; checked only when they are used
 
 
+def given_sampling(settings: dict[str, Any]) -> dict[str, Any]:
+    """The sampling options that the file sets, with quoted numbers read as numbers."""
+    return {k: value for k, value in cleaned(settings).items() if k in _ABSENT and value != []}
+
+
 def read_generation_defaults(owner: str, settings: dict[str, Any]) -> GenerationDefaults:
     given = {key: value for key, value in cleaned(settings).items() if value != []}
     if not isinstance(do_sample := given.get("do_sample", False), bool):
@@ -43,4 +48,4 @@ def read_generation_defaults(owner: str, settings: dict[str, Any]) -> Generation
             "ignoring what generation_config.json of %s sets but mpkspec does not take from it: %s",
             *(owner, ", ".join(unsupported)),
         )
-    return GenerationDefaults(do_sample, {key: given.get(key, _ABSENT[key]) for key in _ABSENT})
+    return GenerationDefaults(do_sample, _ABSENT | given_sampling(settings))

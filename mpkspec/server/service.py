@@ -10,6 +10,7 @@ from mpkspec.api.model import Model
 from mpkspec.api.options import Options
 from mpkspec.api.prepared import Prepared, prepare
 from mpkspec.arguments import check_count, shown
+from mpkspec.checkpoint.generation_defaults import given_sampling
 from mpkspec.engine.warm_up import warm_up
 from mpkspec.errors import InputError
 from mpkspec.ir.layout import MAX_SEQUENCES
@@ -20,8 +21,6 @@ from mpkspec.server.errors import ApiError, blaming
 from mpkspec.server.fields import SamplingFields
 from mpkspec.server.metrics import Metrics
 from mpkspec.server.tracing import Tracing
-
-_CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 log = logging.getLogger("mpkspec")
 
@@ -75,8 +74,7 @@ class Service:
 
     def _read_defaults(self) -> dict[str, Any]:
         """OpenAI's, unless generation_config.json has its own, as in vLLM."""
-        config = self.checkpoint.generation_config
-        own = {key: config[key] for key in _CHECKPOINT_DEFAULTS if config.get(key) is not None}
+        own = given_sampling(self.checkpoint.generation_config)
         try:
             Options(**own)
         except InputError as error:

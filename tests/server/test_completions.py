@@ -1,10 +1,15 @@
 """Text completions, and the routes for tokens and models."""
 
 import json
+import shutil
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+import mpkspec
+from mpkspec.server.routes.completions import CompletionFields, begin
+from mpkspec.server.service import Service, Settings
 from tests.server.replies import as_schema, user
 from tests.server.scripted import CONTEXT, END
 
@@ -109,3 +114,13 @@ def test_repeated_prompts_are_sampled_apart_unless_there_is_a_seed(server):
     assert len(set(texts())) == 4
     seeded = texts(seed=7)
     assert seeded[:2] == seeded[2:] and seeded[0] != seeded[1]
+
+
+def test_quoted_defaults_in_a_generation_config_are_read_as_run_reads_them(saved, tmp_path):
+    folder = shutil.copytree(saved("tiny"), tmp_path / "quoted")
+    defaults = {"temperature": "0.5", "top_k": "7", "top_p": None}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    model = mpkspec.load(folder, device="cpu", cache_gb=0.01)
+    with closing(Service(model, Settings("tiny"))) as service:
+        (request,) = begin(service, CompletionFields(prompt=[1])).call.requests
+    assert (request.sampling.temperature, request.sampling.top_k) == (0.5, 7)
