@@ -69,10 +69,11 @@ def test_ids_text_and_templates_are_those_of_transformers(tmp_path, caplog, name
     for filename, content in files.items():
         (tmp_path / filename).write_text(json.dumps(content))
     ours, theirs = read(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
-    assert (ids := ours.encode(TEXT, chat=False)) == theirs.encode(TEXT)
+    assert (ids := ours.encode(TEXT)) == theirs.encode(TEXT)
     assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     messages = [{"role": "user", "content": "hi"}]
-    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages)["input_ids"]
+    chat_ids = ours.encode(ours.render_chat(messages, None, {}), add_special_tokens=False)
+    assert chat_ids == theirs.apply_chat_template(messages)["input_ids"]
     assert ("as id 140, but it gets id 129" in caplog.text) == ("gap" in name)
 
 
@@ -97,4 +98,4 @@ def test_a_token_added_to_smollm2(smollm2, tmp_path):
     settings = json.loads(Path(smollm2, SETTINGS).read_text("utf-8"))
     settings["added_tokens_decoder"]["49152"] = {"content": "<|new_token|>", "special": True}
     (tmp_path / SETTINGS).write_text(json.dumps(settings))
-    assert read(tmp_path).encode("a<|new_token|>b", chat=False) == [81, 49152, 82]
+    assert read(tmp_path).encode("a<|new_token|>b") == [81, 49152, 82]

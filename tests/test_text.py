@@ -38,6 +38,11 @@ def codec(tmp_path):
     return make
 
 
+def chat_ids(codec, text):
+    prompt = codec.render_chat([{"role": "user", "content": text}], None, {})
+    return codec.encode(prompt, add_special_tokens=False)
+
+
 def stream(codec, prompt, ids):
     text = TextStream(codec, prompt)
     return [*map(text.push, ids), text.flush()]
@@ -47,38 +52,38 @@ def test_one_bos_with_or_without_a_template(codec):
     chat = codec(
         "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt %}!{% endif %}"
     )
-    assert chat.encode("hello", chat=True) == chat.encode("hello!", chat=False)
-    assert chat.encode("hello", chat=True).count(BOS) == 1
+    assert chat_ids(chat, "hello") == chat.encode("hello!")
+    assert chat_ids(chat, "hello").count(BOS) == 1
     assert chat.stop_tokens == (EOS,)
 
 
 def test_a_template_in_its_own_file_wins(codec, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("new")
     chat = codec("old")
-    assert chat.decode(chat.encode("", chat=True)) == "new"
+    assert chat.decode(chat_ids(chat, "")) == "new"
 
 
 def test_generation_marks_pass_their_text_through(codec):
     chat = codec("a{% generation %}{{ messages[0].content }}{% endgeneration %}c")
-    assert chat.decode(chat.encode("b", chat=True)) == "abc"
+    assert chat.decode(chat_ids(chat, "b")) == "abc"
 
 
 def test_special_tokens_that_only_the_older_file_names(codec, tmp_path):
     older = {"pad_token": {"content": "</s>"}}
     (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
-    assert codec("{{ bos_token }}{{ pad_token }}").encode("", chat=True) == [BOS, EOS]
+    assert chat_ids(codec("{{ bos_token }}{{ pad_token }}"), "") == [BOS, EOS]
 
 
 @pytest.mark.parametrize("longest", [4, 10**6])
 def test_a_huge_prompt_is_refused_without_tokenising_it_all(codec, longest):
     tokenizer, lengths = codec(), []
     encode, tokenizer._longest_token = tokenizer.encode, longest
-    tokenizer.encode = lambda text, chat: lengths.append(len(text)) or encode(text, chat)
+    tokenizer.encode = lambda text: lengths.append(len(text)) or encode(text)
     requests = Requests(258, 100, Checkpoint("name", pytest.fail, tokenizer))
     with pytest.raises(InputError, match="1,000,000 characters, beyond the context of 100"):
-        requests.token_ids("a" * 10**6, chat=False)
+        requests.token_ids("a" * 10**6)
     assert sum(lengths) < 2000
-    assert len(requests.token_ids("</s>" * 99, chat=False)) == 100
+    assert len(requests.token_ids("</s>" * 99)) == 100
 
 
 @pytest.mark.parametrize(
@@ -97,7 +102,7 @@ def test_a_huge_prompt_is_refused_without_tokenising_it_all(codec, longest):
 )
 def test_templates_that_cannot_be_used(codec, template, words):
     with pytest.raises(InputError, match=words):
-        codec(template).encode("hi", chat=True)
+        chat_ids(codec(template), "hi")
 
 
 @pytest.mark.parametrize(
@@ -111,9 +116,9 @@ def test_a_template_that_hangs_is_stopped_and_can_be_used_again(codec, monkeypat
     monkeypatch.setattr("mpkspec.text.chat_template._DEADLINE_S", 0.3)
     chat = codec(f"{{% set N = messages[0].content | int %}}{{% if N %}}{endless}{{% endif %}}ok")
     with pytest.raises(InputError, match=r"ran for more than 0\.3 s"):
-        chat.encode("100000000", chat=True)
+        chat_ids(chat, "100000000")
     monkeypatch.undo()
-    assert chat.decode(chat.encode("0", chat=True)) == "ok"
+    assert chat.decode(chat_ids(chat, "0")) == "ok"
 
 
 def test_threads_share_a_template_whose_process_ends_with_it():
@@ -132,7 +137,7 @@ def test_a_tokenizer_that_fails_on_its_text(tmp_path):
     tokenizer.decoder = decoders.Strip("a", 1, 1)  # panics on a token that it strips from both ends
     broken = CheckpointTokenizer(Folder(tmp_path), tokenizer.to_str())
     with pytest.raises(InputError, match="cannot encode"):
-        broken.encode("b", chat=False)
+        broken.encode("b")
     with pytest.raises(InputError, match="cannot decode"):
         broken.decode([0])
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "\ud800"}))
@@ -141,7 +146,7 @@ def test_a_tokenizer_that_fails_on_its_text(tmp_path):
 
 
 def test_characters_split_over_tokens_stream_whole(codec):
-    ids = codec().encode("ď🔥龘", chat=False)[1:]
+    ids = codec().encode("ď🔥龘")[1:]
     assert len(ids) == 9
     assert [piece for piece in stream(codec(), [BOS], ids) if piece] == ["ď", "🔥", "龘"]
 
@@ -167,10 +172,10 @@ def sentencepiece(tmp_path):
 @pytest.mark.parametrize("prompt", ["龘", "龘龘", "🔥é", "é龘", "龘" * 40, "龘" + "<s>" * 20])
 @pytest.mark.parametrize("before", ["", "龘", "🔥é"])
 def test_text_after_a_prompt_that_ends_in_bytes(sentencepiece, prompt, before):
-    ids, new = (sentencepiece.encode(text, chat=False) for text in (prompt, before))
+    ids, new = (sentencepiece.encode(text) for text in (prompt, before))
     assert "".join(stream(sentencepiece, ids, [*new, 2])) == f"{before} word"
 
 
 def test_a_stray_byte_spoils_only_itself(sentencepiece):
-    prompt = sentencepiece.encode("龘", chat=False)
+    prompt = sentencepiece.encode("龘")
     assert "".join(stream(sentencepiece, prompt, [prompt[1], 2])) == "\ufffd word"

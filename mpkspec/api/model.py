@@ -237,7 +237,7 @@ class Model:
         if not isinstance(kind, str) or bucket_named(kind) not in buckets:
             kinds = [*buckets, *(alias for alias, name in ALIASES.items() if name in buckets)]
             raise InputError(f"`kind` must be one of {', '.join(kinds)}, not {kind!r}")
-        ids = self._requests.token_ids(tokens, chat=False)
+        ids = self._requests.token_ids(tokens)
         return self._engine.teacher_force(ids, bucket_named(kind))[0]
 
 

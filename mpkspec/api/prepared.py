@@ -64,7 +64,7 @@ def _tokenise(
     chat_format, wanted = requests.checkpoint.chat_format, options.wanted
     if messages := as_messages(prompt, chat):
         if isinstance(prompt, str) and isinstance(requests.checkpoint.codec, ByteStandIn):
-            ids = requests.token_ids(prompt, chat)  # random weights have no template to wrap it in
+            ids = requests.token_ids(prompt)  # random weights have no template to wrap it in
         else:
             ids = requests.chat_ids(messages, wanted, options.template_variables)
         continues = options.template_variables.get(CONTINUES)

@@ -178,19 +178,19 @@ class Requests(Bounds):
             return False
         if len(text) > codec.most_characters(self.max_context):
             return True
-        return len(codec.encode(text[:sampled], chat=False)) > 2 * self.max_context
+        return len(codec.encode(text[:sampled])) > 2 * self.max_context
 
-    def _encode(self, text: str, chat: bool) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         if self._far_too_long(check_text("the prompt", text)):
             raise ContextFullError(
                 f"the prompt has {len(text):,} characters, "
                 f"beyond the context of {self.max_context:,} tokens"
             )
-        return self.checkpoint.codec.encode(text, chat)
+        return self.checkpoint.codec.encode(text)
 
-    def token_ids(self, prompt: Any, chat: bool) -> Array:
+    def token_ids(self, prompt: Any, chat: bool = False) -> Array:
         if isinstance(prompt, str):
-            return self._ids(self._encode(prompt, chat))
+            return self._ids(self._encode(prompt))
         return self._ids(prompt, chat)
 
     def chat_ids(self, messages: list[Any], wanted: Wanted, variables: Mapping[str, Any]) -> Array:
@@ -201,10 +201,10 @@ class Requests(Bounds):
         if self._far_too_long(text := longest["content"]):
             which = "the system message" if longest["role"] == "system" else "the message"
             raise ContextFullError(f"{which} has {len(text):,} characters, {full}")
-        if self._far_too_long(
-            text := self.checkpoint.chat_format.render(messages, wanted, variables)
-        ):
+        text = self.checkpoint.chat_format.render(messages, wanted, variables)
+        if self._far_too_long(text):
             raise ContextFullError(f"the conversation comes to {len(text):,} characters, {full}")
-        if len(ids := self.checkpoint.codec.encode_rendered(text)) >= self.max_context:
+        ids = self.checkpoint.codec.encode(text, add_special_tokens=False)
+        if len(ids) >= self.max_context:
             raise ContextFullError(f"the conversation comes to {len(ids):,} tokens, {full}")
         return self._ids(ids)

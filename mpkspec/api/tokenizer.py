@@ -15,10 +15,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """`add_special_tokens` adds those that begin a prompt, such as BOS."""
-        check_text("the text", text)
-        if add_special_tokens:
-            return self._codec.encode(text, chat=False)
-        return self._codec.encode_rendered(text)
+        return self._codec.encode(check_text("the text", text), add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are left out."""

@@ -45,7 +45,8 @@ class Codec(ABC):
         return math.inf
 
     @abstractmethod
-    def encode(self, text: str, chat: bool) -> list[int]: ...
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` adds BOS and the like. A chat template's text has its own."""
 
     def template_text(self, with_tools: bool) -> str:
         return ""
@@ -53,12 +54,6 @@ class Codec(ABC):
     @abstractmethod
     def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         """The prompt for the assistant's next message."""
-
-    def encode_rendered(self, prompt: str) -> list[int]:
-        return self.encode(prompt, chat=False)
-
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        return self.encode_rendered(self.render_chat(messages, None, {}))
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be a part of a character."""
@@ -74,7 +69,7 @@ class NoTokenizer(Codec):
     def __init__(self, owner: str) -> None:
         self.owner = owner
 
-    def encode(self, text: str, chat: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         raise InputError(f"{self.owner} has no tokenizer.json, so give the prompt as token ids")
 
     def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
@@ -93,7 +88,7 @@ class ByteStandIn(NoTokenizer):
     def most_characters(self, tokens: int) -> float:
         return tokens
 
-    def encode(self, text: str, chat: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return [byte % self.vocabulary for byte in text.encode()]
 
     def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
@@ -179,22 +174,14 @@ class CheckpointTokenizer(Codec):
     def template_text(self, with_tools: bool) -> str:
         return self._template(with_tools).text
 
-    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        """As a batch, since `encode` would hold the GIL and so stall the engine's thread."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """As a batch, since the library's `encode` would hold the GIL and stall the engine."""
         with self._trying("encode the text with"):
             (only,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
             return list(only.ids)
 
-    def encode(self, text: str, chat: bool) -> list[int]:
-        if chat:
-            return self.encode_chat([{"role": "user", "content": text}])
-        return self._ids(text, add_special_tokens=True)
-
     def render_chat(self, messages: list[Message], tools: Tools, variables: dict[str, Any]) -> str:
         return self._template(tools is not None).render(messages, tools, variables)
-
-    def encode_rendered(self, prompt: str) -> list[int]:
-        return self._ids(prompt, add_special_tokens=False)  # a template writes its own BOS
 
     def token_bytes(self, token: int) -> bytes:
         """A special token is spelled out. An id beyond the tokenizer's has no bytes."""

@@ -86,9 +86,9 @@ class Scripted(Server):
 
     def will_say(self, *replies):
         """One for each of the next sequences."""
-        encode = self.service.checkpoint.codec.encode_rendered
+        encode = self.service.checkpoint.codec.encode
         self.scripts.clear()
-        self.scripts.extend(encode(reply + END) for reply in replies)
+        self.scripts.extend(encode(reply + END, add_special_tokens=False) for reply in replies)
 
     @property
     def last_prompt(self):

@@ -109,7 +109,7 @@ def saying(tmp_path):
     def generate(text, draft, **options):
         own = with_draft(lowered, draft)
         with load_lowered(own, "random", "cpu", tokenizer=str(tmp_path)) as model:
-            engine, reply = model._engine, model._checkpoint.codec.encode_rendered(text)
+            engine, reply = model._engine, model.tokenizer.encode(text, add_special_tokens=False)
 
             def answer(sequence):
                 return [*sequence.request.prompt, *reply, *[0] * 20]

@@ -230,7 +230,10 @@ def test_the_bytes_of_a_tokenizer_with_byte_fallback():
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
     codec = CheckpointTokenizer(Files(None), tokenizer.to_str())
-    assert b"".join(map(codec.token_bytes, codec.encode_rendered("▁é🦊"))) == " é🦊".encode()
+    assert (
+        b"".join(map(codec.token_bytes, codec.encode("▁é🦊", add_special_tokens=False)))
+        == " é🦊".encode()
+    )
 
 
 @pytest.mark.parametrize("content", ["m.content", "m.content | trim"])

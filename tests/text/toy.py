@@ -9,7 +9,6 @@ from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import load_spec
 from mpkspec.text.detokenize import TextStream
 from mpkspec.text.reply.format import ChatFormat
-from mpkspec.text.reply.parts import join
 from mpkspec.text.reply.wanted import check_wanted
 from mpkspec.text.tokenizer import CheckpointTokenizer
 
@@ -114,7 +113,7 @@ class Toy:
         self.format = ChatFormat(self.codec, chat_of(family), self.vocabulary, self.stops)
 
     def ids(self, text):
-        return self.codec.encode_rendered(text)
+        return self.codec.encode(text, add_special_tokens=False)
 
     def reply(self, prompt="?", **wanted):
         return self.format.reply(self.ids(prompt), check_wanted(**wanted))
@@ -139,8 +138,11 @@ toy = cache(Toy)
 
 
 def parts(deltas):
-    reply = join(deltas)
-    return reply.reasoning, reply.content, [(c.name, c.arguments) for c in reply.tool_calls]
+    def text(kind, index=0):
+        return "".join(d.text for d in deltas if (d.kind, d.index) == (kind, index))
+
+    calls = [(d.text, text("arguments", d.index)) for d in deltas if d.kind == "call"]
+    return text("reasoning"), text("content"), calls
 
 
 CITY = 'Łódź 🦊 "}" <b> \\'

@@ -42,7 +42,7 @@ def tokenize(service: Service, fields: TokenizeFields) -> Json:
         if len(text) > (most := limits.TOKENIZED_CHARACTERS):
             raise InputError(f"the text has {len(text):,} characters; the most is {most:,}")
         adds = not is_chat if fields.add_special_tokens is None else fields.add_special_tokens
-        ids = codec.encode(text, chat=False) if adds else codec.encode_rendered(text)
+        ids = codec.encode(text, add_special_tokens=adds)
     texts = [token_text(codec.token_bytes(i)) for i in ids] if fields.return_token_strs else None
     return {
         "count": len(ids),

@@ -44,9 +44,6 @@ class ReplyFormat:
         return self.start.copy() if self.start else None
 
 
-PLAIN_TEXT = ReplyFormat(Syntax(), Wanted())
-
-
 class ChatFormat:
     """Any thread may use it."""
 
@@ -78,7 +75,7 @@ class ChatFormat:
         return self._with_tools if wanted.listed else self._without_tools
 
     def render(self, messages: Any, wanted: Wanted, variables: Any = None) -> str:
-        """The prompt for the assistant's next message. `Codec.encode_rendered` gives its ids."""
+        """The prompt for the assistant's next message, which has its own special tokens."""
         checked, syntax = check_messages(messages), self._syntax(wanted)
         if syntax.channels:
             checked = [with_one_preamble(message) for message in checked]

@@ -27,26 +27,5 @@ class Delta:
     id: str = ""  # of a `call`
 
 
-@dataclass(frozen=True)
-class Reply:
-    reasoning: str
-    content: str
-    tool_calls: list[ToolCall]
-
-
 def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
-
-
-def join(deltas: list[Delta]) -> Reply:
-    def text(kind: str) -> str:
-        return "".join(delta.text for delta in deltas if delta.kind == kind)
-
-    arguments: dict[int, list[str]] = {d.index: [] for d in deltas if d.kind == "call"}
-    for delta in deltas:
-        if delta.kind == "arguments":
-            arguments[delta.index].append(delta.text)
-    calls = [
-        ToolCall(d.id, d.text, "".join(arguments[d.index])) for d in deltas if d.kind == "call"
-    ]
-    return Reply(text("reasoning"), text("content"), calls)

@@ -98,7 +98,7 @@ class Trial:
 
     def tokens(self, checkpoint: Checkpoint) -> Array:
         requests = Requests(self.lowered.graph.vocabulary, self.context, checkpoint)
-        return requests.token_ids(self.prompt, chat=False)
+        return requests.token_ids(self.prompt)
 
     def require_memory(self, parameters: int, tokens: int = 1) -> None:
         """One copy of the weights is held at a time, with each value twice over at most."""
