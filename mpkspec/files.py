@@ -86,11 +86,15 @@ def normalised(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _nested_beyond(data: Any, depth: int) -> bool:
-    if not isinstance(data, dict | list):
-        return False
-    items = data.values() if isinstance(data, dict) else data
-    return depth == 0 or any(_nested_beyond(item, depth - 1) for item in items)
+def is_nested_beyond(value: Any, depth: int) -> bool:
+    """Whether its lists and mappings go more than `depth` levels deep, as a circular one's do."""
+    level = [value]
+    for _ in range(depth + 1):
+        inner = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        if not inner:
+            return False
+        level = [x for item in inner for x in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def parse_json(text: str, name: object, line: int = 1) -> Any:
@@ -114,7 +118,7 @@ def parse_json(text: str, name: object, line: int = 1) -> Any:
         raise InputError(f"{name} holds a number with too many digits") from None
     except RecursionError:
         raise InputError(f"{name} is nested too deeply") from None
-    if _nested_beyond(data, _JSON_DEPTH):
+    if is_nested_beyond(data, _JSON_DEPTH):
         raise InputError(f"{name} is nested too deeply")
     if repeats:  # no error, as transformers takes such a file and one on the Hub cannot be mended
         _warn_of_repeat(text, repeats[0], name, line)
@@ -182,8 +186,12 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path, _JSON_BYTES), path)
+
+
 def read_json_object(path: Path) -> dict[str, Any]:
-    if not isinstance(data := parse_json(read_text(path, _JSON_BYTES), path), dict):
+    if not isinstance(data := read_json(path), dict):
         raise InputError(f"{path} must hold a JSON object")
     return data
 

@@ -7,9 +7,8 @@ import typer
 
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import InputError
-from mpkspec.files import read_json_object, read_text
+from mpkspec.files import read_json, read_json_object, read_text
 from mpkspec.tools.option_texts import parse_biases, parse_variables
-from mpkspec.tools.prompts import read_json
 
 if TYPE_CHECKING:
     from mpkspec.api.options import Keywords

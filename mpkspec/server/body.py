@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect
 
+from mpkspec.files import is_nested_beyond
 from mpkspec.server import limits
 from mpkspec.server.errors import ApiError
 
@@ -75,18 +76,6 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.NESTING - 1):
-        level = [
-            item
-            for each in level
-            if isinstance(each, dict | list)
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
-    return any(isinstance(each, dict | list) for each in level)
-
-
 def _path(given: Any, error: ErrorDetails) -> str:
     """As `messages[0].content`. Pydantic's own also names the members of unions that it tried."""
     path = ""
@@ -122,8 +111,9 @@ def parse(fields: type[F], body: bytes) -> F:
     if not isinstance(given, dict):
         raise ApiError("the body must be a JSON object")
     if body.count(b"[") + body.count(b"{") > limits.NESTING:
-        for key in (key for key, value in given.items() if _is_too_deep(value)):
-            raise ApiError(f"the body is nested more than {limits.NESTING} deep", key)
+        for key, value in given.items():
+            if is_nested_beyond(value, limits.NESTING - 1):
+                raise ApiError(f"the body is nested more than {limits.NESTING} deep", key)
     try:
         return fields.model_validate(given)
     except ValidationError as error:

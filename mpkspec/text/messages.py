@@ -8,6 +8,7 @@ from typing import Any
 
 from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
+from mpkspec.files import is_nested_beyond
 
 Message = dict[str, Any]
 
@@ -20,13 +21,7 @@ _TEMPLATES_OWN = ("messages", "tools", "raise_exception", "strftime_now")
 
 def json_text(field: str, value: Any) -> str:
     """Refuses what is not plain JSON, or is too deep for the code that will walk it."""
-    level = [value]
-    for _ in range(NESTING + 1):
-        inner = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
-        level = [x for item in inner for x in (item.values() if isinstance(item, dict) else item)]
-        if not inner:
-            break
-    else:
+    if is_nested_beyond(value, NESTING):
         raise FieldError(field, f"is nested more than {NESTING} levels deep")
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.files import parse_json, read_text
+from mpkspec.files import parse_json, read_json, read_text
 
 _MOST_BYTES = 100_000_000
 _MOST_LINES = 1_000_000
@@ -35,10 +35,6 @@ def _messages(given: Any, place: object) -> list[Any]:
     if not (isinstance(given, list) and given and all(isinstance(own, dict) for own in given)):
         raise InputError(f'{place}: expected a list of {{"role": ..., "content": ...}} messages')
     return given
-
-
-def read_json(path: Path) -> Any:
-    return parse_json(read_text(path, _MOST_BYTES), path)
 
 
 def read_messages(path: Path) -> list[Any]:
