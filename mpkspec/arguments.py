@@ -15,6 +15,11 @@ def shown(value: Any) -> str:
         return "a huge number"
 
 
+def as_python(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def is_whole(number: Any) -> bool:
     return isinstance(number, Integral) and not isinstance(number, bool)
 

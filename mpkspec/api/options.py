@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypedDict
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mpkspec.arguments import shown
+from mpkspec.arguments import as_python, shown
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.errors import FieldError, InputError
 from mpkspec.ir.sampling import MOST_BIASES, TOP_LOGPROBS, Sampling
@@ -20,6 +20,7 @@ from mpkspec.text.reply.wanted import check_wanted
 _FRESH_SEED_BITS = 32  # short to type, and exact in any reader of JSON
 _STOP_STRINGS, _STOP_CHARACTERS = 256, 1_000
 _MOST_BIAS = 100
+_PENALTIES = {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 
 log = logging.getLogger("mpkspec")
 
@@ -88,18 +89,14 @@ class _Bias(BaseModel):
 
 
 def _checked(**values: Any) -> dict[str, Any]:
-    """Those that are not None, as Python's own numbers."""
-    given = {name: _plain(value) for name, value in values.items() if value is not None}
+    """Validates the values that are not None, and gives them as Python's own numbers."""
+    given = {name: as_python(value) for name, value in values.items() if value is not None}
     try:
         return _Numbers(**given).model_dump(exclude_unset=True)
     except ValidationError as error:
         name = str(error.errors()[0]["loc"][0])
         allowed = _Numbers.model_fields[name].description
         raise _OptionError(name, f"must be {allowed}, not {shown(values[name])}") from None
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _switch(name: str, value: Any) -> bool:
@@ -134,7 +131,7 @@ def _biases(given: Any) -> tuple[tuple[int, float], ...]:
 
 def _bias(token: Any, bias: Any) -> tuple[int, float]:
     try:
-        entry = _Bias(token=_plain(token), bias=_plain(bias))
+        entry = _Bias(token=as_python(token), bias=as_python(bias))
     except ValidationError as error:
         if error.errors()[0]["loc"] == ("token",):
             problem = f"has the key {shown(token)}, which is no token id"
@@ -179,17 +176,24 @@ class Options:
 
         `logprobs` is how many of the likeliest tokens to report beside each chosen one.
         """
-        self._given = _checked(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-        self._penalties = _checked(
+        numbers = _checked(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
             presence_penalty=presence_penalty,
             frequency_penalty=frequency_penalty,
             repetition_penalty=repetition_penalty,
+            seed=seed,
+            logprobs=logprobs,
+            min_tokens=min_tokens,
         )
-        self._seed: int | None = _checked(seed=seed).get("seed")
+        self._seed: int | None = numbers.pop("seed", None)
+        self.logprobs: int | None = numbers.pop("logprobs", None)
+        self.min_tokens: int = numbers.pop("min_tokens", 0)
+        self._given = numbers
         self._checkpoint_defaults = _switch("checkpoint_defaults", checkpoint_defaults)
         self.logit_bias, self.stop = _biases(logit_bias), _stop_strings(stop)
-        self.logprobs: int | None = _checked(logprobs=logprobs).get("logprobs")
-        self.min_tokens: int = _checked(min_tokens=min_tokens).get("min_tokens", 0)
         patterns = {"choice": choice, "regex": regex, "grammar": grammar}
         self.wanted = check_wanted(tools, tool_choice, parallel_tool_calls, schema, **patterns)
         self.template_variables = check_variables(template_variables)
@@ -201,14 +205,14 @@ class Options:
         return bool(self.wanted.listed or self.wanted.content_field)
 
     def distribution(self, checkpoint: Checkpoint) -> Sampling:
-        """All but the seed."""
-        sampled, defaults = bool(self._given), {"temperature": 1}
+        """The sampling settings, without a seed. Penalties apply to greedy generation too."""
+        sampled, defaults = bool(self._given.keys() - _PENALTIES), {"temperature": 1}
         if self._checkpoint_defaults:
             own = checkpoint.generation_defaults
             sampled, defaults = sampled or own.do_sample, own.values
-        values = defaults | self._given | self._penalties
+        values = defaults | self._given
         if not sampled or self._given.get("temperature") == 0:
-            values = {name: value for name, value in values.items() if name.endswith("penalty")}
+            values = {name: value for name, value in values.items() if name in _PENALTIES}
         try:
             return Sampling(**_checked(**values), logit_bias=self.logit_bias)
         except InputError as error:
@@ -222,14 +226,7 @@ class Options:
                 log.info("the seed has no effect, as generation is greedy; give a temperature")
             return how
         seed = secrets.randbits(_FRESH_SEED_BITS) if self._seed is None else self._seed
-        log.info(
-            "sampling with temperature %g, top-k %d, top-p %g%s and seed %d",
-            *(
-                how.temperature,
-                how.top_k,
-                how.top_p,
-                f", min-p {how.min_p:g}" * bool(how.min_p),
-                seed,
-            ),
-        )
+        min_p = f", min-p {how.min_p:g}" if how.min_p else ""
+        settings = f"temperature {how.temperature:g}, top-k {how.top_k}, top-p {how.top_p:g}{min_p}"
+        log.info("sampling with %s and seed %d", settings, seed)
         return replace(how, seed=seed)

@@ -120,4 +120,4 @@ def prepare(
         )
         return Prepared(request, checkpoint.codec, options.stop, reply, whole_text, least, requests)
 
-    return each_prompt(prompts, None if new_tokens == 0 else new_tokens, one)
+    return each_prompt(prompts, one)

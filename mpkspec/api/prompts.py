@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from mpkspec.arguments import check_count, is_whole, shown
+from mpkspec.arguments import as_python, check_count, is_whole, shown
 from mpkspec.checkpoint.open import Checkpoint
 from mpkspec.errors import FieldError, InputError
 from mpkspec.ir.layout import MAX_SEQUENCES
@@ -49,25 +49,20 @@ def check_text(what: str, text: Any) -> str:
     return text
 
 
-def _plain(prompt: Any) -> Any:
-    """Arrays and tensors as lists."""
-    return prompt.tolist() if hasattr(prompt, "tolist") else prompt
-
-
 def _shape(ids: Any) -> list[int]:
     """Of nested lists, going by the first item at each level."""
     shape: list[int] = []
     while isinstance(ids, list | tuple | range) and len(shape) < limits.NESTING:
         shape.append(len(ids))
-        ids = _plain(ids[0]) if ids else None
+        ids = as_python(ids[0]) if ids else None
     return shape
 
 
 def is_one_prompt(prompt: Any) -> bool:
-    items = _plain(prompt)
+    items = as_python(prompt)
     if not isinstance(items, list | tuple) or not items:
         return True
-    return not isinstance(_plain(items[0]), str | list | tuple | range)
+    return not isinstance(as_python(items[0]), str | list | tuple | range)
 
 
 def as_messages(prompt: Any, chat: bool) -> list[Any] | None:
@@ -78,8 +73,8 @@ def as_messages(prompt: Any, chat: bool) -> list[Any] | None:
     return list(prompt) if is_list and prompt and isinstance(prompt[0], Mapping) else None
 
 
-def each_prompt(prompts: Any, new_tokens: int | None, check: Callable[[Any], T]) -> list[T]:
-    check_new_tokens(new_tokens)
+def each_prompt(prompts: Any, check: Callable[[Any], T]) -> list[T]:
+    """Maps `check` over the prompts. If there are several, an error says which is wrong."""
     results = []
     for number, prompt in enumerate(prompts, 1):
         try:
@@ -103,14 +98,14 @@ class Bounds:
 
     def known_ids(self, ids: Any, what: str) -> Array:
         """Any number of them, each in the vocabulary."""
-        if not isinstance(ids := _plain(ids), list | tuple | range):
+        if not isinstance(ids := as_python(ids), list | tuple | range):
             raise InputError(f"token ids come as a list, not as {type(ids).__name__}")
         if set(map(type, ids)) == {int}:  # far quicker than the checks that can say what is wrong
             with suppress(OverflowError):
                 array = np.fromiter(ids, np.int64, len(ids))
                 if array.min() >= 0 and array.max() < self.vocabulary:
                     return array
-        ids = [_plain(token) for token in ids]  # iterating over a tensor gives tensors
+        ids = [as_python(token) for token in ids]  # iterating over a tensor gives tensors
         if len(shape := _shape(ids)) > 1:
             raise InputError(
                 f"the token ids have the shape {shape}, but a prompt has one dimension; "
@@ -131,7 +126,7 @@ class Bounds:
     def _ids(self, prompt: Any, chat: bool = False) -> Array:
         if chat:
             raise InputError("a chat prompt must be text, not token ids")
-        ids = _plain(prompt)
+        ids = as_python(prompt)
         if not isinstance(ids, list | tuple | range):
             raise InputError(
                 f"a prompt is text, or a list of token ids or of messages, not {type(ids).__name__}"
@@ -164,7 +159,8 @@ class Bounds:
                     f"{self.max_context:,}; ask for fewer, or raise the context"
                 )
 
-        each_prompt(prompts, new_tokens, check_one)
+        check_new_tokens(new_tokens)
+        each_prompt(prompts, check_one)
 
 
 @dataclass(frozen=True)
