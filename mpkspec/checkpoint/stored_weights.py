@@ -10,13 +10,12 @@ import numpy as np
 from mpkspec.checkpoint.adapter.changes import Changes
 from mpkspec.checkpoint.matching.layouts import offered_entries
 from mpkspec.checkpoint.matching.leftovers import with_either_prefix
-from mpkspec.checkpoint.matching.misfits import misfits, unused_names
+from mpkspec.checkpoint.matching.mismatches import require_match, unused_names, with_ties
 from mpkspec.checkpoint.matching.names import renamed
 from mpkspec.checkpoint.quantised.cache_scales import CacheScales
 from mpkspec.checkpoint.quantised.coded_entry import CodedEntry, holds_codes_of
 from mpkspec.checkpoint.tensor_files import Entry, entries_of
 from mpkspec.checkpoint.weights import Weights, chunks
-from mpkspec.errors import InputError
 from mpkspec.ir.formats.base import Coded, CodedFormat
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array, Tensor
@@ -51,11 +50,8 @@ class StoredWeights(Weights):
         self.is_adapted = adapter is not None
         if adapter:
             self.entries = adapter.applied_to(self.entries)
-        for tied, target in graph.ties.items():  # a tied pair may be saved under either name
-            if tied in self.entries:
-                self.entries.setdefault(target, self.entries[tied])
-        if problems := misfits(self.entries, graph, rules):
-            raise InputError("\n  ".join([f"{paths[0].parent} does not fit the spec:", *problems]))
+        self.entries = with_ties(self.entries, graph)
+        require_match(paths[0].parent, self.entries, graph, rules)
         self.untied = tuple(self._differing_from_their_ties(graph))
         if skipped := unused_names(self.entries, graph, rules):
             log.warning(

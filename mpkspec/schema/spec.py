@@ -84,7 +84,7 @@ class Spec:
 
     def idle_params(self, defaults: Mapping[str, Node]) -> set[str]:
         """Those that no step reads, even through a computed default here or in `defaults`."""
-        nodes = {name: param.node for name, param in self.params.items()}
+        nodes = self.param_nodes
         return nodes.keys() - with_inputs({CONTEXT_PARAM, *self.read}, nodes, defaults)
 
     @property
@@ -113,6 +113,10 @@ class Spec:
     @property
     def values(self) -> dict[str, Any]:
         return {name: param.value for name, param in self.params.items()}
+
+    @property
+    def param_nodes(self) -> dict[str, Node]:
+        return {name: param.node for name, param in self.params.items()}
 
     @property
     def context(self) -> int:

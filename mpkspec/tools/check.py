@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from mpkspec.checkpoint.matching.nearest import pattern_of
+from mpkspec.checkpoint.matching.similar_names import pattern_of
 from mpkspec.ir.cost import fixed_state_bytes, floor_bytes
 from mpkspec.ir.formats import BF16
 from mpkspec.ir.gpu import H100

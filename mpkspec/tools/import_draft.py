@@ -7,9 +7,9 @@ from pathlib import Path
 from mpkspec.checkpoint.as_spec import FoundConfig, header_of
 from mpkspec.checkpoint.matching.layouts import offered_entries
 from mpkspec.checkpoint.matching.leftovers import with_either_prefix
-from mpkspec.checkpoint.matching.misfits import unused_names
-from mpkspec.checkpoint.matching.nearest import pattern_of
+from mpkspec.checkpoint.matching.mismatches import unused_names, with_ties
 from mpkspec.checkpoint.matching.preview import remote_entries
+from mpkspec.checkpoint.matching.similar_names import pattern_of
 from mpkspec.checkpoint.repository import Folder
 from mpkspec.checkpoint.side_files import quantisation_of
 from mpkspec.checkpoint.tensor_files import Entry
@@ -51,10 +51,10 @@ def _listing(title: str, shapes: Shapes) -> Iterator[str]:
 
 
 def _tensor_lines(found: FoundConfig, lowered: Lowered) -> Iterator[str]:
-    entries, graph = _entries(found, lowered), lowered.graph
+    graph = lowered.graph
+    entries = with_ties(_entries(found, lowered), graph)
     unused: Collection[str] = unused_names(entries, graph, lowered.spec.weights)
     held = {name: entry.shape for name, entry in entries.items()}
-    held = {target: held[tied] for tied, target in graph.ties.items() if tied in held} | held
     lacking = {name: t.shape for name, t in graph.tensors.items() if held.get(name) != t.shape}
     yield from _listing("Tensors that no step uses", {name: held[name] for name in unused})
     yield from _listing(

@@ -11,8 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from mpkspec.errors import InputError
 from mpkspec.schema.validation import describe
 
-_READ = ("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "init_lora_weights")
-_READ_TOO = ("rank_pattern", "alpha_pattern", "target_parameters", "peft_version")
+_READ = (
+    *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "init_lora_weights"),
+    *("rank_pattern", "alpha_pattern", "target_parameters", "peft_version"),
+)
 # These steer training, or choose modules, which the saved tensors show. So does the spec for
 # `fan_in_fan_out`, which peft itself overrules for each module.
 _WITHOUT_EFFECT = (
@@ -83,7 +85,7 @@ def _unsupported(settings: Mapping[str, Any]) -> Iterator[str]:
     if (start := settings.get("init_lora_weights")) not in _PLAIN_INITIALISATIONS:
         yield f"init_lora_weights = {describe(start)}, which changes the base model too"
     for key, value in settings.items():
-        if value and key not in (*_READ, *_READ_TOO, *_WITHOUT_EFFECT):
+        if value and key not in (*_READ, *_WITHOUT_EFFECT):
             yield f"{_VARIANTS[key]} ({key})" if key in _VARIANTS else f"the key {describe(key)}"
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from mpkspec.checkpoint.matching.layouts import offer
 from mpkspec.checkpoint.matching.leftovers import with_either_prefix
-from mpkspec.checkpoint.matching.misfits import misfits
+from mpkspec.checkpoint.matching.mismatches import require_match, with_ties
 from mpkspec.checkpoint.repository import Repository
 from mpkspec.checkpoint.tensor_files import Entry
-from mpkspec.errors import InputError, RunError
+from mpkspec.errors import RunError
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Array
 from mpkspec.schema.config.quantizers import Scheme
@@ -40,9 +40,5 @@ def refuse_before_download(
     adapted: Callable[[dict[str, Entry]], dict[str, Entry]] = dict,
 ) -> None:
     rules = with_either_prefix(rules, graph)
-    if not (entries := remote_entries(repository, rules, scheme)):
-        return
-    entries = adapted(entries)
-    stand_ins = {target: entries[tied] for tied, target in graph.ties.items() if tied in entries}
-    if problems := misfits(stand_ins | entries, graph, rules):
-        raise InputError("\n  ".join([f"{repository.name} does not fit the spec:", *problems]))
+    if entries := remote_entries(repository, rules, scheme):
+        require_match(repository.name, with_ties(adapted(entries), graph), graph, rules)

@@ -17,13 +17,12 @@ _ROPE_PARTS = 32  # the most that are tried one by one
 
 def _sorted_out(family: Spec, settings: Settings) -> tuple[Settings, Settings]:
     """The keys that the family can honour, and those that it refuses or does not know."""
-    defaults = {name: param.node for name, param in family.params.items()}
     taken: Settings = {}
     left: Settings = {}
 
     def takes(key: str, value: Any) -> bool:
         try:
-            read_config(family, taken | {key: value}, defaults)
+            read_config(family, taken | {key: value}, family.param_nodes)
         except InputError:
             return False
         taken[key] = value
@@ -61,7 +60,7 @@ def draft_text(
     settings = text_config(config)
     settings.pop(config_keys.NESTED, None)
     taken, left = _sorted_out(family, settings)
-    reading = read_config(family, taken, {name: p.node for name, p in family.params.items()})
+    reading = read_config(family, taken, family.param_nodes)
     outer = config["model_type"]
     inner = settings["model_type"] if isinstance(settings.get("model_type"), str) else outer
     lines = comment_lines(

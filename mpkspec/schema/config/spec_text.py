@@ -90,7 +90,7 @@ def _changed(usual: Any, value: Any) -> Any:
 
 def own_params(family: Spec, reading: Reading) -> Settings:
     """Those that would come out otherwise if the spec left them to the family."""
-    nodes, own = {name: p.node for name, p in family.params.items()}, {}
+    nodes, own = family.param_nodes, {}
     for name, value in reading.given.items():
         others = {other: v for other, v in reading.given.items() if other != name}
         usual = values_with(family, nodes, others).get(name)
@@ -177,7 +177,7 @@ def spec_text(
     """`origin` names the config, and `file` holds it. `header` has `extends` and the like."""
     fixed = fixed_in_transformers(family, config)
     family = _ignoring(_without_keys(family, list(fixed)), ignore)
-    reading = read_config(family, config, {name: p.node for name, p in family.params.items()})
+    reading = read_config(family, config, family.param_nodes)
     overruled = {key: value for key, value in fixed.items() if value != reading.values.get(key)}
     in_config = key_lines(file, config_keys.NESTED) if file and file.is_file() else {}
     unread = unread_by_transformers(family, config, reading)

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from mpkspec.checkpoint.matching.leftovers import is_buffer, other_heads
 from mpkspec.checkpoint.matching.names import is_ignored, is_spare
-from mpkspec.checkpoint.matching.nearest import NearestNames, pattern_of
+from mpkspec.checkpoint.matching.similar_names import SimilarNames, pattern_of
 from mpkspec.checkpoint.quantised.coded_entry import CodedEntry, holds_codes_of
 from mpkspec.checkpoint.quantised.fp8 import SCALES_SUFFIXES
 from mpkspec.checkpoint.tensor_files import E4M3, FLOATS, Entry
+from mpkspec.errors import InputError
 from mpkspec.ir.graph import Graph
 from mpkspec.ir.values import Tensor
 from mpkspec.schema.document import WeightRules
@@ -17,7 +18,7 @@ from mpkspec.schema.document import WeightRules
 _KINDS_SHOWN = 8
 
 
-def _missing(tensor: Tensor, nearest: NearestNames, unused: Collection[str]) -> str:
+def _missing(tensor: Tensor, nearest: SimilarNames, unused: Collection[str]) -> str:
     names = [f"`{name}`{' (unused)' * (name in unused)}" for name in nearest.to(tensor.name)]
     hint = f"the nearest are {', '.join(names)}" if names else "no name there is like it"
     return f"`{tensor.name}` ({tensor.origin}) is missing; {hint}"
@@ -32,7 +33,7 @@ def _fits(tensor: Tensor, entry: Entry) -> bool:
     return is_alike and not _cuts_a_block(tensor, entry)
 
 
-def _unfit(tensor: Tensor, entry: Entry) -> str:
+def _mismatch(tensor: Tensor, entry: Entry) -> str:
     name = f"`{tensor.name}`" + f" (from `{entry.source}`)" * (entry.source != tensor.name)
     if entry.dtype == E4M3 and len(entry.shape) > 1:
         usual, other = (f"`{entry.source}{suffix}`" for suffix in SCALES_SUFFIXES)
@@ -61,7 +62,14 @@ def unused_names(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules)
     return [name for name in kept if not (is_spare(name, rules) or _is_spare_bias(name, entries))]
 
 
-def misfits(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:
+def with_ties(entries: Mapping[str, Entry], graph: Graph) -> dict[str, Entry]:
+    """A tied pair may be saved under either name. This adds the one that the steps read."""
+    lacking = {tied: target for tied, target in graph.ties.items() if target not in entries}
+    stand_ins = {target: entries[tied] for tied, target in lacking.items() if tied in entries}
+    return {**entries, **stand_ins}
+
+
+def _mismatches(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> list[str]:
     """Lines for the user. A mistake that every layer or expert repeats is given once."""
     unused = dict.fromkeys(unused_names(entries, graph, rules))
     needed = dict(graph.tensors) | {
@@ -82,16 +90,23 @@ def misfits(entries: Mapping[str, Entry], graph: Graph, rules: WeightRules) -> l
             spare[pattern_of(name)].append(name)
     if not (kinds := [*alike.values(), *spare.values()]):
         return []
-    nearest = NearestNames(entries, unused)
+    nearest = SimilarNames(entries, unused)
     lines = []
     for name, *others in kinds[:_KINDS_SHOWN]:
         if name in unused:
             line = f"no step uses `{name}`; if so, list it under `weights: ignore`"
         elif name in entries:
-            line = _unfit(needed[name], entries[name])
+            line = _mismatch(needed[name], entries[name])
         else:
             line = _missing(graph.tensors[name], nearest, unused)
         lines.append(f"{line} (and {len(others):,} more like it)" if others else line)
     if more := sum(map(len, kinds[_KINDS_SHOWN:])):
         lines.append(f"and {more:,} more")
     return lines
+
+
+def require_match(
+    checkpoint: object, entries: Mapping[str, Entry], graph: Graph, rules: WeightRules
+) -> None:
+    if problems := _mismatches(entries, graph, rules):
+        raise InputError("\n  ".join([f"{checkpoint} does not fit the spec:", *problems]))

@@ -21,7 +21,7 @@ def _trigrams(text: str) -> set[str]:
     return {text[i : i + 3] for i in range(len(text) - 2)}
 
 
-class NearestNames:
+class SimilarNames:
     """Compares patterns, which are few however many layers and experts there are."""
 
     def __init__(self, names: Iterable[str], unused: Collection[str]) -> None:
