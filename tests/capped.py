@@ -15,8 +15,8 @@ _CHILDREN.set_forkserver_preload(
     [
         __name__,
         "mpkspec.api.model",
-        "mpkspec.tools.check",
-        "mpkspec.tools.import_spec",
+        "mpkspec.tools.check.facts",
+        "mpkspec.tools.importing.run",
         "mpkspec.tools.report",
         "mpkspec.tools.subjects",
     ]

@@ -1,14 +1,17 @@
 """The options and the output that `run` and `chat` share."""
 
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from mpkspec.arguments import shown
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import InputError
-from mpkspec.files import read_json, read_json_object, read_text
-from mpkspec.tools.option_texts import parse_biases, parse_variables
+from mpkspec.files import parse_json, read_json, read_json_object, read_text
 
 if TYPE_CHECKING:
     from mpkspec.api.options import Keywords
@@ -93,6 +96,34 @@ PrefixCacheOption = Annotated[
 ]
 
 
+def _parse_biases(texts: Iterable[str]) -> dict[int, float]:
+    biases = {}
+    for text in texts:
+        token, _, bias = text.partition("=")
+        try:
+            biases[int(token)] = float(bias)
+        except ValueError:
+            raise InputError(
+                f"--logit-bias takes ID=BIAS, like 42=-100, not {shown(text)}"
+            ) from None
+    return biases
+
+
+def _parse_variables(texts: Iterable[str]) -> dict[str, Any]:
+    """A value is JSON if it reads as JSON, and otherwise text."""
+    variables: dict[str, Any] = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(\w+)=(.*)", text, re.DOTALL)):
+            raise InputError(f"--template-var takes NAME=VALUE, not {shown(text)}")
+        name, value = match.groups()
+        variables[name] = value
+        with suppress(InputError):  # as text, Python's `False` would count as true
+            variables[name] = parse_json(
+                value.lower() if value in ("True", "False") else value, name
+            )
+    return variables
+
+
 def keywords(context: typer.Context) -> "Keywords":
     """From a command's options, of which most have the keyword's own name."""
     from mpkspec.api.options import Keywords
@@ -107,8 +138,8 @@ def keywords(context: typer.Context) -> "Keywords":
     if given["grammar"] is not None:
         own["grammar"] = read_text(Path(given["grammar"]), PATTERN_BYTES)
     own["choice"] = given["choice"] or None
-    own["logit_bias"] = parse_biases(given["logit_bias"] or ())
-    own["template_variables"] = parse_variables(given["template_var"] or ())
+    own["logit_bias"] = _parse_biases(given["logit_bias"] or ())
+    own["template_variables"] = _parse_variables(given["template_var"] or ())
     return cast("Keywords", own)
 
 

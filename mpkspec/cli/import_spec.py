@@ -34,12 +34,12 @@ def import_(
     ] = False,
 ) -> None:
     """Writes a spec from a Hugging Face config."""
-    from mpkspec.tools.import_spec import DraftedError, import_spec
+    from mpkspec.tools.importing.run import StartingSpecError, import_spec
 
     output = None if output == STDOUT else output
     try:
         made = import_spec(model, output, family, revision, ignore or (), force)
-    except DraftedError as error:
+    except StartingSpecError as error:
         if output is None:
             show(error.text, end="")
         raise

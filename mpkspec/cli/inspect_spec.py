@@ -25,11 +25,11 @@ def check(
     draft_tokens: common.DraftTokensOption = None,
 ) -> None:
     """Validates a spec, and says what fused and what did not."""
-    from mpkspec.tools import check as tool
-    from mpkspec.tools.check_text import check_lines
+    from mpkspec.tools.check.facts import check_spec
+    from mpkspec.tools.check.text import check_lines
 
     lowered = common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache)
-    facts = tool.check(common.drafted(lowered, draft, draft_tokens), resolved)
+    facts = check_spec(common.drafted(lowered, draft, draft_tokens), resolved)
     if as_json:
         show_json(facts)
     else:

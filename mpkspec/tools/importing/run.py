@@ -16,10 +16,10 @@ from mpkspec.schema import limits
 from mpkspec.schema.config.families import GUIDE, NoFamilyError
 from mpkspec.schema.diagnostics import Report
 from mpkspec.schema.spec import load_spec
-from mpkspec.tools.import_draft import starting_spec
+from mpkspec.tools.importing.starting_spec import starting_spec
 
 
-class DraftedError(InputError):
+class StartingSpecError(InputError):
     """No family reads the model. `text` is a starting spec, which has yet to be edited."""
 
     def __init__(self, message: str, text: str) -> None:
@@ -53,7 +53,9 @@ def _save(path: Path, text: str, force: bool) -> None:
         )
 
 
-def _with_draft(error: NoFamilyError, found: FoundConfig, output: Path | None) -> DraftedError:
+def _with_starting_spec(
+    error: NoFamilyError, found: FoundConfig, output: Path | None
+) -> StartingSpecError:
     """A starting spec never replaces a file, which may be the same spec after its edits."""
     text = starting_spec(found, error.nearest, output)
     outcome = f"Wrote a starting spec to {output or 'stdout'}, with what it lacks in comments"
@@ -61,7 +63,7 @@ def _with_draft(error: NoFamilyError, found: FoundConfig, output: Path | None) -
         write_file(output, text)
     elif output and not _already_holds(output, text):
         outcome = f"{output} is left as it is; name a new file to get a starting spec"
-    return DraftedError(f"{error.cause}\n  {outcome}\n  {GUIDE} shows how to finish it", text)
+    return StartingSpecError(f"{error.cause}\n  {outcome}\n  {GUIDE} shows how to finish it", text)
 
 
 def import_spec(
@@ -78,7 +80,7 @@ def import_spec(
     try:
         source = as_spec(found, output, family, ignore)
     except NoFamilyError as error:
-        raise _with_draft(error, found, output) from None
+        raise _with_starting_spec(error, found, output) from None
     is_drafter = load_spec(source, (), Report()).drafter is not None
     lowered = draft_model(source) if is_drafter else lower(source)
     if found.repository:

@@ -15,9 +15,9 @@ from mpkspec.checkpoint.side_files import quantisation_of
 from mpkspec.checkpoint.tensor_files import Entry
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.schema.config.draft_text import draft_text
 from mpkspec.schema.config.quantization_config import scheme_of
 from mpkspec.schema.config.spec_text import comment_lines
+from mpkspec.schema.config.starting_text import starting_text
 from mpkspec.schema.diagnostics import SpecError
 from mpkspec.schema.source import Source
 from mpkspec.schema.spec import Spec
@@ -65,7 +65,7 @@ def _tensor_lines(found: FoundConfig, lowered: Lowered) -> Iterator[str]:
 
 
 def starting_spec(found: FoundConfig, family: Spec, output: Path | None) -> str:
-    text = draft_text(family, found.config, found.origin, header_of(found, output))
+    text = starting_text(family, found.config, found.origin, header_of(found, output))
     try:
         lowered = lower(Source(f"{found.name}.imported", text, output))
         notes = list(_tensor_lines(found, lowered)) if found.checkpoint else []

@@ -53,7 +53,7 @@ def _unread_lines(family: Spec, unread: Settings) -> Iterator[str]:
         yield from comment_lines(f"{key}: {shown}{refusal}", "  ")
 
 
-def draft_text(
+def starting_text(
     family: Spec, config: Mapping[str, Any], origin: str, header: Mapping[str, Any]
 ) -> str:
     """`origin` names the config. `header` has `checkpoint` and the like."""

@@ -124,7 +124,7 @@ def _draft(lowered: Lowered) -> dict[str, Any] | None:
     }
 
 
-def check(lowered: Lowered, resolved: bool) -> dict[str, Any]:
+def check_spec(lowered: Lowered, resolved: bool) -> dict[str, Any]:
     """Layers that come out alike are counted, not listed."""
     plan, used = lowered.plan, lowered.undivided
     decode, _ = map(lowered.program, lowered.buckets(H100.sms)[:2])  # so both plans are verified

@@ -1,0 +1,1 @@
+"""`mpkspec check`: what the compiler made of a spec."""

@@ -1,0 +1,1 @@
+"""`mpkspec import`: a spec from a Hugging Face config."""
