@@ -92,6 +92,7 @@ class Repository(ABC):
         return []
 
     def shards(self) -> list[Path]:
+        """Offline, a cached index is enough, though nothing says that there is no single file."""
         try:
             if single := self.find(_WEIGHTS):
                 return [single]

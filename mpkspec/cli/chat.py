@@ -181,10 +181,8 @@ def chat(
         raise InputError("chat reads its messages from stdin, which is closed")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # such a message is refused on its own
-    lowered, typed = (
-        common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache),
-        sys.stdin.isatty(),
-    )
+    typed = sys.stdin.isatty()
+    lowered = common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache)
     lowered = common.drafted(lowered, draft, draft_tokens)
     with load_lowered(
         lowered,

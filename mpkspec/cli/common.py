@@ -63,6 +63,9 @@ DeviceOption = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if th
 SmsOption = Annotated[
     int | None, typer.Option(min=1, max=limits.SMS, metavar="N", help="Lowers for this many SMs.")
 ]
+DeadlineOption = Annotated[
+    float, typer.Option(metavar="SECONDS", help="The longest wait inside the kernel.")
+]
 TensorParallelOption = Annotated[
     int | None,
     typer.Option(

@@ -62,16 +62,10 @@ def emit(
     from mpkspec.tools.emit_files import emit_files
 
     card = card_named(gpu)
-    kernels = emit_files(
-        common.drafted(
-            common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache),
-            draft,
-            draft_tokens,
-        ),
-        output,
-        replace(card, sms=sms or card.sms),
-        kinds or ("decode", "prefill"),
-    )
+    lowered = common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache)
+    lowered = common.drafted(lowered, draft, draft_tokens)
+    card = replace(card, sms=sms or card.sms)
+    kernels = emit_files(lowered, output, card, kinds or ("decode", "prefill"))
     for name, kernel in kernels.items():
         program, cubin = kernel.program, kernel.cubin
         show(

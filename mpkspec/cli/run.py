@@ -137,9 +137,7 @@ def run(
     max_context: generating.MaxContextOption = None,
     cache_gb: common.CacheOption = None,
     sms: common.SmsOption = None,
-    deadline: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The longest wait inside the kernel.")
-    ] = limits.DEADLINE_S,
+    deadline: common.DeadlineOption = limits.DEADLINE_S,
     trace: Annotated[
         Path | None,
         typer.Option(metavar="FILE", callback=common.not_stdout, help="Saves when each task ran."),

@@ -61,9 +61,7 @@ def serve(
         ),
     ] = None,
     sms: common.SmsOption = None,
-    deadline: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The longest wait inside the kernel.")
-    ] = limits.DEADLINE_S,
+    deadline: common.DeadlineOption = limits.DEADLINE_S,
     tensor_parallel: common.TensorParallelOption = None,
     share_gpu: common.ShareGpuOption = False,
     overrides: common.SetOption = None,

@@ -166,8 +166,9 @@ class SamplingFields(ModelFields):
 
     def sampling(self) -> dict[str, Any]:
         """Those that were given, as keywords of `Options`."""
+        is_greedy = self.temperature is not None and self.temperature < _COLDEST
         keywords = {
-            "temperature": self.temperature and self.temperature * (self.temperature >= _COLDEST),
+            "temperature": 0 if is_greedy else self.temperature,
             "top_p": None if self.top_p is None else max(self.top_p, 1e-9),
             "top_k": self.top_k and max(self.top_k, 0),
             "min_p": self.min_p,

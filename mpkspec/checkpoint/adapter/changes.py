@@ -157,11 +157,10 @@ class _Matcher:
                 raise _unused(entry.source)
             if entry.shape != tensor.shape:
                 is_table = tensor.shape == (self._graph.vocabulary, *entry.shape[1:])
+                hint = "; if it has added tokens, `--set` the vocabulary's size" if is_table else ""
                 raise InputError(
                     f"its `{entry.source}` is {list(entry.shape)}, but {tensor.origin} needs "
-                    f"{list(tensor.shape)}"
-                    + "; if it has added tokens, `--set` the vocabulary's size"
-                    * is_table
+                    f"{list(tensor.shape)}{hint}"
                 )
         return offered
 

@@ -152,8 +152,9 @@ _READERS = {"qweight": _of_awq_or_gptq, "weight_packed": _of_compressed_tensors}
 def with_int4(entries: Mapping[str, Entry], scheme: Scheme | None) -> dict[str, Entry]:
     """With a module's `weight` in place of its words, scales and zero points."""
     offered = dict(entries)
-    for name in entries if scheme and scheme.format in _FORMATS else ():
-        assert scheme
+    if scheme is None or scheme.format not in _FORMATS:
+        return offered
+    for name in entries:
         module = name.removesuffix(last := name.rpartition(".")[2])
         if last in _READERS and f"{module}weight" not in entries:
             offered[f"{module}weight"] = _READERS[last](module, offered, scheme)

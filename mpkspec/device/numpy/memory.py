@@ -103,10 +103,8 @@ class StepMemory:
         state.pages.write(cache, self.rank, heads, state.planner.page_tables, rows, data)
 
     def _columns(self, state: FixedState, first: int, last: int) -> tuple[Array, tuple[Array, ...]]:
-        slot, tables = (
-            int(self.tables["row"]["slot"][self.rows[0]]),
-            self._state.planner.page_tables,
-        )
+        slot = int(self.tables["row"]["slot"][self.rows[0]])
+        tables = self._state.planner.page_tables
         return self._state.pages.columns_of(state, self.rank, tables, slot, range(first, last))
 
     def recall(self, state: FixedState, first: int, last: int) -> Array:

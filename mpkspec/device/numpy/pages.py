@@ -26,9 +26,7 @@ class Pages:
 
     def _of(self, cache: KvCache, rank: int) -> Array:
         """A view of [pages, heads, PAGE_TOKENS, words]."""
-        start, size = (
-            n // BF16_BYTES for n in (self._places[cache].offset_bytes, cache.page_bytes)
-        )
+        start, size = self._places[cache].offset_bytes // BF16_BYTES, cache.page_bytes // BF16_BYTES
         own = self.data[rank, :, start : start + size]
         return own.reshape(len(own), cache.heads, PAGE_TOKENS, cache.token_words)
 
@@ -56,10 +54,8 @@ class Pages:
         self, state: FixedState, rank: int, tables: Array, slot: int, columns: range
     ) -> tuple[Array, tuple[Array, ...]]:
         """A view of the pool, and the index that gives [columns, depth] of one sequence in it."""
-        in_a_page, block_size = (
-            self._page_bytes // state.block_bytes,
-            state.block_bytes // BF16_BYTES,
-        )
+        in_a_page = self._page_bytes // state.block_bytes
+        block_size = state.block_bytes // BF16_BYTES
         blocks = self.data[rank, :, : in_a_page * block_size].reshape(len(self), in_a_page, -1)
         used = blocks[:, :, : state.block_columns * state.depth]
         block, column = np.divmod(np.array(columns), state.block_columns)

@@ -16,7 +16,7 @@ _WRAP = 1 << 32
 def _pieces(
     chunks: Array, decode_parts: int, by_row: bool = False
 ) -> tuple[list[tuple[int, ...]], int]:
-    """Sorted, and how many are prefill's."""
+    """Attention's Piece records, and how many are for prefill. Those come first; longest first."""
     fields = chunks[["slot", "first_row", "rows", "position"]].tolist()
     first_new = {slot: position for slot, _, _, position in fields}
     if by_row:
@@ -25,15 +25,17 @@ def _pieces(
     part_tokens = max(records.LEAST_PART_TOKENS, contexts // max(1, decode_parts) + 1)
     prefill, decode, first_part = [], [], 0
     for slot, first_row, rows, position in fields:
-        parts = max(1, (position + 1) // part_tokens) if rows == 1 else 1
-        for part in range(parts * (rows == 1)):
-            piece = first_row, 1, position, slot, first_new[slot], part, parts, first_part
-            decode.append(((position + 1) // parts, piece))
-        for skipped in range(0, rows * (rows > 1), PIECE_ROWS):
+        if rows == 1:
+            parts = max(1, (position + 1) // part_tokens)
+            for part in range(parts):
+                piece = first_row, 1, position, slot, first_new[slot], part, parts, first_part
+                decode.append(((position + 1) // parts, piece))
+            first_part += parts if parts > 1 else 0  # only a split context has partial results
+            continue
+        for skipped in range(0, rows, PIECE_ROWS):
             own = min(rows - skipped, PIECE_ROWS)
             piece = first_row + skipped, own, position + skipped, slot, position, 0, 1, first_part
             prefill.append((position + skipped + own, piece))
-        first_part += parts * (parts > 1)
     in_order = (sorted(kind, key=lambda entry: -entry[0]) for kind in (prefill, decode))
     return [piece for kind in in_order for _, piece in kind], len(prefill)
 
@@ -65,9 +67,8 @@ class Planner:
         own, numbers = tables["output"][first_output:][:outputs], np.arange(outputs)
         own["sampling"], own["row"] = sequence["sampling"], first_row + count - outputs + numbers
         own["position"] = position + count - outputs + numbers + 1
-        first = self.command % COMMANDS_AHEAD * MAX_SEQUENCES + self.step * int(
-            tables["head"]["outputs"]
-        )
+        earlier_steps_outputs = self.step * int(tables["head"]["outputs"])
+        first = self.command % COMMANDS_AHEAD * MAX_SEQUENCES + earlier_steps_outputs
         own["logits_row"] = first + first_output + numbers
         own["options"], own["slot"], own["result"] = options, slot, result
         if options & records.SCORES_PROMPT:
@@ -88,16 +89,9 @@ class Planner:
             if sequence["has_ended"] and (is_round or not has_just_ended):
                 self.rings.results.flat[result] = records.TOKEN_DROPPED
                 continue
-            is_given = first_token != NOTHING and (
-                self.step == 0 or options & records.RETURNS_LOGITS
-            )
-            where = (
-                slot,
-                rows,
-                count,
-                sequence["position"],
-                first_token + self.step if is_given else NOTHING,
-            )
+            takes_given = self.step == 0 or options & records.RETURNS_LOGITS
+            given = first_token + self.step if takes_given and first_token != NOTHING else NOTHING
+            where = slot, rows, count, sequence["position"], given
             tables["chunk"][chunks] = *where, outputs, own_outputs, options, result
             sequence["position"] += count
             sequence["planned_row"], sequence["planned_serial"] = rows, self.serial
@@ -128,10 +122,8 @@ class Planner:
             sequence, result = self.sequences[chunk["slot"]], records.TOKEN_NONE
             if chunk["outputs"] and not chunk["options"] & records.CHOOSES_NOTHING:
                 token = tokens[chunk["first_output"]]
-                result, sequence["token"] = (
-                    records.TOKEN_NAN if token is None else token,
-                    token or 0,
-                )
+                result = records.TOKEN_NAN if token is None else token
+                sequence["token"] = token or 0
                 if not sequence["has_ended"] and (token is None or token in sequence["stop_token"]):
                     sequence["has_ended"], sequence["ended_serial"] = 1, tables["head"]["serial"]
                 if sequence["planned_serial"] != tables["head"]["serial"]:

@@ -52,7 +52,8 @@ def _int4(bits: Any, group: Any, problems: list[str]) -> Scheme:
         problems.append(f"{describe(bits)}-bit weights")
     if group == -1:
         return Scheme(_INT4_FORMATS[128])
-    sizes = [size for size in _INT4_FORMATS if type(group) is int and group > 0 == group % size]
+    is_count = type(group) is int and group > 0
+    sizes = [size for size in _INT4_FORMATS if is_count and group % size == 0]
     if not sizes:
         problems.append(f"groups of {describe(group)}")
     return Scheme(_INT4_FORMATS[max(sizes, default=128)], group)
