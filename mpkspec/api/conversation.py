@@ -38,7 +38,7 @@ def check_opening(
 
 
 def _by_parts(answer: Generation) -> Message:
-    """Without any call that was cut short or is no JSON, since no template could render it."""
+    """The answer as a message, less any tool call that is too malformed to render."""
     calls = []
     for call in answer.tool_calls:
         with suppress(InputError):
@@ -86,7 +86,7 @@ class Conversation:
         self._messages[:] = messages
 
     def _start(self, text: str | Messages) -> Stream:
-        if self._latest:  # whose answer the history must hold first
+        if self._latest:  # its answer must be in the history before the next turn
             self._latest.finish()
         history, said = self._messages, as_messages(text, chat=False)
         said = said or [{"role": "user", "content": check_text("a message", text)}]
@@ -125,7 +125,7 @@ class Conversation:
             return self._start(text)
 
     def _drop(self, exchanges: int) -> None:
-        """The oldest. One runs from the end of the system message, or from a user's message."""
+        """Drops the oldest exchanges. Each is a user's message and all up to the next one."""
         if self._latest:
             self._latest.cancel()
         roles = [m["role"] for m in check_messages(self._messages)] if self._messages else []

@@ -10,7 +10,7 @@ from mpkspec.ir.values import Array
 
 
 class MinTokens:
-    """A grammar around a request's own, if it has one. One that is complete may still end."""
+    """Wraps the request's grammar, if any. If that allows only stop tokens, the reply may end."""
 
     def __init__(
         self, count: int, stop_tokens: Collection[int], vocabulary: int, inner: Grammar | None

@@ -335,7 +335,7 @@ def load_lowered(
     opening: list[Message] | None = None,
     will_serve: bool = False,
 ) -> Model:
-    """From `prompts` on, keywords describe a call to come, to refuse before the slow work."""
+    """The keywords from `prompts` on describe the first call. It is checked before weights load."""
     lowered, max_context = settle_context(lowered, max_context)
     Bounds(lowered.graph.vocabulary, max_context).check(prompts, new_tokens, chat)
     codec = None if tokenizer is None else open_tokenizer(tokenizer)
@@ -349,7 +349,7 @@ def load_lowered(
         coming = prepare(requests, prompts, new_tokens, options, chat=chat, sampling=Sampling())
         if opening is not None:
             check_opening(requests, opening, new_tokens, options)
-        # Only the weights themselves can show that a tie does not hold, or a format.
+        # Only the weights show which tied tensors differ, and which matrices are not quantised.
         stored, of_drafter = checkpoint.weights, None
         fitted = lowered.as_stored(stored.untied, stored.unquantised, max_context)
         if lowered.has_draft_model:

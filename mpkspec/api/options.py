@@ -54,7 +54,7 @@ class Keywords(TypedDict, total=False):
 
 class _OptionError(FieldError):
     def __str__(self) -> str:
-        """It reads well beside a flag as well as a keyword."""
+        """Names the option so that it suits both the flag and the keyword."""
         return f"{self.field.replace('_', '-')} {self.problem}"
 
 

@@ -43,7 +43,7 @@ class Prepared:
         return self._request.cached_tokens
 
     def stopping_at(self, tokens: Iterable[int]) -> "Prepared":
-        """At these too."""
+        """A copy that also stops at these tokens."""
         stop_tokens = self._request.stop_tokens.union(tokens)
         return replace(self, _request=replace(self._request, stop_tokens=stop_tokens))
 

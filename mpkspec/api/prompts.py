@@ -50,7 +50,7 @@ def check_text(what: str, text: Any) -> str:
 
 
 def _shape(ids: Any) -> list[int]:
-    """Of nested lists, going by the first item at each level."""
+    """The shape of nested lists, going by the first item at each level."""
     shape: list[int] = []
     while isinstance(ids, list | tuple | range) and len(shape) < limits.NESTING:
         shape.append(len(ids))
@@ -66,7 +66,7 @@ def is_one_prompt(prompt: Any) -> bool:
 
 
 def as_messages(prompt: Any, chat: bool) -> list[Any] | None:
-    """If the chat template applies to it."""
+    """The prompt as a list of messages, or None if no chat template applies to it."""
     if chat and isinstance(prompt, str):
         return [{"role": "user", "content": check_text("the prompt", prompt)}]
     is_list = isinstance(prompt, list | tuple)
@@ -97,7 +97,7 @@ class Bounds:
     max_context: int
 
     def known_ids(self, ids: Any, what: str) -> Array:
-        """Any number of them, each in the vocabulary."""
+        """Checks that each id is in the vocabulary. The context does not limit their number."""
         if not isinstance(ids := as_python(ids), list | tuple | range):
             raise InputError(f"token ids come as a list, not as {type(ids).__name__}")
         if set(map(type, ids)) == {int}:  # far quicker than the checks that can say what is wrong

@@ -8,7 +8,7 @@ from mpkspec.engine.request import Sequence
 
 
 def score(engine: Engine, prompts: list[Prepared], batch: int) -> list[list[float]]:
-    """Each must score its prompt. Up to `batch` of them share steps."""
+    """The prompts were prepared with `scores_prompt`. Up to `batch` of them run together."""
     scores, running = list[list[float]](), deque[Sequence]()
     try:
         while len(scores) < len(prompts):

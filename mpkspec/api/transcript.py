@@ -58,7 +58,7 @@ class Transcript:
 
     @property
     def _is_cut(self) -> bool:
-        """By a stop string, or by one call too many."""
+        """Whether a stop string, or one tool call too many, has ended the reply."""
         return self._filter.stopped or self._calls > self._most_calls
 
     def _add_content(
@@ -153,7 +153,7 @@ class Transcript:
     def generation(
         self, reason: FinishReason = "cancelled", began_s: float | None = None
     ) -> Generation:
-        """Of what has been read. `reason` is for one that was not read to its end.
+        """The result so far. `reason` is its finish reason if it was not read to its end.
 
         Times count from `began_s`, by default from when the sequence began.
         """

@@ -89,7 +89,7 @@ def _stop_tokens(
 
 
 def random_seed(reference: object) -> int | None:
-    """Of `random[:heavy][:SEED]`, and None for anything else."""
+    """The seed of `random[:heavy][:SEED]`, and None for any other reference."""
     match = isinstance(reference, str) and _RANDOM.fullmatch(reference)
     return int(match[1] or 0) if match else None
 
@@ -146,7 +146,7 @@ def _read_tokenizer(repository: Repository, path: Path) -> Codec:
 
 
 def open_tokenizer(reference: str) -> Codec:
-    """Of a folder or a Hub id, to stand in for a checkpoint's own."""
+    """Opens the tokenizer of a folder or a Hub id, to replace a checkpoint's own."""
     repository = open_repository(reference)
     if not (path := repository.find(_TOKENIZER)):
         raise InputError(f"{reference} has no {_TOKENIZER}")
@@ -186,7 +186,7 @@ def _open_adapter(reference: str | Path, base: Repository, quantisation: Any) ->
 
 
 def open_weights(reference: str | Path | None, spec: Spec, graph: Graph) -> Weights:
-    """As those of `open_checkpoint`, for a drafter, which needs no tokenizer."""
+    """Opens only a checkpoint's weights, since a drafter needs no tokenizer."""
     return open_checkpoint(reference, spec, graph, ByteStandIn(graph.vocabulary)).weights
 
 

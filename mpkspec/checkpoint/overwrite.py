@@ -29,7 +29,7 @@ def _matches(path: Path, patterns: tuple[str, ...]) -> bool:
 
 
 def _checkpoint_files(folder: Path) -> list[Path]:
-    """None, unless the folder holds a checkpoint. A user may keep specs and traces there too."""
+    """The files of any checkpoint in the folder, without a user's specs and traces there."""
     files: list[Path] = []
     with suppress(OSError, ValueError):  # a folder or an index that cannot be read
         if any(_matches(path, _MAIN_FILES) for path in folder.iterdir()):

@@ -40,7 +40,7 @@ def _in_step_names(module: str, rules: WeightRules) -> Iterator[str]:
 
 
 def _number_patterns(numbers: set[int], layers: Any) -> list[str]:
-    """That match just these layers: `*` for all, or else such as `1[0245]` for each ten."""
+    """Globs that match just these layers: `*` for all, or one like `1[0245]` for each ten."""
     if len(numbers) == layers == max(numbers) + 1:
         return ["*"]
     digits: dict[int, str] = defaultdict(str)

@@ -69,7 +69,7 @@ class Repository(ABC):
 
     @abstractmethod
     def filenames(self) -> list[str]:
-        """As far as they can be had, for explaining a refusal."""
+        """Only for error messages, so the list may be incomplete."""
 
     def lacks(self, what: str, otherwise: str = "") -> InputError:
         """Names the format of any weights that are there in its place."""
@@ -88,7 +88,7 @@ class Repository(ABC):
         return read_json_object(path) if path else {}
 
     def remote_tensors(self) -> list[Header]:
-        """Those of weights that have yet to be downloaded, where they can be had cheaply."""
+        """The headers of tensors that have yet to be downloaded, if they are cheap to fetch."""
         return []
 
     def shards(self) -> list[Path]:
@@ -150,7 +150,7 @@ class Hub(Repository):
             raise InputError(f"{revision!r} cannot be the name of a branch, tag or commit")
         self._revision, self._advice = revision, advice
         self._commit: str | None = None
-        self._answered = False  # the Hub has, as against the cache
+        self._answered = False  # whether any answer came from the Hub, and not the cache
         self._patience_s, self._reachable = _PATIENCE_S, True
 
     @property
@@ -213,7 +213,7 @@ class Hub(Repository):
         from huggingface_hub import parse_safetensors_file_metadata
 
         read = partial(parse_safetensors_file_metadata, self.name, revision=self._pinned)
-        # Whatever goes wrong here, the download either meets it too and says so, or does not.
+        # This is only a preview. The download reports any failure that matters.
         with suppress(Exception):
             index = None if self._is_cached(_WEIGHTS) else self.find(INDEX)
             shards = shard_names(index) if index else [_WEIGHTS]

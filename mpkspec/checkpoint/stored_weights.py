@@ -43,7 +43,7 @@ class StoredWeights(Weights):
         scheme: Scheme | None = None,
         keeps_formats: bool = False,
     ) -> None:
-        """With `keeps_formats`, what a quantised checkpoint has left alone stays so."""
+        """With `keeps_formats`, matrices that a quantised checkpoint left as floats stay so."""
         self.paths, self.scheme = paths, scheme
         self._rules = with_either_prefix(rules, graph)
         self.entries = offered_entries(paths, self._rules, scheme)
@@ -77,7 +77,7 @@ class StoredWeights(Weights):
 
     @property
     def stored_format(self) -> CodedFormat | None:
-        """Of a quantised checkpoint."""
+        """None if the checkpoint is not quantised."""
         return next((e.format for e in self.entries.values() if isinstance(e, CodedEntry)), None)
 
     def _warn_of_further_quantising(self, quantised: dict[str, Tensor], spared: list[str]) -> None:

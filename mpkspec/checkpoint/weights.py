@@ -23,7 +23,7 @@ class Weights(ABC):
         """The entries [first, last) along a stored tensor's first axis, in its own float type."""
 
     def stored_codes(self, tensor: Tensor, first: int, last: int) -> Coded | None:
-        """Where a tensor is stored in its format. `first` is where a group starts."""
+        """None unless the tensor is stored in its own format. `first` starts a group."""
         return None
 
     def cache_scales(self, module: str) -> Array:
@@ -35,7 +35,7 @@ class Weights(ABC):
         return {}
 
     def largest(self, tensor: Tensor) -> float:
-        """What none of a stored tensor's magnitudes is over."""
+        """An upper bound on the absolute values of a stored tensor."""
         if tensor.name not in self._largest:
             sizes = np.array([_largest_of(self.rows(tensor, *own)) for own in chunks(tensor)])
             refuse_non_finite(tensor.name, sizes)
@@ -113,7 +113,7 @@ def _largest_of(numbers: Array) -> float:
 
 
 def _within_run(indices: Array) -> slice | Array:
-    """From the first of them. A slice where they have no gap, since that copies far faster."""
+    """The indices relative to the first, or a slice if they have no gap, which copies faster."""
     return slice(None) if (np.diff(indices) == 1).all() else indices - indices[0]
 
 

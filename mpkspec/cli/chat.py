@@ -54,7 +54,7 @@ def _piped_lines() -> Iterator[str]:
 def _answer(
     conversation: "Conversation", said: "str | Messages", max_context: int, printer: Printer | None
 ) -> None:
-    """Without a printer, as JSON."""
+    """Prints one answer, as JSON if there is no printer."""
     stream = None
     with suppress(KeyboardInterrupt):
         stream = conversation.stream(said)
@@ -86,7 +86,7 @@ def _answer(
 
 
 def _awaited_calls(conversation: "Conversation") -> list[dict[str, Any]]:
-    """Those of the last answer, whose results come next."""
+    """The last answer's tool calls. The next lines of input are their results."""
     return list(conversation.messages[-1].get("tool_calls", ())) if conversation.messages else []
 
 

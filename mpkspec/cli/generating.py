@@ -125,7 +125,7 @@ def _parse_variables(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def keywords(context: typer.Context) -> "Keywords":
-    """From a command's options, of which most have the keyword's own name."""
+    """The Python API's keywords for a command's options. Most have the same name."""
     from mpkspec.api.options import Keywords
     from mpkspec.text.reply.pattern import PATTERN_BYTES
 

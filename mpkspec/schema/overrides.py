@@ -87,7 +87,7 @@ def as_flags(texts: Sequence[str]) -> list[str]:
 
 
 def _kind(node: Node) -> str | None:
-    """None for what can stand in for anything."""
+    """The type of a param as a message names it. None if it may replace any type."""
     value = literal(node)
     if value is None or value is BROKEN or default_of(node):
         return None

@@ -51,7 +51,7 @@ class Span:
 
     @property
     def citation(self) -> str | None:
-        """The note of the innermost that it starts in."""
+        """The note of the innermost citation that this span starts in."""
         around = (c for c in reversed(self.source.citations) if c.start <= self.start < c.end)
         return next((citation.note for citation in around), None)
 

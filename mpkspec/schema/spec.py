@@ -83,23 +83,23 @@ class Spec:
     part: str = ""  # DRAFT, where it drafts for another
 
     def idle_params(self, defaults: Mapping[str, Node]) -> set[str]:
-        """Those that no step reads, even through a computed default here or in `defaults`."""
+        """The params that no step reads, even through a computed default here or in `defaults`."""
         nodes = self.param_nodes
         return nodes.keys() - with_inputs({CONTEXT_PARAM, *self.read}, nodes, defaults)
 
     @property
     def files(self) -> list[Path]:
-        """All that it was read from."""
+        """Every file that it was read from."""
         return [path for s in self.sources for path in (s.path, s.imported_from) if path]
 
     @property
     def model_types(self) -> tuple[str | None, ...]:
-        """Its own, and the other names for it."""
+        """Its `model_type`, and the synonyms of that."""
         return self.model_type, *self.config.synonyms
 
     @property
     def quantize_is_imported(self) -> bool:
-        """Whether it only stands for a checkpoint's config, and nobody asked for it."""
+        """Whether `quantize` comes from an imported config, and not from the user."""
         return bool(self.quantize and self.quantize.span.source.imported_from)
 
     def untied(self, tensors: Collection[str]) -> "Spec":
@@ -242,7 +242,7 @@ def _claimed(chain: list[Node], overrides: Sequence[str]) -> frozenset[str]:
 
 
 def _warn_of_idle_params(spec: Spec, root: Node) -> None:
-    """Of the inherited params that the user's own file, or an override, gives a value."""
+    """Warns of inherited params that the user's file or an override sets, to no effect."""
     own = [*(root.entries("params") if root.get("extends") else ()), *overridden(spec.overrides)]
     for name in sorted(spec.idle_params(spec.defaults).intersection(own)):
         if (param := spec.params[name]).value is not None:
@@ -250,7 +250,7 @@ def _warn_of_idle_params(spec: Spec, root: Node) -> None:
 
 
 def _revision(chain: list[Node], report: Report) -> str | None:
-    """A file that names another checkpoint leaves behind the revision of the one before."""
+    """A file that names its own `checkpoint` does not inherit a `revision`."""
     root = next((root for root in chain if root.get("revision") or root.get("checkpoint")), None)
     node = root and root.get("revision")
     if node is None or not isinstance(node.value, str):
@@ -285,7 +285,7 @@ def _draft(chain: list[Node]) -> DraftChoice | None:
 
 
 def _own_head(chain: list[Node]) -> Node | None:
-    """A file that has other steps for the model leaves behind the head of the one before."""
+    """The `mtp` section. A file that replaces `model` does not inherit it."""
     root = next((root for root in chain if root.get(MTP) or root.get("model")), None)
     return root and root.get(MTP)
 

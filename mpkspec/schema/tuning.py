@@ -14,7 +14,7 @@ def _stand_in(number: int) -> Callable[[], int]:
     """For a setting whose default depends on the model, so that the JSON Schema states none.
 
     Only a bare `Tuning()` has this number. A model runs with `Lowered.tuning`, in which
-    lower/defaults.py has filled each gap that the spec leaves.
+    lower/schedule/defaults.py has filled each gap that the spec leaves.
     """
     return lambda: number
 

@@ -85,7 +85,7 @@ class Metrics(Collector):
                 yield CounterMetricFamily(f"mpkspec_{name}", meaning, count)
 
     def sample(self, name: str) -> float:
-        """One that has no labels, by its name in the text less `mpkspec_`."""
+        """The value of a metric without labels. `name` lacks the prefix `mpkspec_`."""
         return self.registry.get_sample_value(f"mpkspec_{name}") or 0
 
     def count(self, sequence: Sequence, delta: Delta, earlier: int, arrived_s: float) -> None:

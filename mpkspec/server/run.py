@@ -25,7 +25,7 @@ log = logging.getLogger("mpkspec")
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, to fail early. Connections are refused until the server listens."""
+    """Binds before the model loads, to fail early. Nothing is accepted until the server starts."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             host, port, type=socket.SOCK_STREAM

@@ -106,7 +106,7 @@ class Service:
         scores_prompt: bool = False,
         **keywords: Any,
     ) -> list[Prepared]:
-        """As the function of that name. `keywords` go to `Options`.
+        """Checks and tokenises a request's prompts. `keywords` go to `Options`.
 
         `length_field` names the one of `fields` that has the number of new tokens.
         """

@@ -41,7 +41,7 @@ class Codec(ABC):
     needs_context = True  # a token's text may depend on the tokens before it
 
     def most_characters(self, tokens: int) -> float:
-        """That so many tokens can stand for."""
+        """The longest text that so many tokens can stand for."""
         return math.inf
 
     @abstractmethod
@@ -80,7 +80,7 @@ class NoTokenizer(Codec):
 
 
 class ByteStandIn(NoTokenizer):
-    """For random weights, to which any ids mean as little as any others."""
+    """Takes a text's bytes as its token ids, for random weights, which have no tokenizer."""
 
     def __init__(self, vocabulary: int) -> None:
         self.vocabulary = vocabulary

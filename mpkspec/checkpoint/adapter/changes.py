@@ -32,7 +32,7 @@ _PEFT_OF_OTHER_LAYOUTS = (0, 19, 0)
 
 @dataclass(frozen=True)
 class Changes:
-    """They apply in this order."""
+    """What an adapter does to the weights. The first three fields apply in their order."""
 
     originals: dict[str, Entry]  # saved in place of a weight, and so of any that is tied to it
     copies: dict[str, Entry]  # saved for one module alone

@@ -42,7 +42,7 @@ class _Part(Entry):
 
 @dataclass(frozen=True)
 class _Transposed(Entry):
-    """Of a matrix, or of each in a stack."""
+    """The transpose of a matrix, or of each matrix in a stack."""
 
     stored: Entry
 
@@ -103,9 +103,9 @@ def _scales_activations(name: str, entry: Entry) -> bool:
 
 
 def decoded(stored: Mapping[str, Entry], scheme: Scheme | None = None) -> dict[str, Entry]:
-    """With each quantised matrix and its scales as one entry, which reads as floats.
+    """Joins each quantised matrix and its scales into one entry, which reads as floats.
 
-    The scales of activations and of the KV cache then go, as those are not quantised.
+    Scales of activations are dropped, and those of the KV cache are read by `CacheScales`.
     """
     offered = with_scales(with_fp4(with_int4(stored, scheme)))
     if len(offered) == len(stored):  # so the checkpoint is not quantised
@@ -123,7 +123,7 @@ def offered_entries(
 def offer(
     held: Iterable[Entry], rules: WeightRules, holder: Path | str, scheme: Scheme | None = None
 ) -> dict[str, Entry]:
-    """By the names that steps use."""
+    """A checkpoint's tensors, decoded, unstacked and under the names that the spec uses."""
 
     def add(entries: dict[str, Entry], name: str, entry: Entry) -> None:
         if (other := entries.setdefault(name, entry)) is not entry:

@@ -48,7 +48,7 @@ def is_buffer(name: str) -> bool:
 
 
 def other_heads(unused: Iterable[str], graph: Graph) -> list[str]:
-    """Those that belong to no module that the logits pass through, such as a value head's."""
+    """The unused tensors of modules that the logits do not pass through, such as a value head."""
     if not (base := _base_model(modules := _modules(graph))):
         return []
 

@@ -21,7 +21,7 @@ def _replace_parts(name: str, old: str, new: str) -> str:
 
 
 def renamed(name: str, rules: Mapping[str, str]) -> str:
-    """By the first rule that matches the start, and then by every `*.` rule in turn."""
+    """Applies the first rule that matches the name's start, and then every `*.` rule in turn."""
     for old, new in rules.items():
         if not old or name == old or name.startswith(f"{old}."):
             name = ".".join(filter(None, (new, name[len(old) :].removeprefix("."))))

@@ -27,7 +27,7 @@ class CacheScales:
                     self._entries[found["module"], of].append(entry)
 
     def _largest(self, module: str, of: str) -> float:
-        """Of scales for each head, the largest serves them all, as it clips none."""
+        """If there is a scale for each head, all heads use the largest, which clips none."""
         scale = 0.0
         for entry in self._entries[module, of]:
             numbers = entry.rows(0, entry.shape[0] if entry.shape else 1).astype(np.float32)
@@ -37,5 +37,5 @@ class CacheScales:
         return scale or 1.0
 
     def of(self, module: str) -> Array:
-        """The keys' and the values'. One that the checkpoint lacks is 1."""
+        """The scale of the keys and that of the values. One that the checkpoint lacks is 1."""
         return np.array([self._largest(module, of) for of in "kv"], np.float32)

@@ -67,7 +67,7 @@ class _Matrix(CodedEntry):
 
 
 def _experts(stem: str, rest: dict[str, Entry]) -> CodedEntry:
-    """Each takes what it needs out of `rest`."""
+    """Removes the stack's blocks and scales from `rest`."""
     blocks, scales = rest.pop(f"{stem}_blocks"), rest.pop(f"{stem}_scales")
     if len(scales.shape) != 3 or blocks.shape != (*scales.shape, _GROUP // 2):
         raise InputError(

@@ -46,7 +46,7 @@ class _Scaled(CodedEntry):
 
 
 def _as_grid(scales: Entry, codes: Entry) -> tuple[Entry, CodedFormat]:
-    """With an axis for each of the matrix's. Only axes of length 1 come or go."""
+    """Reshapes the scales to as many axes as the matrix has, and says which format they imply."""
     *stack, rows, columns = codes.shape
     down, across = map(ceil_div, (rows, columns), FP8.group)
     outer, own = scales.shape[: len(stack)], scales.shape[len(stack) :]

@@ -114,7 +114,7 @@ class _Compressed(_Int4):
 
 
 def _of_awq_or_gptq(module: str, rest: dict[str, Entry], scheme: Scheme) -> CodedEntry:
-    """Each takes what it needs out of `rest`."""
+    """Removes the module's packed tensors from `rest`."""
     words = expect(rest, f"{module}qweight", [WORDS], (None, None))
     n = expect(dict(rest), f"{module}scales", FLOATS, (None, None)).shape[1]
     is_awq = words.shape[1] * 8 == n

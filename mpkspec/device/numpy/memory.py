@@ -130,7 +130,7 @@ class StepMemory:
             if options & RETURNS_LOGITS and self.rank == 0:
                 logits.setdefault(row, np.empty(size, np.float32))[first : first + len(own)] = own
 
-    # Every rank of a GPU does these alike. Here the first does them for all.
+    # On GPUs, every rank does the following in the same way. Here rank 0 does it for all.
 
     def choose_with_options(self, number: int, logits: Array) -> int | None:
         is_round = self._program.bucket.verifies  # where each rank commits its own state

@@ -12,7 +12,7 @@ from mpkspec.ir.values import Array
 
 
 def drafts_up_to(tables: Array, row: int) -> Array:
-    """Those of the row's chunk, with its own."""
+    """The drafted tokens of the row's sequence, up to and including the row's own."""
     rows = tables["row"][: row + 1]
     return np.asarray(rows["token"][rows["slot"] == rows["slot"][row]][1:])
 

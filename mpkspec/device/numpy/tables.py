@@ -105,7 +105,7 @@ class Planner:
             self._fill_rows(command, tables, chunk)
 
     def plan(self, program: Program) -> Array:
-        """It has no rows where there is no command, or the next is for another bucket."""
+        """The next step's tables. They have no rows unless the next command is for this bucket."""
         bucket, decode_parts = program.bucket, program.plan.decode_parts
         tables = np.zeros((), records.step_record(bucket.rows, decode_parts).dtype)
         while not tables["head"]["rows"] and self.command != self.rings.written[0]:

@@ -9,7 +9,7 @@ from mpkspec.schema.yaml_tree import Node, parse_yaml
 
 
 def _spellings(path: KeyPath, aliases: Mapping[str, str]) -> set[KeyPath]:
-    """All that the aliases, applied in their order, would turn into `path`."""
+    """Every config key that the aliases, applied in their order, would turn into `path`."""
     found = {path}
     for old, new in reversed(list(aliases.items())):
         source, target = tuple(old.split(".")), tuple(new.split("."))

@@ -17,7 +17,7 @@ def _kind(usual: dict[str, Any], given: dict[str, Any]) -> str:
 
 
 def move_original_length(usual: dict[str, Any], settings: dict[str, Any]) -> None:
-    """At the top of a config it replaces a scaled rope's own. `usual` has the family's params."""
+    """Moves a top-level original length into a scaled rope. `usual` has the family's params."""
     if not _is_rope(rope := usual.get(_PARAM, {})) or rope_keys.ORIGINAL in usual:
         return
     length, given = settings.pop(rope_keys.ORIGINAL, None), settings.get(_PARAM) or {}

@@ -27,7 +27,7 @@ GUIDE = "docs/tutorial.md"
 
 
 class NoFamilyError(InputError):
-    """Of a language model, for which `nearest` is a place to start."""
+    """No family reads this language model. `nearest` is the best one to start a spec from."""
 
     def __init__(self, cause: str, nearest: Spec) -> None:
         super().__init__(
@@ -49,7 +49,7 @@ def load_family(reference: str | Path) -> Spec:
 
 
 def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
-    """Rises with the keys in use that it knows and a like name; falls with all that it adds."""
+    """Rewards shared keys and a like name, and penalises params that the config lacks."""
     settings = text_config(config)
     name = str(settings.get("model_type") or config.get("model_type"))[:100]
     known = sum(is_known(family, key) for key, value in settings.items() if value)
@@ -64,7 +64,7 @@ def _likeness(family: Spec, config: Mapping[str, Any]) -> float:
 
 
 def _is_another_network(config: Mapping[str, Any], model_type: str) -> bool:
-    """As a drafter for speculation is, which borrows the model_type of the model that it serves."""
+    """Whether the config only borrows this model_type, as a drafter borrows its target's."""
     base_model = f"{model_type.replace('_', '')}model"
     return bool(names := architectures(config)) and not any(
         name.endswith(config_keys.GENERATING_HEADS) or name.lower() == base_model for name in names

@@ -73,7 +73,7 @@ def _spelt_out(names: list[str]) -> Iterator[str]:
 
 
 def unconverted_modules(settings: Mapping[str, Any]) -> list[str]:
-    """Those that a readable checkpoint has left as they were."""
+    """The names or patterns of the modules that the checkpoint has not quantised."""
     names = [name for key in _UNCONVERTED for name in settings.get(key) or ()]
     names += scheme.unconverted if (scheme := scheme_of(settings)) else ()
     if settings.get("quant_method") == "compressed-tensors":

@@ -47,7 +47,7 @@ def _other_blocks(block: Any) -> Iterator[str]:
 
 
 def _int4(bits: Any, group: Any, problems: list[str]) -> Scheme:
-    """A longer group than any format has is held as several that are alike."""
+    """A group that is longer than any format's is held as several with the same scale."""
     if bits != 4:
         problems.append(f"{describe(bits)}-bit weights")
     if group == -1:

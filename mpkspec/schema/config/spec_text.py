@@ -89,7 +89,7 @@ def _changed(usual: Any, value: Any) -> Any:
 
 
 def own_params(family: Spec, reading: Reading) -> Settings:
-    """Those that would come out otherwise if the spec left them to the family."""
+    """The params that the spec must set, since the family would give them other values."""
     nodes, own = family.param_nodes, {}
     for name, value in reading.given.items():
         others = {other: v for other, v in reading.given.items() if other != name}

@@ -28,7 +28,7 @@ def _sorted_out(family: Spec, settings: Settings) -> tuple[Settings, Settings]:
         taken[key] = value
         return True
 
-    # A switch comes first, since it may excuse another key.
+    # Switches come first, since one that is off makes any value of its key acceptable.
     for key in sorted(settings, key=lambda key: not key.startswith("use_")):
         value = settings[key]
         if not is_known(family, key):

@@ -78,7 +78,7 @@ class ChoicesWriter(Writer):
         self._chunk_start = self._start_of_chunk(None)
 
     def _start_of_chunk(self, so_far: Json | None) -> bytes:
-        """Up to its one choice, which is all that most chunks have to write anew."""
+        """An event's bytes before its choice. Most chunks reuse these."""
         counts = {"usage": so_far} if self._options.include_usage else {}
         return event(self._head | counts | {"choices": []}).removesuffix(_CHUNK_END)
 

@@ -25,7 +25,7 @@ _ERROR_CHARACTERS = 300
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 # An ambiguous grammar's items cost far more each, and every request waits for its mask.
 _OWN_GRAMMAR_LIMITS = LLParserLimits(verbose_errors=False)
-_OWN_SPARE_S, _OWN_TOKEN_S = 1.0, 0.02  # of CPU time, in hand and earned by each token
+_OWN_SPARE_S, _OWN_TOKEN_S = 1.0, 0.02  # CPU time allowed at first, and added by each token
 # llguidance follows $refs by recursion, with some kB of stack for each level of a schema. A long
 # chain of them overflows a usual thread's stack, which would end the process.
 _STACK_BYTES = 256 << 20
@@ -33,7 +33,7 @@ _STACK_LOCK = threading.Lock()
 
 
 def _cause(matcher: LLMatcher) -> str:
-    """Without the place in the grammar, or the lines of it that llguidance quotes."""
+    """llguidance's error, without the place in the grammar or the lines that it quotes."""
     error = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", matcher.get_error())
     if error.startswith("NoExtension"):
         return "no text can satisfy it"
@@ -76,7 +76,7 @@ class TokenGrammar:
 
 
 class _MeteredGrammar(TokenGrammar):
-    """For a request's own. llguidance's limits do not bound the time of an ambiguous one."""
+    """Limits the CPU time of a user's grammar, as llguidance does not for an ambiguous one."""
 
     _overdrawn_s = 0.0
 

@@ -76,7 +76,7 @@ def _closed(parameters: Schema) -> Schema:
 
 
 def _arguments_of(tool: Tool) -> tuple[dict[str, Any], list[str]]:
-    """Each one's schema, and those that are required, for calls that write them one by one."""
+    """Each parameter's schema, and the required names, for calls that write them one by one."""
     parts = reachable(tool.parameters, tool.parameters)
     if found := [key for part in parts for key in _WHOLE_OBJECT_KEYWORDS if key in part]:
         problem = f"has `{found[0]}` at its top, which this model's tool calls cannot follow"
@@ -167,7 +167,7 @@ class Lark:
         return self._rule(f"%json {json.dumps(schema | _JSON_OPTIONS)}")
 
     def _value(self, schema: Any, root: Schema, closing: str) -> str:
-        """One parameter's, with the text that closes it."""
+        """The rule for one parameter's value, and the text that closes it."""
         if not is_bare_text(schema, root):
             return f"{self._json(_standing_alone(schema, root))} {self._text(closing)}"
         if (texts := bare_choices(schema, root)) is None:
@@ -228,7 +228,7 @@ class Lark:
         return first if not first or set(required) & set(keys) else f"{first}?"
 
     def _arguments(self, syntax: Syntax, tool: Tool, is_checked: bool) -> str:
-        """With the rest of the call."""
+        """The rule for a call's arguments, and the text after them."""
         calls = syntax.calls
         assert calls
         tail = calls.forms[0].partition(ARGUMENTS)[2]
@@ -258,7 +258,7 @@ class Lark:
         return f"{arguments} {self._text(tail, name=tool.name)}"
 
     def _calls(self, syntax: Syntax, wanted: Wanted, written: str = "") -> str:
-        """Less their beginning, if that is `written` already."""
+        """The rule for a list of calls, without the beginning that is `written` already."""
         calls = syntax.calls
         assert calls
         head = calls.forms[0].partition(ARGUMENTS)[0]
@@ -277,7 +277,7 @@ class Lark:
         return self._rule(f"{first} {more} {self._text(calls.end)}")
 
     def _prose_then_calls(self, syntax: Syntax, wanted: Wanted) -> list[str]:
-        """Either may be absent."""
+        """The alternatives for text followed by tool calls, of which either may be absent."""
         channels, opener = syntax.channels, syntax.opener
         if channels:
             header = self._rule(" | ".join(map(self._text, channels.content)))

@@ -64,7 +64,7 @@ class LiteralReader:
         self.has_ended = False
 
     def read(self, text: str, is_last: bool) -> Piece:
-        """Of as much of `text` as no later text can change."""
+        """Converts as much of `text` as no later text can change."""
         written, at = [], 0
         while at < len(text) and not self.has_ended:
             step = self._in_string if self._quote else self._outside_strings

@@ -19,7 +19,7 @@ def _step(value: Value) -> str:
 
 
 def _not_fused(plan: Plan, profile: Profile, polls: bool) -> list[dict[str, Any]]:
-    """With what each adds to a step's chain of waits, by the profile's hand-off and task times.
+    """The values that did not fuse, each with its estimated cost from the profile's times.
 
     A value that is ready a wave early adds nothing. Those that reach a wave together share its
     hand-off, and the time of any task that runs only because it did not fuse.

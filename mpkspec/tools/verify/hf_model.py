@@ -42,7 +42,7 @@ def attempting(what: str) -> Iterator[None]:
 
 
 def _auto_class(model_type: Any) -> Any:
-    """That which builds a model of this type with a head for text, or None."""
+    """The Auto class that builds a model of this type with a head for text, or None."""
     if not isinstance(model_type, str) or model_type not in _hf.CONFIG_MAPPING:
         return None
     if _hf.CONFIG_MAPPING[model_type] in _hf.MODEL_FOR_CAUSAL_LM_MAPPING:

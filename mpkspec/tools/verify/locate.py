@@ -83,7 +83,7 @@ class _Search:
         return True
 
     def misplaced_norm(self) -> Blame | None:
-        """One that comes too late is to blame, though the steps before it differ first."""
+        """A norm that comes too late is to blame, though the steps before it differ first."""
         for norm in self.matching.calls:
             weight, is_unread = weight_of(self.matching.graph, norm), norm not in self.matching.ours
             if not weight or weight.role != "scale" or not (is_unread or norm in self.suspects):
@@ -117,7 +117,7 @@ class _Search:
         return None
 
     def repeated_slice(self) -> Blame | None:
-        """One that is meant for an earlier layer agrees with what transformers has there."""
+        """A slice that repeats an earlier layer's columns seems to agree, but is to blame."""
         definitions = self.matching.graph.definitions
         for value in (v for v in self.matching.inputs(self.first) if v.op == "slice"):
             earliest = next(v for v in definitions if definitions[v] is definitions[value])

@@ -30,7 +30,7 @@ def chosen_experts(graph: Graph, values: Mapping[Value, Array]) -> dict[Value, A
 
 
 def sketches(values: Mapping[Value, Array]) -> dict[Value, Sketch]:
-    """Of a route, that of its weights."""
+    """A route is sketched by its weights, without the ids of its experts."""
     return {
         value: Sketch.of(data[:, value.size // 2 :] if value.op == "route" else data)
         for value, data in values.items()

@@ -41,7 +41,7 @@ def quoted_lines(spec: Spec, origin: Origin) -> list[str]:
 
 
 def params_used(spec: Spec, origin: Origin) -> list[str]:
-    """By the step itself, or through functions and `let`."""
+    """The params that a step reads, directly or through functions and `let`."""
     meanings: dict[str, list[Node]] = defaultdict(list)
     for name, function in spec.functions.items():
         meanings[name] += [function.body] if function else []

@@ -82,7 +82,7 @@ class Trial:
         return Trial(whole, lowered, layers, context, prompt)
 
     def require_same_tensors(self) -> None:
-        """For the first layers to run on the whole model's weights."""
+        """Refuses `--layers` if the first layers cannot run on the whole model's weights."""
         whole = self.whole.graph.tensors
         for name, tensor in self.lowered.graph.tensors.items():
             if name not in whole or whole[name].shape != tensor.shape:
@@ -92,7 +92,7 @@ class Trial:
                 )
 
     def holding(self, weights: Weights) -> "Trial":
-        """Without the ties and the formats that the weights contradict."""
+        """The same trial, without the ties and the formats that the weights contradict."""
         lowered = self.lowered.as_stored(weights.untied, weights.unquantised, self.context)
         return replace(self, lowered=lowered)
 
