@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Self, Unpack, overload
 
 from mpkspec.api.conversation import Conversation, check_opening
-from mpkspec.api.drafter import drafter_weights, with_draft
+from mpkspec.api.drafter import with_draft
+from mpkspec.api.drafter_weights import drafter_weights
 from mpkspec.api.options import Keywords, Options
 from mpkspec.api.prepared import Prepared, prepare
 from mpkspec.api.prompt_list import PromptList
