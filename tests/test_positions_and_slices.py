@@ -16,10 +16,11 @@ START = "model:\n  - x: {op: embed, in: tokens, weight: table, rows: 8, size: 8}
 ROW = np.arange(8, dtype=np.float32) - 2.5
 
 
-def logits_of(spec_file, steps, tokens):
+def logits_of(spec_file, steps, tokens, tensors=None):
     """Of both kinds of step. `x` holds ROW."""
     path = spec_file(f"checkpoint: .\n{START}{steps}")
-    save_file({"table.weight": np.tile(ROW, (8, 1))}, path.with_name("model.safetensors"))
+    tensors = {"table.weight": np.tile(ROW, (8, 1))} | (tensors or {})
+    save_file(tensors, path.with_name("model.safetensors"))
     with mpkspec.load(path, device="cpu", max_context=tokens) as model:
         return [model.logits([0] * tokens, kind=kind) for kind in ("prefill", "decode")]
 
@@ -33,6 +34,14 @@ def test_floor_of_values_and_of_the_position(spec_file):
 def test_a_slice(spec_file):
     for logits in logits_of(spec_file, "  - logits: {op: slice, in: x, start: 3, size: 5}\n", 2):
         assert np.array_equal(logits, [ROW[3:]] * 2)
+
+
+def test_the_parts_of_a_linear_add_its_bias_once(spec_file):
+    step = "{op: linear, in: x, weight: w, size: 8, bias: true, parts: 2, part: %d}"
+    steps = f"  - a: {step % 0}\n  - b: {step % 1}\n  - logits: a + b\n"
+    tensors = {"w.weight": np.tile(np.eye(8, dtype=np.float32), 2), "w.bias": ROW + 1}
+    for logits in logits_of(spec_file, steps, 2, tensors):
+        assert np.array_equal(logits, [3 * ROW + 1] * 2)
 
 
 def test_layers_that_differ_in_the_start_of_a_slice_share_their_code(spec_file):

@@ -35,7 +35,8 @@ def warm_up(engine: Engine, max_context: int) -> int:
         context = bisect.bisect_right(range(1, max_context + 1), pages, key=pool.most_needed)
         if context < min(_LEAST_CONTEXT, max_context):
             needed = format_bytes(pool.most_needed(1) * backend.page_bytes)
-            room = backend.describe_room(format_bytes(backend.cache_bytes or 0))
+            room_bytes = backend.cache_bytes or pages * backend.page_bytes
+            room = backend.describe_room(format_bytes(room_bytes))
             raise InputError(f"the smallest KV cache would take {needed}, but {room}")
         backend.cache_bytes = max(pages, pool.size) * backend.page_bytes
         pool.grow_to(backend.reserve(pages, context))

@@ -1,4 +1,4 @@
-"""The elementwise functions of the spec language. cuda/values.cuh has each primitive's twin."""
+"""The elementwise functions of the spec language. Their twins are in cuda/base/values.cuh."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -13,7 +13,7 @@ class Linear(Op):
     x: Operand = Field(alias="in", description="The value to multiply.")
     weight: str = Field(description="The matrix's name in the checkpoint, without `.weight`.")
     size: Size = Field(description="The columns of the result.")
-    bias: bool = Field(False, description="Whether to add the tensor `<weight>.bias`.")
+    bias: bool = Field(False, description="Whether to add `<weight>.bias`. Only part 0 adds it.")
     transposed: bool = Field(False, description="The stored matrix is [columns of `in`, size].")
     parts: Size = Field(
         1,
@@ -36,6 +36,6 @@ class Linear(Op):
             product = self._of_part(builder)
         else:
             product = builder.product(f"{self.weight}.weight", self.x, self.size, self.transposed)
-        if not self.bias:
+        if not self.bias or self.part:
             return product
         return product + builder.vector(f"{self.weight}.bias", self.size, "bias", self.size)
