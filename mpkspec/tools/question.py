@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, get_args
 
 from mpkspec.errors import InputError, suggest
@@ -23,6 +24,12 @@ _COUNTED = {
     "ranks": ("ranks", limits.RANKS),
     "draft_tokens": ("drafts", limits.DRAFT_TOKENS),
 }
+_NAMES = ("handoffs", "link", "quantize", "kv_cache", "draft", "accept", *_COUNTED)
+_NAMES_OF_SPEC_KEYS = {
+    "quantize.format": "quantize",
+    "draft.model": "draft",
+    "draft.tokens": "draft_tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,27 @@ class Question:
     accept: float | None  # the tokens that a round gives a sequence
 
     @property
+    def changes_the_model(self) -> bool:
+        return bool(self.format or self.overrides or self.kv_cache or self.draft)
+
+    @property
     def edits_the_spec(self) -> bool:
-        return bool(self.schedule or self.format or self.overrides or self.kv_cache or self.draft)
+        return bool(self.schedule) or self.changes_the_model
+
+
+def without_yaml(text: str) -> str:
+    """Findings quote the spec, so `schedule: {ring_tiles: 8}` is read as `ring_tiles=8`."""
+
+    def change(section: str, key: str, value: str) -> str:
+        name = f"{section}.{key.strip()}"
+        return f"{_NAMES_OF_SPEC_KEYS.get(name, name)}={value.strip()}"
+
+    def changes(match: re.Match[str]) -> str:
+        entries = (entry.partition(":") for entry in match[2].split(","))
+        return ",".join(change(match[1], key, value) for key, _, value in entries)
+
+    text = re.sub(r"(?<![^, ])(schedule|quantize|draft|params): *\{([^{}]*)\}", changes, text)
+    return re.sub(r"(?<![^, ])kv_cache: *", "kv_cache=", text)
 
 
 def _schedule_value(key: str, text: str) -> Any:
@@ -125,7 +151,9 @@ def parse_question(text: str, op_names: Sequence[str] | None = None) -> Question
         elif name and factor:
             speedups[name] = speedups.get(_known_op(name, op_names), 1) * factor
         else:
-            raise InputError(f"cannot read the what-if `{part}`; write {USAGE}")
+            close = get_close_matches(name, [*_NAMES, *Tuning.model_fields], 1, cutoff=0.8)
+            help = f"did you mean `{close[0]}`?" if close and close != [name] else f"write {USAGE}"
+            raise InputError(f"cannot read the what-if `{part}`; {help}")
     changes = Changes(speedups, frozenset(free_ops), free_handoffs, link_speedup=link_speedup)
     sms, ranks = counts.get("sms"), counts.get("ranks")
     drafting = draft, counts.get("draft_tokens"), accept

@@ -35,18 +35,12 @@ _DIFFERENCES_SHOWN = 60  # lines
 _ROWS_SHOWN = 8  # of a table that was not asked for by name
 
 
-def _remedy_text(answer: Answer) -> str:
-    size, sign = microseconds(abs(answer.change_ns)), "slower" if answer.change_ns > 0 else "faster"
-    change = "takes as long" if size == microseconds(0) else f"is {size} {sign}"
-    return f"Simulated with {answer.question}, a step {change}."
-
-
 def _advice_text(finding: Finding, trial: Answer | None) -> str:
     if trial is None:
         return finding.advice.text
     if trial.change_ns < 0:
-        return f"{finding.advice.text} {_remedy_text(trial)}"
-    return f"{_remedy_text(trial)} {IF_NO_GAIN}"
+        return f"{finding.advice.text} {trial.text}"
+    return f"{trial.text} {IF_NO_GAIN}"
 
 
 @dataclass(frozen=True)
@@ -90,9 +84,6 @@ class Report:
             notes.append(f"This GPU has no profile, so the simulations are for {device}.")
         return notes
 
-    def answer_texts(self) -> list[str]:
-        return list(map(_remedy_text, self.answers))
-
 
 def make_report(
     totals: Totals, questions: Sequence[str], other: Totals | None, trace: Trace | None = None
@@ -112,7 +103,8 @@ def _answer_json(answer: Answer | None) -> dict[str, Any] | None:
         "simulated_before_us": answer.before_ns / 1e3,
         "simulated_after_us": answer.after_ns / 1e3,
     }
-    return {"question": answer.question, **times}
+    about = {"per": "token" if answer.is_per_token else "step", "caveat": answer.caveat or None}
+    return {"question": answer.question, **times, **about}
 
 
 def _ranks_json(totals: Totals) -> dict[str, Any]:
@@ -251,6 +243,13 @@ def _against_lines(totals: Totals, other: Totals) -> Iterator[str]:
         yield f"  and {len(lines) - _DIFFERENCES_SHOWN:,} more lines, which `--json` has"
 
 
+def _what_if_lines(report: Report) -> Iterator[str]:
+    if report.answers:
+        before, device = microseconds(report.oracle.before_ns), report.oracle.profile.device
+        yield f"\nWhat if, from {before} a step on a simulated {device}"
+        yield from (f"  {answer.text}" for answer in report.answers)
+
+
 def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
     totals, timeline = report.totals, report.totals.timeline
     yield timeline.manifest.title
@@ -261,6 +260,7 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
         yield from ("", f"Hang: {hang[0]}", *hang[1:])
     if totals.hung:
         yield f"\n{NO_TOTALS}"
+        yield from _what_if_lines(report)
         return
     yield "\nFindings"
     for number, text in enumerate(report.finding_texts(), 1):
@@ -286,7 +286,4 @@ def report_lines(report: Report, tables: Sequence[str]) -> Iterator[str]:
         )
     if other := report.other:
         yield from _against_lines(totals, other)
-    if report.answers:
-        before = microseconds(report.answers[0].before_ns)
-        yield f"\nWhat if, from {before} on a simulated {report.oracle.profile.device}"
-        yield from (f"  {text}" for text in report.answer_texts())
+    yield from _what_if_lines(report)

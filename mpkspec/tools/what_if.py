@@ -14,7 +14,7 @@ from mpkspec.ir.drafter import Drafter
 from mpkspec.ir.formats import BF16
 from mpkspec.lower.draft.model import draft_model
 from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.schema.document import MTP, NGRAM
+from mpkspec.schema.document import MTP, NGRAM, NO_DRAFTER
 from mpkspec.schema.overrides import (
     format_overrides,
     kv_cache_override,
@@ -22,15 +22,17 @@ from mpkspec.schema.overrides import (
     without_quantize,
 )
 from mpkspec.schema.source import Source
-from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, Question, parse_question
+from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, Question, parse_question, without_yaml
 from mpkspec.tools.simulated_steps import Batch, schedule
 from mpkspec.trace.format import ENDED, STAMPS, Kind, Timeline, Trace
 from mpkspec.trace.log import POSITION
 from mpkspec.trace.profile import Profile, profile_for
 from mpkspec.trace.simulator import Changes, missing_costs, simulate, simulate_step
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.sentences import microseconds
 
 _DRAFT_CHANCE = 0.7  # that a draft is accepted if those before it are, unless a question says
+_KEYS_OF_ALL_BUCKETS = {"ring_tiles"}  # the other `schedule:` keys are for steps of one row
 
 
 def _scheduled_as(lowered: Lowered, kind: Kind) -> Lowered:
@@ -117,17 +119,12 @@ def simulate_spec(
 
     Each rank has a GPU of the profile, or with `shared_gpu` an equal part of one.
     """
+    what_if = without_yaml(what_if)
     asked, spec, drafter = parse_question(what_if), lowered.spec, lowered.drafter
     if asked.accept:
         raise InputError("`accept` does not change a round's time; it is for `report --what-if`")
     ranks = asked.ranks or lowered.plan.ranks
-    if (
-        ranks != lowered.plan.ranks
-        or asked.format
-        or asked.kv_cache
-        or asked.overrides
-        or asked.draft
-    ):
+    if ranks != lowered.plan.ranks or asked.changes_the_model:
         drafts = bool(drafter or asked.draft)
         lowered = _edited(spec.sources, spec.overrides, ranks, asked, drafts).tuned(spec.tuning)
         if drafter and not asked.draft:
@@ -152,14 +149,27 @@ class Answer:
     question: str
     before_ns: float  # both simulated
     after_ns: float
+    is_per_token: bool = False  # the times are for one token of each sequence, not for a step
+    caveat: str = ""  # why some of the question made no difference
 
     @property
     def change_ns(self) -> float:
         return self.after_ns - self.before_ns
 
+    @property
+    def text(self) -> str:
+        size = microseconds(abs(self.change_ns))
+        sign = "slower" if self.change_ns > 0 else "faster"
+        change = "takes as long" if size == microseconds(0) else f"is {size} {sign}"
+        effect = f"a step {change}"
+        if self.is_per_token:
+            before, after = microseconds(self.before_ns), microseconds(self.after_ns)
+            effect = f"a token {change}: {after}, from {before}"
+        return f"Simulated with {self.question}, {effect}. {self.caveat}".rstrip()
+
 
 def _tokens(batch: Batch, accept: float | None) -> float:
-    """That a step gives each sequence."""
+    """The tokens that a step gives each sequence: `accept` if given, or else an estimate."""
     expected = sum(_DRAFT_CHANCE**drafts for drafts in range(batch.drafts + 1))
     return min(accept or round(expected, 1), batch.drafts + 1)
 
@@ -235,21 +245,35 @@ class Oracle:
         """Today's compiler may differ from the trace's, which is no part of an edit's gain."""
         return self._step_ns("", afresh=True)[0]
 
+    def _caveat(self, asked: Question, batch: Batch) -> str:
+        """For a change that this step, or the simulator, ignores."""
+        if asked.draft not in (None, NO_DRAFTER) and not batch.is_round:
+            return "A step drafts nothing if it holds a prompt, or has no rows to spare."
+        if batch.rows > 1 and (idle := sorted(asked.schedule.keys() - _KEYS_OF_ALL_BUCKETS)):
+            return f"`{idle[0]}` applies only to steps of one row."
+        if "prefetch_gap_cycles" in asked.schedule:
+            return "The simulator does not model `prefetch_gap_cycles`; `mpkspec tune` measures it."
+        return ""
+
     def ask(self, question: str) -> Answer:
-        """With a drafter in the question, the times are those of one token of each sequence."""
+        """If the question adds, changes or removes a drafter, the answer is per token."""
         if self.refusal:
             raise InputError(self.refusal)
         if not question.strip(", "):
             raise InputError(f"this what-if is empty; write {USAGE}")
+        question = without_yaml(question)
         after_ns, batch = self._step_ns(question)
         asked = parse_question(question)
         before_ns = self._unedited_ns if asked.edits_the_spec else self.before_ns
+        caveat = self._caveat(asked, batch)
         if not asked.draft:
-            return Answer(question, before_ns, after_ns)
+            return Answer(question, before_ns, after_ns, caveat=caveat)
         drafting = batch if batch.is_round else self._batch
         if (tokens := _tokens(drafting, asked.accept)) < (asked.accept or 0):
             raise InputError(f"a step here gives at most {tokens:g} tokens, not {asked.accept:g}")
         if drafting.is_round and not asked.accept:
             question = f"{question},accept={tokens:g}"
         before_ns /= _tokens(self._batch, tokens)
-        return Answer(question, before_ns, after_ns / _tokens(batch, tokens))
+        return Answer(
+            question, before_ns, after_ns / _tokens(batch, tokens), drafting.is_round, caveat
+        )

@@ -18,7 +18,8 @@ from mpkspec.tui.table_view import TableView
 _MOST_OPS = 10
 _COLUMNS = (
     Column("question", "what if", None),
-    Column("after_us", "simulated step, µs"),
+    Column("after_us", "simulated, µs"),
+    Column("per", "per", None),
     Column("change_us", "change, µs", "+z,.1f"),
     Column("change", "change", "+z.1%"),
 )
@@ -65,10 +66,13 @@ class WhatIfView(TableView):
         row = (
             answer.question,
             answer.after_ns / 1e3,
+            "token" if answer.is_per_token else "step",
             answer.change_ns / 1e3,
             answer.change_ns / answer.before_ns,
         )
         self.show(Table("", _COLUMNS, [*self.table.rows, row], []))
+        if answer.caveat:
+            self.notify(answer.caveat, markup=False)
 
     def action_ask(self) -> None:
         self.app.push_screen(Prompt("What if (several with commas)", USAGE), self._ask)

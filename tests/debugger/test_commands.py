@@ -42,6 +42,17 @@ def test_report_says_when_there_is_nothing_to_show(cli):
     assert "Experts: this trace has none" in text and "link=2x, a step takes as long." in text
 
 
+def test_a_drafter_s_gain_is_reported_per_token(cli, tiny_spec):
+    asked = "--what-if", "draft=ngram,accept=3", "--what-if", "handoffs=free"
+    facts = json.loads(cli("report", tiny_spec, *asked, "--json")[1])
+    assert [answer["per"] for answer in facts["what_if"]] == ["token", "step"]
+    assert "accept=3, a token is" in cli("report", tiny_spec, *asked)[1]
+
+
+def test_a_what_if_is_answered_for_a_step_that_hung(cli):
+    assert "Simulated with logits=2x, a step is" in cli("report", HANG, "--what-if", "logits=2x")[1]
+
+
 def test_simulate_then_compare(cli, tmp_path):
     status, text, _ = cli("simulate", "llama-3.2-1b", "-o", tmp_path / "t", "--sms", 66)
     assert status == 0 and "SIMULATED" in text and "66 SMs" in text

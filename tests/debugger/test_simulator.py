@@ -85,6 +85,9 @@ def test_the_demo_is_predicted_from_its_own_schedule_and_sources(demo):
         ("attention=0x", "OP=2x"),
         ("sms=0", "from 1"),
         ("fast", "OP=2x"),
+        ("attention_part=4", "did you mean `attention_parts`"),
+        ("quantise=fp8", "did you mean `quantize`"),
+        ("schedule: {parts: 4}", "no key `parts`"),
         ("", "empty"),
         ("accept=3", "need a drafter"),
         ("draft=mtp", "no multi-token head"),
@@ -177,7 +180,11 @@ def test_a_drafter_is_compared_by_the_token():
     rounds = Totals(simulated(with_draft(lowered, "mtp")).timelines[0])
     assert rounds.timeline.kind.name == "round32" and rounds.timeline.steps.rows.tolist() == [4]
     answer = Oracle(plain).ask("draft=mtp")
-    assert answer == Answer("draft=mtp,accept=2.5", plain.step_ns, rounds.step_ns / 2.5)
+    assert answer == Answer("draft=mtp,accept=2.5", plain.step_ns, rounds.step_ns / 2.5, True)
+    assert answer.text.startswith("Simulated with draft=mtp,accept=2.5, a token is ")
+    assert answer.text.endswith(
+        f"{answer.after_ns / 1e3:,.1f} µs, from {plain.step_ns / 1e3:,.1f} µs."
+    )
     oracle = Oracle(rounds)
     answer = oracle.ask("draft=none,accept=2")
     assert (answer.before_ns, answer.after_ns) == pytest.approx(
@@ -185,6 +192,34 @@ def test_a_drafter_is_compared_by_the_token():
     )
     with pytest.raises(InputError, match="at most 4 tokens"):
         oracle.ask("draft=none,accept=5")
+
+
+@pytest.mark.parametrize(
+    ("as_yaml", "question"),
+    [
+        ("schedule: {ring_tiles: 4, handoff: counters}", "ring_tiles=4,handoff=counters"),
+        ("quantize: {format: fp8}, kv_cache: fp8", "quantize=fp8,kv_cache=fp8"),
+        ("draft: {model: ngram, tokens: 2}", "draft=ngram,draft_tokens=2"),
+    ],
+)
+def test_a_what_if_may_be_written_as_the_findings_write_it(dense, as_yaml, question):
+    oracle = Oracle(Totals(simulated(dense).timelines[0]))
+    assert oracle.ask(as_yaml).change_ns == oracle.ask(question).change_ns != 0
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "question", "words"),
+    [
+        (100, "draft=ngram", "drafts nothing if it holds a prompt"),
+        (100, "attention_parts=4", "only to steps of one row"),
+        (None, "prefetch_gap_cycles=0", "does not model"),
+    ],
+)
+def test_a_change_that_is_ignored_is_said_to_be(dense, prompt_tokens, question, words):
+    oracle = Oracle(Totals(simulated(dense, None, prompt_tokens).timelines[0]))
+    text = oracle.ask(question).text
+    assert "a step takes as long." in text and words in text
+    assert not oracle.ask("ring_tiles=4").caveat
 
 
 def test_a_later_drafter_replaces_an_earlier_one_with_its_drafts(dense):
