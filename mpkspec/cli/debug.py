@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -101,8 +102,7 @@ def view(
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
     """Shows a run's requests and each SM's timeline in the terminal."""
-    from mpkspec.tools.attach import names_a_server
-    from mpkspec.tools.subjects import DEMO, names_a_trace, open_subject
+    from mpkspec.tools.subjects import DEMO, names_a_server, names_a_trace, open_subject
     from mpkspec.trace.analysis.selection import choose_timeline
 
     if demo == (subject is not None):
@@ -197,7 +197,8 @@ def report(
     timeline = choose_timeline(trace, kind)
     steps, other = choose_steps(timeline, step), None
     if against is not None:
-        other_trace = open_subject(against, like=timeline, outputs=outputs)
+        like = replace(timeline, selected=tuple(steps)) if steps else timeline
+        other_trace = open_subject(against, like=like, outputs=outputs)
         other = Totals(_counterpart(timeline, other_trace, kind))
     made = tool.make_report(Totals(timeline, steps), what_if or (), other, trace)
     if html:  # first, as a reader such as `head` may end the command
@@ -241,6 +242,7 @@ def graph(
         common.all_overrides(overrides, quantize, kv_cache),
         ranks=tensor_parallel,
         outputs=[output],
+        drafts=False,
     )
     timeline = choose_timeline(trace, kind)
     steps, timed = choose_steps(timeline, step), names_a_trace(subject)

@@ -19,10 +19,6 @@ _LOAD_WAIT_S, _TRACE_WAIT_S = 10, 300
 _MOST_JSON_BYTES, _MOST_TRACE_BYTES = 10_000, 1_000_000_000
 
 
-def names_a_server(reference: str) -> bool:
-    return reference.lower().startswith(("http://", "https://"))
-
-
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     """The key goes only to the address that the user gave."""
 

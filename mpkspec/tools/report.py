@@ -22,6 +22,7 @@ from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.ledger_tables import bound_text, by_cause, compare_ledgers
 from mpkspec.trace.views.sentences import (
     NO_TOTALS,
+    break_even_text,
     exchanges_text,
     flops_text,
     hang_lines,
@@ -234,6 +235,8 @@ def _against_lines(totals: Totals, other: Totals) -> Iterator[str]:
     yield from _table_lines(compare(totals, other))
     yield f"  The other is {other.timeline.manifest.title}:"
     yield f"  {headline(other)}"
+    if break_even := break_even_text(totals, other):
+        yield f"  {break_even}"
     if (causes := compare_ledgers(totals, other)).rows:
         yield from _table_lines(causes)
     lines = differences(totals.timeline, other.timeline)

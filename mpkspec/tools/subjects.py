@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from mpkspec.checkpoint.overwrite import check_output
 from mpkspec.errors import InputError
 from mpkspec.files import holds
+from mpkspec.ir.bucket import ROUNDS
 from mpkspec.schema.overrides import as_flags
+from mpkspec.tools.question import DEFAULT_CONTEXT
 from mpkspec.trace.file import load_trace, looks_like_trace
 from mpkspec.trace.format import Timeline, Trace
 
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
 
 DEMO = Path(__file__).parent.parent / "trace" / "demo.mpktrace"
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def names_a_server(reference: str) -> bool:
+    return reference.lower().startswith(("http://", "https://"))
 
 
 def names_a_trace(reference: str) -> bool:
@@ -36,17 +42,58 @@ def lower_subject(reference: str, overrides: Sequence[str], ranks: int | None) -
         raise InputError(f"{path} is not an mpkspec trace, nor a valid spec:\n{error}") from None
 
 
+def with_own_drafter(lowered: "Lowered") -> "Lowered":
+    """With the drafter of the spec's `draft` section. Several ranks cannot have one."""
+    from mpkspec.api.drafter import with_draft
+
+    return with_draft(lowered) if lowered.plan.ranks == 1 else lowered
+
+
+def simulate_subject(lowered: "Lowered") -> Trace:
+    """A step in which one sequence decodes, or with a drafter a round, as `simulate` gives."""
+    from mpkspec.tools.simulated_steps import batches_for
+    from mpkspec.tools.what_if import simulate_spec
+    from mpkspec.trace.profile import DEFAULT, load_profile
+
+    batches = batches_for(lowered, None, DEFAULT_CONTEXT, None)
+    return simulate_spec(lowered, load_profile(DEFAULT), batches=batches)
+
+
+def _simulate_like(lowered: "Lowered", like: Timeline) -> Trace:
+    """On the same GPU and SMs, with the sequences of the middle one of the selected steps."""
+    from mpkspec.tools.simulated_steps import Batch
+    from mpkspec.tools.what_if import simulate_spec
+    from mpkspec.trace.profile import profile_for
+
+    manifest, steps = like.manifest, list(like.shown)
+    profile = profile_for(manifest).model_copy(update={"sms": like.kind.sms // manifest.gpus})
+    batch = Batch.decoding(1, round(like.steps.position[steps].mean()))
+    if like.kind.rows > 1 and like.is_logged:
+        batch = Batch.of(like, steps[len(steps) // 2])
+    if not lowered.drafter:
+        batch = batch.with_drafts(0) if batch.is_round else batch
+    elif manifest.measured_on == "simulated" or batch.drafts > lowered.drafter.tokens:
+        batch = batch.with_drafts(lowered.drafter.tokens)
+    return simulate_spec(lowered, profile, shared_gpu=manifest.shared_gpu, batches=[batch])
+
+
 def open_subject(
     reference: str,
     overrides: Sequence[str] = (),
     like: Timeline | None = None,
     ranks: int | None = None,
     outputs: Sequence[Path] = (),
+    drafts: bool = True,
 ) -> Trace:
     """A spec that is to be compared with `like` gets its GPU, SMs, ranks and step.
 
     `outputs` are files that the command will write, and are refused if they are the subject's.
+    Without `drafts`, a spec's `draft` section is ignored.
     """
+    if names_a_server(reference):
+        raise InputError(
+            "this is a server's URL; `mpkspec view URL` captures a trace, and its key `s` saves it"
+        )
     if names_a_trace(reference):
         for output in outputs:
             check_output(output, reference)
@@ -57,24 +104,16 @@ def open_subject(
         if ranks is not None:
             raise InputError("`--tensor-parallel` changes a spec, and this is a trace")
         return load_trace(Path(reference))
-    from mpkspec.api.drafter import with_draft
-    from mpkspec.tools.simulated_steps import Batch
-    from mpkspec.tools.what_if import simulate_spec
-    from mpkspec.trace.profile import DEFAULT, load_profile, profile_for, shipped_profiles
+    from mpkspec.trace.profile import shipped_profiles
 
     if like and ranks is None:
         ranks = like.manifest.ranks
     lowered = lower_subject(reference, overrides, ranks)
+    # Beside a measurement, the spec drafts only if that run did.
+    if drafts and (
+        not like or like.manifest.measured_on == "simulated" or like.kind.name in ROUNDS
+    ):
+        lowered = with_own_drafter(lowered)
     for output in outputs:
-        check_output(output, *shipped_profiles().values(), spec=lowered.spec)
-    if like is None:
-        return simulate_spec(lowered, load_profile(DEFAULT))
-    manifest, context = like.manifest, round(like.steps.position.mean())
-    profile = profile_for(manifest).model_copy(update={"sms": like.kind.sms // manifest.gpus})
-    batches = []
-    if like.kind.rows > 1 and like.is_logged:
-        batches = [Batch.of(like, like.shown[len(like.shown) // 2])]
-        lowered = with_draft(lowered) if batches[0].is_round else lowered
-        if batches[0].is_round and not lowered.drafter:
-            batches = [batches[0].with_drafts(0)]
-    return simulate_spec(lowered, profile, context, "", manifest.shared_gpu, batches)
+        check_output(output, *shipped_profiles().values(), spec=lowered.with_drafters_sources)
+    return _simulate_like(lowered, like) if like else simulate_subject(lowered)

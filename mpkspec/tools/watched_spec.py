@@ -1,12 +1,12 @@
 """A spec that is simulated again whenever one of its files is saved."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from mpkspec.tools.subjects import lower_subject
-from mpkspec.tools.what_if import simulate_spec
+from mpkspec.schema.diagnostics import SpecError
+from mpkspec.schema.source import Source
+from mpkspec.tools.subjects import lower_subject, simulate_subject, with_own_drafter
 from mpkspec.trace.format import Trace
-from mpkspec.trace.profile import DEFAULT, load_profile
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -27,11 +27,19 @@ class WatchedSpec:
     def was_saved(self) -> bool:
         return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
 
+    def _stamps_of(self, sources: Iterable[Source]) -> dict[Path, tuple[int, ...]]:
+        """A file keeps its stamp from before it was read, so that a save since then is noticed."""
+        paths = (source.imported_from or source.path for source in sources)
+        return {path: self._stamps.get(path, _stamp(path)) for path in paths if path}
+
     def reload(self) -> Trace:
-        """If it fails, the trace and the files that are watched stay those of the last version."""
+        """If it fails, the last trace stays, and any file that has an error is watched too."""
         self._stamps = {path: _stamp(path) for path in self._stamps}
-        lowered = lower_subject(*self._subject)
-        paths = (source.imported_from or source.path for source in lowered.spec.sources)
-        self._stamps = {path: self._stamps.get(path, _stamp(path)) for path in paths if path}
-        self.trace = simulate_spec(lowered, load_profile(DEFAULT))
+        try:
+            lowered = with_own_drafter(lower_subject(*self._subject))
+        except SpecError as error:
+            self._stamps |= self._stamps_of(found.span.source for found in error.diagnostics)
+            raise
+        self._stamps = self._stamps_of(lowered.with_drafters_sources.sources)
+        self.trace = simulate_subject(lowered)
         return self.trace

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from mpkspec.tools.subjects import DEMO
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.profile import load_profile
 from tests.debugger.conftest import FIRST_DEMO, HANG
@@ -106,6 +107,31 @@ def test_a_report_of_a_spec_is_that_of_its_simulation(cli, tiny_spec, tmp_path):
     cli("simulate", tiny_spec, *changes, "-o", tmp_path / "t")
     direct = cli("report", tiny_spec, *changes, "--json")
     assert direct[0] == 0 and direct == cli("report", tmp_path / "t", "--json")
+
+
+def test_a_spec_s_drafter_is_simulated_and_compared_with_plain_steps(
+    cli, tiny_spec, spec_file, tmp_path
+):
+    drafting = spec_file(f"extends: {tiny_spec.name}\ndraft: {{model: ngram}}", "drafting.yaml")
+    cli("simulate", drafting, "-o", tmp_path / "t")
+    assert cli("report", drafting, "--json") == cli("report", tmp_path / "t", "--json")
+    facts = json.loads(cli("report", drafting, "--against", tiny_spec, "--json")[1])
+    assert (facts["kind"], facts["against"]["kind"]) == ("round32", "decode")
+    break_even = f"over {facts['step_us'] / facts['against']['step_us']:.2f} tokens"
+    assert break_even in cli("report", tiny_spec, "--against", drafting)[1]
+    assert "the other's decode steps" in cli("report", tmp_path / "t", "--against", DEMO)[2]
+
+
+def test_one_step_is_compared_with_a_simulation_of_that_step(cli, spec_file):
+    spec = spec_file("extends: llama-3.2-1b\nparams: {num_hidden_layers: 1}")
+    step = "--kind", "rows2048", "--step", 1
+    facts = json.loads(cli("report", DEMO, *step, "--against", spec, "--json")[1])
+    assert facts["holds"] == facts["against"]["holds"]
+
+
+def test_a_report_of_a_server_says_how_to_get_a_trace(cli):
+    status, _, errors = cli("report", "http://127.0.0.1:8000")
+    assert status == 2 and "`mpkspec view URL` captures a trace" in errors
 
 
 def test_an_output_never_replaces_an_input(cli, tiny_spec, spec_file):

@@ -1,5 +1,8 @@
 """`view SPEC`, as its files are saved."""
 
+import pytest
+
+from mpkspec import InputError
 from mpkspec.tools.watched_spec import WatchedSpec
 from mpkspec.tui.app import Viewer
 from tests.debugger.test_viewer import in_a_loop, press
@@ -48,3 +51,19 @@ async def test_a_saved_spec_is_simulated_again_and_compared(tmp_path):
         screen = await save(spec, "extends: base.yaml\nparams: {size: 512}\n")
         assert "+ params: {size: 512}" in screen and app.step.length_ns == before_ns
         assert not watched.was_saved()
+
+        screen = await save(spec, "extends: base.yaml\ndraft: {model: ngram}\n")
+        assert "round32" in screen and "The drafter gains if a round gives" in screen
+        assert "The other is mine" in await press(pilot, "6")
+
+
+def test_a_newly_extended_file_is_watched_although_it_has_an_error(tmp_path):
+    (spec := tmp_path / "mine.yaml").write_text(BASE)
+    watched = WatchedSpec(str(spec), (), None)
+    (base := tmp_path / "base.yaml").write_text(BASE.replace("op: embed", "op: embedd"))
+    spec.write_text("extends: base.yaml\n")
+    with pytest.raises(InputError, match="embedd"):
+        watched.reload()
+    assert not watched.was_saved()
+    base.write_text(BASE)
+    assert watched.was_saved()

@@ -18,7 +18,7 @@ from mpkspec.trace.ledger.memory import bandwidth_of
 from mpkspec.trace.step import State, Step
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.ledger_tables import compare_ledgers
-from mpkspec.trace.views.sentences import NO_TOTALS, hang_lines, microseconds
+from mpkspec.trace.views.sentences import NO_TOTALS, break_even_text, hang_lines, microseconds
 from mpkspec.trace.views.tables import by_op, compare
 from mpkspec.version import __version__
 
@@ -79,6 +79,7 @@ def page_text(report: Report) -> str:
         box={"width": BOX_WIDTH, "height": BOX_HEIGHT},
         tables=[table for table in tables if table.rows],
         differences=differences(timeline, other.timeline) if other else [],
+        break_even=break_even_text(totals, other) if other else "",
         version=__version__,
         style=style,
         script=script,

@@ -1,10 +1,10 @@
-"""Finds the steps that a user names: a bucket's, or those that an old kind of step stands for."""
+"""Finds the steps that `--kind` names: a bucket's, or those of an alias such as `prefill`."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from mpkspec.errors import InputError
-from mpkspec.ir.bucket import ALIASES, DECODE, LONG, bucket_named
+from mpkspec.ir.bucket import ALIASES, DECODE, LONG, ROUNDS, bucket_named
 from mpkspec.trace.format import Timeline, Trace
 from mpkspec.trace.log import Contents
 
@@ -21,7 +21,7 @@ def _where(timeline: Timeline, test: Test) -> tuple[int, ...]:
     return tuple(step for step, held in enumerate(timeline.contents) if test(held))
 
 
-def _by_old_name(trace: Trace, kind: str) -> Timeline | None:
+def _by_alias(trace: Trace, kind: str) -> Timeline | None:
     """From the bucket that the name selects, or else from that with the most such steps."""
     timelines = [timeline for timeline in trace.timelines if timeline.kind.rows > 1]
     tests: list[Test] = [lambda held: held.prompts]
@@ -38,19 +38,24 @@ def find_timeline(trace: Trace, kind: str) -> Timeline | None:
     if kind in recorded:
         return recorded[kind]
     if kind in ALIASES:
-        return _by_old_name(trace, kind)
+        return _by_alias(trace, kind)
     return next((t for name, t in recorded.items() if bucket_named(name) == kind), None)
 
 
 def counterpart(trace: Trace, kind: str) -> Timeline | None:
     """To compare with steps of that kind.
 
-    Two schedules may give a token to different buckets, and a batch may never run one row.
+    Two schedules may give a token to different buckets, a batch may never run one row, and only
+    a run with a drafter has rounds.
     """
     found = find_timeline(trace, kind)
+    if not found and kind in ROUNDS:
+        usual = choose_timeline(trace)
+        decoding = _where(usual, lambda held: not held.prompts)
+        return replace(usual, selected=decoding) if decoding else None
     if found or kind not in (DECODE, LONG):
         return found
-    return find_timeline(trace, LONG if kind == DECODE else DECODE) or _by_old_name(trace, DECODE)
+    return find_timeline(trace, LONG if kind == DECODE else DECODE) or _by_alias(trace, DECODE)
 
 
 def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
@@ -63,7 +68,7 @@ def choose_timeline(trace: Trace, kind: str | None = None) -> Timeline:
         )
     if found := find_timeline(trace, kind):
         return found
-    if kind == DECODE and (found := _by_old_name(trace, kind)):  # as in a batch that ends together
+    if kind == DECODE and (found := _by_alias(trace, kind)):  # as in a batch that ends together
         return found
     title = trace.manifest.title
     logged = (own for t in trace.timelines for own in t.logged_contents)

@@ -3,7 +3,7 @@
 from mpkspec.trace.analysis.differences import differences
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views import tables
-from mpkspec.trace.views.sentences import microseconds
+from mpkspec.trace.views.sentences import break_even_text, microseconds
 
 _OPS_LISTED, _LEAST_CHANGE_US = 3, 0.05
 
@@ -18,6 +18,8 @@ def changed_lines(before: Totals, after: Totals) -> list[str]:
 def effect_text(before: Totals, after: Totals) -> str:
     change = after.step_ns / before.step_ns - 1
     steps = f"{microseconds(before.step_ns)} → {microseconds(after.step_ns)} ({change:+z.1%})"
+    if break_even := break_even_text(before, after):
+        return f"{steps}. {break_even}"
     rows = tables.compare(after, before).as_json()[:_OPS_LISTED]
     ops = [
         f"{row['op']} {row['change_us']:+,.1f}"

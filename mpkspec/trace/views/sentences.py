@@ -1,6 +1,7 @@
 """What the report, the viewer and the pictures say in the same words."""
 
 from mpkspec.errors import format_bytes
+from mpkspec.ir.bucket import ROUNDS
 from mpkspec.trace.format import Timeline
 from mpkspec.trace.hang import explain_hang
 from mpkspec.trace.totals import Totals
@@ -30,6 +31,17 @@ def headline(totals: Totals) -> str:
     where += f"; {totals.contents}" * (timeline.kind.rows > 1)
     length = "a step that hung" if totals.hung else f"{microseconds(totals.step_ns)} a step"
     return f"{length}{ratio} ({steps}; {where})"
+
+
+def break_even_text(*pair: Totals) -> str:
+    """Empty unless one of the two is a round of speculative decoding and the other is not."""
+    step_ns = {totals.timeline.kind.name in ROUNDS: totals.step_ns for totals in pair}
+    if len(step_ns) == 1:
+        return ""
+    return (
+        f"The drafter gains if a round gives a sequence over {step_ns[True] / step_ns[False]:.2f} "
+        "tokens."
+    )
 
 
 def holds_text(totals: Totals) -> str:
