@@ -18,9 +18,9 @@ from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import STAMPS
 from mpkspec.trace.ledger.accounts import ledger
-from mpkspec.trace.ledger.advice import advice_on_the_floor
+from mpkspec.trace.ledger.advice import advice, advice_on_the_floor
 from mpkspec.trace.ledger.bound import mean_bound
-from mpkspec.trace.ledger.causes import Cause
+from mpkspec.trace.ledger.causes import Cause, Entry
 from mpkspec.trace.ledger.memory import Bandwidth
 from mpkspec.trace.profile import CoreCost, load_profile
 from mpkspec.trace.simulator import Changes, simulate
@@ -263,6 +263,15 @@ def test_advice_that_the_simulator_rejects_is_not_given(demo):
     report = make_report(Totals(demo.timelines[0]), (), None)
     assert report.findings[2].advice.what_if == "attention_parts=4"
     assert report.trials[2].change_ns > 0 and "Try `schedule" not in report.finding_texts()[2]
+
+
+def test_advice_fits_the_step_and_where_it_was_timed():
+    full = Totals(choose_timeline(load_trace(DEMO), "prefill"))
+    (hand_offs,) = (found for found in findings(full) if found.cause == Cause.HANDOFFS)
+    assert full.timeline.steps.rows[-1] == 2048 and "--batch" not in hand_offs.text
+    predicted = simulated("qwen3-8b", "tiles_in_flight=4", 256)
+    entry = Entry(Cause.UNEXPLAINED, predicted.timeline.op_of(0), 1, 0)
+    assert "the simulator's error" in advice(predicted, entry).text
 
 
 def test_against_shows_the_edit_and_what_it_cost(cli, spec_file):

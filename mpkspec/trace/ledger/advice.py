@@ -18,7 +18,7 @@ _NEAR_THE_FLOOR = 1.25
 _SHORT_CONTEXT = 1024
 _MOST_DRAFTING_SEQUENCES = 8
 _LARGE_SHARE = 0.25  # of the floor
-_UNEVEN_SHARE = 0.1  # of a matmul's blocks, that its last round over the SMs lacks
+_UNEVEN_SHARE = 0.1  # SMs left idle by a matmul's last blocks, as a share of all its blocks
 
 _QUICKER_FORMATS = {"mxfp4": "int4", "nvfp4": "int4", "lossless": "fp8"}
 
@@ -39,14 +39,14 @@ def _schedule(key: str, value: object, reason: str) -> Advice:
 
 
 def _spec_has(timeline: Timeline, key: str) -> bool:
-    """Or the what-if that it was simulated with."""
+    """Whether the key is in the spec's files, or in the what-if that it was simulated with."""
     lines = (line for source in timeline.manifest.sources for line in source.text.splitlines())
     in_a_file = any(f"{key}:" in line.partition("#")[0] for line in lines)
     return in_a_file or f"{key}=" in timeline.manifest.what_if
 
 
 def _was_set(timeline: Timeline, key: str) -> bool:
-    """To other than its default. Older traces do not say what they ran with."""
+    """Whether a `schedule:` key is not at its default. For older traces, whether it is given."""
     if schedule := timeline.kind.schedule:
         return bool(schedule.get(key) != getattr(Tuning(), key))
     return _spec_has(timeline, key)
@@ -96,7 +96,13 @@ def _for_attention(totals: Totals, op: Op) -> Advice:
     return _for_the_context(totals, _TUNE)
 
 
+def _has_spare_rows(totals: Totals) -> bool:
+    return totals.contents.prompt_rows + totals.contents.decoding < MOST_ROWS / 2
+
+
 def _for_hand_offs(totals: Totals) -> Advice:
+    if not _has_spare_rows(totals):
+        return Advice("In a new model, try a parallel residual, which has fewer.")
     first = "`mpkspec tune`" if totals.timeline.kind.rows == 1 else "a larger `--batch`"
     drafter = f", or {_DRAFTER} to share them among tokens" * _could_draft(totals)
     return Advice(f"Try {first}{drafter}. In a new model, a parallel residual has fewer.")
@@ -111,8 +117,7 @@ def _for_a_format(op: Op) -> Advice:
 
 def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
     op, line = entry.op, totals.timeline.manifest.cite(entry.op.place)
-    has_room = totals.contents.prompt_rows + totals.contents.decoding < MOST_ROWS / 2
-    if entry.cause != Cause.COMPUTE and has_room and op.core != "sort":
+    if entry.cause != Cause.COMPUTE and _has_spare_rows(totals) and op.core != "sort":
         return Advice("Try more rows in a step, with a larger `--batch` or more prompts at once.")
     if op.core == "attention":
         return _for_the_context(totals, "a larger `--batch`")
@@ -156,13 +161,15 @@ _FIXED = {
 
 def advice(totals: Totals, entry: Entry) -> Advice:
     timeline, cause = totals.timeline, entry.cause
-    hides_it = cause not in (Cause.SLOW_TASK, Cause.COMMUNICATION, Cause.HOST)
-    if hides_it and (setting := _poor_setting(timeline, cause)):
+    may_be_the_schedule = cause not in (Cause.SLOW_TASK, Cause.COMMUNICATION, Cause.HOST)
+    if may_be_the_schedule and (setting := _poor_setting(timeline, cause)):
         return setting
     if cause == Cause.HANDOFFS:
         return _for_hand_offs(totals)
     if cause == Cause.FORMAT:
         return _for_a_format(entry.op)
+    if cause == Cause.UNEXPLAINED and timeline.manifest.measured_on == "simulated":
+        return Advice("Try `mpkspec run --trace` on a GPU, as this may be the simulator's error.")
     if cause in _FIXED:
         return Advice(_FIXED[cause])
     return (_for_one_row if timeline.kind.rows == 1 else _for_many_rows)(totals, entry)
@@ -185,7 +192,7 @@ def _smaller_formats(totals: Totals) -> Iterator[str]:
 
 
 def advice_on_the_floor(totals: Totals) -> Advice | None:
-    """Where little but the floor is left."""
+    """How to lower the floor, for a step that is close to it."""
     bound = mean_bound(totals)
     if not bound or totals.step_ns > _NEAR_THE_FLOOR * bound.floor_ns:
         return None
