@@ -29,7 +29,8 @@ from mpkspec.trace.views.sentences import (
     headline,
     microseconds,
 )
-from mpkspec.trace.views.tables import TABLES, Table, compare
+from mpkspec.trace.views.table import Table
+from mpkspec.trace.views.tables import TABLES, compare
 
 _WIDTH = 100
 _DIFFERENCES_SHOWN = 60  # lines
@@ -72,7 +73,7 @@ class Report:
         """The sentences that follow the title."""
         totals, timeline = self.totals, self.totals.timeline
         has_flops = timeline.is_logged and timeline.kind.rows > 1 and not totals.hung
-        work = [flops_text(totals) * has_flops, bound_text(totals) * (timeline.kind.rows > 1)]
+        work = [flops_text(totals) * has_flops, bound_text(totals)]
         run = self.run.sentences() if self.run else []
         return [headline(totals), *filter(None, work), *run]
 

@@ -185,6 +185,13 @@ class Oracle:
         self.profile = profile_for(totals.timeline.manifest)
         self._step = totals.steps[int(np.argsort(totals.lengths_ns)[len(totals.steps) // 2])]
 
+    def answers_as(self, other: "Oracle") -> bool:
+        """Whether both simulate the same step. With one row, only the context tells steps apart."""
+        if self.timeline is not other.timeline:
+            return False
+        is_one_row = self.timeline.kind.rows == 1
+        return self.context == other.context if is_one_row else self._step == other._step
+
     @cached_property
     def refusal(self) -> str | None:
         if self.timeline.manifest.measured_on == "cpu":

@@ -22,6 +22,7 @@ from mpkspec.trace.totals import Totals
 from mpkspec.trace.views import tables
 from mpkspec.trace.views.sentences import NO_TOTALS, exchanges_text, hang_lines, headline
 from mpkspec.tui import captions
+from mpkspec.tui.compare_view import CompareView
 from mpkspec.tui.dialogs import Help, Prompt, Source
 from mpkspec.tui.findings_view import FindingsView
 from mpkspec.tui.ledger_view import LedgerView
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 _SORTING = "s sort  r reverse  enter show  m mean or one step"
 _KEYS = {
-    "Timeline": "wasd move  o lanes  b blame  c critical  y source  [ ] token  / find",
+    "Timeline": "wasd move  o lanes  b blame  c critical  y source  [ ] step  / find",
     "Findings": "enter show  m mean or one step",
     "Ops": f"{_SORTING}  g group",
     "Stalls": _SORTING,
@@ -75,8 +76,8 @@ class Viewer(App[None]):
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         *(Binding(key, f"tab('{name}')") for name, key in _TAB_KEYS.items()),
-        Binding("left_square_bracket", "token(-1)"),
-        Binding("right_square_bracket", "token(1)"),
+        Binding("left_square_bracket", "step(-1)"),
+        Binding("right_square_bracket", "step(1)"),
         Binding("slash", "search"),
         Binding("n", "match(1)"),
         Binding("N", "match(-1)"),
@@ -110,7 +111,7 @@ class Viewer(App[None]):
         self.matches: list[int] = []
 
     def _take(self, trace: Trace) -> Step:
-        """Gives the step to open on."""
+        """Lists the trace's steps in order of time, and returns the one to open on."""
         self.has_ranks = trace.manifest.ranks > 1
         steps = [(t, index) for t in trace.timelines for index in range(len(t.steps))]
         self.steps = sorted(steps, key=lambda step: step[0].end_ns(step[1]))
@@ -130,7 +131,8 @@ class Viewer(App[None]):
         bodies = {
             "Timeline": (self.view, self.states_legend, self.ops_legend, Static(id="details")),
             "Findings": (FindingsView(),),
-            **{name: (TableView(name.lower()),) for name in ("Ops", "Stalls", "SMs", "Compare")},
+            **{name: (TableView(name.lower()),) for name in ("Ops", "Stalls", "SMs")},
+            "Compare": (CompareView(),),
             "What-if": (WhatIfView("what-if"),),
             "Puts": (TableView("puts"),),
             "Ledger": (LedgerView("ledger"),),
@@ -199,7 +201,7 @@ class Viewer(App[None]):
 
     def _entitle(self) -> None:
         run_tab = self.run_tab if self.tab == "Run" else None
-        self._say("#title", run_tab.title if run_tab else captions.title(self.step))
+        self._say("#title", run_tab.title if run_tab else captions.step_title(self.step))
 
     def on_zoomable_selected(self) -> None:
         task, step = self.view.selected, self.step
@@ -221,7 +223,7 @@ class Viewer(App[None]):
         self.action_tab("Timeline")
         self.view.go_to(message.task)
 
-    def action_token(self, direction: int) -> None:
+    def action_step(self, direction: int) -> None:
         before = self.step
         at = self.steps.index((before.timeline, before.index)) + direction
         if 0 <= at < len(self.steps):
@@ -296,29 +298,22 @@ class Viewer(App[None]):
 
     def _fill_table(self, name: str, totals: Totals) -> str:
         """Returns the caption."""
-        view, other = self.main.query_one(f"#{name.lower()}", TableView), self.other_totals
+        view = self.main.query_one(f"#{name.lower()}", TableView)
         if isinstance(view, WhatIfView):
-            view.start(totals)
-            assert view.oracle
-            simulated = f"SIMULATED for {view.oracle.profile.device}"
-            return view.oracle.refusal or f"{simulated}. The trace: {headline(totals)}"
+            return view.show_answers(totals)
         if isinstance(view, LedgerView):
             return view.show_ledger(totals, self.ledger)
-        if totals.hung or (name == "Compare" and other and other.hung):
-            view.show(tables.Table("", (), [], []))
+        if name == "Compare":
+            return self.main.query_one(CompareView).show(totals, self.other_totals)
+        if totals.hung:
+            view.show_nothing()
             return NO_TOTALS
         if name == "Puts":
             view.show(tables.exchanges(totals))
             return f"In µs a step. {exchanges_text(totals)}"
-        if name != "Compare":
-            build = {"Ops": _GROUPINGS[self.grouping], "Stalls": tables.stalls, "SMs": tables.by_sm}
-            view.show(build[name](totals))
-            return f"{view.table.title}, in µs. {headline(totals)}"
-        if other is None:
-            view.show(tables.Table("", (), [], []))
-            return f"To compare, give --against a trace with {totals.timeline.kind.name} steps."
-        view.show(tables.compare(totals, other))
-        return f"In µs. The other is {other.timeline.manifest.title}: {headline(other)}"
+        build = {"Ops": _GROUPINGS[self.grouping], "Stalls": tables.stalls, "SMs": tables.by_sm}
+        view.show(build[name](totals))
+        return f"{view.table.title}, in µs. {headline(totals)}"
 
     def _fill_tab(self) -> None:
         name = self.tab

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from mpkspec.errors import format_bytes
 from mpkspec.trace.format import Manifest, Op
+from mpkspec.trace.ledger.bound import bound
 from mpkspec.trace.step import TASK_STATES, State, Step
 from mpkspec.trace.views.sentences import microseconds
 from mpkspec.tui.look import Palette, plain
@@ -15,30 +16,23 @@ _EXPERTS_LISTED = 8
 _SOURCES = {"gpu": " GPU-measured ", "cpu": " CPU-measured ", "simulated": " SIMULATED "}
 
 
-def title(step: Step) -> Text:
+def title(manifest: Manifest, *facts: Text) -> Text:
+    source = plain(_SOURCES[manifest.measured_on], "bold reverse")
+    return Text("  ").join([source, plain(manifest.spec, "bold"), *facts])
+
+
+def step_title(step: Step) -> Text:
     timeline, manifest = step.timeline, step.timeline.manifest
-    floor_ns = timeline.floor_ns(step.index)
     length = "hung" if step.hung else microseconds(step.length_ns)
-    if floor_ns and not step.hung:
-        length += f" = {step.length_ns / floor_ns:.2f} x floor"
+    if not step.hung and (least := bound(timeline, [step.index])) and least.ns:
+        name = "floor" if least.by == "bytes" else "bound"
+        length += f" = {step.length_ns / least.ns:.2f} x {name}"
     where = f"{timeline.kind.name} {step.index + 1}/{len(timeline.steps)}"
     holds = timeline.contents[step.index]
     where += f": {holds}" if timeline.kind.rows > 1 else f", token {step.position}"
     ranks = f"{manifest.name_ranks()}: " * (manifest.ranks > 1)
-    return Text("  ").join(
-        [
-            plain(_SOURCES[manifest.measured_on], "bold reverse"),
-            plain(manifest.spec, "bold"),
-            plain(where),
-            plain(length, "bold"),
-            plain(f"{ranks}{manifest.device} {manifest.what_if}", "dim"),
-        ]
-    )
-
-
-def run_title(manifest: Manifest, summary: str) -> Text:
-    source = plain(_SOURCES[manifest.measured_on], "bold reverse")
-    return Text("  ").join([source, plain(manifest.spec, "bold"), plain(summary)])
+    device = f"{ranks}{manifest.device} {manifest.what_if}"
+    return title(manifest, plain(where), plain(length, "bold"), plain(device, "dim"))
 
 
 def _experts(op: Op, chosen: list[int]) -> str:

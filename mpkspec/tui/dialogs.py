@@ -21,7 +21,7 @@ Timeline                             Tasks
   0, f           fit step, task        y             its YAML and its CUDA
   o              all SMs, or lanes     /, n N        search; next, previous
   c              the critical path   Tables
-  [ ]            token before, after   s S r, click  sort, and reverse
+  [ ]            step before, after    s S r, click  sort, and reverse
 Anywhere                               enter         show in the timeline
   1 to 7, L, R   tabs                  g             ops, lines or layers
   t, q           light or dark; quit   m             mean, or this step alone

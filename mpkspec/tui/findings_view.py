@@ -6,8 +6,10 @@ from textual.containers import VerticalScroll
 from textual.widgets import OptionList, Static
 
 from mpkspec.trace.findings import Finding
+from mpkspec.trace.ledger.advice import advice_on_the_floor
 from mpkspec.trace.step import State, shown
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.ledger_tables import bound_text
 from mpkspec.trace.views.sentences import exchanges_text, hang_lines, microseconds
 from mpkspec.tui.look import GLYPHS, Palette, plain
 from mpkspec.tui.table_view import GoTo
@@ -21,6 +23,7 @@ class FindingsView(VerticalScroll, can_focus=False):
     def compose(self) -> ComposeResult:
         yield Static(id="hang")
         yield OptionList()
+        yield Static(id="limits")
         yield Static(id="states")
 
     def show(self, totals: Totals, found: list[Finding], palette: Palette) -> None:
@@ -30,6 +33,10 @@ class FindingsView(VerticalScroll, can_focus=False):
         options = self.query_one(OptionList).clear_options()
         options.add_options(plain(f"{n}. {finding.text}\n") for n, finding in enumerate(found, 1))
         options.highlighted = 0 if found else None
+        on_the_floor, limits = advice_on_the_floor(totals), self.query_one("#limits", Static)
+        notes = [bound_text(totals), on_the_floor.text if on_the_floor else ""]
+        limits.display = any(notes)
+        limits.update(plain(" ".join(filter(None, notes)) + "\n"))
         bars = Text.assemble(("Where an SM's time goes, on average", "bold"))
         states = shown(GLYPHS, totals.timeline)
         width = max(len(state.label) for state in states) + 1

@@ -8,8 +8,7 @@ from mpkspec.trace.views.sentences import NO_TOTALS, headline, microseconds
 from mpkspec.trace.views.table import Column, Table
 from mpkspec.tui.table_view import TableView
 
-_OPS_LISTED, _BAR_COLUMNS = 3, 10
-_LEAST_NS = 50  # that does not round to 0
+_BAR_COLUMNS = 10
 _COLUMNS = (
     Column("cause", "cause, and its ops", None),
     Column("us", "µs", "z,.1f"),
@@ -24,8 +23,7 @@ def _table(totals: Totals, ledger: Ledger) -> Table:
     rows: list[tuple[Any, ...]] = []
     tasks: list[int | None] = []
     for account in ledger.shown:
-        share = ledger.share(account.ns)
-        entries = [entry for entry in account.entries[:_OPS_LISTED] if entry.ns >= _LEAST_NS]
+        share, entries = ledger.share(account.ns), account.largest
         bar = "▇" * round(min(share, 1) * _BAR_COLUMNS)
         rows.append((account.cause.label, account.ns / 1e3, share, bar, account.cause.meaning))
         tasks += [entries[0].task if entries else None, *(entry.task for entry in entries)]
@@ -39,7 +37,7 @@ class LedgerView(TableView):
     def show_ledger(self, totals: Totals, ledger: Ledger | None) -> str:
         """Returns the caption."""
         if ledger is None:
-            self.show(Table("", (), [], []))
+            self.show_nothing()
             return NO_TOTALS if totals.hung else "These steps have no floor, and so no ledger."
         self.show(_table(totals, ledger))
         return f"The causes add up to {microseconds(ledger.lost_ns)}. {headline(totals)}"

@@ -7,8 +7,10 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets import DataTable
 
-from mpkspec.trace.views.tables import Table
+from mpkspec.trace.views.table import Table
 from mpkspec.tui.look import plain
+
+_EMPTY = Table("", (), [], [])
 
 
 class GoTo(Message):
@@ -28,7 +30,7 @@ class TableView(DataTable[Text]):
 
     def __init__(self, id: str) -> None:
         super().__init__(id=id, cursor_type="row", fixed_columns=1, zebra_stripes=True)
-        self.table = Table("", (), [], [])
+        self.table = _EMPTY
         self._sorted_by: int | None = None
         self._descending = True
 
@@ -38,6 +40,9 @@ class TableView(DataTable[Text]):
             self._sorted_by = self._sorted_by if table.columns == self.table.columns else None
             self.table = table
             self._fill()
+
+    def show_nothing(self) -> None:
+        self.show(_EMPTY)
 
     def _fill(self) -> None:
         table = self.table

@@ -21,9 +21,7 @@ _CHANGES_LISTED = 2
 
 def _edit_text(before: Trace, after: Trace) -> Text:
     totals = Totals(before.timelines[0]), Totals(after.timelines[0])
-    effect, lines = effect_text(*totals), changed_lines(*totals)
-    if (more := len(lines) - _CHANGES_LISTED) > 1:
-        lines[_CHANGES_LISTED:] = [f"and {more} more lines"]
+    effect, lines = effect_text(*totals), changed_lines(*totals, _CHANGES_LISTED)
     return Text("\n").join([plain(f"Saved: {effect}", "bold"), *map(plain, lines)])
 
 

@@ -10,7 +10,8 @@ from mpkspec.errors import MpkspecError
 from mpkspec.tools.question import USAGE
 from mpkspec.tools.what_if import Answer, Oracle
 from mpkspec.trace.totals import Totals
-from mpkspec.trace.views.tables import Column, Table
+from mpkspec.trace.views.sentences import headline
+from mpkspec.trace.views.table import Column, Table
 from mpkspec.tui.dialogs import Prompt
 from mpkspec.tui.look import plain
 from mpkspec.tui.table_view import TableView
@@ -25,25 +26,29 @@ _COLUMNS = (
 )
 
 
+def _usual_questions(totals: Totals) -> list[str]:
+    timeline = totals.timeline
+    costliest = sorted(totals.folds, key=lambda total: -total.cost_ns)[:_MOST_OPS]
+    faster = dict.fromkeys(f"{total.ops[0].name}=2x" for total in costliest)
+    links = ("link=free", "link=2x") * (timeline.manifest.gpus > 1)
+    return ["handoffs=free", *links, *faster, f"sms={max(1, timeline.tasks.rank_sms // 2)}"]
+
+
 class WhatIfView(TableView):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,n", "ask")]
 
     oracle: Oracle | None = None
 
-    def start(self, totals: Totals) -> None:
-        """Asks the usual questions, once for each bucket."""
-        timeline = totals.timeline
-        if self.oracle and self.oracle.timeline is timeline:
-            return
-        self.oracle = Oracle(totals)
-        self.show(Table("", _COLUMNS, [], []))
-        if not self.oracle.refusal:
-            costliest = sorted(totals.folds, key=lambda total: -total.cost_ns)[:_MOST_OPS]
-            faster = dict.fromkeys(f"{total.ops[0].name}=2x" for total in costliest)
-            links = ("link=free", "link=2x") * (timeline.manifest.gpus > 1)
-            self._ask(
-                "handoffs=free", *links, *faster, f"sms={max(1, timeline.tasks.rank_sms // 2)}"
-            )
+    def show_answers(self, totals: Totals) -> str:
+        """Asks the usual questions, unless it has for these steps. Returns the caption."""
+        oracle = Oracle(totals)
+        if not (self.oracle and self.oracle.answers_as(oracle)):
+            self.oracle = oracle
+            self.show(Table("", _COLUMNS, [], []))
+            if not oracle.refusal:
+                self._ask(*_usual_questions(totals))
+        simulated = f"SIMULATED for {oracle.profile.device}"
+        return oracle.refusal or f"{simulated}. The trace: {headline(totals)}"
 
     def _ask(self, *questions: str | None) -> None:
         if self.oracle:

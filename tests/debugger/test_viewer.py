@@ -17,6 +17,7 @@ from mpkspec.trace.step import Step
 from mpkspec.tui.app import Viewer
 from mpkspec.tui.look import DARK, LIGHT
 from mpkspec.tui.painter import GUTTER
+from mpkspec.tui.what_if_view import WhatIfView
 from tests.compatibility.test_traces import TWO_RANKS
 from tests.debugger.conftest import FIRST_DEMO, HANG
 from tests.shapes import UNUSUAL
@@ -204,6 +205,32 @@ async def test_compare_and_what_if():
         assert "The other is llama-3.2-1b, SIMULATED" in screen and "change" in screen
         screen = await press(pilot, "7 enter =logits=4x enter")
         assert all(part in screen for part in ("SIMULATED", "handoffs=free", "sms=66", "logits=4x"))
+
+
+@in_a_loop
+async def test_compare_shows_how_the_specs_differ(tiny_spec, spec_file):
+    other = spec_file(f"extends: {tiny_spec.name}\nschedule: {{ring_tiles: 4}}  # [/red]")
+    async with viewing(tiny_spec, str(other)) as pilot:
+        assert "\n- schedule: {ring_tiles: 4}  # [/red]\n" in await press(pilot, "6")
+
+
+@in_a_loop
+async def test_a_prompt_s_step_is_held_to_its_bound():
+    async with viewing(DEMO, size=(120, 30)) as pilot:
+        assert "To lower it, try `quantize" in await press(pilot, "2")
+        title, _, findings = (await press(pilot, "R enter 2")).partition("\n")
+        assert "2.06 x bound" in title and "its FLOPs 4,030.0 µs" in findings
+
+
+@in_a_loop
+async def test_what_ifs_are_for_the_step_that_is_shown(cli, tiny_spec, tmp_path):
+    cli("simulate", tiny_spec, "--prompt-tokens", 2048 + 300, "-o", tmp_path / "t")
+    async with viewing(tmp_path / "t") as pilot:
+        for keys, rows in (("m 7", 300), ("left_square_bracket", 2048)):
+            assert f"1 prompt, {rows:,} rows" in await press(pilot, keys)
+            answer = pilot.app.query_one(WhatIfView).table.as_json()[0]
+            before_ns = 1e3 * (answer["after_us"] - answer["change_us"])
+            assert before_ns == pytest.approx(pilot.app.step.length_ns)
 
 
 @in_a_loop

@@ -5,6 +5,9 @@ from enum import IntEnum
 
 from mpkspec.trace.format import Op
 
+_ENTRIES_LISTED = 3
+_LEAST_LISTED_NS = 50  # less would print as 0.0 µs
+
 
 class Cause(IntEnum):
     """Why memory stood idle. docs/debugger.md says how each is measured."""
@@ -70,6 +73,11 @@ class Account:
     cause: Cause
     ns: float
     entries: tuple[Entry, ...]  # the largest first. They add up to `ns`, unless it is unexplained
+
+    @property
+    def largest(self) -> list[Entry]:
+        """The entries to list under the cause."""
+        return [entry for entry in self.entries[:_ENTRIES_LISTED] if entry.ns >= _LEAST_LISTED_NS]
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,14 @@ from mpkspec.trace.views.sentences import break_even_text, microseconds
 _OPS_LISTED, _LEAST_CHANGE_US = 3, 0.05
 
 
-def changed_lines(before: Totals, after: Totals) -> list[str]:
-    """Those of the spec and of the settings that follow from it, each after `-` or `+`."""
+def changed_lines(before: Totals, after: Totals, most: int) -> list[str]:
+    """The spec's and the settings' lines, each after `-` or `+`. It counts those past `most`."""
     lines = differences(after.timeline, before.timeline)
     edits = (line for line in lines if line[0] in "-+" and not line.startswith(("--- ", "+++ ")))
-    return [f"{line[0]} {line[1:].strip()}" for line in edits if line[1:].strip()]
+    changes = [f"{line[0]} {line[1:].strip()}" for line in edits if line[1:].strip()]
+    if (more := len(changes) - most) > 1:
+        changes[most:] = [f"and {more} more lines"]
+    return changes
 
 
 def effect_text(before: Totals, after: Totals) -> str:

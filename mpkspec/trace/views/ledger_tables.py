@@ -63,8 +63,8 @@ def compare_ledgers(ours: Totals, other: Totals) -> Table:
 
 
 def bound_text(totals: Totals) -> str:
-    """Empty for steps that have no bound."""
-    if not (bound := mean_bound(totals)):
+    """Empty for steps that have no bound, and for those of one row, whose bound is the floor."""
+    if totals.timeline.kind.rows == 1 or not (bound := mean_bound(totals)):
         return ""
     if bound.flops_ns is None:
         return "This GPU's peak FLOP/s is not known, so the floor is the step's only bound."

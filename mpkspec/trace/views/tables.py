@@ -10,8 +10,7 @@ from mpkspec.trace.format import Place
 from mpkspec.trace.step import State, shown
 from mpkspec.trace.totals import Total, Totals
 from mpkspec.trace.views.ledger_tables import by_cause_and_op
-from mpkspec.trace.views.table import Column as Column
-from mpkspec.trace.views.table import Table as Table
+from mpkspec.trace.views.table import Column, Table
 
 _OP, _LINE = Column("op", "op", None), Column("line", "line", None)
 _STATES = {state: Column(f"{state.name.lower()}_us", state.label) for state in State}
