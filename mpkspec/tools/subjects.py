@@ -42,13 +42,6 @@ def lower_subject(reference: str, overrides: Sequence[str], ranks: int | None) -
         raise InputError(f"{path} is not an mpkspec trace, nor a valid spec:\n{error}") from None
 
 
-def with_own_drafter(lowered: "Lowered") -> "Lowered":
-    """With the drafter of the spec's `draft` section. Several ranks cannot have one."""
-    from mpkspec.api.drafter import with_draft
-
-    return with_draft(lowered) if lowered.plan.ranks == 1 else lowered
-
-
 def simulate_subject(lowered: "Lowered") -> Trace:
     """A step in which one sequence decodes, or with a drafter a round, as `simulate` gives."""
     from mpkspec.tools.simulated_steps import batches_for
@@ -104,6 +97,7 @@ def open_subject(
         if ranks is not None:
             raise InputError("`--tensor-parallel` changes a spec, and this is a trace")
         return load_trace(Path(reference))
+    from mpkspec.api.drafter import with_draft
     from mpkspec.trace.profile import shipped_profiles
 
     if like and ranks is None:
@@ -113,7 +107,7 @@ def open_subject(
     if drafts and (
         not like or like.manifest.measured_on == "simulated" or like.kind.name in ROUNDS
     ):
-        lowered = with_own_drafter(lowered)
+        lowered = with_draft(lowered)
     for output in outputs:
         check_output(output, *shipped_profiles().values(), spec=lowered.with_drafters_sources)
     return _simulate_like(lowered, like) if like else simulate_subject(lowered)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from mpkspec.api.drafter import with_draft
 from mpkspec.schema.diagnostics import SpecError
 from mpkspec.schema.source import Source
-from mpkspec.tools.subjects import lower_subject, simulate_subject, with_own_drafter
+from mpkspec.tools.subjects import lower_subject, simulate_subject
 from mpkspec.trace.format import Trace
 
 
@@ -36,7 +37,7 @@ class WatchedSpec:
         """If it fails, the last trace stays, and any file that has an error is watched too."""
         self._stamps = {path: _stamp(path) for path in self._stamps}
         try:
-            lowered = with_own_drafter(lower_subject(*self._subject))
+            lowered = with_draft(lower_subject(*self._subject))
         except SpecError as error:
             self._stamps |= self._stamps_of(found.span.source for found in error.diagnostics)
             raise
