@@ -78,7 +78,7 @@ class Report:
         return [headline(totals), *filter(None, work), *run]
 
     def notes(self) -> list[str]:
-        """Those that follow the findings."""
+        """The sentences that follow the findings."""
         notes, device = [], self.oracle.profile.device
         if on_the_floor := advice_on_the_floor(self.totals):
             notes.append(on_the_floor.text)

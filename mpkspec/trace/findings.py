@@ -55,7 +55,7 @@ def _slow_tasks(totals: Totals) -> Iterator[Finding]:
 
 
 def _remote_waits(totals: Totals) -> float:
-    """On the critical path, in a step."""
+    """How many tasks of a step's critical path wait for other ranks."""
     return float(totals.critical_share[totals.critical[:, State.COMMUNICATION] > 0].sum())
 
 

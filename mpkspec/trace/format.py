@@ -108,7 +108,7 @@ class Op(Part):
 
     @property
     def fold_key(self) -> Hashable:
-        """The same for an op in every layer."""
+        """The same for an op in every layer. The ops that share a key are called a *fold*."""
         return self.name, self.place, self.members[self.main].callers
 
     @property
@@ -202,7 +202,7 @@ class Manifest(Part):
 
     @property
     def provenance(self) -> str:
-        """Every view shows this."""
+        """Whether the trace was measured or simulated, and on what. Every view shows this."""
         device = f"{self.device} ({self.name_ranks()})" if self.ranks > 1 else self.device
         if self.measured_on == "simulated":
             return f"SIMULATED for {device}" + (f" with {self.what_if}" if self.what_if else "")
@@ -214,7 +214,7 @@ class Manifest(Part):
 
     @property
     def rank_noun(self) -> str:
-        """What a group of lanes is called."""
+        """What the viewer calls each rank's group of SMs."""
         return "rank" if self.shared_gpu or self.measured_on == "cpu" else "GPU"
 
     def name_ranks(self) -> str:
@@ -340,13 +340,23 @@ class Timeline:
         """For each task, that of its op."""
         return np.asarray(np.array([op_colour(op.name) for op in self.manifest.ops])[self.tasks.op])
 
+    @cached_property
+    def is_worker(self) -> Array:
+        """For each task, whether it loops over a share of its op's jobs."""
+        return np.asarray(np.array([op.has_workers for op in self.manifest.ops])[self.tasks.op])
+
+    @cached_property
+    def is_plan(self) -> Array:
+        """For each task, whether it is the one that reads the host's next command."""
+        return np.asarray(np.array([op.core == "plan" for op in self.manifest.ops])[self.tasks.op])
+
     def memory_bytes(self, context: float) -> Array:
         """For each task."""
         of_unit = np.array([op.memory_bytes(context) for op in self.manifest.ops])
         return np.asarray(of_unit[self.tasks.op] * (self.tasks.last - self.tasks.first))
 
     def task_bytes(self, step: int) -> Array:
-        """For each task, those that leave memory for it."""
+        """For each task, the bytes read from memory. Bytes that tasks share count once."""
         if self.is_logged:
             return np.asarray(self.steps.memory_bytes[step])
         return self.memory_bytes(int(self.steps.position[step]))
@@ -374,7 +384,7 @@ class Timeline:
         return self.op_of(task).streamed_bytes(int(self.steps.position[step])) * units
 
     def live_rows(self, step: int, op: Op) -> int:
-        """Those that the op ran for."""
+        """The rows that the op ran for."""
         if op.only_outputs and self.is_logged:
             return int(self.log.chunks_of(self.entries[step])[:, OUTPUTS].sum())
         return int(self.steps.rows[step])
@@ -397,7 +407,7 @@ class Timeline:
         return np.argsort(self.tasks.rank, kind="stable").reshape(self.tasks.ranks, -1)
 
     def end_ns(self, step: int) -> int:
-        """When the last rank ended it."""
+        """When the step ended on the slowest rank."""
         return int(self.steps.times[step, -self.tasks.ranks :, ENDED].max())
 
     def name_sms(self) -> str:

@@ -54,7 +54,8 @@ class Step:
         self.start_ns = int(max(times[:, BEGAN].min(), before_ns))
         self.ready, self.ended = np.maximum(times[:, [READY, ENDED]] - self.start_ns, 0).T
         self.length_ns = max(1, int(self.ended.max()))
-        self.free: Array = np.where(tasks.turn > 0, self.ended[tasks.before], 0)  # its SM, for it
+        # When each task's SM had finished the task before it.
+        self.free: Array = np.where(tasks.turn > 0, self.ended[tasks.before], 0)
 
         self.has_producer: Array = events.wait != STEP_EVENT
         self.blamed: Array = events.latest_producers(self.ended)[events.wait]

@@ -33,7 +33,7 @@ class Total:
 
     @property
     def times(self) -> int:
-        """How often a step runs them. The ops of a route's slots run side by side, as one."""
+        """How often a step runs these ops. A router's top-k experts count as one run."""
         return len({op.wave for op in self.ops})
 
     @property

@@ -43,4 +43,4 @@ class LedgerView(TableView):
         return f"The causes add up to {microseconds(ledger.lost_ns)}. {headline(totals)}"
 
     def _sort(self, column: int) -> None:
-        """Ops stay under their causes."""
+        """Does nothing: sorting would separate the ops from their causes."""

@@ -141,7 +141,7 @@ class Live(App[Trace]):
             self.query_one(f"#{name}", Static).update(words)
 
     def _ask(self, question: Callable[[], T], then: Callable[[T | MpkspecError], None]) -> None:
-        """Not in a worker, which quitting would wait for however slow the server was."""
+        """In a daemon thread: quitting would wait for a Textual worker, and so for the server."""
 
         def run() -> None:
             try:

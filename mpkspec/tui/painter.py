@@ -141,7 +141,7 @@ class Painter:
         height = np.where(alone, 1, np.minimum(running, 1))
         bars = np.array([*HEIGHTS, HEIGHTS[-1]])[(height * len(HEIGHTS)).astype(int)]
         bars[(starved > working) & (height >= 0.4)] = GLYPHS[State.STARVED]
-        # Few SMs receive while the rest wait for them, so one that does speaks for its row.
+        # Only a few SMs wait on other ranks, so one is weighted as if it were its whole row.
         stalls[..., -1] *= np.diff(self.row_edges)[:, None]
         stall = stalls.argmax(axis=2)
         glyphs = np.where(is_running, bars, np.array([GLYPHS[state] for state in _STALLS])[stall])

@@ -181,7 +181,7 @@ class RunView(Zoomable):
     # ---- Moving about
 
     def _telling_step(self) -> int:
-        """The longest that ran some of the request's prompt, or else its first."""
+        """The longest step of the request's prefill, or else its first step."""
         history, run = self.history, self.run
         if len(steps := history.chunks[history.is_before_first_token, STEP]):
             return int(steps[(run.end_ns - run.start_ns)[steps].argmax()])

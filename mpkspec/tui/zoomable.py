@@ -134,7 +134,7 @@ class Zoomable(Widget, can_focus=True):
         self.redraw()
 
     def _reveal_row(self, row: int, rows: int) -> None:
-        """By one if that brings it among the `rows` in view, and else to their middle."""
+        """Scrolls `row` among the `rows` in view: by one if that is enough, else to the middle."""
         if not self.first_row <= row < self.first_row + rows:
             nearest = row if row < self.first_row else row - rows + 1
             self.first_row = nearest if abs(nearest - self.first_row) == 1 else row - rows // 2

@@ -22,7 +22,7 @@ class Cells:
 
 
 class Lanes:
-    """Lays the SMs' steps end to end, and keeps running totals along that one line."""
+    """Prefix sums of each state's time over all SMs in turn, so a cell costs two look-ups."""
 
     def __init__(self, step: Step) -> None:
         self.step, tasks = step, step.timeline.tasks

@@ -15,7 +15,7 @@ def _workers_loads(timeline: Timeline, steps: Sequence[int]) -> Array:
 
     It is 0 for a task that is no worker, and for a worker that streamed nothing.
     """
-    is_worker = np.array([op.has_workers for op in timeline.manifest.ops])[timeline.tasks.op]
+    is_worker = timeline.is_worker
     if not (timeline.is_logged and is_worker.any()):
         return np.zeros(len(timeline.tasks), np.int64)
     work = timeline.steps.streamed_bytes, timeline.steps.flops
@@ -26,17 +26,19 @@ def _workers_loads(timeline: Timeline, steps: Sequence[int]) -> Array:
 
 
 class Peers:
-    """Those of its fold with as many units. Failing that, its fold's commonest kind, scaled by
-    units. Failing that, and if it streams nothing, the commonest kind that streams nothing.
+    """Groups the tasks that should take equally long, so that a slow one stands out.
 
-    A worker's are those of its fold with equal bytes and FLOPs, so one that streams nothing has
-    none. Nor has the step's plan, which alone reads the host's memory.
+    A task's peers run the same op, in any layer, over as many units. If there are too few, it is
+    compared with that op's largest group, scaled by units. If that is too small as well and the
+    task streams nothing, it is compared with the largest group that streams nothing.
+
+    A worker's peers run the same op with equal bytes and FLOPs. A worker that streams nothing has
+    no peers, and nor has the step's plan, the only task that reads the host's memory.
     """
 
     def __init__(self, timeline: Timeline, steps: Sequence[int]) -> None:
         fold, units = timeline.fold, timeline.tasks.last - timeline.tasks.first
-        is_worker = np.array([op.has_workers for op in timeline.manifest.ops])[timeline.tasks.op]
-        loads = _workers_loads(timeline, steps)
+        is_worker, loads = timeline.is_worker, _workers_loads(timeline, steps)
         amount = np.where(is_worker, loads, units)
         _, example, own, sizes = np.unique(
             fold * (int(amount.max()) + 1) + amount,
@@ -53,8 +55,7 @@ class Peers:
                     reference[group] = (sizes * alike).argmax()
         self._reference = reference[own]
         self._scale = np.maximum(1, units / units[example[self._reference]])
-        is_plan = np.array([op.core == "plan" for op in timeline.manifest.ops])[timeline.tasks.op]
-        is_comparable = ~is_plan & (~is_worker | (loads > 0))
+        is_comparable = ~timeline.is_plan & (~is_worker | (loads > 0))
         self._has_peers = (sizes[self._reference] >= _FEWEST) & is_comparable
         self._compared = np.unique(self._reference[self._has_peers])
 

@@ -21,9 +21,9 @@ _CORE_CAUSES = {"plan": Cause.HOST} | dict.fromkeys(
     ("shortlist", "sample", "accept", "advance"), Cause.SAMPLING
 )
 _ROWS_GRAIN = 8  # tensor cores take a matmul's rows in multiples of this
-# From an H100's idle memory. A profile's own is no measure of it, being fitted along with its knee.
+# Measured on an idle H100. A profile's `latency_ns` is fitted with its `knee`, so it is not used.
 _TILE_LATENCY_NS = 770
-# Of a byte from memory. On an H100 each byte read again slowed a model's head by 0.1 to 0.3 of one.
+# The time of a reread byte, relative to a byte from memory. An H100's LM head showed 0.1 to 0.3.
 _MOST_REREAD_COST = 1 / 3
 _LEAST_ENTRY_NS = 1e-3
 
@@ -42,7 +42,7 @@ def _in_turn(ns: Array, most: dict[Cause, Array]) -> dict[Cause, Array]:
 
 
 def _padding_ratio(timeline: Timeline, step: int, op: Op) -> float:
-    """The rows that a matmul multiplies in vain, for each live one."""
+    """A matmul's padding rows, divided by its live rows."""
     if op.core != "matmul" or timeline.kind.rows == 1:
         return 0
     chosen = timeline.experts(step, op).ravel()
@@ -85,7 +85,7 @@ class _StepAccounts:
         return np.asarray(tiles * latency_ns / kind.tiles_in_flight)
 
     def _stragglers_latency_share(self) -> Array:
-        """For each task of the path, how much of its run would be starved with memory to itself."""
+        """For each task of the path, the share of its run that latency alone would starve it."""
         path, spent = self.stretches.path, self.step.spent
         paced_ns, working_ns = self._paced_ns[path], spent[path, State.WORKING]
         was_starved = _ratio(spent[path, State.STARVED], self.stretches.run_ns[path])

@@ -21,7 +21,6 @@ class Stretches:
         ends = step.critical_bounds[:, [State.HANDOFF, State.WORKING, -1]].ravel()
         self.edges: Array = np.maximum.accumulate(np.concatenate([[0], ends]))
         self.length: Array = np.diff(self.edges).astype(float)
-        self.task: Array = np.repeat(self.path, 3)
         self.run_ns: Array = step.ended - step.ready
         self.task_bytes: Array = self.timeline.task_bytes(step.index) / self.timeline.manifest.gpus
         _, waves = np.unique([op.wave for op in self.timeline.manifest.ops], return_inverse=True)
@@ -32,14 +31,14 @@ class Stretches:
         self._instants = instants[self._order]
 
     def spread(self, of_tasks: Array) -> Array:
-        """For each stretch, its share of amounts that tasks get through at an even pace."""
+        """Divides each task's amount, such as its bytes, among the stretches that it runs in."""
         pace = of_tasks / np.maximum(self.run_ns, 1)
         total_pace = np.cumsum(np.concatenate([pace, -pace])[self._order])
         so_far = np.concatenate([[0], np.cumsum(total_pace[:-1] * np.diff(self._instants))])
         return np.asarray(np.diff(np.interp(self.edges, self._instants, so_far)))
 
     def wave_mean(self, of_tasks: Array) -> Array:
-        """For each task of the path, the sum over its wave, for each SM."""
+        """For each task of the path, the sum over its wave's tasks, divided by the SMs."""
         return np.asarray(
             np.bincount(self.wave, of_tasks)[self.wave[self.path]] / self.timeline.kind.sms
         )
@@ -50,8 +49,7 @@ class Stretches:
         timeline, op = self.timeline, self.timeline.tasks.op
         longest = np.zeros(len(timeline.manifest.ops))
         np.maximum.at(longest, op, self.run_ns.astype(float))
-        is_worker = np.array([own.has_workers for own in timeline.manifest.ops])[op]
-        is_plan = np.array([own.core == "plan" for own in timeline.manifest.ops])[op]
+        is_worker, is_plan = timeline.is_worker, timeline.is_plan
         has_job = np.where(is_worker, self.run_ns >= _LEAST_JOB_SHARE * longest[op], ~is_plan)
         if not timeline.is_logged:
             return np.asarray(has_job)

@@ -68,13 +68,13 @@ class History:
 
     @cached_property
     def is_before_first_token(self) -> Array:
-        """For each chunk."""
+        """For each of its chunks, whether the step had ended by the time of its first token."""
         is_known = self.queued_ns is not None or self.when("first_token") is not None
         return np.asarray((self.run.end_ns[self.chunks[:, STEP]] <= self.wait_ns[1]) & is_known)
 
     @cached_property
     def decodes(self) -> Array:
-        """For each chunk."""
+        """For each of its chunks, whether it is decoding rather than prefill."""
         is_one_row = (self.chunks[:, ROWS] == 1) & (self.chunks[:, OUTPUTS] == 1)
         is_round = np.array([own.kind.name in ROUNDS for own in self.run.trace.timelines])
         drafts = is_round[self.run.bucket[self.chunks[:, STEP]]]
@@ -82,7 +82,7 @@ class History:
 
     @cached_property
     def cache_hits(self) -> list[tuple[int, int]]:
-        """The step and the tokens, where its first rows after an admission were not its first."""
+        """The step and the cached tokens, for each admission that resumed past position 0."""
         steps, positions = self.chunks[:, STEP], self.chunks[:, POSITION]
         admitted_ns = [at_ns for name, at_ns in self.events if name == "admitted" and at_ns >= 0]
         firsts = np.unique(np.searchsorted(self.run.end_ns[steps], admitted_ns, side="right"))

@@ -88,12 +88,12 @@ def op_graph(timeline: Timeline, layer: int | None, totals: Totals | None) -> gr
         notes.append("orange: hand-offs, and waits blamed on the op; red: the critical path")
     graph = drawing.new_graph(manifest.spec, *notes, ranksep="0.28", nodesep="0.3")
 
-    slots: dict[Hashable, int] = {}  # the first of a route's ops that differ only in their expert
+    firsts: dict[Hashable, int] = {}  # a router's top-k experts share the node of the first
 
     def node_of(number: int) -> str:
         op, own = ops[number], ops[number].layer
         if own is None or own == layer:
-            alike = slots.setdefault((op.fold_key, op.wave), number)
+            alike = firsts.setdefault((op.fold_key, op.wave), number)
             return f"op{alike if op.runs_an_expert else number}"
         return "earlier" if layer is None or own < layer else "later"
 

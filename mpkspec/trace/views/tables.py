@@ -227,7 +227,7 @@ TABLES: dict[str, Callable[[Totals], Table]] = {
 
 
 def _by_name(totals: Totals) -> dict[tuple[str, int], Total]:
-    """Lines move from one version of a spec to the next, so ops match by name and turn."""
+    """Keyed by name and occurrence, because an edit of the spec may move an op's line."""
     named: dict[tuple[str, int], Total] = {}
     turns: Counter[str] = Counter()
     for total in totals.folds:
