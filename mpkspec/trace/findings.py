@@ -74,7 +74,7 @@ def _op_text(totals: Totals, entry: Entry) -> str:
     if entry.cause == Cause.TOO_FEW_JOBS:
         stretches = Stretches(Step(timeline, totals.steps[-1]))
         used = int(stretches.has_job[stretches.wave == stretches.wave[entry.task]].sum())
-        return f", while {used} of {timeline.kind.sms} SMs have work"
+        return f", while {used} of {timeline.kind.sms} SMs {'has' if used == 1 else 'have'} work"
     if entry.cause == Cause.IMBALANCE:
         own = timeline.tasks.of_op(int(timeline.tasks.op[entry.task]))
         run = totals.spent[own, State.WORKING :].sum(axis=1)

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from mpkspec import InputError
-from mpkspec.ir.layout import TILE_BYTES
+from mpkspec.ir.layout import MAX_SEQUENCES, TILE_BYTES
 from mpkspec.lower.pipeline import lower
 from mpkspec.tools.report import make_report
+from mpkspec.tools.simulated_steps import Batch
 from mpkspec.tools.subjects import DEMO
 from mpkspec.tools.what_if import Oracle, simulate_spec
 from mpkspec.trace.analysis.differences import differences
@@ -26,6 +27,7 @@ from mpkspec.trace.profile import CoreCost, load_profile
 from mpkspec.trace.simulator import Changes, simulate
 from mpkspec.trace.step import Step
 from mpkspec.trace.totals import Totals
+from mpkspec.trace.views.ledger_tables import by_cause
 from mpkspec.trace.views.tables import TABLES
 from tests.compatibility.test_traces import ONE_RANK, TWO_RANKS
 from tests.compatibility.test_traces_v2 import MIXED
@@ -272,6 +274,22 @@ def test_advice_fits_the_step_and_where_it_was_timed():
     predicted = simulated("qwen3-8b", "tiles_in_flight=4", 256)
     entry = Entry(Cause.UNEXPLAINED, predicted.timeline.op_of(0), 1, 0)
     assert "the simulator's error" in advice(predicted, entry).text
+    assert "top-p" not in advice(predicted, replace(entry, cause=Cause.SAMPLING)).text
+
+
+def test_advice_on_the_largest_batch_of_a_recurrent_model():
+    lowered = lower("qwen3.5-9b", ["num_hidden_layers=1", "vocab_size=2048"])
+    batches = [Batch.decoding(MAX_SEQUENCES, 8)]
+    totals = Totals(simulate_spec(lowered, H100, batches=batches).timelines[0])
+    (op,) = (op for op in totals.timeline.manifest.ops if op.core == "recurrence")
+    assert "--batch" not in advice(totals, Entry(Cause.HANDOFFS, op, 1, 0)).text
+    assert "smaller state" in advice(totals, Entry(Cause.COMPUTE, op, 1, 0)).text
+
+
+def test_the_ledger_names_no_op_whose_time_rounds_to_nothing():
+    totals = simulated("qwen3-30b-a3b", "", 256)
+    listed = [row["where"] for row in by_cause(totals).as_json()]
+    assert any(listed) and not any(where.endswith(" 0.0") for where in listed)
 
 
 def test_against_shows_the_edit_and_what_it_cost(cli, spec_file):

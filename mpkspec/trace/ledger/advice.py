@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mpkspec.ir.bucket import DECODE, MOST_ROWS, ROUNDS
+from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.schema.overrides import overriding_kv_cache
 from mpkspec.schema.tuning import Tuning
 from mpkspec.trace.format import Op, Timeline
@@ -97,7 +98,8 @@ def _for_attention(totals: Totals, op: Op) -> Advice:
 
 
 def _has_spare_rows(totals: Totals) -> bool:
-    return totals.contents.prompt_rows + totals.contents.decoding < MOST_ROWS / 2
+    held = totals.contents
+    return held.prompt_rows + held.decoding < MOST_ROWS / 2 and held.decoding < MAX_SEQUENCES
 
 
 def _for_hand_offs(totals: Totals) -> Advice:
@@ -125,6 +127,8 @@ def _for_many_rows(totals: Totals, entry: Entry) -> Advice:
         return Advice(
             f"Try `parallel:` to divide it, or in a new model a smaller `size` at {line}."
         )
+    if op.core == "recurrence":
+        return Advice(f"In a new model, try fewer or smaller heads at {line}, for a smaller state.")
     if op.core == "sort" or op.name in ("dispatch", "combine"):
         return Advice("Its time follows the rows' choices. In a new model, try a lower `top`.")
     return Advice(f"It is a pass of its own over all rows. In a new model, try without {line}.")
@@ -157,6 +161,10 @@ _FIXED = {
     Cause.HOST: "Try a host that is less busy, or fewer requests that arrive and end each step.",
     Cause.UNEXPLAINED: "Try another trace with nothing else on the GPU, and check its power limit.",
 }
+_IF_SIMULATED = {
+    Cause.SAMPLING: "It is already greedy. In a new model, try a smaller vocabulary.",
+    Cause.UNEXPLAINED: "Try `mpkspec run --trace` on a GPU, as this may be the simulator's error.",
+}
 
 
 def advice(totals: Totals, entry: Entry) -> Advice:
@@ -168,8 +176,8 @@ def advice(totals: Totals, entry: Entry) -> Advice:
         return _for_hand_offs(totals)
     if cause == Cause.FORMAT:
         return _for_a_format(entry.op)
-    if cause == Cause.UNEXPLAINED and timeline.manifest.measured_on == "simulated":
-        return Advice("Try `mpkspec run --trace` on a GPU, as this may be the simulator's error.")
+    if cause in _IF_SIMULATED and timeline.manifest.measured_on == "simulated":
+        return Advice(_IF_SIMULATED[cause])
     if cause in _FIXED:
         return Advice(_FIXED[cause])
     return (_for_one_row if timeline.kind.rows == 1 else _for_many_rows)(totals, entry)

@@ -17,7 +17,7 @@ _CAUSE, _US, _PERCENT = (
 
 def _where(totals: Totals, account: Account) -> str:
     cite = totals.timeline.manifest.cite
-    named = (f"{e.op.name} ({cite(e.op.place)}) {e.ns / 1e3:,.1f}" for e in account.entries)
+    named = (f"{e.op.name} ({cite(e.op.place)}) {e.ns / 1e3:,.1f}" for e in account.largest)
     return ", ".join(list(named)[:_OPS_NAMED])
 
 
