@@ -52,5 +52,12 @@ class FindingsView(VerticalScroll, can_focus=False):
             bars.append(f"\n\n{exchanges_text(totals)}")
         self.query_one("#states", Static).update("" if totals.hung else bars)
 
+    def on_option_list_option_highlighted(self, event: OptionList.OptionHighlighted) -> None:
+        """The list takes the arrow keys, so its ends scroll the rest of the tab into view."""
+        if event.option_index == 0:
+            self.scroll_home(animate=False)
+        elif event.option_index == len(self.found) - 1:
+            self.scroll_end(animate=False)
+
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.post_message(GoTo(self.found[event.option_index].task))

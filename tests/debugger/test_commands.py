@@ -117,7 +117,7 @@ def test_a_spec_s_drafter_is_simulated_and_compared_with_plain_steps(
     assert cli("report", drafting, "--json") == cli("report", tmp_path / "t", "--json")
     facts = json.loads(cli("report", drafting, "--against", tiny_spec, "--json")[1])
     assert (facts["kind"], facts["against"]["kind"]) == ("round32", "decode")
-    break_even = f"over {facts['step_us'] / facts['against']['step_us']:.2f} tokens"
+    break_even = f"breaks even at {facts['step_us'] / facts['against']['step_us']:.2f} tokens"
     assert break_even in cli("report", tiny_spec, "--against", drafting)[1]
     assert "the other's decode steps" in cli("report", tmp_path / "t", "--against", DEMO)[2]
 

@@ -223,6 +223,15 @@ async def test_a_prompt_s_step_is_held_to_its_bound():
 
 
 @in_a_loop
+async def test_the_arrow_keys_reach_all_of_the_findings_tab():
+    async with viewing(DEMO) as pilot:
+        assert "Where an SM's time goes" not in await press(pilot, "2")
+        screen = await press(pilot, "down down")
+        assert "3. Too few jobs" in screen and "\nidle " in screen
+        assert "1. Hand-offs" in await press(pilot, "up up")
+
+
+@in_a_loop
 async def test_what_ifs_are_for_the_step_that_is_shown(cli, tiny_spec, tmp_path):
     cli("simulate", tiny_spec, "--prompt-tokens", 2048 + 300, "-o", tmp_path / "t")
     async with viewing(tmp_path / "t") as pilot:

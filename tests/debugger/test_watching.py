@@ -53,7 +53,7 @@ async def test_a_saved_spec_is_simulated_again_and_compared(tmp_path):
         assert not watched.was_saved()
 
         screen = await save(spec, "extends: base.yaml\ndraft: {model: ngram}\n")
-        assert "round32" in screen and "The drafter gains if a round gives" in screen
+        assert "round32" in screen and " tokens a round." in screen
         assert "The other is mine" in await press(pilot, "6")
 
 

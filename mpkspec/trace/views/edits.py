@@ -19,10 +19,10 @@ def changed_lines(before: Totals, after: Totals, most: int) -> list[str]:
 
 
 def effect_text(before: Totals, after: Totals) -> str:
-    change = after.step_ns / before.step_ns - 1
-    steps = f"{microseconds(before.step_ns)} → {microseconds(after.step_ns)} ({change:+z.1%})"
+    steps = f"{microseconds(before.step_ns)} → {microseconds(after.step_ns)}"
     if break_even := break_even_text(before, after):
         return f"{steps}. {break_even}"
+    steps += f" ({after.step_ns / before.step_ns - 1:+z.1%})"
     rows = tables.compare(after, before).as_json()[:_OPS_LISTED]
     ops = [
         f"{row['op']} {row['change_us']:+,.1f}"

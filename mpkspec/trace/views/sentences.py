@@ -38,10 +38,7 @@ def break_even_text(*pair: Totals) -> str:
     step_ns = {totals.timeline.kind.name in ROUNDS: totals.step_ns for totals in pair}
     if len(step_ns) == 1:
         return ""
-    return (
-        f"The drafter gains if a round gives a sequence over {step_ns[True] / step_ns[False]:.2f} "
-        "tokens."
-    )
+    return f"Drafting breaks even at {step_ns[True] / step_ns[False]:.2f} tokens a round."
 
 
 def holds_text(totals: Totals) -> str:
