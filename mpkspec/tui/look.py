@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from mpkspec.errors import printable
+from mpkspec.trace.colours import ON_DARK, ON_LIGHT
 from mpkspec.trace.step import State
 
 GLYPHS = {
@@ -37,20 +38,7 @@ class Palette:
 
 
 DARK = Palette(
-    (
-        "#5aa9f0",
-        "#4fd6e0",
-        "#8c94ff",
-        "#ff7ac6",
-        "#f5c542",
-        "#5fcf7a",
-        "#ff9d4d",
-        "#c08bf0",
-        "#b5d957",
-        "#d9b38c",
-        "#2fb8a0",
-        "#f2a7a7",
-    ),
+    ON_DARK,
     ink="#ffffff",
     muted="#8b94a1",
     faint="#454c57",
@@ -58,20 +46,7 @@ DARK = Palette(
     link="#ff4dff",
 )
 LIGHT = Palette(
-    (
-        "#1c6fc4",
-        "#008b99",
-        "#4f55cc",
-        "#cc2f8a",
-        "#a87b00",
-        "#1e8f3e",
-        "#d4620a",
-        "#8445c4",
-        "#668a00",
-        "#8a6238",
-        "#00705c",
-        "#b05a5a",
-    ),
+    ON_LIGHT,
     ink="#000000",
     muted="#5d6673",
     faint="#b4b9c0",

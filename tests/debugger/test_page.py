@@ -8,8 +8,10 @@ from html.parser import HTMLParser
 
 import pytest
 
+from mpkspec.trace.colours import op_colour
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.format import SourceFile
+from mpkspec.tui.look import LIGHT
 from tests.compatibility.test_traces import TWO_RANKS
 from tests.compatibility.test_traces_v2 import MIXED
 from tests.debugger.conftest import FIRST_DEMO, HANG
@@ -59,6 +61,14 @@ def test_the_page_of_each_kind_of_trace(cli, tmp_path, subject, words):
     data, _ = json.JSONDecoder().raw_decode(page.by_id["data"])
     ends = [free + sum(data["spent"][5 * t : 5 * t + 5]) for t, free in enumerate(data["free"])]
     assert max(ends) == ends[data["path"][-1]] == data["length"]
+
+
+def test_an_op_has_the_viewer_s_colour_on_every_page(cli, tmp_path):
+    for subject in (FIRST_DEMO, TWO_RANKS):
+        page = write(cli, tmp_path / "p.html", subject)
+        data, _ = json.JSONDecoder().raw_decode(page.by_id["data"])
+        colour = data["colours"][data["names"].index("attention")]
+        assert colour == LIGHT.op(op_colour("attention"))
 
 
 @pytest.fixture

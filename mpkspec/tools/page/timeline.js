@@ -8,10 +8,6 @@ const canvas = byId("timeline");
 const pen = canvas.getContext("2d");
 
 const [WAITING, COMMUNICATION, HANDOFF, WORKING, STARVED, TASK_STATES] = [0, 1, 2, 3, 4, 5];
-const OP_COLOURS = [
-  "#3b78b5", "#e8833a", "#4d9e50", "#b5589f", "#2ea5a8", "#c9a227", "#7d6bc4", "#9c6644", "#e0708a", "#6b8e23",
-  "#1b3f73", "#a8430f", "#14603a", "#6d2077", "#58b6e8", "#7a6410", "#b48ee8", "#d9a679", "#8f1d46", "#9ccb3b",
-];
 const STALL_COLOURS = { [WAITING]: "#eceff3", [COMMUNICATION]: "#8a1fb8", [HANDOFF]: "#59636f" };
 const [INK, MUTED, CRITICAL, STARVED_ALPHA] = ["#1d2530", "#5f6b7a", "#c1121f", 0.4];
 // In px: the margin for labels, and the top of each track.
@@ -26,7 +22,7 @@ const tasks = data.op.map((_, task) => task);
 const spent = (task, state) => data.spent[task * TASK_STATES + state];
 const ready = tasks.map((t) => data.free[t] + spent(t, WAITING) + spent(t, COMMUNICATION) + spent(t, HANDOFF));
 const ended = tasks.map((t) => ready[t] + spent(t, WORKING) + spent(t, STARVED));
-const opColour = (name) => OP_COLOURS[name % OP_COLOURS.length];
+const opColour = (name) => data.colours[name];
 const us = (ns) => `${(ns / 1e3).toLocaleString("en", { maximumFractionDigits: 2 })} µs`;
 
 // Each layer's extent, from its first task's start to its last one's end.

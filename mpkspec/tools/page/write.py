@@ -13,6 +13,7 @@ from mpkspec.files import write_file
 from mpkspec.tools.page.graph import BOX_HEIGHT, BOX_WIDTH, layer_picture
 from mpkspec.tools.report import Report
 from mpkspec.trace.analysis.differences import differences
+from mpkspec.trace.colours import ON_LIGHT, op_colour
 from mpkspec.trace.ledger.accounts import ledger
 from mpkspec.trace.ledger.memory import bandwidth_of
 from mpkspec.trace.step import State, Step
@@ -45,6 +46,7 @@ def _timeline_data(step: Step) -> dict[str, Any]:
         "sms": timeline.kind.sms,
         "rankSms": timeline.tasks.rank_sms,
         "names": list(map(printable, names)),
+        "colours": [ON_LIGHT[op_colour(name)] for name in names],
         "ops": [[names[op.name], op.layer, manifest.cite(op.place)] for op in manifest.ops],
         "states": [state.label for state in State],
         "op": timeline.tasks.op.tolist(),
