@@ -201,7 +201,7 @@ class Viewer(App[None]):
 
     def _entitle(self) -> None:
         run_tab = self.run_tab if self.tab == "Run" else None
-        self._say("#title", run_tab.title if run_tab else captions.step_title(self.step))
+        self._say("#title", run_tab.title if run_tab else captions.title(self.step))
 
     def on_zoomable_selected(self) -> None:
         task, step = self.view.selected, self.step

@@ -16,12 +16,12 @@ _EXPERTS_LISTED = 8
 _SOURCES = {"gpu": " GPU-measured ", "cpu": " CPU-measured ", "simulated": " SIMULATED "}
 
 
-def title(manifest: Manifest, *facts: Text) -> Text:
+def title_line(manifest: Manifest, *facts: Text) -> Text:
     source = plain(_SOURCES[manifest.measured_on], "bold reverse")
     return Text("  ").join([source, plain(manifest.spec, "bold"), *facts])
 
 
-def step_title(step: Step) -> Text:
+def title(step: Step) -> Text:
     timeline, manifest = step.timeline, step.timeline.manifest
     length = "hung" if step.hung else microseconds(step.length_ns)
     if not step.hung and (least := bound(timeline, [step.index])) and least.ns:
@@ -32,7 +32,7 @@ def step_title(step: Step) -> Text:
     where += f": {holds}" if timeline.kind.rows > 1 else f", token {step.position}"
     ranks = f"{manifest.name_ranks()}: " * (manifest.ranks > 1)
     device = f"{ranks}{manifest.device} {manifest.what_if}"
-    return title(manifest, plain(where), plain(length, "bold"), plain(device, "dim"))
+    return title_line(manifest, plain(where), plain(length, "bold"), plain(device, "dim"))
 
 
 def _experts(op: Op, chosen: list[int]) -> str:

@@ -40,7 +40,9 @@ class RunTab(Vertical):
 
     @property
     def title(self) -> Text:
-        return captions.title(self.view.run.trace.manifest, plain(run_text(self.view.histories)))
+        return captions.title_line(
+            self.view.run.trace.manifest, plain(run_text(self.view.histories))
+        )
 
     def set_palette(self, palette: Palette) -> None:
         self.view.set_palette(palette)

@@ -231,6 +231,6 @@ async def test_the_viewer_steps_from_bucket_to_bucket(path, mixed):
     async with viewing(path, size=(120, 24)) as pilot:
         assert "rows32 39/39: 2 decoding" in await press(pilot)
         for _ in range(39 - mixed.steps.number[0]):
-            pilot.app.action_token(-1)
+            pilot.app.action_step(-1)
         for keys in ("enter b f c", "2", "3", "4", "5", "7"):
             assert "rows2048 1/1: 2 prompts, 149 rows; 2 decoding" in await press(pilot, keys)
