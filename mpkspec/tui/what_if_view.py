@@ -1,20 +1,22 @@
 """The tab that asks the simulator what changes would be worth."""
 
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.binding import Binding, BindingType
 from textual.worker import get_current_worker
 
 from mpkspec.errors import MpkspecError
 from mpkspec.tools.question import USAGE
-from mpkspec.tools.what_if import Answer, Oracle
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.sentences import headline
 from mpkspec.trace.views.table import Column, Table
 from mpkspec.tui.dialogs import Prompt
 from mpkspec.tui.look import plain
 from mpkspec.tui.table_view import TableView
+
+if TYPE_CHECKING:  # a trace opens faster without the compiler
+    from mpkspec.tools.what_if import Answer, Oracle
 
 _MOST_OPS = 10
 _COLUMNS = (
@@ -37,10 +39,12 @@ def _usual_questions(totals: Totals) -> list[str]:
 class WhatIfView(TableView):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("enter,n", "ask")]
 
-    oracle: Oracle | None = None
+    oracle: "Oracle | None" = None
 
     def show_answers(self, totals: Totals) -> str:
         """Asks the usual questions, unless it has for these steps. Returns the caption."""
+        from mpkspec.tools.what_if import Oracle
+
         oracle = Oracle(totals)
         if not (self.oracle and self.oracle.answers_as(oracle)):
             self.oracle = oracle
@@ -56,7 +60,7 @@ class WhatIfView(TableView):
                 partial(self._answer, self.oracle, list(filter(None, questions))), thread=True
             )
 
-    def _answer(self, oracle: Oracle, questions: list[str]) -> None:
+    def _answer(self, oracle: "Oracle", questions: list[str]) -> None:
         for question in questions:
             try:
                 answer = oracle.ask(question)
@@ -67,7 +71,7 @@ class WhatIfView(TableView):
                 return
             self.app.call_from_thread(self._add, answer)
 
-    def _add(self, answer: Answer) -> None:
+    def _add(self, answer: "Answer") -> None:
         row = (
             answer.question,
             answer.after_ns / 1e3,
