@@ -281,7 +281,7 @@ def simulate(
     kv_cache: common.KvCacheOption = None,
     tensor_parallel: common.TensorParallelOption = None,
 ) -> None:
-    """Predicts the timeline of a decode step or of a prompt, with no GPU or weights."""
+    """Predicts a step's timeline, with no GPU or weights."""
     from mpkspec.checkpoint.overwrite import check_output
     from mpkspec.tools.simulated_steps import batches_for
     from mpkspec.tools.what_if import simulate_spec
