@@ -13,3 +13,4 @@ params:
   max_position_embeddings: 262144
   hidden_size_per_layer_input: 0
   final_logit_softcapping: 30.0
+schedule: {prefetch_tiles: 8}

@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 TUTORIAL = Path(__file__).parents[1] / "docs" / "tutorial.md"
@@ -30,6 +31,7 @@ def apply_diff(diff):
 
 def test_the_tutorial(cli, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(TUTORIAL.with_name("traces"), tmp_path, dirs_exist_ok=True)
     statuses, shown_statuses = [], []
     for kind, block in re.findall(
         r"^```(\w*)\n(.*?)^```", TUTORIAL.read_text("utf-8"), re.M | re.S
