@@ -71,6 +71,10 @@ def _prefill(prompt_tokens: int, beside: Batch) -> list[Batch]:
     return batches
 
 
+def most_drafts(lowered: Lowered) -> int:
+    return lowered.drafter.tokens if lowered.drafter else 0
+
+
 def batches_for(
     lowered: Lowered, sequences: int | None, context: int, prompt_tokens: int | None
 ) -> list[Batch]:
@@ -79,8 +83,7 @@ def batches_for(
         raise InputError(f"a step holds at most {most} decoding sequences, not {sequences:,}")
     if prompt_tokens:
         return _prefill(prompt_tokens, Batch.decoding(sequences or 0, context))
-    drafts = lowered.drafter.tokens if lowered.drafter else 0
-    return [Batch.decoding(sequences or 1, context).with_drafts(drafts)]
+    return [Batch.decoding(sequences or 1, context).with_drafts(most_drafts(lowered))]
 
 
 def _bucket_for(lowered: Lowered, buckets: Sequence[Bucket], batch: Batch) -> Bucket:

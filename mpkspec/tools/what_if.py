@@ -23,7 +23,7 @@ from mpkspec.schema.overrides import (
 )
 from mpkspec.schema.source import Source
 from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, Question, parse_question, without_yaml
-from mpkspec.tools.simulated_steps import Batch, schedule
+from mpkspec.tools.simulated_steps import Batch, most_drafts, schedule
 from mpkspec.trace.format import ENDED, STAMPS, Kind, Timeline, Trace
 from mpkspec.trace.log import POSITION
 from mpkspec.trace.profile import Profile, profile_for
@@ -86,10 +86,6 @@ def _with_drafter(lowered: Lowered, asked: Question) -> Lowered:
     return lowered
 
 
-def _most_drafts(lowered: Lowered) -> int:
-    return lowered.drafter.tokens if lowered.drafter else 0
-
-
 def _with_keys(lowered: Lowered, asked: Question) -> Lowered:
     return lowered.tuned(lowered.tuning.but(**asked.schedule)) if asked.schedule else lowered
 
@@ -134,7 +130,7 @@ def simulate_spec(
     sms = asked.sms or max(1, profile.sms // (lowered.plan.ranks if shared_gpu else 1))
     if asked.draft or not batches:
         plain = batches or [Batch.decoding(1, context)]
-        batches = [batch.with_drafts(_most_drafts(lowered)) for batch in plain]
+        batches = [batch.with_drafts(most_drafts(lowered)) for batch in plain]
     trace = schedule(lowered, profile, sms, batches, shared_gpu)
     names = [op.name for timeline in trace.timelines for op in timeline.manifest.ops]
     changes = parse_question(what_if, names).changes
@@ -226,15 +222,14 @@ class Oracle:
         if asked.ranks:  # each gets all that the trace had of one card
             ranks, sms, shared_gpu = asked.ranks, timeline.kind.sms // manifest.gpus, False
         if (ranks, sms := asked.sms or sms, shared_gpu) != now or asked.edits_the_spec or afresh:
+            added = parse_question(question)  # without the trace's own what-if
             # Another shard, or another format, has defaults of its own.
-            keeps_schedule = ranks == manifest.ranks and not parse_question(question).format
+            keeps_schedule = ranks == manifest.ranks and not added.format
             lowered = self._lowered(asked, ranks, keeps_schedule)
-            if parse_question(question).draft:
-                batch = batch.with_drafts(_most_drafts(lowered))
-            (timeline,), step = (
-                schedule(lowered, self.profile, sms, [batch], shared_gpu).timelines,
-                0,
-            )
+            if added.draft:
+                batch = batch.with_drafts(most_drafts(lowered))
+            (timeline,) = schedule(lowered, self.profile, sms, [batch], shared_gpu).timelines
+            step = 0
         names = [op.name for op in (*manifest.ops, *timeline.manifest.ops)]
         changes = parse_question(text, names).changes
         if timeline.kind.rows == 1:

@@ -12,9 +12,11 @@ import numpy as np
 
 from mpkspec.ir.formats import BF16, FORMATS
 from mpkspec.ir.layout import (
+    BLOCK_ROWS,
     CLUSTER_SMS,
     PREFILL_QUERIES,
     STRIP_K,
+    THIN_BLOCKS,
     THIN_ROWS,
     TILE_BYTES,
     WARPS,
@@ -30,7 +32,7 @@ from mpkspec.trace.work import dealing
 Counts = dict[str, Array | float]  # by what is counted; for each of an op's tasks, or for all alike
 
 USUAL_CLASS = "rowwise"  # for a core that the profile has no costs of
-_BLOCK_COLUMNS, _MOST_TILE_ROWS, _MOST_UNSHARED_ROWS, _THIN_BLOCKS = 16, 256, 128, 4
+_MOST_TILE_ROWS, _MOST_UNSHARED_ROWS = 256, 128
 _RUN_STRIPS, _MOST_RUN_ROWS = 4, 64  # for multiply_in_runs, of cuda/matmul/gemm.cuh
 _LEAST_ITEM_COLUMNS = 512
 _FINISHING = ("jobs", "outputs", "sums", "summed rows")  # these follow a job's last tile
@@ -78,7 +80,7 @@ class StepCounter:
         block_bytes = ceil_div(depth, format.slice_k) * format.slice_bytes
         blocks = max(1, round(op.unit_bytes * op.units / block_bytes))
         if op.choices:  # its bytes are those of many experts
-            blocks = ceil_div(sum(own[-2] for own in matrices), _BLOCK_COLUMNS)
+            blocks = ceil_div(sum(own[-2] for own in matrices), BLOCK_ROWS)
         pairs_up = not (ceil_div(blocks, WARPS) % CLUSTER_SMS or op.units % CLUSTER_SMS)
         return dealing.MatmulShape(
             workers=op.units,
@@ -86,7 +88,7 @@ class StepCounter:
             strips=ceil_div(depth, STRIP_K),
             slice_strips=format.slice_k // STRIP_K,
             tile_rows=min(rows, _MOST_TILE_ROWS),
-            thin_blocks=_THIN_BLOCKS * is_thin,
+            thin_blocks=THIN_BLOCKS * is_thin,
             cluster=CLUSTER_SMS if pairs_up and rows > _MOST_UNSHARED_ROWS else 1,
         )
 
