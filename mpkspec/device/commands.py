@@ -26,7 +26,7 @@ from mpkspec.ir.step_tables import (
 )
 from mpkspec.ir.values import Array
 
-_WRAP = 1 << 32
+COUNTER_WRAP = 1 << 32  # the device counts commands, steps and events in 32 bits
 
 
 class Admission(NamedTuple):
@@ -104,7 +104,7 @@ class Rings:
         self.logprobs: LogprobRing | None = None
         self.unfinished: deque[tuple[int, Command]] = deque()  # each with its number
         self._step = 0  # of the oldest, whose results come next
-        self.written[0] = _WRAP - COMMAND_SLOTS  # so that every run crosses the wrap
+        self.written[0] = COUNTER_WRAP - COMMAND_SLOTS  # so that every run crosses the wrap
 
     def _begin_mask(self, number: int, command: Command, order: int) -> None:
         assert self.masks
@@ -140,7 +140,7 @@ class Rings:
         if command.is_round:
             self.results[number % COMMAND_SLOTS, 1] = TOKEN_UNWRITTEN
         self.unfinished.append((number, command))
-        self.written[0] = (number + 1) % _WRAP  # last, for the device may be looking
+        self.written[0] = (number + 1) % COUNTER_WRAP  # last, for the device may be looking
 
     def _tokens(self, number: int, command: Command, step: int) -> list[int] | None:
         tokens: list[int] = self.results[

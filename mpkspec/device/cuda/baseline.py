@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mpkspec.device.commands import COUNTER_WRAP
 from mpkspec.device.cuda.backend import CudaBackend
 from mpkspec.device.cuda.kernel import LoadedKernel
 from mpkspec.device.cuda.launcher import Launcher
@@ -21,7 +22,6 @@ from mpkspec.ir.values import Array
 _GRAPH_STEPS = 4  # launches overlap from step to step within a graph, but not between graphs
 _STEPS_AHEAD = 12  # of the last result read, so that the GPU never waits for the host
 _FIRST_STEPS = 2  # sent singly: time spent launching must not hide when the first token came
-_WRAP = 1 << 32
 
 
 def launch_config(cu: Any, stream: Any, kernels: PerOpKernels, overlaps: bool) -> Any:
@@ -154,7 +154,8 @@ class GraphLauncher(Launcher):
         bucket = run.graphs.kernels.program.bucket.name
         for number, command in self._backend.rings.unfinished:
             if number == run.next_command and command.bucket == bucket:
-                run.next_command, run.ordered = (number + 1) % _WRAP, run.ordered + command.steps
+                run.next_command = (number + 1) % COUNTER_WRAP
+                run.ordered += command.steps
 
     def _send(self, run: _Run, kernel: LoadedKernel) -> None:
         """Queues the steps that the host's commands hold, up to a few past the last result read."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mpkspec.device.commands import COUNTER_WRAP
 from mpkspec.errors import RunError
 from mpkspec.ir.program import Program
 from mpkspec.ir.records import FAULT_DATA, FAULT_EVENT, FAULT_RING, FAULT_STEP, STEP_EVENT
@@ -16,7 +17,6 @@ _AWAITED: dict[int, Awaited] = {
     FAULT_RING: "tile",
     FAULT_DATA: "data",
 }
-_WRAP = 1 << 32
 
 
 def _first_stuck(program: Program, stuck: dict[int, Awaited]) -> dict[int, Awaited]:
@@ -54,7 +54,7 @@ def _of_all_ranks(program: Program, exits: Array, counters: Array) -> tuple[Arra
     exits = exits.copy()
     exits["index"] += np.arange(len(exits), dtype=np.uint32)[:, None] * len(program.tasks)
     numbers = event_numbers(program)
-    lowest = np.full(numbers.max() + 1, _WRAP)
+    lowest = np.full(numbers.max() + 1, COUNTER_WRAP)
     np.minimum.at(lowest, numbers, counters)
     return exits.ravel(), lowest
 
@@ -79,7 +79,7 @@ class DeadlineError(RunError):
         sender = tasks.sm[counted.signal_task]
         due = step * np.bincount(sender, minlength=sms)
         due += np.bincount(sender[finished_tasks(tasks, stuck)[counted.signal_task]], minlength=sms)
-        silent, wrote = due % _WRAP != exits["signals"], finished_tasks(tasks, stuck)
+        silent, wrote = due % COUNTER_WRAP != exits["signals"], finished_tasks(tasks, stuck)
         if program.bucket.polls and {"data", "tile"} & set(stuck.values()):
             finished = finished_tasks(tasks, stuck := _first_stuck(program, stuck))
             wrote = finished & ~_left_unwritten(program, copies[:, step % 2])
@@ -91,7 +91,7 @@ class DeadlineError(RunError):
                 # Only the loader of an expert polls its route.
                 awaited = "tile" if wrote[events.producers(event)].all() else "data"
             earlier = (step - 1 if event == STEP_EVENT else step) * int(events.count[event])
-            seen = (int(counters[event]) - earlier) % _WRAP
+            seen = (int(counters[event]) - earlier) % COUNTER_WRAP
             seen = int(wrote[events.producers(event)].sum()) if not counted.count[event] else seen
             waits.append(Wait(task=task, awaited=awaited, event=event, seen=seen))
         self.hang = Hang(

@@ -2,15 +2,13 @@
 
 import numpy as np
 
-from mpkspec.device.commands import Rings
+from mpkspec.device.commands import COUNTER_WRAP, Rings
 from mpkspec.ir import step_tables as records
 from mpkspec.ir.bucket import BUCKET_NAMES
 from mpkspec.ir.layout import MAX_SEQUENCES, PIECE_ROWS
 from mpkspec.ir.program import Program
 from mpkspec.ir.step_tables import COMMAND_SLOTS, COMMAND_STEPS, COMMANDS_AHEAD, NOTHING
 from mpkspec.ir.values import Array
-
-_WRAP = 1 << 32
 
 
 def _pieces(
@@ -77,7 +75,7 @@ class Planner:
     def _plan_step(self, command: Array, tables: Array, decode_parts: int, is_round: bool) -> None:
         if self.step == 0:
             self._apply(command)
-        self.serial = (self.serial + 1) % _WRAP
+        self.serial = (self.serial + 1) % COUNTER_WRAP
         first_result = (self.command % COMMAND_SLOTS * COMMAND_STEPS + self.step) * MAX_SEQUENCES
         rows = outputs = chunks = 0
         orders = command["order"][: command["head"]["orders"]].tolist()
@@ -85,7 +83,7 @@ class Planner:
             orders, first_result
         ):
             sequence = self.sequences[slot]
-            has_just_ended = (int(sequence["ended_serial"]) + 1) % _WRAP == self.serial
+            has_just_ended = (int(sequence["ended_serial"]) + 1) % COUNTER_WRAP == self.serial
             if sequence["has_ended"] and (is_round or not has_just_ended):
                 self.rings.results.flat[result] = records.TOKEN_DROPPED
                 continue
@@ -114,7 +112,7 @@ class Planner:
                 break
             self._plan_step(command, tables, decode_parts, bucket.verifies)
             self.step = (self.step + 1) % int(command["head"]["steps"])
-            self.command = (self.command + (not self.step)) % _WRAP
+            self.command = (self.command + (not self.step)) % COUNTER_WRAP
         return tables
 
     def advance(self, tables: Array, following: Array, tokens: list[int | None]) -> None:
