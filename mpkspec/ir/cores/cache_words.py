@@ -6,11 +6,9 @@ A word of bfloat16 stays a float32 here. One of FP8 is the whole number that its
 import numpy as np
 
 from mpkspec.ir.expr_numpy import Memory
-from mpkspec.ir.formats.base import ml_dtype
+from mpkspec.ir.formats.base import MOST_E4M3, e4m3_numbers, ml_dtype
 from mpkspec.ir.state import KvCache
 from mpkspec.ir.values import Array
-
-_FP8, _LARGEST_FP8 = "float8_e4m3fn", 448
 
 
 def in_key_words(cache: KvCache, first: Array, second: Array | None = None) -> Array:
@@ -24,8 +22,8 @@ def in_key_words(cache: KvCache, first: Array, second: Array | None = None) -> A
 
 def _codes(numbers: Array, scale: float) -> Array:
     """What is too large becomes the largest number."""
-    scaled = (numbers / scale).clip(-_LARGEST_FP8, _LARGEST_FP8)
-    return scaled.astype(ml_dtype(_FP8)).view(np.uint8).astype(np.float32)
+    scaled = (numbers / scale).clip(-MOST_E4M3, MOST_E4M3)
+    return scaled.astype(ml_dtype("float8_e4m3fn")).view(np.uint8).astype(np.float32)
 
 
 def to_words(memory: Memory, cache: KvCache, keys: Array, values: Array) -> Array:
@@ -45,7 +43,6 @@ def from_words(memory: Memory, cache: KvCache, words: Array) -> tuple[Array, Arr
     keys = values = words
     if cache.scales:
         codes = np.divmod(np.nan_to_num(words, nan=0xFFFF).astype(np.uint16), 256)  # of two NaNs
-        of_code = np.arange(256, dtype=np.uint8).view(ml_dtype(_FP8)).astype(np.float32)
-        scales = memory.weight(cache.scales)
+        of_code, scales = e4m3_numbers(), memory.weight(cache.scales)
         keys, values = (of_code[own] * scale for own, scale in zip(codes, scales, strict=True))
     return keys[..., : cache.key_words], values[..., cache.first_value :][..., : cache.value_dim]

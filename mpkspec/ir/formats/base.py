@@ -17,6 +17,8 @@ from mpkspec.ir.selection import Selection, selected
 Array = NDArray[Any]
 Group = tuple[int, int]  # the rows and the columns that share scales
 
+MOST_E4M3 = np.float32(448)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
@@ -144,6 +146,12 @@ def ml_dtype(name: str) -> Any:
     import ml_dtypes  # slow to import, and the debugger reads no weights
 
     return getattr(ml_dtypes, name)
+
+
+@cache
+def e4m3_numbers() -> Array:
+    """What each FP8 code stands for, in float32."""
+    return np.asarray(np.arange(256, dtype=np.uint8).view(ml_dtype("float8_e4m3fn")), np.float32)
 
 
 def refuse_non_finite(name: str, numbers: Array) -> None:

@@ -7,12 +7,19 @@ from typing import Self
 import numpy as np
 
 from mpkspec.errors import InputError
-from mpkspec.ir.formats.base import Array, Coded, PackingKernels, ml_dtype, rounded_up_to_bf16
+from mpkspec.ir.formats.base import (
+    MOST_E4M3,
+    Array,
+    Coded,
+    PackingKernels,
+    ml_dtype,
+    rounded_up_to_bf16,
+)
 from mpkspec.ir.formats.nibbles import CODES_BYTES, NibbleFormat
 
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 E2M1 = np.concatenate([_MAGNITUDES, -_MAGNITUDES])  # by code
-_MOST_E2M1, _MOST_E4M3 = np.float32(6), np.float32(448)
+_MOST_E2M1 = np.float32(6)
 _LEAST_MATRIX_SCALE = np.float32(2.0**-100)  # so that none of its groups' scales is subnormal
 
 
@@ -48,13 +55,13 @@ class Nvfp4(NibbleFormat):
     matrix_scale: float = 1.0  # to quantise with
 
     def fitted(self, find_largest: Callable[[], float]) -> Self:
-        least = np.maximum(find_largest() / (_MOST_E2M1 * _MOST_E4M3), [_LEAST_MATRIX_SCALE])
+        least = np.maximum(find_largest() / (_MOST_E2M1 * MOST_E4M3), [_LEAST_MATRIX_SCALE])
         return replace(self, matrix_scale=float(rounded_up_to_bf16(least)[0]))
 
     def encode(self, name: str, matrix: Array) -> Coded:
         groups, whole = self.in_groups(name, matrix), np.float32(self.matrix_scale)
         self.checked_scales(name, np.array(whole))
-        wanted = np.minimum(np.abs(groups).max(axis=2) / (_MOST_E2M1 * whole), _MOST_E4M3)
+        wanted = np.minimum(np.abs(groups).max(axis=2) / (_MOST_E2M1 * whole), MOST_E4M3)
         own = wanted.astype(ml_dtype("float8_e4m3fn")).astype(np.float32)
         divisors = (own * whole)[..., None]
         numbers = np.divide(groups, divisors, out=np.zeros_like(groups), where=divisors > 0)

@@ -4,10 +4,12 @@ import numpy as np
 
 from mpkspec.errors import InputError
 from mpkspec.ir.formats.base import (
+    MOST_E4M3,
     Array,
     Coded,
     CodedFormat,
     PackingKernels,
+    e4m3_numbers,
     ml_dtype,
     refuse_non_finite,
     rounded_up_to_bf16,
@@ -15,7 +17,6 @@ from mpkspec.ir.formats.base import (
 
 _BLOCK = 128  # also the rows that are worked on at once
 _WHOLE_ROW = 1 << 40
-_LARGEST = np.float32(448)
 _SCALE_LIMIT = 256  # a scale is packed times 2^120, which bfloat16 must still hold
 
 
@@ -38,13 +39,12 @@ class Fp8(CodedFormat):
             sizes = np.abs(band := stored.astype(np.float32))
             sizes = sizes.max(axis=0, keepdims=True) if self.group[0] > 1 else sizes
             refuse_non_finite(name, largest := np.maximum.reduceat(sizes, starts, axis=1))
-            scales.append(self.checked_scales(name, rounded_up_to_bf16(largest / _LARGEST)))
+            scales.append(self.checked_scales(name, rounded_up_to_bf16(largest / MOST_E4M3)))
             into[:] = band / self._of_weights(scales[-1], band.shape[1])
         return Coded(codes.view(np.uint8), np.concatenate(scales))
 
     def decode(self, coded: Coded) -> Array:
-        of_code = np.arange(256, dtype=np.uint8).view(ml_dtype("float8_e4m3fn")).astype(np.float32)
-        numbers, scales = of_code[coded.codes], _bands(coded.scales, _BLOCK // self.group[0])
+        numbers, scales = e4m3_numbers()[coded.codes], _bands(coded.scales, _BLOCK // self.group[0])
         with np.errstate(over="ignore", invalid="ignore"):
             for band, own in zip(_bands(numbers), scales, strict=True):
                 band *= self._of_weights(own, band.shape[1])
