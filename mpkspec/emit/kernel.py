@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from mpkspec.emit.nvrtc import Cubin, compile_cubins, start_compile
+from mpkspec.emit.nvrtc import Cubin, start_compile
 from mpkspec.emit.resources import LEAST_RING_SLOTS
 from mpkspec.emit.source import KernelSource, emit_source
 from mpkspec.errors import InputError
@@ -51,6 +51,6 @@ def start_kernel(program: Program, gpu: Gpu) -> StartedKernel:
 
 
 def build_kernels(programs: Iterable[Program], gpu: Gpu) -> list[Kernel]:
-    emitted = [(program, _source_that_fits(program, gpu)) for program in programs]
-    cubins = compile_cubins((source.listing.text for _, source in emitted), gpu.arch)
-    return [Kernel(*pair, cubin) for pair, cubin in zip(emitted, cubins, strict=True)]
+    """Side by side."""
+    started = [start_kernel(program, gpu) for program in programs]
+    return [kernel.finish() for kernel in started]
