@@ -9,8 +9,7 @@ import numpy as np
 from mpkspec.device.commands import Command, Order, Rings, StepResult
 from mpkspec.device.sampling_rings import LogprobRing, MaskRing
 from mpkspec.errors import InputError, format_bytes
-from mpkspec.ir.bucket import DECODE, LONG, Bucket
-from mpkspec.ir.layout import THIN_ROWS
+from mpkspec.ir.bucket import LONG, Bucket, choose_bucket
 from mpkspec.ir.program import Program
 from mpkspec.ir.step_tables import HAS_MASK, RETURNS_LOGPROBS, TOKEN_DROPPED, TOP_SHIFT
 from mpkspec.ir.values import Array
@@ -70,19 +69,21 @@ class Backend(ABC):
     def most_round_rows(self) -> int:
         return max((bucket.rows for bucket in self.buckets.values() if bucket.verifies), default=0)
 
-    def round_bucket(self, rows: int) -> Bucket:
-        return self._smallest(rows, verifies=True)
-
-    def _smallest(self, rows: int, verifies: bool) -> Bucket:
-        own = (b for b in self.buckets.values() if b.rows >= rows and b.verifies == verifies)
-        return min(own, key=lambda bucket: bucket.rows)
-
     def bucket_for(self, rows: int, position: int = 0) -> Bucket:
-        """The fastest that holds so many rows, or else the largest."""
-        if rows <= 1 and not self.lowered.has_draft_model:
-            return self.buckets[LONG if position >= self.long_from else DECODE]
-        least = 2 if rows <= self._most_thin_rows else THIN_ROWS + 1
-        return self._smallest(min(max(least, rows), self.most_rows), verifies=False)
+        return self._choose(rows, position, is_round=False)
+
+    def round_bucket(self, rows: int) -> Bucket:
+        return self._choose(rows, 0, is_round=True)
+
+    def _choose(self, rows: int, position: int, is_round: bool) -> Bucket:
+        return choose_bucket(
+            self.buckets,
+            rows,
+            position,
+            is_round=is_round,
+            most_thin_rows=self._most_thin_rows,
+            has_draft_model=self.lowered.has_draft_model,
+        )
 
     def buckets_within(self, context: int) -> list[str]:
         """Those that sequences of up to so many tokens can reach."""

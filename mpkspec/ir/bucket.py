@@ -1,5 +1,6 @@
 """Buckets of rows. A kernel is compiled for each, and what its rows mean is data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -71,3 +72,25 @@ class Bucket:
         """`tuning` is for one row, whose hand-offs differ too much from those of many."""
         own = _PACING.get(self.rows) or Pacing(*(getattr(tuning, key) for key in Pacing._fields))
         return own._replace(tiles_in_flight=min(own.tiles_in_flight, ring_slots))
+
+
+def choose_bucket(
+    buckets: Mapping[str, Bucket],
+    rows: int,
+    position: int,
+    *,
+    is_round: bool,
+    most_thin_rows: int,
+    has_draft_model: bool,
+) -> Bucket:
+    """The fastest that holds a step of so many rows, or else the largest.
+
+    `position` matters only for a single row. The buckets of one row cannot run a draft model.
+    """
+    if not is_round:
+        if rows <= 1 and not has_draft_model:
+            is_long = LONG in buckets and position >= buckets[LONG].long_from
+            return buckets[LONG if is_long else DECODE]
+        rows = max(rows, 2 if rows <= most_thin_rows else THIN_ROWS + 1)
+    by_size = sorted((b for b in buckets.values() if b.verifies == is_round), key=lambda b: b.rows)
+    return next((bucket for bucket in by_size if bucket.rows >= rows), by_size[-1])

@@ -9,8 +9,8 @@ import numpy as np
 from mpkspec.device.describe import describe_kernel
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
-from mpkspec.ir.bucket import MOST_ROWS, ROUNDS, Bucket
-from mpkspec.ir.layout import MAX_SEQUENCES, THIN_ROWS
+from mpkspec.ir.bucket import DECODE, MOST_ROWS, ROUNDS, choose_bucket
+from mpkspec.ir.layout import MAX_SEQUENCES
 from mpkspec.ir.program import Plan
 from mpkspec.ir.values import Array
 from mpkspec.lower.pipeline import Lowered
@@ -86,19 +86,6 @@ def batches_for(
     return [Batch.decoding(sequences or 1, context).with_drafts(most_drafts(lowered))]
 
 
-def _bucket_for(lowered: Lowered, buckets: Sequence[Bucket], batch: Batch) -> Bucket:
-    """As the engine chooses."""
-    rows = batch.rows
-    if rows == 1 and not lowered.has_draft_model:
-        return [b for b in buckets if b.rows == 1 and b.long_from <= batch.chunks[0, POSITION]][-1]
-    if not batch.is_round:
-        rows = max(rows, 2 if rows <= most_thin_rows(lowered.plan) else THIN_ROWS + 1)
-    fitting = [b for b in buckets if b.rows >= rows and b.verifies == batch.is_round]
-    if not fitting:
-        raise InputError("these steps are rounds, and that needs a drafter")
-    return min(fitting, key=lambda bucket: bucket.rows)
-
-
 def _experts(plan: Plan, batch: Batch) -> Array:
     """Those recorded, if this plan could have chosen them; or else a uniform choice."""
     if batch.rows == 1 and not any(op.core.rows.table for op in plan.ops):
@@ -121,9 +108,21 @@ def schedule(
     lowered: Lowered, profile: Profile, sms: int, batches: Sequence[Batch], shared_gpu: bool
 ) -> Trace:
     """With a step for each batch, and only the buckets that run them."""
-    buckets = lowered.buckets(sms)
-    chosen = [_bucket_for(lowered, buckets, batch) for batch in batches]
-    for_floors = [] if chosen[0].rows == 1 else [buckets[0]]  # a recorder begins with one row
+    if not lowered.drafter and any(batch.is_round for batch in batches):
+        raise InputError("these steps are rounds, and that needs a drafter")
+    buckets = {bucket.name: bucket for bucket in lowered.buckets(sms)}
+    chosen = [
+        choose_bucket(
+            buckets,
+            batch.rows,
+            int(batch.chunks[0, POSITION]),
+            is_round=batch.is_round,
+            most_thin_rows=most_thin_rows(lowered.plan),
+            has_draft_model=lowered.has_draft_model,
+        )
+        for batch in batches
+    ]
+    for_floors = [] if chosen[0].rows == 1 else [buckets[DECODE]]  # a recorder begins with one row
     programs = {bucket: lowered.program(bucket) for bucket in dict.fromkeys(for_floors + chosen)}
     kernels = {
         b: describe_kernel(own, emit_source(own, profile.gpu)) for b, own in programs.items()
