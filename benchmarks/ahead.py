@@ -13,18 +13,11 @@ from benchmarks.subject import LOWERED
 from mpkspec.emit import nvrtc
 from mpkspec.emit.source import support_source
 from mpkspec.ir.expr import Expr
-from mpkspec.ir.formats import BF16, FORMATS, Format
-
-
-def _format_named(name):
-    return FORMATS.get(name, BF16)
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value):
-        """Expressions and formats are compared by identity, so each must be interned again."""
-        if isinstance(value, Format) and value is _format_named(value.name):
-            return _format_named, (value.name,)
+        """Expressions are compared by identity, so each must be interned again."""
         return (type(value), value.fields) if isinstance(value, Expr) else NotImplemented
 
 

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from mpkspec.ir.bucket import ROUNDS
 from mpkspec.ir.cores.base import Mode
@@ -96,11 +96,6 @@ class Op(Part):
     choices: tuple[Count, Count] | None = None  # the experts that it chooses or runs, as a range
     only_outputs: bool = False  # it runs for the rows whose logits are wanted, and not for all
     format: str | None = None  # of a matmul's weights, unless they are bf16
-
-    @field_validator("format")
-    @classmethod
-    def _bf16_is_none(cls, name: str | None) -> str | None:
-        return None if name == "bf16" else name
 
     @property
     def place(self) -> Place:

@@ -207,7 +207,7 @@ class Recorder:
             unit_bytes=streamed_bytes(op.core, 0),
             choices=self._choices(op, plan),
             only_outputs=op.core.rows.kind == "outputs",
-            format=next((p.format.name for p in op.core.packs if p.format != BF16), None),
+            format=next((p.format.name for p in op.core.packs if p.format is not BF16), None),
             **cached,
         )
 

@@ -19,6 +19,12 @@ Group = tuple[int, int]  # the rows and the columns that share scales
 
 MOST_E4M3 = np.float32(448)
 
+_FIRST_MADE: dict["Format", "Format"] = {}  # of each set of equal formats
+
+
+def _interned(cls: type["Format"], fields: dict[str, Any]) -> "Format":
+    return _FIRST_MADE[cls(**fields)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
@@ -33,6 +39,13 @@ class Format:
     slice_bytes: int  # with any scales; a multiple of 16
     slice_registers: int  # that a lane needs to hold one
     gains_from_register_tiles: bool = False  # decoding each tile in line makes for long code
+
+    def __post_init__(self) -> None:
+        _FIRST_MADE.setdefault(self, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Formats are compared with `is`, so unpickling or copying one must not make another."""
+        return _interned, (type(self), vars(self))
 
     @property
     def packing_header(self) -> str | None:
