@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mpkspec.api.drafter import with_draft
 from mpkspec.ir.gpu import Gpu
-from mpkspec.lower.pipeline import Lowered, lower, with_quantize
+from mpkspec.lower.pipeline import Lowered, lower, with_format_overrides
 from mpkspec.schema.tuning import Tuning
 from mpkspec.tools.tune.candidates import paced_like
 from tests.shapes import REAL, write_spec
@@ -32,7 +32,9 @@ class _LoweredOnce(Lowered):
 def _lower(spec, overrides, ranks, quantize, kv_cache, draft):
     with tempfile.TemporaryDirectory() as folder:
         reference = write_spec(Path(folder), *REAL[spec]) if spec in REAL else spec
-        lowered = lower(reference, with_quantize(dict(overrides), quantize, kv_cache), ranks)
+        lowered = lower(
+            reference, with_format_overrides(dict(overrides), quantize, kv_cache), ranks
+        )
     return with_draft(_LoweredOnce(lowered.spec, lowered.graph, lowered.plan), draft)
 
 

@@ -13,7 +13,7 @@ from mpkspec.device.cuda.lossless_packing import SPILLS
 from mpkspec.device.numpy.backend import NumpyBackend
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.formats import BF16, FORMATS, INT4, LOSSLESS, CodedFormat
-from mpkspec.lower.pipeline import lower, with_quantize
+from mpkspec.lower.pipeline import lower, with_format_overrides
 from tests import fp8, packs
 from tests.host_device import HostSupport
 
@@ -144,7 +144,9 @@ def test_lossless_changes_no_logit(tiny_spec):
     ],
 )
 def test_the_floor_counts_a_format_s_bits(name, bits, head_bits):
-    plain, own = (lower("qwen3-8b", with_quantize("num_hidden_layers=1", n)) for n in (None, name))
+    plain, own = (
+        lower("qwen3-8b", with_format_overrides("num_hidden_layers=1", n)) for n in (None, name)
+    )
     layer, head = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288), 4096 * 151936
     saved = (layer * (16 - bits) + head * (16 - head_bits)) / 8
     assert floor_bytes(plain.used, 7) - floor_bytes(own.used, 7) == saved
@@ -181,5 +183,5 @@ def test_gpt_oss_holds_only_its_experts_in_mxfp4(spec, layers, most_gb):
     ],
 )
 def test_dense_4_bit_weights_leave_the_thin_bucket_after_16_rows(spec, format, bucket):
-    backend = NumpyBackend(lower(spec, with_quantize("num_hidden_layers=4", format)), 1)
+    backend = NumpyBackend(lower(spec, with_format_overrides("num_hidden_layers=4", format)), 1)
     assert [backend.bucket_for(rows).name for rows in (16, 17, 32)] == ["rows32", bucket, bucket]

@@ -10,13 +10,13 @@ import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.errors import InputError
 from mpkspec.ir.cost import cached_token_bytes
-from mpkspec.lower.pipeline import lower, with_quantize
+from mpkspec.lower.pipeline import lower, with_format_overrides
 from tests import plain, reference
 from tests.buckets import engine_of, in_every_bucket
 from tests.families import DIVISIBLE
 from tests.shapes import WIDE_HEADS, some_tokens
 
-FP8_CACHE = with_quantize((), None, "fp8")
+FP8_CACHE = with_format_overrides((), None, "fp8")
 SPELLINGS = {
     "none": ({}, (1, 1)),
     "compressed-tensors": ({"k_scale": [0.3], "v_scale": [0.004]}, (0.3, 0.004)),

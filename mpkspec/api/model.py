@@ -37,7 +37,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.bucket import ALIASES, bucket_named
 from mpkspec.ir.sampling import Sampling
 from mpkspec.ir.values import Array
-from mpkspec.lower.pipeline import Lowered, lower, with_quantize
+from mpkspec.lower.pipeline import Lowered, lower, with_format_overrides
 from mpkspec.schema import limits
 from mpkspec.schema.spec import CONTEXT_PARAM, Overrides
 from mpkspec.text.tokenizer import Message
@@ -282,7 +282,9 @@ def load(
     `draft_tokens` is the most that a sequence drafts in a round.
     """
     reference = resolve_spec(Path(spec) if isinstance(spec, PathLike) else spec)
-    lowered = lower(reference, with_quantize(overrides, quantize, kv_cache), tensor_parallel)
+    lowered = lower(
+        reference, with_format_overrides(overrides, quantize, kv_cache), tensor_parallel
+    )
     return load_lowered(
         with_draft(lowered, draft, draft_tokens),
         weights,

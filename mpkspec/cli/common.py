@@ -101,9 +101,10 @@ def all_overrides(
 ) -> tuple[str, ...]:
     if quantize is kv_cache is None:
         return tuple(overrides or ())
-    from mpkspec.lower.pipeline import with_quantize  # a trace opens faster without the compiler
+    # A trace opens faster without the compiler.
+    from mpkspec.lower.pipeline import with_format_overrides
 
-    return with_quantize(overrides, quantize, kv_cache)
+    return with_format_overrides(overrides, quantize, kv_cache)
 
 
 def lowered(

@@ -257,7 +257,7 @@ class Lowered:
         return list(dict.fromkeys(ends))
 
 
-def with_quantize(
+def with_format_overrides(
     overrides: Overrides, format: str | None, kv_cache: str | None = None
 ) -> tuple[str, ...]:
     """Overrides that also put these formats in place of the spec's `quantize` and `kv_cache`."""

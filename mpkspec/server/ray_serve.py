@@ -15,7 +15,7 @@ from mpkspec.api.model import load_lowered
 from mpkspec.checkpoint.as_spec import resolve_spec
 from mpkspec.errors import RunError
 from mpkspec.ir.layout import MAX_SEQUENCES
-from mpkspec.lower.pipeline import Lowered, lower, with_quantize
+from mpkspec.lower.pipeline import Lowered, lower, with_format_overrides
 from mpkspec.server import limits
 from mpkspec.server.app import build_app
 from mpkspec.server.run import favour_the_engine
@@ -47,7 +47,7 @@ class Arguments(BaseModel):
     prefix_cache: bool = True
 
     def lowered(self) -> Lowered:
-        overrides = with_quantize(self.overrides, self.quantize, self.kv_cache)
+        overrides = with_format_overrides(self.overrides, self.quantize, self.kv_cache)
         lowered = lower(resolve_spec(self.spec), overrides, self.tensor_parallel)
         return with_draft(lowered, self.draft, self.draft_tokens)
 

@@ -16,7 +16,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.gpu import H100
 from mpkspec.ir.sampling import Sampling
-from mpkspec.lower.pipeline import lower, with_quantize
+from mpkspec.lower.pipeline import lower, with_format_overrides
 from mpkspec.schema.diagnostics import SpecError
 from mpkspec.trace.file import load_trace
 from tests import fp8, reference
@@ -156,7 +156,7 @@ def test_the_shipped_drafter_shares_the_head_and_is_quantised_with_the_model(qwe
     assert read == pytest.approx(own_bytes + head_bytes + twice_bytes, rel=1e-4)
     added = drafted.whole.weight_bytes - qwen3_8b.whole.weight_bytes
     assert added == pytest.approx(own_bytes, rel=1e-3)
-    in_int4 = with_draft(lower("qwen3-8b", with_quantize(None, "int4")), "qwen3-8b-dflash")
+    in_int4 = with_draft(lower("qwen3-8b", with_format_overrides(None, "int4")), "qwen3-8b-dflash")
     assert in_int4.drafter.model.graph.tensors["fc.weight"].format.name == "int4"
     assert program_of(in_int4, "round32", H100.sms).plan.ops[0].name.startswith("draft_")
 

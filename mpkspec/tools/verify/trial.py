@@ -18,7 +18,7 @@ from mpkspec.engine.engine import Engine
 from mpkspec.errors import InputError, format_bytes
 from mpkspec.ir.bucket import bucket_named
 from mpkspec.ir.values import Array, Value
-from mpkspec.lower.pipeline import Lowered, lower, with_quantize
+from mpkspec.lower.pipeline import Lowered, lower, with_format_overrides
 from mpkspec.schema.config.hf_config import implied_list
 from mpkspec.schema.steps import Repeat, every_step
 from mpkspec.tools.bench import random_prompt
@@ -61,7 +61,7 @@ def with_exact_cache(lowered: Lowered) -> Lowered:
     if not spec.has_fp8_cache:
         return lowered
     log.warning("the steps are compared without rounding the KV cache to FP8")
-    return lower(spec.sources, with_quantize(spec.overrides, None, "bf16"), spec.ranks)
+    return lower(spec.sources, with_format_overrides(spec.overrides, None, "bf16"), spec.ranks)
 
 
 @dataclass(frozen=True)
