@@ -7,6 +7,7 @@ from benchmarks import kernels
 from benchmarks.rig import against_floor, first_token_row
 from benchmarks.subject import PROMPT_TOKENS, Subject
 from benchmarks.table import Table
+from mpkspec.tools.bench import RUNS
 
 FIRST_TOKEN_AFTER = 2048
 
@@ -36,7 +37,7 @@ MOST_FIRST_TOKEN_MS = {
 def time_cases(cases, rig, subject):
     for case in cases[subject]:
         if case.rows == 1 and case.prompt_tokens > FIRST_TOKEN_AFTER:
-            timed = rig.time_cached(subject, case.prompt_tokens)
+            timed = rig.time_alone(subject, case.prompt_tokens, RUNS, prefix_cache=True)
         else:
             timed = rig.time(subject, case.prompt_tokens, rows=case.rows)
         yield against_floor(timed, case.most_times_floor)

@@ -25,7 +25,7 @@ TRACED_TOKENS = 252, 5  # of the prompt, and new: a few steps at the usual mean 
 
 
 def _times(rig, subject):
-    row = {"ranks": subject.ranks, "ms": rig.time_thrice(subject).ms_per_step}
+    row = {"ranks": subject.ranks, "ms": rig.time_alone(subject).ms_per_step}
     if subject.spec != QWEN.spec:
         return row
     prompt = bench.random_prompt(subject.lowered(), PROMPT_TOKENS)

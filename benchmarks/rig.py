@@ -80,14 +80,16 @@ class Rig:
         prompts = bench.random_prompts(subject.lowered(), prompt_tokens, rows)
         return self.beside_floor(subject, time_batch(self.model(subject), prompts, new_tokens))
 
-    def time_cached(self, subject, prompt_tokens):
-        """For one sequence whose prefill is slow. Later runs find it in the prefix cache."""
+    def time_alone(self, subject, prompt_tokens=PROMPT_TOKENS, runs=3, prefix_cache=False):
+        """One sequence. With `prefix_cache`, only the short first run has to prefill."""
         model, prompt = self.model(subject), bench.random_prompt(subject.lowered(), prompt_tokens)
-        cold, *runs = (
-            model.generate(prompt, count, ignore_eos=True, prefix_cache=True)
-            for count in (2, *[NEW_TOKENS] * bench.RUNS)
+        cold, *timed = (
+            model.generate(prompt, count, ignore_eos=True, prefix_cache=prefix_cache)
+            for count in (2, *[NEW_TOKENS] * runs)  # the first loads the kernels
         )
-        timing = replace(bench.timing_of(runs), first_token_ms=cold.first_token_ms)
+        timing = bench.timing_of(timed)
+        if prefix_cache:
+            timing = replace(timing, first_token_ms=cold.first_token_ms)
         return self.beside_floor(subject, timing)
 
     def beside_floor(self, subject, timing):
@@ -95,13 +97,6 @@ class Rig:
 
     def first_token_runs_ms(self, subject, prompt):
         return [run.first_token_ms for run in bench.time_runs(self.model(subject), prompt, 1)]
-
-    def time_thrice(self, subject):
-        """The same in the usual case, but over three runs."""
-        model, prompt = self.model(subject), bench.random_prompt(subject.lowered(), PROMPT_TOKENS)
-        counts = (2, NEW_TOKENS, NEW_TOKENS, NEW_TOKENS)  # the first loads the kernels
-        _, *runs = (model.generate(prompt, count, ignore_eos=True) for count in counts)
-        return self.beside_floor(subject, bench.timing_of(runs))
 
     def unload(self):
         model, self._model, self._subject = self._model, None, None

@@ -36,14 +36,14 @@ def sources(subject, gpu):
 
 def measure(rig, subject):
     lowered, model = subject.lowered(), rig.model(subject)
-    usual = rig.time_thrice(subject)
+    usual = rig.time_alone(subject)
     with idle_backend(model) as backend:
         own = [k.kernel for k in backend.kernels.values() if k.program.bucket.rows == 1]
     for technique, (is_on, change) in changes(lowered, rig.device.gpu.sms).items():
         with idle_backend(model) as backend:
             built = own if _needs_no_kernel(change) else ()
             backend.reschedule(lowered.tuning.but(**change), built)
-        timed = rig.time_thrice(subject)
+        timed = rig.time_alone(subject)
         yield {
             "technique": technique,
             "on_by_default": is_on,

@@ -147,7 +147,7 @@ def two_ranks(monkeypatch, tmp_path):
         rig = SimpleNamespace(
             folder=tmp_path,
             model=cache(lambda subject: load_lowered(subject.lowered(), "random", "cpu", sms=4)),
-            time_thrice=lambda subject: SimpleNamespace(ms_per_step=subject.ranks),
+            time_alone=lambda subject: SimpleNamespace(ms_per_step=subject.ranks),
         )
         return list(ranks.measure(rig, subject))
 
