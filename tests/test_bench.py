@@ -35,7 +35,7 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(NumpyBackend, "next_result", timed)
     fake = SimpleNamespace(perf_counter=lambda: clock.now_s)
-    for module in ("engine.engine", "engine.scheduler", "tools.bench_requests"):
+    for module in ("engine.engine", "engine.results", "tools.bench_requests"):
         monkeypatch.setattr(f"mpkspec.{module}.time", fake)
     return log
 

@@ -4,8 +4,6 @@ There is no phase of prefill or of decoding: a step gives each sequence a number
 are written ahead of the device, each as an earlier one finishes, from the results up to then.
 """
 
-import math
-import time
 from collections import deque
 
 from mpkspec.device.backend import Backend
@@ -15,21 +13,14 @@ from mpkspec.engine.admission import Residents
 from mpkspec.engine.costs import StepCosts
 from mpkspec.engine.masks import Masks
 from mpkspec.engine.pages import PagePool
-from mpkspec.engine.request import NanError, Request, Sequence
+from mpkspec.engine.request import Request, Sequence
+from mpkspec.engine.results import Results
 from mpkspec.engine.speculation import PLAIN_STEPS, Speculation
 from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir.bucket import DECODE, LONG
 from mpkspec.ir.layout import MAX_SEQUENCES, PAGE_TOKENS
 from mpkspec.ir.penalties import penalties_table
-from mpkspec.ir.sampling import Logprob
-from mpkspec.ir.step_tables import (
-    COMMANDS_AHEAD,
-    HAS_MASK,
-    SCORES_PROMPT,
-    TOKEN_DROPPED,
-    TOKEN_NAN,
-    TOKEN_NONE,
-)
+from mpkspec.ir.step_tables import COMMANDS_AHEAD, HAS_MASK, SCORES_PROMPT
 
 Shares = dict[Sequence, int]  # the rows that each has in a step
 
@@ -51,6 +42,7 @@ class Scheduler:
         self.residents = Residents(self.pool, self._note)
         self.masks = Masks(backend, self.end)
         self.speculation = Speculation(backend) if backend.lowered.drafter else None
+        self._results = Results(self.end, self._note, self.speculation)
         self.unfinished: deque[list[Sequence]] = deque()  # those of each command's orders
         self.steps = 0  # whose results have been taken
         self.failures = 0  # of steps
@@ -315,66 +307,8 @@ class Scheduler:
         if self._unended and not self.unfinished:  # in place of waiting for ever
             raise RunError("the scheduler can find no step for its requests")
 
-    # ---- Results
-
-    def _take_logprobs(self, sequence: Sequence, order: Order, logprobs: list[Logprob]) -> None:
-        is_prompt = order.options & SCORES_PROMPT
-        first = sequence.logits_end + 1 if is_prompt else len(sequence.tokens)
-        if nans := [at for at, own in enumerate(logprobs, first) if math.isnan(own.logprob)]:
-            self.end(sequence, "failed", NanError(nans[0]))
-        elif is_prompt:
-            sequence.scores += logprobs
-            sequence.logits_end += len(logprobs)
-        else:
-            sequence.logprobs += logprobs
-
-    def _take_token(self, sequence: Sequence, token: int, now_s: float) -> None:
-        if token == TOKEN_NAN:
-            self.end(sequence, "failed", NanError(len(sequence.tokens)))
-        elif token != TOKEN_NONE:
-            sequence.awaited -= 1
-            sequence.times_s.append(now_s)
-            sequence.tokens.append(token)
-            if len(sequence.times_s) == 1:
-                self._note(sequence, "first_token")
-        if sequence.is_complete:
-            self.end(sequence, "finished")
-
-    def _take_run(self, sequence: Sequence, order: Order, result: StepResult, now_s: float) -> None:
-        """The tokens of a round."""
-        run, logprobs = result.runs[order.slot], result.logprobs.get(order.slot)
-        sequence.planned -= order.rows - len(run)
-        sequence.awaited -= order.rows - len(run)
-        for at, token in enumerate(run):
-            if logprobs and token != TOKEN_NAN and not sequence.has_ended:
-                self._take_logprobs(sequence, order, logprobs[at : at + 1])
-            if sequence.has_ended:
-                return
-            sequence.cached += 1
-            self._take_token(sequence, token, now_s)
-        if self.speculation and order.rows > 1:
-            self.speculation.note_round(sequence, order.rows - 1, len(run) - 1)
-
     def take(self, result: StepResult) -> None:
-        sequences, now_s, first_output = self.unfinished[0], time.perf_counter(), 0
-        for sequence, order, token in zip(sequences, result.orders, result.tokens, strict=True):
-            sequence.commands -= result.is_last
-            if token == TOKEN_DROPPED:
-                continue
-            if result.runs:
-                self._take_run(sequence, order, result, now_s)
-                continue
-            if order.returns_logits:
-                sequence.experts.append(result.experts[order.slot])
-                sequence.logits.append(result.logits[first_output:][: order.outputs])
-                sequence.logits_end += order.outputs
-            first_output += order.outputs
-            if order.slot in result.logprobs and token != TOKEN_NAN and not sequence.has_ended:
-                self._take_logprobs(sequence, order, result.logprobs[order.slot])
-            if sequence.has_ended:
-                continue
-            sequence.cached += order.rows
-            self._take_token(sequence, token, now_s)
+        self._results.take(self.unfinished[0], result)
         if result.is_last:
             self.unfinished.popleft()
         self.masks.send()
