@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from mpkspec.files import parse_json
+from mpkspec.json_files import parse_json
 from mpkspec.lower.pipeline import lower
 from mpkspec.tools.prompts import read_prompts
 

@@ -18,7 +18,8 @@ from mpkspec.checkpoint.repository import (
 )
 from mpkspec.checkpoint.side_files import quantisation_of
 from mpkspec.errors import InputError
-from mpkspec.files import expand_home, holds, read_json_object
+from mpkspec.files import expand_home, holds
+from mpkspec.json_files import read_json_object
 from mpkspec.schema.config.families import family_for, load_family
 from mpkspec.schema.config.spec_text import spec_text
 from mpkspec.schema.source import Source

@@ -13,7 +13,8 @@ from typing import Any
 from mpkspec.checkpoint.hub_errors import reason, response_of, server_message, wait_s
 from mpkspec.checkpoint.other_formats import other_format
 from mpkspec.errors import InputError, RunError
-from mpkspec.files import expand_home, holds, read_json_object
+from mpkspec.files import expand_home, holds
+from mpkspec.json_files import read_json_object
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 CONFIG = "config.json"

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from mpkspec.checkpoint.repository import ADAPTER_CONFIG, Folder, Repository
-from mpkspec.files import read_json_object
+from mpkspec.json_files import read_json_object
 from mpkspec.schema.config import quantization_config
 from mpkspec.schema.config.hf_config import text_config
 

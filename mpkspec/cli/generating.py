@@ -11,7 +11,8 @@ import typer
 from mpkspec.arguments import shown
 from mpkspec.cli.common import show, tell
 from mpkspec.errors import InputError
-from mpkspec.files import parse_json, read_json, read_json_object, read_text
+from mpkspec.files import read_text
+from mpkspec.json_files import parse_json, read_json, read_json_object
 
 if TYPE_CHECKING:
     from mpkspec.api.options import Keywords

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator, mo
 from pydantic_core import ErrorDetails, from_json
 from starlette.requests import ClientDisconnect
 
-from mpkspec.files import is_nested_beyond
+from mpkspec.json_files import is_nested_beyond
 from mpkspec.server import limits
 from mpkspec.server.errors import ApiError
 

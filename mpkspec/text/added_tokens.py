@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from mpkspec.files import read_json_object
+from mpkspec.json_files import read_json_object
 
 Token = dict[str, Any]  # the arguments of `tokenizers.AddedToken`
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
-from mpkspec.files import is_nested_beyond
+from mpkspec.json_files import is_nested_beyond
 
 Message = dict[str, Any]
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.files import parse_json, read_json, read_text
+from mpkspec.files import read_text
+from mpkspec.json_files import parse_json, read_json
 
 _MOST_BYTES = 100_000_000
 _MOST_LINES = 1_000_000

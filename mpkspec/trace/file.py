@@ -14,9 +14,10 @@ import numpy as np
 from pydantic import ValidationError
 
 from mpkspec.errors import InputError, format_bytes
-from mpkspec.files import parse_json, replacing
+from mpkspec.files import replacing
 from mpkspec.ir.program import Events, Tasks
 from mpkspec.ir.values import Array
+from mpkspec.json_files import parse_json
 from mpkspec.trace.format import FORMAT, VERSION, Manifest, Steps, Timeline, Trace
 from mpkspec.trace.loading.consistency import inconsistency
 from mpkspec.trace.loading.migration import migrated

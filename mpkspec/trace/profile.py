@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from mpkspec.errors import InputError, suggest
-from mpkspec.files import read_json_object
 from mpkspec.ir.gpu import H100, Gpu
+from mpkspec.json_files import read_json_object
 from mpkspec.schema import limits
 from mpkspec.trace.format import Manifest
 from mpkspec.trace.loading.migration import RENAMED_CORES

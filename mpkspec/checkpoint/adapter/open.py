@@ -7,8 +7,8 @@ from mpkspec.checkpoint.adapter.config import read_config
 from mpkspec.checkpoint.repository import ADAPTER_CONFIG, ADAPTER_WEIGHTS, open_repository
 from mpkspec.checkpoint.tensor_files import entries_of
 from mpkspec.errors import InputError
-from mpkspec.files import read_json_object
 from mpkspec.ir.graph import Graph
+from mpkspec.json_files import read_json_object
 from mpkspec.schema.document import WeightRules
 
 _PICKLE = "adapter_model.bin"

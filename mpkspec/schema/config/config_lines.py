@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from mpkspec.files import KeyPath
+from mpkspec.json_files import KeyPath
 from mpkspec.schema.diagnostics import Report, SpecError
 from mpkspec.schema.source import Citation, Source
 from mpkspec.schema.yaml_tree import Node, parse_yaml

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.files import KeyPath, key_lines
+from mpkspec.json_files import KeyPath, key_lines
 from mpkspec.schema.config import config_keys, rope_keys
 from mpkspec.schema.config.config_lines import citations
 from mpkspec.schema.config.families import GUIDE, fixed_in_transformers, unread_by_transformers
