@@ -6,7 +6,7 @@ import time
 import torch
 
 from mpkspec.ir.layout import BF16_BYTES, ceil_div
-from mpkspec.tools.bench import RUNS
+from mpkspec.tools.bench.timing import RUNS
 
 LARGE_SIDE = 8192
 CYCLED_BYTES = 500_000_000  # of weights, so that none is still in L2 when its turn comes again

@@ -16,8 +16,8 @@ from mpkspec.ir import expr
 from mpkspec.ir.bucket import MANY_ROWS, MOST_ROWS
 from mpkspec.ir.cost import row_flops
 from mpkspec.ir.layout import ceil_div
-from mpkspec.tools.bench import Timing, random_prompt
-from mpkspec.tools.bench_batch import chosen_experts, count_distinct
+from mpkspec.tools.bench.batch import chosen_experts, count_distinct
+from mpkspec.tools.bench.timing import Timing, random_prompt
 
 MOST_RISE = 0.15  # of the ratio, for one more row
 _EDGES = (1, *MANY_ROWS.values(), 256, 512)  # of the buckets, and of a matmul's tiles of rows

@@ -18,8 +18,8 @@ from benchmarks.subject import (
     QWEN_SMALL,
 )
 from benchmarks.table import Stage, Table, no_kernels
-from mpkspec.tools.baseline import time_baseline
-from mpkspec.tools.bench import random_prompt, time_runs, timing_of
+from mpkspec.tools.bench.baseline import time_baseline
+from mpkspec.tools.bench.timing import random_prompt, time_runs, timing_of
 
 MOST_TIMES_FLOOR = {QWEN_SMALL: 1.15, LLAMA: 1.13, QWEN: 1.05, QWEN_FP8: 1.15, EXPERTS: 1.19}
 MOST_TRACING_COST = 0.03

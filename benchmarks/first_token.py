@@ -6,7 +6,7 @@ from functools import partial
 from benchmarks import kernels
 from benchmarks.subject import LLAMA, QWEN
 from benchmarks.table import Stage, Table
-from mpkspec.tools import bench
+from mpkspec.tools.bench import timing as bench
 
 PROMPT_TOKENS = 2048
 MOST_TIMES_TRANSFORMERS = {LLAMA: None, QWEN: 1.3}

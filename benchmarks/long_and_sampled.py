@@ -6,7 +6,7 @@ from benchmarks import kernels
 from benchmarks.rig import against_floor
 from benchmarks.subject import LLAMA, NEW_TOKENS, PROMPT_TOKENS, QWEN
 from benchmarks.table import Table
-from mpkspec.tools import bench
+from mpkspec.tools.bench import timing as bench
 
 CACHED_TOKENS, MOST_TIMES_FLOOR = {LLAMA: 2048, QWEN: 32_768}, {LLAMA: 1.3, QWEN: 1.2}
 SAMPLINGS = {  # the options, and the most µs that they may add

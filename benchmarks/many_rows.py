@@ -7,7 +7,7 @@ from benchmarks import kernels
 from benchmarks.rig import against_floor, first_token_row
 from benchmarks.subject import EXPERTS_9_GIB, LLAMA, QWEN, QWEN_FP8, QWEN_SMALL
 from benchmarks.table import Table
-from mpkspec.tools.bench_requests import mixed_prompts, time_load
+from mpkspec.tools.bench.requests import mixed_prompts, time_load
 
 # `bench --requests 128 --prompt-tokens 512:1536 --new-tokens 256`
 REQUESTS, PROMPT_LENGTHS, NEW_TOKENS = 128, range(512, 1537), 256

@@ -7,7 +7,7 @@ from benchmarks import kernels
 from benchmarks.rig import against_floor, first_token_row
 from benchmarks.subject import PROMPT_TOKENS, Subject
 from benchmarks.table import Table
-from mpkspec.tools.bench import RUNS
+from mpkspec.tools.bench.timing import RUNS
 
 FIRST_TOKEN_AFTER = 2048
 

@@ -8,7 +8,7 @@ from benchmarks.rig import against_floor
 from benchmarks.subject import LLAMA
 from benchmarks.table import Table
 from mpkspec.ir.gpu import CARDS, H100
-from mpkspec.tools.bench import backend_of
+from mpkspec.tools.bench.timing import backend_of
 
 LONG_PROMPT = {"prompt_tokens": 2048, "new_tokens": 2}
 IMITATED = (

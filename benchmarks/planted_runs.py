@@ -12,8 +12,8 @@ from benchmarks.planted import LEDGERS, PROBLEMS
 from benchmarks.subject import LLAMA
 from benchmarks.table import Table
 from mpkspec.engine.request import Request
-from mpkspec.tools.bench_batch import submitted
-from mpkspec.tools.bench_requests import mixed_prompts
+from mpkspec.tools.bench.batch import submitted
+from mpkspec.tools.bench.requests import mixed_prompts
 from mpkspec.tools.tune.card import idle_backend
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.format import Steps, Trace

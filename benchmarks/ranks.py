@@ -13,7 +13,7 @@ from benchmarks.first_token import PROMPT_TOKENS
 from benchmarks.subject import EXPERTS, QWEN, Subject
 from benchmarks.table import Table
 from mpkspec.ir.bucket import DECODE
-from mpkspec.tools import bench
+from mpkspec.tools.bench import timing as bench
 from mpkspec.trace.analysis.selection import counterpart
 from mpkspec.trace.file import save_trace
 from mpkspec.trace.format import Trace

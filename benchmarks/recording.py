@@ -10,8 +10,8 @@ import numpy as np
 
 from mpkspec.engine.request import Request
 from mpkspec.ir.bucket import LONG, ROUNDS
-from mpkspec.tools.bench_batch import submitted
-from mpkspec.tools.bench_rounds import every_round_drafting
+from mpkspec.tools.bench.batch import submitted
+from mpkspec.tools.bench.rounds import every_round_drafting
 from mpkspec.trace.format import ENDED, READY
 from mpkspec.trace.log import OUTPUTS, POSITION, ROWS
 

@@ -10,8 +10,8 @@ from unittest import mock
 from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
 from mpkspec.api.model import load_lowered
 from mpkspec.device import open as devices
-from mpkspec.tools import bench
-from mpkspec.tools.bench_batch import time_batch
+from mpkspec.tools.bench import timing as bench
+from mpkspec.tools.bench.batch import time_batch
 
 
 def _imitating(gpu):

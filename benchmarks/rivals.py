@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS
 from benchmarks.torch_decoder import Decoder
-from mpkspec.tools import bench
+from mpkspec.tools.bench import timing as bench
 from mpkspec.tools.verify.hf_model import config_from_params
 
 # cuDNN's attention plans anew for each length of the cache, which would dominate a few runs.

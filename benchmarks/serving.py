@@ -15,7 +15,8 @@ import uvloop
 from benchmarks import kernels, many_rows
 from benchmarks.subject import NEW_TOKENS, PROMPT_TOKENS, QWEN
 from benchmarks.table import Stage, Table
-from mpkspec.tools import bench, bench_requests
+from mpkspec.tools.bench import requests as bench_requests
+from mpkspec.tools.bench import timing as bench
 from tests.server.padded import write_padded_tokenizer
 from tests.server.process import serving
 from tests.server.wire import encoded, read_events, read_status, sent

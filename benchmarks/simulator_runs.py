@@ -21,7 +21,7 @@ from benchmarks.table import Table
 from mpkspec.emit.source import emit_source
 from mpkspec.errors import InputError
 from mpkspec.ir.bucket import DECODE
-from mpkspec.tools.bench import backend_of
+from mpkspec.tools.bench.timing import backend_of
 from mpkspec.trace.file import save_trace
 
 

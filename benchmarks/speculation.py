@@ -8,8 +8,8 @@ import mpkspec
 from benchmarks.kernels import for_request
 from benchmarks.subject import QWEN, SMOL_CHECKPOINT, Subject
 from benchmarks.table import Stage, Table, no_kernels
-from mpkspec.tools.bench import random_prompts
-from mpkspec.tools.bench_rounds import every_round_drafting, time_rounds
+from mpkspec.tools.bench.rounds import every_round_drafting, time_rounds
+from mpkspec.tools.bench.timing import random_prompts
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 256  # a longer prompt would need one more kernel in each case
 DFLASH = replace(QWEN, draft="qwen3-8b-dflash")

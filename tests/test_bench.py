@@ -11,7 +11,9 @@ from mpkspec.device.numpy.backend import NumpyBackend
 from mpkspec.engine.request import Request, Sequence
 from mpkspec.errors import InputError
 from mpkspec.ir.cost import floor_bytes
-from mpkspec.tools import bench, bench_batch, bench_requests
+from mpkspec.tools.bench import batch as bench_batch
+from mpkspec.tools.bench import requests as bench_requests
+from mpkspec.tools.bench import timing as bench
 from tests.shapes import AWKWARD, write_spec
 
 _, TINY = AWKWARD["tiny"]
@@ -35,7 +37,7 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(NumpyBackend, "next_result", timed)
     fake = SimpleNamespace(perf_counter=lambda: clock.now_s)
-    for module in ("engine.engine", "engine.results", "tools.bench_requests"):
+    for module in ("engine.engine", "engine.results", "tools.bench.requests"):
         monkeypatch.setattr(f"mpkspec.{module}.time", fake)
     return log
 

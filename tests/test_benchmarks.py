@@ -217,7 +217,7 @@ TINY_EXPERTS = Subject("qwen3-30b-a3b", (*TINY.items(), *_EXPERTS.items()), cach
 @pytest.fixture
 def published(monkeypatch, results, pages):
     """Measures a small subject on the CPU. Gives its rows, and their lines in the docs."""
-    monkeypatch.setattr("mpkspec.tools.bench._cpu_bytes_a_second", lambda: 1e9)
+    monkeypatch.setattr("mpkspec.tools.bench.timing._cpu_bytes_a_second", lambda: 1e9)
 
     def measure(table, subject):
         with closing(Rig(results.folder, "cpu")) as rig:
@@ -259,8 +259,8 @@ def test_a_batch_is_published_with_its_experts(published, monkeypatch):
 
 @pytest.mark.parametrize(("of", "limit", "met"), [("ms", 1e9, True), ("plain_ms", 1e-9, False)])
 def test_a_round_is_held_to_its_own_limit(results, pages, monkeypatch, of, limit, met):
-    monkeypatch.setattr("mpkspec.tools.bench._cpu_bytes_a_second", lambda: 1e9)
-    monkeypatch.setattr("mpkspec.tools.bench_rounds.RUNS", 1)
+    monkeypatch.setattr("mpkspec.tools.bench.timing._cpu_bytes_a_second", lambda: 1e9)
+    monkeypatch.setattr("mpkspec.tools.bench.rounds.RUNS", 1)
     monkeypatch.setattr(speculation, "NEW_TOKENS", 6)
     subject = replace(TINY_DENSE, draft="ngram")
     monkeypatch.setitem(speculation.CASES, subject, speculation.Case(8, limit, of))

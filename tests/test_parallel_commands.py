@@ -6,7 +6,7 @@ import json
 import pytest
 
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools import bench
+from mpkspec.tools.bench import timing as bench
 from mpkspec.tools.tune.save import choose_destination
 from tests.test_cli import reported
 from tests.test_parallel import DENSE, spec_of

@@ -12,10 +12,10 @@ from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.schema import limits
 
 if TYPE_CHECKING:
-    from mpkspec.tools.baseline import Baseline
-    from mpkspec.tools.bench import Benchmark
-    from mpkspec.tools.bench_requests import LoadBenchmark
-    from mpkspec.tools.bench_rounds import RoundBenchmark
+    from mpkspec.tools.bench.baseline import Baseline
+    from mpkspec.tools.bench.requests import LoadBenchmark
+    from mpkspec.tools.bench.rounds import RoundBenchmark
+    from mpkspec.tools.bench.timing import Benchmark
 
 _MOST_REQUESTS = 100_000
 
@@ -133,9 +133,10 @@ def bench(
     """Times a step, beside the floor that memory bandwidth sets."""
     from mpkspec.api.model import load_lowered
     from mpkspec.api.prompts import check_batch
-    from mpkspec.tools import bench as tool
-    from mpkspec.tools import bench_requests, bench_rounds
-    from mpkspec.tools.bench_batch import time_batch
+    from mpkspec.tools.bench.batch import time_batch
+    from mpkspec.tools.bench.requests import mixed_prompts, time_load
+    from mpkspec.tools.bench.rounds import check_accept, time_rounds
+    from mpkspec.tools.bench.timing import beside_floor, measure_bandwidth, random_prompts
 
     check_batch(batch)
     lengths = _prompt_lengths(prompt_tokens)
@@ -145,16 +146,16 @@ def bench(
         raise InputError("a range of `--prompt-tokens` needs `--requests`")
     lowered = common.lowered(spec, overrides, tensor_parallel, quantize, kv_cache)
     lowered = common.drafted(lowered, draft, draft_tokens)
-    bench_rounds.check_accept(lowered, accept)
+    check_accept(lowered, accept)
     if accept and requests:
         raise InputError("`--accept` does not go with `--requests`")
     if baseline and lowered.drafter:
         raise InputError("`--baseline` times plain decoding; add `--draft none`")
     if baseline:
-        from mpkspec.tools.baseline import check_baseline, time_baseline
+        from mpkspec.tools.bench.baseline import check_baseline, time_baseline
 
         check_baseline(device, batch, lowered.plan.ranks)
-    bandwidth = tool.measure_bandwidth(device)
+    bandwidth = measure_bandwidth(device)
     if baseline:
         check_baseline(bandwidth.device)  # `auto` may have found no GPU
     placing, rival = (bandwidth.device, lengths[-1] + new_tokens, sms), None
@@ -163,19 +164,17 @@ def bench(
         lowered, weights, *placing, share_gpu=share_gpu, cache_gb=cache_gb, adapter=adapter
     ) as model:
         if requests:
-            prompts = bench_requests.mixed_prompts(lowered, lengths, requests)
-            result = bench_requests.time_load(model, prompts, new_tokens, bandwidth, share_gpu)
+            prompts = mixed_prompts(lowered, lengths, requests)
+            result = time_load(model, prompts, new_tokens, bandwidth, share_gpu)
             text = _load_as_text(result)
         elif lowered.drafter:
-            prompts = tool.random_prompts(lowered, lengths[0], batch)
-            result = bench_rounds.time_rounds(
-                model, prompts, new_tokens, accept, bandwidth, share_gpu
-            )
+            prompts = random_prompts(lowered, lengths[0], batch)
+            result = time_rounds(model, prompts, new_tokens, accept, bandwidth, share_gpu)
             text = f"{_as_text(result, 'round')}\n{_rounds_as_text(result)}"
         else:
-            prompts = tool.random_prompts(lowered, lengths[0], batch)
+            prompts = random_prompts(lowered, lengths[0], batch)
             timing = time_batch(model, prompts, new_tokens)
-            result = tool.beside_floor(lowered, timing, bandwidth, share_gpu)
+            result = beside_floor(lowered, timing, bandwidth, share_gpu)
             text = _as_text(result)
             if baseline:
                 rival = time_baseline(model, lowered, prompts[0], new_tokens, bandwidth)

@@ -13,8 +13,8 @@ import yaml
 import mpkspec
 from mpkspec.api.options import Options
 from mpkspec.cli.app import app
-from mpkspec.tools import bench
-from mpkspec.tools.baseline import Baseline
+from mpkspec.tools.bench import timing as bench
+from mpkspec.tools.bench.baseline import Baseline
 from mpkspec.tools.doctor import run as doctor
 from mpkspec.tools.subjects import DEMO
 

@@ -9,7 +9,8 @@ from benchmarks import docs, many_rows, run, serving
 from benchmarks.results import Results
 from benchmarks.rig import Rig
 from benchmarks.subject import QWEN, Subject
-from mpkspec.tools import bench, bench_requests
+from mpkspec.tools.bench import requests as bench_requests
+from mpkspec.tools.bench import timing as bench
 from tests.test_benchmarks import CARD, DOCS, TINY
 
 

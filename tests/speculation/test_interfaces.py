@@ -58,8 +58,8 @@ def test_refusals(cli, tiny_spec, flags, message):
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_bench_forces_the_accepted_length(cli, tiny_spec, monkeypatch, batch):
-    monkeypatch.setattr("mpkspec.tools.bench._cpu_bytes_a_second", lambda: 1e10)
-    monkeypatch.setattr("mpkspec.tools.bench_rounds.RUNS", 1)
+    monkeypatch.setattr("mpkspec.tools.bench.timing._cpu_bytes_a_second", lambda: 1e10)
+    monkeypatch.setattr("mpkspec.tools.bench.rounds.RUNS", 1)
     flags = "--draft", "ngram", "--draft-tokens", 7, "--accept", 4, "--batch", batch
     result = json.loads(
         cli("bench", tiny_spec, *_CPU, *flags, "--prompt-tokens", 4, "--new-tokens", 12, "--json")[
@@ -73,8 +73,8 @@ def test_bench_forces_the_accepted_length(cli, tiny_spec, monkeypatch, batch):
 
 def test_the_floor_has_no_drafting_pass_that_did_not_run(cli, tiny_spec, monkeypatch):
     monkeypatch.setattr("mpkspec.engine.speculation._LEAST_GAIN", 100)  # so that no round pays
-    monkeypatch.setattr("mpkspec.tools.bench._cpu_bytes_a_second", lambda: 1e10)
-    monkeypatch.setattr("mpkspec.tools.bench_rounds.RUNS", 1)
+    monkeypatch.setattr("mpkspec.tools.bench.timing._cpu_bytes_a_second", lambda: 1e10)
+    monkeypatch.setattr("mpkspec.tools.bench.rounds.RUNS", 1)
     flags = "bench", tiny_spec, *_CPU, "--prompt-tokens", 4, "--new-tokens", 3, "--json"
     plain = json.loads(cli(*flags)[1])
     idle, forced = (

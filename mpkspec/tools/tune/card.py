@@ -14,7 +14,7 @@ from mpkspec.engine.request import Request
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.ir.values import Array
 from mpkspec.schema.tuning import Tuning
-from mpkspec.tools.bench import backend_of, random_prompt, step_ms
+from mpkspec.tools.bench.timing import backend_of, random_prompt, step_ms
 from mpkspec.tools.tune.candidates import Space, Stretch
 
 _BRIEF_RUNS, _BRIEF_MS, _LEAST_STEPS = 3, 40, 12

@@ -17,7 +17,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.bucket import DECODE
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
-from mpkspec.tools.bench import backend_of
+from mpkspec.tools.bench.timing import backend_of
 from mpkspec.tools.tune.candidates import Case, Space, Stretch
 from mpkspec.tools.tune.card import CardTimer, compile_all
 from mpkspec.tools.tune.search import Search, Trial, Tuned

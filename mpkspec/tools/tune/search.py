@@ -8,7 +8,7 @@ from typing import Protocol
 
 from mpkspec.errors import RunError
 from mpkspec.schema.tuning import Tuning
-from mpkspec.tools.bench import RUNS
+from mpkspec.tools.bench.timing import RUNS
 from mpkspec.tools.tune.candidates import Case, changes, paced_like
 
 _LADDERS = {

@@ -21,7 +21,7 @@ from mpkspec.ir.values import Array, Value
 from mpkspec.lower.pipeline import Lowered, lower, with_format_overrides
 from mpkspec.schema.config.hf_config import implied_list
 from mpkspec.schema.steps import Repeat, every_step
-from mpkspec.tools.bench import random_prompt
+from mpkspec.tools.bench.timing import random_prompt
 
 # More than a page of the cache, and a prime, so that no other axis of a tensor is likely as long.
 _DEFAULT_TOKENS = 67

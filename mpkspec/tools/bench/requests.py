@@ -9,8 +9,8 @@ from mpkspec.api.model import Model
 from mpkspec.engine.engine import Engine
 from mpkspec.engine.request import Request, Sequence
 from mpkspec.lower.pipeline import Lowered
-from mpkspec.tools.bench import Bandwidth, count_gpus
-from mpkspec.tools.bench_batch import submitted
+from mpkspec.tools.bench.batch import submitted
+from mpkspec.tools.bench.timing import Bandwidth, count_gpus
 
 RUNS = 3
 _WARM_UP_TOKENS = 8  # of the first request

@@ -16,8 +16,8 @@ from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.step_tables import COMMANDS_AHEAD
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
-from mpkspec.tools.bench import RUNS, Bandwidth, Benchmark, Timing, beside_floor
-from mpkspec.tools.bench_batch import submitted
+from mpkspec.tools.bench.batch import submitted
+from mpkspec.tools.bench.timing import RUNS, Bandwidth, Benchmark, Timing, beside_floor
 
 
 @dataclass(frozen=True)

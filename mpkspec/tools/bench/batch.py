@@ -18,7 +18,7 @@ from mpkspec.errors import InputError
 from mpkspec.ir.values import Array, Value
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema import limits
-from mpkspec.tools.bench import RUNS, Timing, time_runs, timing_of
+from mpkspec.tools.bench.timing import RUNS, Timing, time_runs, timing_of
 
 
 @contextmanager

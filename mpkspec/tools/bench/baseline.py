@@ -10,7 +10,7 @@ from mpkspec.emit.baseline import require_dependent_launch
 from mpkspec.errors import InputError
 from mpkspec.lower.pipeline import Lowered
 from mpkspec.schema.tuning import Tuning
-from mpkspec.tools.bench import Bandwidth, step_ms, summarise, time_runs
+from mpkspec.tools.bench.timing import Bandwidth, step_ms, summarise, time_runs
 
 _TILES_IN_FLIGHT, _PREFETCH_TILES = (2, 3, 4), (0, 8)
 _TRIAL_TOKENS = 32

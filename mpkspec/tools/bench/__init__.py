@@ -1,0 +1,1 @@
+"""`mpkspec bench`: times generation, beside its floor."""
