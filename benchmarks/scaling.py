@@ -6,8 +6,8 @@ from mpkspec.ir.layout import PAGE_TOKENS, ceil_div
 from mpkspec.lower.pipeline import lower
 from mpkspec.schema import limits
 from mpkspec.schema.diagnostics import SpecError
-from mpkspec.tools.question import DEFAULT_CONTEXT
-from mpkspec.tools.what_if import simulate_spec
+from mpkspec.tools.what_if.question import DEFAULT_CONTEXT
+from mpkspec.tools.what_if.simulate import simulate_spec
 from mpkspec.trace.profile import load_profile
 from mpkspec.trace.totals import Totals
 

@@ -22,8 +22,8 @@ from benchmarks.fitting import calibrate
 from benchmarks.recording import Load
 from benchmarks.simulator_runs import FITTED, HELD_OUT, SIMULATOR
 from mpkspec.ir.bucket import ROUNDS
-from mpkspec.tools.simulated_steps import Batch
-from mpkspec.tools.what_if import simulate_spec
+from mpkspec.tools.what_if.simulate import simulate_spec
+from mpkspec.tools.what_if.steps import Batch
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.findings import findings
 from mpkspec.trace.format import ENDED

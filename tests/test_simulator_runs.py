@@ -11,8 +11,8 @@ from benchmarks.recording import Load
 from benchmarks.rig import Rig
 from benchmarks.simulator_runs import FITTED, HELD_OUT, batch, prompt
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools.simulated_steps import Batch
-from mpkspec.tools.what_if import simulate_spec
+from mpkspec.tools.what_if.simulate import simulate_spec
+from mpkspec.tools.what_if.steps import Batch
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.profile import ManyRows, load_profile
 from mpkspec.trace.step import Step

@@ -14,7 +14,7 @@ from mpkspec.cli.common import show, show_json, tell
 from mpkspec.errors import InputError
 from mpkspec.schema import limits
 from mpkspec.server.limits import KEY_VARIABLE
-from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE
+from mpkspec.tools.what_if.question import DEFAULT_CONTEXT, USAGE
 
 if TYPE_CHECKING:
     from textual.app import App
@@ -283,8 +283,8 @@ def simulate(
 ) -> None:
     """Predicts a step's timeline, with no GPU or weights."""
     from mpkspec.checkpoint.overwrite import check_output
-    from mpkspec.tools.simulated_steps import batches_for
-    from mpkspec.tools.what_if import simulate_spec
+    from mpkspec.tools.what_if.simulate import simulate_spec
+    from mpkspec.tools.what_if.steps import batches_for
     from mpkspec.trace.file import save_trace
     from mpkspec.trace.profile import load_profile, shipped_profiles
     from mpkspec.trace.totals import Totals

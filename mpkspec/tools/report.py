@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from mpkspec.errors import InputError
-from mpkspec.tools.what_if import Answer, Oracle
+from mpkspec.tools.what_if.oracle import Answer, Oracle
 from mpkspec.trace.analysis.differences import differences
 from mpkspec.trace.analysis.run import Run
 from mpkspec.trace.analysis.selection import choose_timeline as choose_timeline

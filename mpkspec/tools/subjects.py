@@ -9,7 +9,7 @@ from mpkspec.errors import InputError
 from mpkspec.files import holds
 from mpkspec.ir.bucket import ROUNDS
 from mpkspec.schema.overrides import as_flags
-from mpkspec.tools.question import DEFAULT_CONTEXT
+from mpkspec.tools.what_if.question import DEFAULT_CONTEXT
 from mpkspec.trace.file import load_trace, looks_like_trace
 from mpkspec.trace.format import Timeline, Trace
 
@@ -44,8 +44,8 @@ def lower_subject(reference: str, overrides: Sequence[str], ranks: int | None) -
 
 def simulate_subject(lowered: "Lowered") -> Trace:
     """A step in which one sequence decodes, or with a drafter a round, as `simulate` gives."""
-    from mpkspec.tools.simulated_steps import batches_for
-    from mpkspec.tools.what_if import simulate_spec
+    from mpkspec.tools.what_if.simulate import simulate_spec
+    from mpkspec.tools.what_if.steps import batches_for
     from mpkspec.trace.profile import DEFAULT, load_profile
 
     batches = batches_for(lowered, None, DEFAULT_CONTEXT, None)
@@ -54,8 +54,8 @@ def simulate_subject(lowered: "Lowered") -> Trace:
 
 def _simulate_like(lowered: "Lowered", like: Timeline) -> Trace:
     """On the same GPU and SMs, with the sequences of the middle one of the selected steps."""
-    from mpkspec.tools.simulated_steps import Batch
-    from mpkspec.tools.what_if import simulate_spec
+    from mpkspec.tools.what_if.simulate import simulate_spec
+    from mpkspec.tools.what_if.steps import Batch
     from mpkspec.trace.profile import profile_for
 
     manifest, steps = like.manifest, list(like.shown)

@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.worker import get_current_worker
 
 from mpkspec.errors import MpkspecError
-from mpkspec.tools.question import USAGE
+from mpkspec.tools.what_if.question import USAGE
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.sentences import headline
 from mpkspec.trace.views.table import Column, Table
@@ -16,7 +16,7 @@ from mpkspec.tui.look import plain
 from mpkspec.tui.table_view import TableView
 
 if TYPE_CHECKING:  # a trace opens faster without the compiler
-    from mpkspec.tools.what_if import Answer, Oracle
+    from mpkspec.tools.what_if.oracle import Answer, Oracle
 
 _MOST_OPS = 10
 _COLUMNS = (
@@ -43,7 +43,7 @@ class WhatIfView(TableView):
 
     def show_answers(self, totals: Totals) -> str:
         """Asks the usual questions, unless it has for these steps. Returns the caption."""
-        from mpkspec.tools.what_if import Oracle
+        from mpkspec.tools.what_if.oracle import Oracle
 
         oracle = Oracle(totals)
         if not (self.oracle and self.oracle.answers_as(oracle)):

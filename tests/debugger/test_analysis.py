@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools.what_if import simulate_spec
+from mpkspec.tools.what_if.simulate import simulate_spec
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.search import search
 from mpkspec.trace.analysis.selection import choose_timeline

@@ -10,9 +10,10 @@ from mpkspec import InputError
 from mpkspec.ir.layout import MAX_SEQUENCES, TILE_BYTES
 from mpkspec.lower.pipeline import lower
 from mpkspec.tools.report import make_report
-from mpkspec.tools.simulated_steps import Batch
 from mpkspec.tools.subjects import DEMO
-from mpkspec.tools.what_if import Oracle, simulate_spec
+from mpkspec.tools.what_if.oracle import Oracle
+from mpkspec.tools.what_if.simulate import simulate_spec
+from mpkspec.tools.what_if.steps import Batch
 from mpkspec.trace.analysis.differences import differences
 from mpkspec.trace.analysis.selection import choose_timeline
 from mpkspec.trace.file import load_trace

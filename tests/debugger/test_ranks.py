@@ -13,7 +13,8 @@ from mpkspec import InputError
 from mpkspec.lower.pipeline import lower
 from mpkspec.tools.report import choose_timeline, make_report, report_json, report_lines
 from mpkspec.tools.subjects import open_subject
-from mpkspec.tools.what_if import Oracle, simulate_spec
+from mpkspec.tools.what_if.oracle import Oracle
+from mpkspec.tools.what_if.simulate import simulate_spec
 from mpkspec.trace.analysis.exchanges import exchanges
 from mpkspec.trace.analysis.lanes import Lanes
 from mpkspec.trace.analysis.search import search

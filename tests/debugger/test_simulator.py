@@ -6,8 +6,9 @@ from mpkspec import InputError
 from mpkspec.api.drafter import with_draft
 from mpkspec.ir.layout import TILE_BYTES
 from mpkspec.lower.pipeline import lower
-from mpkspec.tools.simulated_steps import Batch, batches_for
-from mpkspec.tools.what_if import Answer, Oracle, simulate_spec
+from mpkspec.tools.what_if.oracle import Answer, Oracle
+from mpkspec.tools.what_if.simulate import simulate_spec
+from mpkspec.tools.what_if.steps import Batch, batches_for
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED, READY, STARVED
 from mpkspec.trace.ledger.bound import mean_bound

@@ -1,143 +1,26 @@
-"""Asks the simulator about specs, and about changes to traced runs."""
+"""Estimates what a change would gain a traced run."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from mpkspec.api.drafter import with_draft
 from mpkspec.errors import InputError
-from mpkspec.ir.drafter import Drafter
-from mpkspec.ir.formats import BF16
-from mpkspec.lower.draft.model import draft_model
-from mpkspec.lower.pipeline import Lowered, lower
-from mpkspec.schema.document import MTP, NGRAM, NO_DRAFTER
-from mpkspec.schema.overrides import (
-    format_overrides,
-    kv_cache_override,
-    quantize_override,
-    without_quantize,
-)
+from mpkspec.lower.pipeline import Lowered
+from mpkspec.schema.document import NO_DRAFTER
 from mpkspec.schema.source import Source
-from mpkspec.tools.question import DEFAULT_CONTEXT, USAGE, Question, parse_question, without_yaml
-from mpkspec.tools.simulated_steps import Batch, most_drafts, schedule
-from mpkspec.trace.format import ENDED, STAMPS, Kind, Timeline, Trace
+from mpkspec.tools.what_if.edits import drafted_as, edited, scheduled_as, with_drafter, with_keys
+from mpkspec.tools.what_if.question import USAGE, Question, parse_question, without_yaml
+from mpkspec.tools.what_if.steps import Batch, most_drafts, schedule
+from mpkspec.trace.format import ENDED
 from mpkspec.trace.log import POSITION
-from mpkspec.trace.profile import Profile, profile_for
-from mpkspec.trace.simulator import Changes, missing_costs, simulate, simulate_step
+from mpkspec.trace.profile import profile_for
+from mpkspec.trace.simulator import missing_costs, simulate, simulate_step
 from mpkspec.trace.totals import Totals
 from mpkspec.trace.views.sentences import microseconds
 
 _DRAFT_CHANCE = 0.7  # that a draft is accepted if those before it are, unless a question says
 _KEYS_OF_ALL_BUCKETS = {"ring_tiles"}  # the other `schedule:` keys are for steps of one row
-
-
-def _scheduled_as(lowered: Lowered, kind: Kind) -> Lowered:
-    """With the settings that a trace ran under, which need not be today's defaults."""
-    names = "tiles_in_flight", "prefetch_tiles", "register_tiles"
-    settings = {name: getattr(kind, name) for name in names}
-    settings["handoff"] = "data" if kind.polls else "counters"
-    return lowered.tuned(lowered.tuning.model_copy(update=settings))
-
-
-def _edited(
-    sources: tuple[Source, ...], overrides: Sequence[str], ranks: int, asked: Question, drafts: bool
-) -> Lowered:
-    """With the question's params and formats. That of weights is a file that extends the spec."""
-    if asked.format:
-        section = None if asked.format == BF16.name else {"format": asked.format}
-        text = json.dumps({"extends": sources[0].name, "quantize": section})
-        sources = (Source(f"what-if/{sources[0].name}", text), *sources)
-        overrides = without_quantize(overrides)  # or a `--quantize` would win over that file
-        if section and drafts:  # which covers the drafter too
-            overrides = (*overrides, quantize_override(asked.format))
-    cache = [kv_cache_override(asked.kv_cache)] if asked.kv_cache else []
-    return lower(sources, (*overrides, *asked.overrides, *cache), ranks)
-
-
-def _redrafted(lowered: Lowered, drafter: Drafter) -> Lowered:
-    """With that drafter, in the formats that the model now has."""
-    if not drafter.model or drafter.model.is_in_target:
-        return with_draft(lowered, drafter.name, drafter.tokens)
-    model = draft_model(drafter.model.spec.sources, format_overrides(lowered.spec.overrides))
-    return lowered.drafted_by(replace(drafter, model=model))
-
-
-def _drafted_as(lowered: Lowered, theirs: tuple[Source, ...], timeline: Timeline) -> Lowered:
-    """With the drafter that a trace ran. `theirs` are its files, if it is a spec of its own."""
-    ops = timeline.manifest.ops
-    passes = sum(op.core == "sample" for op in ops) - 1
-    if theirs:
-        model = draft_model(theirs, format_overrides(lowered.spec.overrides))
-        tokens = passes if passes > 1 else model.most_tokens or 1
-        return lowered.drafted_by(Drafter(model.spec.name, tokens, model))
-    if any(op.core == "lookup" for op in ops):
-        return with_draft(lowered, NGRAM)
-    has_head = lowered.spec.mtp and any(op.name.startswith("context_") for op in ops)
-    return with_draft(lowered, MTP, passes or None) if has_head else lowered
-
-
-def _with_drafter(lowered: Lowered, asked: Question) -> Lowered:
-    if asked.draft:
-        return with_draft(lowered, asked.draft, asked.draft_tokens)
-    return lowered
-
-
-def _with_keys(lowered: Lowered, asked: Question) -> Lowered:
-    return lowered.tuned(lowered.tuning.but(**asked.schedule)) if asked.schedule else lowered
-
-
-def _timed(trace: Trace, profile: Profile, changes: Changes, assumed: dict[str, Any]) -> Trace:
-    """The steps run one after another."""
-    manifest, now_ns = trace.manifest.model_copy(update=assumed), 0
-    turns = ((n, step, t) for t in trace.timelines for step, n in enumerate(t.steps.number))
-    for _, step, timeline in sorted(turns, key=lambda turn: turn[0]):
-        times = timeline.steps.times[step]
-        times[:] = simulate_step(timeline, profile, step, changes)
-        times[:, STAMPS] += now_ns
-        now_ns = timeline.end_ns(step)
-    timelines = (replace(t, manifest=manifest.seen_from(t.kind)) for t in trace.timelines)
-    return Trace(manifest, tuple(timelines))
-
-
-def simulate_spec(
-    lowered: Lowered,
-    profile: Profile,
-    context: int = DEFAULT_CONTEXT,
-    what_if: str = "",
-    shared_gpu: bool = False,
-    batches: Sequence[Batch] = (),
-) -> Trace:
-    """A step for each batch, or else one in which a sequence with `context` tokens decodes.
-
-    Each rank has a GPU of the profile, or with `shared_gpu` an equal part of one.
-    """
-    what_if = without_yaml(what_if)
-    asked, spec, drafter = parse_question(what_if), lowered.spec, lowered.drafter
-    if asked.accept:
-        raise InputError("`accept` does not change a round's time; it is for `report --what-if`")
-    ranks = asked.ranks or lowered.plan.ranks
-    if ranks != lowered.plan.ranks or asked.changes_the_model:
-        drafts = bool(drafter or asked.draft)
-        lowered = _edited(spec.sources, spec.overrides, ranks, asked, drafts).tuned(spec.tuning)
-        if drafter and not asked.draft:
-            lowered = _redrafted(lowered, drafter)
-    lowered = _with_keys(_with_drafter(lowered, asked), asked)
-    shared_gpu &= lowered.plan.ranks > 1 and not asked.ranks
-    sms = asked.sms or max(1, profile.sms // (lowered.plan.ranks if shared_gpu else 1))
-    if asked.draft or not batches:
-        plain = batches or [Batch.decoding(1, context)]
-        batches = [batch.with_drafts(most_drafts(lowered)) for batch in plain]
-    trace = schedule(lowered, profile, sms, batches, shared_gpu)
-    names = [op.name for timeline in trace.timelines for op in timeline.manifest.ops]
-    changes = parse_question(what_if, names).changes
-    assumed: dict[str, Any] = {"what_if": what_if, "profile": profile.model_dump()}
-    if changes.speedups:  # they cut the bytes, so that the spec's floor no longer holds
-        assumed["bytes_a_second"] = None
-    return _timed(trace, profile, changes, assumed)
 
 
 @dataclass(frozen=True)
@@ -206,13 +89,13 @@ class Oracle:
         timeline, manifest = self.timeline, self.timeline.manifest
         sources = tuple(Source(source.name, source.text) for source in manifest.sources)
         may_draft = timeline.kind.rows > 1 or bool(asked.draft)
-        lowered = _edited(sources, manifest.overrides, ranks, asked, may_draft)
+        lowered = edited(sources, manifest.overrides, ranks, asked, may_draft)
         if may_draft and not asked.draft:
             own_files = len(lowered.spec.sources) - bool(asked.format)
-            lowered = _drafted_as(lowered, sources[own_files:], timeline)
+            lowered = drafted_as(lowered, sources[own_files:], timeline)
         if keeps_schedule and timeline.kind.rows == 1:
-            lowered = _scheduled_as(lowered, timeline.kind)
-        return _with_keys(_with_drafter(lowered, asked), asked)
+            lowered = scheduled_as(lowered, timeline.kind)
+        return with_keys(with_drafter(lowered, asked), asked)
 
     def _step_ns(self, question: str, afresh: bool = False) -> tuple[float, Batch]:
         """With `afresh`, the spec is lowered again even if the question does not call for it."""

@@ -1,0 +1,1 @@
+"""Asks the simulator about specs, and about changes to traced runs."""
