@@ -34,7 +34,8 @@ class Finding:
 
     @property
     def text(self) -> str:
-        return f"{self.problem} {self.advice.text}"
+        """Without advice that a simulation may withdraw. A report simulates it, and adds it."""
+        return self.problem if self.advice.what_if else f"{self.problem} {self.advice.text}"
 
 
 def _slow_tasks(totals: Totals) -> Iterator[Finding]:

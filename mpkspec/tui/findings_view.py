@@ -1,5 +1,8 @@
 """The tab that says where the time went."""
 
+from functools import partial
+from threading import Lock
+
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import VerticalScroll
@@ -18,7 +21,11 @@ _LINE_COLUMNS = 57  # for a label and its bar
 
 
 class FindingsView(VerticalScroll, can_focus=False):
-    found: tuple[Finding, ...] = ()
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[Finding] = []
+        self._totals: Totals | None = None
+        self._simulating = Lock()
 
     def compose(self) -> ComposeResult:
         yield Static(id="hang")
@@ -27,16 +34,47 @@ class FindingsView(VerticalScroll, can_focus=False):
         yield Static(id="states")
 
     def show(self, totals: Totals, found: list[Finding], palette: Palette) -> None:
-        self.found, hang = tuple(found), self.query_one("#hang", Static)
+        hang = self.query_one("#hang", Static)
         hang.display = bool(lines := hang_lines(totals.timeline))
         hang.update(plain("Hang: ", f"bold {palette.alert}") + plain("\n".join(lines)))
+        if totals is not self._totals:
+            self._totals, self.found = totals, found
+            texts = [f.text + " Simulating what to try..." * bool(f.advice.what_if) for f in found]
+            on_the_floor = advice_on_the_floor(totals)
+            self._list(totals, texts, [on_the_floor.text] if on_the_floor else [], highlighted=0)
+            if any(finding.advice.what_if for finding in found):
+                self.run_worker(partial(self._simulate_advice, totals), thread=True)
+        self._show_states(totals, palette)
+
+    def _list(
+        self, totals: Totals, texts: list[str], notes: list[str], highlighted: int | None
+    ) -> None:
         options = self.query_one(OptionList).clear_options()
-        options.add_options(plain(f"{n}. {finding.text}\n") for n, finding in enumerate(found, 1))
-        options.highlighted = 0 if found else None
-        on_the_floor, limits = advice_on_the_floor(totals), self.query_one("#limits", Static)
-        notes = [bound_text(totals), on_the_floor.text if on_the_floor else ""]
-        limits.display = any(notes)
-        limits.update(plain(" ".join(filter(None, notes)) + "\n"))
+        options.add_options(plain(f"{number}. {text}\n") for number, text in enumerate(texts, 1))
+        options.highlighted = highlighted if texts else None
+        sentences = " ".join(filter(None, [bound_text(totals), *notes]))
+        limits = self.query_one("#limits", Static)
+        limits.display = bool(sentences)
+        limits.update(plain(f"{sentences}\n"))
+
+    def _simulate_advice(self, totals: Totals) -> None:
+        """Puts the report's words in the list. Steps that the user has passed by are skipped."""
+        from mpkspec.tools.report import make_report  # a trace opens faster without the compiler
+
+        with self._simulating:
+            if totals is not self._totals or not self.app.is_running:
+                return
+            report = make_report(totals, (), None)
+            texts, notes = report.finding_texts(), report.notes()
+
+        def deliver() -> None:
+            if totals is self._totals:
+                self._list(totals, texts, notes, self.query_one(OptionList).highlighted)
+
+        if self.app.is_running:
+            self.app.call_from_thread(deliver)
+
+    def _show_states(self, totals: Totals, palette: Palette) -> None:
         bars = Text.assemble(("Where an SM's time goes, on average", "bold"))
         states = shown(GLYPHS, totals.timeline)
         width = max(len(state.label) for state in states) + 1

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from textual import events
 
+from mpkspec.tools.report import make_report
 from mpkspec.tools.subjects import DEMO, open_subject
 from mpkspec.trace.analysis.layers import layer_spans
 from mpkspec.trace.colours import COLOURS
@@ -19,7 +20,7 @@ from mpkspec.tui.look import DARK, LIGHT
 from mpkspec.tui.painter import GUTTER
 from mpkspec.tui.what_if_view import WhatIfView
 from tests.compatibility.test_traces import TWO_RANKS
-from tests.debugger.conftest import FIRST_DEMO, HANG
+from tests.debugger.conftest import FIRST_DEMO, HANG, ONE_IN_FLIGHT
 from tests.shapes import UNUSUAL
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
@@ -220,6 +221,17 @@ async def test_a_prompt_s_step_is_held_to_its_bound():
         assert "To lower it, try `quantize" in await press(pilot, "2")
         title, _, findings = (await press(pilot, "R enter 2")).partition("\n")
         assert "2.06 x bound" in title and "its FLOPs 4,030.0 µs" in findings
+
+
+@pytest.mark.parametrize(("subject", "is_advised"), [(FIRST_DEMO, False), (ONE_IN_FLIGHT, True)])
+@in_a_loop
+async def test_the_findings_tab_gives_only_the_advice_that_the_report_does(subject, is_advised):
+    async with viewing(subject, size=(120, 50)) as pilot:
+        assert "Try `schedule" not in await press(pilot)
+        shown = " ".join((await press(pilot, "2")).split())
+        report = make_report(pilot.app.totals, (), None)
+        assert any(report.trials) and ("Try `schedule" in shown) == is_advised
+        assert all(text in shown for text in (*report.finding_texts(), *report.notes()))
 
 
 @in_a_loop
