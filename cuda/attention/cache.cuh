@@ -51,6 +51,12 @@ struct Cached : CacheFormat<Shape::is_fp8> {
   INLINE static constexpr u32 value_index(u32 token, u32 dim) { return 8 * Shape::first_value + key_index(token, dim); }
 };
 
+// A mask for a register with the values of `token` and `token + 1`, which clears those from `end` on. An unused slot of
+// the cache may hold a NaN, which a softmax weight of zero would not cancel.
+INLINE u32 token_pair_mask(int token, int end) {
+  return (token < end ? 0xFFFFu : 0u) | (token + 1 < end ? 0xFFFF0000u : 0u);
+}
+
 // How many tokens the one at `position` sees, itself among them. Shape gives a window, which is_chunked starts anew at
 // each of its multiples.
 template <class Shape>

@@ -60,9 +60,7 @@ struct Softmax {
 
     const u32 low = transpose_8x8(pack_bf16(weights[0], weights[1])),
               high = transpose_8x8(pack_bf16(weights[2], weights[3]));
-    // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
-    auto mask = [&](int token) { return (token < tokens ? 0xFFFFu : 0u) | (token + 1 < tokens ? 0xFFFF0000u : 0u); };
-    const u32 low_mask = mask(pair), high_mask = mask(pair + 8);
+    const u32 low_mask = token_pair_mask(pair, tokens), high_mask = token_pair_mask(pair + 8, tokens);
 #pragma unroll
     for (int s = 0; s < STEPS; s++) {
       uint4 values = Kv::values(load_transposed_matrices(values_start + Kv::key_index(0, s * 16)));

@@ -160,11 +160,8 @@ struct WideSoftmax {
     if (WEIGHERS == WORKERS || warp < WEIGHERS / 32) weigh(slabs, rate);
 #pragma unroll
     for (int s = 0; s < SLABS; s++) {
-      // A weight of zero would not silence a NaN in an empty slot, so the slots are cleared too.
       const int first = slabs[s].first_token + pair * 2, end = slabs[s].end;
-      auto mask = [&](int token)
-                      INLINED { return (token < end ? 0xFFFFu : 0u) | (token + 1 < end ? 0xFFFF0000u : 0u); };
-      const u32 low_mask = mask(first), high_mask = mask(first + 8);
+      const u32 low_mask = token_pair_mask(first, end), high_mask = token_pair_mask(first + 8, end);
 #pragma unroll
       for (uint4& own : values[s]) {
         own = Kv::values(own);
