@@ -14,9 +14,10 @@ INLINE u32 kept_rows(Verdicts verdicts, const Chunk& chunk) {
 // `commits`. With that, `buffer` has the verdicts, and otherwise it gets the results.
 template <class Shape, class Place, class Buffer, class... Inputs>
 INLINE void round_recurrence(Worker& worker, Place place, Buffer buffer, Inputs... inputs) {
-  constexpr int COLUMNS = Shape::decode_columns, OF_WARP = 32 / COLUMN_LANES * COLUMNS;
-  constexpr int OF_HEAD = ceil_div(Shape::value_dim, OF_WARP), OF_CHUNK = Shape::heads * OF_HEAD;
-  const ManyRowsRecurrence<Shape, Place, Buffer, Inputs...> plain{worker, place, buffer, inputs...};
+  using Plain = ManyRowsRecurrence<Shape, Place, Buffer, Inputs...>;
+  constexpr int COLUMNS = Plain::COLUMNS, OF_WARP = Plain::OF_WARP, OF_HEAD = Plain::OF_HEAD,
+                OF_CHUNK = Plain::OF_CHUNK;
+  const Plain plain{worker, place, buffer, inputs...};
   worker.wait();
 #pragma unroll 1
   for (u32 item = worker.task().first + uniform(warp_id()) * Shape::workers; item < control.step.chunks * OF_CHUNK;
@@ -44,15 +45,13 @@ INLINE void round_recurrence(Worker& worker, Place place, Buffer buffer, Inputs.
 template <class Shape, class Place, class Buffer, class Input, class Finish>
 INLINE void round_convolution(Worker& worker, Place place, Buffer output, Input input, Finish finish) {
   using C = Convolution<Shape, Place, Buffer, Input, Finish>;
-  struct Scratch {
-    float of_warp[WARPS][Shape::swaps ? C::Segment::COLUMNS : 1];
-  };
   const int warp = uniform(warp_id());
   worker.wait();
 #pragma unroll 1
   for (int item = uniform(worker.task().first) + warp * Shape::workers; item < live_rows() * C::SEGMENTS;
        item += WARPS * Shape::workers) {
-    const auto span = C::segment(item / C::SEGMENTS, item % C::SEGMENTS, worker.scratch<Scratch>().of_warp[warp]);
+    const auto span =
+        C::segment(item / C::SEGMENTS, item % C::SEGMENTS, worker.scratch<typename C::Scratch>().of_warp[warp]);
     const Row row = worker.row(span.row);
     const int index = uniform(span.row - worker.launch.sequences[row.slot].planned_row);  // within its chunk
     const typename C::Tail tail(worker.launch, place, row.slot, span);
@@ -70,16 +69,13 @@ INLINE void round_convolution(Worker& worker, Place place, Buffer output, Input 
 template <class Shape, class Place, class Verdicts, class Input>
 INLINE void commit_tail(Worker& worker, Place place, Verdicts verdicts, Input input) {
   using C = Convolution<Shape, Place, Verdicts, Input, Input>;
-  struct Scratch {
-    float of_warp[WARPS][Shape::swaps ? C::Segment::COLUMNS : 1];
-  };
   const int warp = uniform(warp_id());
   worker.wait();
 #pragma unroll 1
   for (int item = uniform(worker.task().first) + warp * Shape::workers; item < control.step.chunks * C::SEGMENTS;
        item += WARPS * Shape::workers) {
     const Chunk chunk = worker.tables().chunk[item / C::SEGMENTS];
-    const auto span = C::segment(0, item % C::SEGMENTS, worker.scratch<Scratch>().of_warp[warp]);
+    const auto span = C::segment(0, item % C::SEGMENTS, worker.scratch<typename C::Scratch>().of_warp[warp]);
     const typename C::Tail tail(worker.launch, place, chunk.slot, span);
     const int kept = kept_rows(verdicts, chunk);
 #pragma unroll 1

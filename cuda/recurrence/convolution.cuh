@@ -15,6 +15,10 @@ struct Convolution {
   static constexpr int ROWS_AT_ONCE = Segment::N <= 4 ? 8 : 4;  // whose loads are under way together
   static_assert(WIDTH <= RUN_ROWS);
 
+  struct Scratch {
+    float of_warp[WARPS][Shape::swaps ? Segment::COLUMNS : 1];
+  };
+
   struct Window {
     Row earlier[WIDTH];  // by distance, so the first is the row's own
   };
@@ -147,12 +151,9 @@ struct Convolution {
 template <class Shape, class Place, class Buffer, class Input, class Finish>
 INLINE void convolution(Worker& worker, Place place, Buffer output, Input input, Finish finish) {
   using C = Convolution<Shape, Place, Buffer, Input, Finish>;
-  struct Scratch {
-    float of_warp[WARPS][Shape::swaps ? C::Segment::COLUMNS : 1];
-  };
   const C self{worker, place, output, input, finish};
   const int warp = uniform(warp_id()), first = uniform(worker.task().first);
-  float* scratch = worker.scratch<Scratch>().of_warp[warp];
+  float* scratch = worker.scratch<typename C::Scratch>().of_warp[warp];
   if constexpr (ROWS == 1) {
     const int last = uniform(min(worker.task().last * WARPS, C::SEGMENTS));
 #pragma unroll 1
