@@ -22,11 +22,8 @@ INLINE void shortlist_drafts(Worker& worker, Logits logits, Candidates candidate
     const Output output = drafting_output<Shape>(worker, row);
     const Segment span = segment_of(segment, row);
     const SegmentValues values = span.read(logits);
-    const Best best = best_in(span, values);
     Candidate found{};
-    found.logit = best.logit(), found.token = best.token;
-    if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k))
-      sample_in_segment(span, values, output, found);
+    search_segment(span, values, output, found);
     if (lane_id() == 0) reinterpret_cast<Candidate*>(candidates[row])[segment] = found;
   }
   worker.publish();

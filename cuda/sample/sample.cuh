@@ -24,6 +24,14 @@ INLINE void sample_in_segment(const Segment& span, const SegmentValues& logits, 
   found.winner = __reduce_min_sync(ALL_LANES, __float_as_uint(least) == least_bits ? winner : ~0u);
 }
 
+// Finds the segment's argmax. When sampling without top-k, it also finds the segment's mass and Gumbel-max winner.
+INLINE void search_segment(const Segment& span, const SegmentValues& logits, const Output& output, Candidate& found) {
+  const Best best = best_in(span, logits);
+  found.logit = best.logit(), found.token = best.token;
+  if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k))
+    sample_in_segment(span, logits, output, found);
+}
+
 INLINE void begin_options(Worker& worker, u32 options, const Segment& span, SegmentValues& logits, Candidate& found) {
   const Output& output = worker.tables().output[span.row];
   if (options & RETURNS_LOGITS) {
@@ -50,10 +58,7 @@ INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
     Candidate found{};
     if (const u32 options = uniform(output.options); __builtin_expect(options, 0))
       begin_options(worker, options, span, values, found);
-    const Best best = best_in(span, values);
-    found.logit = best.logit(), found.token = best.token;
-    if (uniform(output.sampling.temperature > 0.0f && !output.sampling.top_k))
-      sample_in_segment(span, values, output, found);
+    search_segment(span, values, output, found);
     if (lane_id() == 0) reinterpret_cast<Candidate*>(candidates[row])[segment] = found;
   }
   worker.publish();
