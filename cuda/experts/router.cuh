@@ -1,11 +1,11 @@
-// Chooses each row's experts, and weighs them. A warp takes a row.
+// The MoE router: top-k experts for each row, and their weights. A warp takes a row.
 #pragma once
 #include "base/argmax.cuh"
 #include "kernel/columns.cuh"
 
 template <int N>
 struct RouterInput {
-  Values<N> scores, ranks;
+  Values<N> scores, ranks;  // experts are chosen by `ranks`, and weighted by `scores`
 };
 
 template <int N>
@@ -23,16 +23,16 @@ INLINE Values<Scores::N> softmax_of(const Scores& span, Values<Scores::N> scores
   return scores * (1.0f / warp_sum(span.thread_sum(scores)));
 }
 
-// The sum of the group_best highest ranks among the experts of one group. Every lane gets it.
+// The sum of the group_best highest values among one group's experts. `keys` are their sort keys. Every lane gets it.
 template <class Shape, class Scores>
-INLINE float group_score(const Scores& span, const u32 (&ranks)[Scores::N], int group) {
+INLINE float group_score(const Scores& span, const u32 (&keys)[Scores::N], int group) {
   constexpr int SIZE = Shape::experts / Shape::groups;
   const int first = group * SIZE, last = first + SIZE;
   u32 left[Scores::N];
 #pragma unroll
   for (int i = 0; i < Scores::N; i++) {
     const bool overlaps = 32 * i < last && first < 32 * i + 32;  // known to the compiler, which drops the others
-    left[i] = overlaps && first <= span.offset(i) && span.offset(i) < last ? ranks[i] : 0;
+    left[i] = overlaps && first <= span.offset(i) && span.offset(i) < last ? keys[i] : 0;
   }
   float sum = 0.0f;
 #pragma unroll
@@ -54,30 +54,30 @@ INLINE float group_score(const Scores& span, const u32 (&ranks)[Scores::N], int 
   return sum;
 }
 
-// Marks as taken every expert outside the top_groups best groups. A tie goes to the lowest group, so exactly
-// that many are left, whatever the ranks.
+// Group-limited routing: zeroes the keys of all experts outside the top_groups best groups. A tie goes to the lowest
+// group, so exactly that many are left, whatever the keys.
 template <class Shape, class Scores>
-INLINE void keep_best_groups(const Scores& span, u32 (&ranks)[Scores::N]) {
+INLINE void keep_best_groups(const Scores& span, u32 (&keys)[Scores::N]) {
   static_assert(Shape::groups <= 32 && Shape::top <= Shape::experts / Shape::groups * Shape::top_groups);
   const int lane = lane_id();
-  u32 group_ranks[Shape::groups], own = 0;  // lane i decides on group i
+  u32 group_keys[Shape::groups], own = 0;  // lane i decides on group i
 #pragma unroll
   for (int group = 0; group < Shape::groups; group++) {
-    group_ranks[group] = rank_of(group_score<Shape>(span, ranks, group));
-    if (lane == group) own = group_ranks[group];
+    group_keys[group] = sort_key(group_score<Shape>(span, keys, group));
+    if (lane == group) own = group_keys[group];
   }
   int ahead = 0;
 #pragma unroll
   for (int group = 0; group < Shape::groups; group++)
-    ahead += group_ranks[group] > own || (group_ranks[group] == own && group < lane);
+    ahead += group_keys[group] > own || (group_keys[group] == own && group < lane);
   const u32 kept = __ballot_sync(ALL_LANES, ahead < Shape::top_groups);
 #pragma unroll
   for (int i = 0; i < Scores::N; i++)
-    if (span.holds(i) && !(kept >> span.offset(i) / (Shape::experts / Shape::groups) & 1)) ranks[i] = 0;
+    if (span.holds(i) && !(kept >> span.offset(i) / (Shape::experts / Shape::groups) & 1)) keys[i] = 0;
 }
 
-// Writes the experts, best first, and then their weights. Whatever a row holds, even NaN, its experts are real
-// and differ, since loaders take them for addresses.
+// Writes a row's experts, best first, and then their weights. The experts are distinct and in range even if the input
+// is NaN, since loaders compute addresses from them.
 //
 // Shape gives experts, top, groups, top_groups, group_best, softmax, normalize and workers, and the packets of scores
 // that a lane holds.
@@ -91,22 +91,22 @@ INLINE void router(Worker& worker, Input input, Output output, u32 first_choice)
        row += WARPS * Shape::workers) {
     const Scores span{row, 0, Shape::experts};
     const auto given = input(span);
-    u32 ranks[Scores::N], expert = 0;  // a rank is 0 once taken, and lane i keeps choice i
+    u32 keys[Scores::N], expert = 0;  // a key is 0 once its expert is taken, and lane i keeps choice i
 #pragma unroll
-    for (int i = 0; i < Scores::N; i++) ranks[i] = span.holds(i) ? rank_of(given.ranks.at[i]) : 0;
-    if constexpr (Shape::groups > 1) keep_best_groups<Shape>(span, ranks);
+    for (int i = 0; i < Scores::N; i++) keys[i] = span.holds(i) ? sort_key(given.ranks.at[i]) : 0;
+    if constexpr (Shape::groups > 1) keep_best_groups<Shape>(span, keys);
 #pragma unroll 1
     for (int choice = 0; choice < Shape::top; choice++) {
       u32 highest = 0, own = ~0u;
 #pragma unroll
-      for (int i = 0; i < Scores::N; i++) highest = max(highest, ranks[i]);
+      for (int i = 0; i < Scores::N; i++) highest = max(highest, keys[i]);
       highest = __reduce_max_sync(ALL_LANES, highest);
 #pragma unroll
-      for (int i = 0; i < Scores::N; i++) own = min(own, ranks[i] == highest ? u32(span.offset(i)) : ~0u);
+      for (int i = 0; i < Scores::N; i++) own = min(own, keys[i] == highest ? u32(span.offset(i)) : ~0u);
       const u32 chosen = __reduce_min_sync(ALL_LANES, own);
 #pragma unroll
       for (int i = 0; i < Scores::N; i++)
-        if (span.offset(i) == chosen) ranks[i] = 0;
+        if (span.offset(i) == chosen) keys[i] = 0;
       if (lane == choice) output.store(row, lane, expert = chosen);  // at once, for the loaders that poll it
     }
     const auto weights = Shape::softmax ? softmax_of(span, given.scores) : given.scores;

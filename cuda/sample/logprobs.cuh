@@ -8,50 +8,51 @@ INLINE void summarise_raw(const Segment& span, const SegmentValues& logits, Cand
   found.raw_mass = warp_sum(mass_in(span, logits, -LARGEST_FLOAT, best.logit(), LOG2_E));
 }
 
-// Orders tokens by their logits, and ties by the lowest id. No token has 0.
-INLINE u64 key_of(u32 rank, u32 token) { return u64(rank) << 32 | ~token; }
-INLINE u32 token_in(u64 key) { return ~u32(key); }
-INLINE float logit_in(u64 key) { return logit_of(key >> 32); }
+// An entry packs a logit's sort key and its token. Entries order by logit, and ties by the lowest id. 0 means none.
+INLINE u64 entry_of(u32 key, u32 token) { return u64(key) << 32 | ~token; }
+INLINE u32 token_in(u64 entry) { return ~u32(entry); }
+INLINE float logit_in(u64 entry) { return logit_of(entry >> 32); }
 
+// The largest of the segments' maxima that is below `ceiling`, as an entry.
 INLINE u64 best_segment_below(const Candidate* candidates, u64 ceiling) {
   Best best;
 #pragma unroll 4
   for (int i = lane_id(); i < SEGMENTS; i += 32) {
     const float logit = candidates[i].raw_logit, token = candidates[i].raw_token;
-    if (key_of(rank_of(logit), token) < ceiling) best.offer(logit, token);
+    if (entry_of(sort_key(logit), token) < ceiling) best.offer(logit, token);
   }
   best = best.of_warp();
-  return key_of(best.rank, best.token);
+  return entry_of(best.key, best.token);
 }
 
-// Strikes a token out of a segment's ranks. Gives the key of the best that is left, or 0.
-INLINE u64 best_without(const Segment& span, u32 (&ranks)[Segment::N], u32 token) {
-  const u32 first = span.first + span.offset(0), struck = token - first;
+// Removes a token from a segment's keys. Returns the entry of the best that is left, or 0.
+INLINE u64 best_without(const Segment& span, u32 (&keys)[Segment::N], u32 token) {
+  const u32 first = span.first + span.offset(0), removed = token - first;
   Best best;
 #pragma unroll
   for (int i = 0; i < Segment::N; i++) {
-    if (struck == distance_of(i)) ranks[i] = 0;
-    if (ranks[i] > best.rank) best.rank = ranks[i], best.token = distance_of(i);
+    if (removed == distance_of(i)) keys[i] = 0;
+    if (keys[i] > best.key) best.key = keys[i], best.token = distance_of(i);
   }
-  best = Best{best.rank, first + best.token}.of_warp();
-  return best.rank ? key_of(best.rank, best.token) : 0;
+  best = Best{best.key, first + best.token}.of_warp();
+  return best.key ? entry_of(best.key, best.token) : 0;
 }
 
-// Gives lane i the key of the i-th likeliest token, for i under `count`. Segments are searched in the order of their
-// bests, so at most `count` of them are.
+// Gives lane i the entry of the i-th likeliest token, for i < count. Segments are visited in descending order of their
+// maxima, so at most `count` of them are read.
 INLINE u64 likeliest(const float* logits, const Candidate* candidates, u64 best, int count) {
   u64 own = 0, least = 0;
 #pragma unroll 1
   for (u64 head = best; head > least; head = best_segment_below(candidates, head)) {
     const Segment span = segment_of(token_in(head) / SEGMENT);
     const SegmentValues values = span.load(logits + span.first);
-    u32 ranks[Segment::N];
+    u32 keys[Segment::N];
 #pragma unroll
-    for (int i = 0; i < Segment::N; i++) ranks[i] = has_token(span, i) ? rank_of(values.at[i]) : 0;
+    for (int i = 0; i < Segment::N; i++) keys[i] = has_token(span, i) ? sort_key(values.at[i]) : 0;
 #pragma unroll 1
-    for (u64 key = head; key > least; key = best_without(span, ranks, token_in(key))) {
+    for (u64 entry = head; entry > least; entry = best_without(span, keys, token_in(entry))) {
       const u64 before = __shfl_up_sync(ALL_LANES, own, 1);
-      if (own < key) own = lane_id() && before < key ? before : key;
+      if (own < entry) own = lane_id() && before < entry ? before : entry;
       least = __shfl_sync(ALL_LANES, own, count - 1);
     }
   }

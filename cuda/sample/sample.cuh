@@ -9,14 +9,14 @@
 INLINE void sample_in_segment(const Segment& span, const SegmentValues& logits, const Output& output,
                               Candidate& found) {
   const Noise noise(output);
-  const float slope = slope_of(output.sampling.temperature);
+  const float scale = exp2_scale(output.sampling.temperature);
   float mass = 0.0f, least = -minus_infinity();
   u32 winner = ~0u;
 #pragma unroll
   for (int i = 0; i < Segment::N; i++) {
-    const float chance = span.holds(i) ? fast_exp2((logits.at[i] - found.logit) * slope) : 0.0f;
-    const float score = __fdividef(noise.of(span.first + span.offset(i)), chance);
-    mass += chance;
+    const float probability = span.holds(i) ? fast_exp2((logits.at[i] - found.logit) * scale) : 0.0f;
+    const float score = __fdividef(noise.of(span.first + span.offset(i)), probability);
+    mass += probability;
     if (score < least) least = score, winner = span.first + span.offset(i);
   }
   const u32 least_bits = __reduce_min_sync(ALL_LANES, __float_as_uint(least));
@@ -95,7 +95,7 @@ INLINE u32 choose_token(Worker& worker, u32 number, const Output& output, const 
       best.offer(candidate.x, candidate.y);
     }
   best = best.of_warp();
-  u32 token = best.rank == NAN_RANK ? TOKEN_NAN : best.token;
+  u32 token = best.key == NAN_KEY ? TOKEN_NAN : best.token;
   if (!uniform(does_more)) return token;
   if (uniform(how.temperature > 0.0f && !(output.options & CHOOSES_NOTHING) && isfinite(best.logit()))) {
     const float* adjusted = output.options & ADJUSTS_LOGITS ? adjusted_logits(worker.launch, number) : logits;

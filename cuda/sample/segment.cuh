@@ -35,12 +35,12 @@ INLINE Best best_in(const Segment& span, const SegmentValues& logits) {
 }
 
 // This lane's share of the mass of the tokens whose logits are at least `least`, where `top` has a mass of 1.
-INLINE float mass_in(const Segment& span, const SegmentValues& logits, float least, float top, float slope) {
+INLINE float mass_in(const Segment& span, const SegmentValues& logits, float least, float top, float scale) {
   float mass = 0.0f;
 #pragma unroll
   for (int i = 0; i < Segment::N; i++) {
-    const float chance = fast_exp2((logits.at[i] - top) * slope);
-    mass += has_token(span, i) && logits.at[i] >= least ? chance : 0.0f;
+    const float probability = fast_exp2((logits.at[i] - top) * scale);
+    mass += has_token(span, i) && logits.at[i] >= least ? probability : 0.0f;
   }
   return mass;
 }
