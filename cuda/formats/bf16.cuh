@@ -1,7 +1,7 @@
-// Weights in bfloat16, and what any format gives the matmuls.
+// Weights in bfloat16. This also documents the interface that every format gives the matmuls.
 //
-// A format is a type that holds one strip: STRIP_K of K, of a block of BLOCK_ROWS rows. A slice is the least run of
-// strips that can be copied on its own, and a tile of the ring holds a slice for each warp.
+// A format is a type that holds one strip in a warp's registers: BLOCK_ROWS rows by STRIP_K of K. A slice is the
+// shortest run of strips that can be copied on its own, and a tile of the ring holds a slice for each warp.
 #pragma once
 #include "formats/layout.cuh"
 
@@ -16,6 +16,6 @@ struct Bf16 {
   }
   // The A operand of mma for 16 of K, in bfloat16.
   INLINE uint4 fragment(int i) const { return words[i]; }
-  // A word of each load; see Worker::free_tiles.
+  // The OR of a word from each load, so that freeing the tile depends on them all. See Worker::free_tiles.
   INLINE u32 loaded() const { return words[0].x | words[1].x | words[2].x | words[3].x; }
 };

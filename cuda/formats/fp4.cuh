@@ -1,8 +1,8 @@
 // Weights in e2m1, with a byte of scale for each group of a row: MXFP4 and NVFP4.
 //
-// A code's bits, put where a bfloat16 has its sign, its lowest two of exponent and its highest of mantissa, are its
-// value times 2^-126. No scale is large enough to make up for all of that, so the factors make up for the rest. A code
-// times its scale is exact in bfloat16.
+// A code is decoded by moving its bits into a bfloat16's sign, lowest two exponent bits and highest mantissa bit, which
+// gives its value times 2^-126. The stored scales undo part of that, as far as their range allows, and factors() undoes
+// the rest. A code times its scale is exact in bfloat16.
 //
 // A slice's scales are [4 strips][8 rows][words]. A word is the bytes of two groups for the upper row, and then for the
 // lower.
@@ -17,8 +17,8 @@ INLINE u32 fp4_scale_offset(u32 row, u32 k, u32 group) {
   return NIBBLE_CODES_BYTES + word * 4 + row % BLOCK_ROWS / 8 * 2 + own % 2;
 }
 
-// A code in its place in half of a word. Three registers are a shift away from their bits, and the last has what is
-// left: the sign in bit 11, the exponent in 10 and 14, and the mantissa in 13.
+// Where a code's bits go in a 16-bit half of a packed word. Registers 0 to 2 are decoded by a shift and a mask.
+// Register 3 gets the bits left over: the sign in bit 11, the exponent in 10 and 14, and the mantissa in 13.
 INLINE u32 place_e2m1(u32 code, int reg) {
   if (reg < 3) return (code >> 3 << 15 | (code & 7) << 6) >> 3 * reg;
   return (code >> 2) << 10 | (code & 3) << 13;
@@ -51,9 +51,9 @@ struct Mxfp4 : Fp4Strip<fp4_scales_bytes(32)> {
   INLINE float2 factors() const { return {0x1p32f, 0x1p32f}; }
 };
 
-// A scale's byte is five bits of exponent and three of mantissa, so that none is subnormal. Under SCALE_TOP they are
-// the scale times 2^74. After them come the factors of the upper eight rows and of the lower: their matrix's own scale,
-// times 2^52.
+// A scale's byte has five bits of exponent and three of mantissa, so that none is subnormal. ORed with SCALE_TOP, they
+// are the scale times 2^74. After the scales come the factors of the upper and lower eight rows: the per-tensor scale
+// of their matrix, times 2^52.
 struct Nvfp4 : Fp4Strip<fp4_scales_bytes(16) + 16> {
   static constexpr int GROUP_K = 16, FACTORS_OFFSET = NIBBLE_CODES_BYTES + fp4_scales_bytes(GROUP_K);
   static constexpr u32 SCALE_TOP = 0x60006000u;

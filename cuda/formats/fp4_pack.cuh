@@ -3,7 +3,7 @@
 #include "formats/fp4.cuh"
 #include "formats/nibble_pack.cuh"
 
-// To the nearest, and a tie to the even code. Anything over 6 becomes 6.
+// Rounds to nearest, ties to even, and saturates at 6.
 INLINE u32 to_e2m1(float x) {
   const float size = __uint_as_float(__float_as_uint(x) & MAGNITUDE_BITS);
   const u32 code = (size > 0.25f) + (size >= 0.75f) + (size > 1.25f) + (size >= 1.75f) + (size > 2.5f) +
@@ -14,9 +14,9 @@ INLINE u32 to_e2m1(float x) {
 // A group's word is its scale.
 struct Mxfp4Codec {
   static constexpr u32 group = Mxfp4::GROUP_K;
-  u32 unused;
+  u32 unused;  // NIBBLE_KERNELS gives every codec a setting
 
-  // The largest number comes to lie between 3.5 and 7.
+  // A power of two that scales the largest magnitude to between 3.5 and 7.
   INLINE u32 scales_of(float least, float most) const {
     const u32 exponent = ((__float_as_uint(max(-least, most)) & MAGNITUDE_BITS) + (1 << 21)) >> 23;
     return (max(exponent, 3u) - 2) << 23;
@@ -45,7 +45,7 @@ struct Nvfp4Codec {
   INLINE u32 code_of(float number, u32 scales) const {
     return scales & 0xFFu ? to_e2m1(number / (group_scale(scales) * float_part(scales))) : 0;
   }
-  // A packed scale cannot be zero, so the codes are.
+  // A packed scale cannot represent zero, so such a group's codes are zeroed instead.
   INLINE u32 placed(u32 code, int reg, u32 scales) const { return scales & 0xFFu ? place_e2m1(code, reg) : 0; }
   INLINE u32 slice_bytes() const { return Nvfp4::SLICE_BYTES; }
   INLINE void store(unsigned char* slice, u32 row, u32 k, u32 scales) const {

@@ -33,7 +33,7 @@ INLINE u64 fp8_scale_offset(u32 row, u32 k, u32 k_size) {
   return fp8_slice_offset(row, k, k_size) + FP8_HALF_BYTES + row % BLOCK_ROWS / 8 * 4;
 }
 
-// A strip, as formats/bf16.cuh describes one. Two make a slice, and its scales lie between them.
+// One strip; see formats/bf16.cuh. Two make a slice, whose scales lie between them.
 struct Fp8 {
   static constexpr int SLICE_STRIPS = 2, CODES = FP8_HALF_BYTES / sizeof(uint4);
   static constexpr u32 ODD_BYTES = 0xB391, EVEN_BYTES = 0xA280;  // for widen()

@@ -35,20 +35,20 @@ extern "C" __global__ void encode_rows(unsigned char* codes, float* scales, cons
   }
 }
 
-// A view has a `table` of the row that it makes of each stored row, or of each stored column. Scales are exact in
-// bfloat16.
+// A view's `table` maps each stored row, or if `transposed` each stored column, to a row of the view. Scales are exact
+// in bfloat16.
 extern "C" __global__ void pack_codes(unsigned char* pack, const unsigned char* codes, const float* scales,
                                       const u32* table, u32 first_row, u32 rows, u32 columns, u32 transposed,
-                                      u32 first_k, u32 depth, u32 pane, u32 panes) {
+                                      u32 first_k, u32 k_size, u32 pane, u32 panes) {
   for (u32 i = grid_thread(); i < rows * columns; i += grid_threads()) {
     const u32 stored_row = first_row + i / columns, column = i % columns;
     const u32 across = transposed ? column : stored_row, k = (transposed ? stored_row : column) - first_k;
     const u32 own_row = table ? table[across] : across;
-    if (own_row == NO_ROW || k >= depth) continue;
+    if (own_row == NO_ROW || k >= k_size) continue;
     const u32 row = packed_row(own_row, pane, panes);
-    pack[fp8_code_offset(row, k, depth)] = codes[i];
+    pack[fp8_code_offset(row, k, k_size)] = codes[i];
     if (row % 8 || k % FP8_SLICE_K) continue;
     const u32 scale = __float_as_uint(scales[scale_index(i / columns, column, columns)] * 0x1p120f) >> 16;
-    *reinterpret_cast<u32*>(pack + fp8_scale_offset(row, k, depth)) = scale << 16 | scale;
+    *reinterpret_cast<u32*>(pack + fp8_scale_offset(row, k, k_size)) = scale << 16 | scale;
   }
 }

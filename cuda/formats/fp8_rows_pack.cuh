@@ -1,4 +1,4 @@
-// The kernels of formats/fp8_pack.cuh, for a scale for each row.
+// The three kernels of formats/fp8_pack.cuh, for FP8 with per-row scales.
 #pragma once
 #include "formats/fp8_pack.cuh"
 #include "formats/fp8_rows.cuh"
@@ -26,15 +26,15 @@ extern "C" __global__ void encode_by_row(unsigned char* codes, float* scales, co
 
 extern "C" __global__ void pack_by_row(unsigned char* pack, const unsigned char* codes, const float* scales,
                                        const u32* table, u32 first_row, u32 rows, u32 columns, u32, u32 first_k,
-                                       u32 depth, u32 pane, u32 panes) {
+                                       u32 k_size, u32 pane, u32 panes) {
   for (u32 i = grid_thread(); i < rows * columns; i += grid_threads()) {
     const u32 stored_row = first_row + i / columns, k = i % columns - first_k;
     const u32 own_row = table ? table[stored_row] : stored_row;
-    if (own_row == NO_ROW || k >= depth) continue;
+    if (own_row == NO_ROW || k >= k_size) continue;
     const u32 row = packed_row(own_row, pane, panes);
-    pack[fp8_code_offset<FP8_ROW_SCALES_BYTES>(row, k, depth)] = codes[i];
+    pack[fp8_code_offset<FP8_ROW_SCALES_BYTES>(row, k, k_size)] = codes[i];
     if (k % FP8_SLICE_K) continue;
-    bf16* own = reinterpret_cast<bf16*>(pack + fp8_slice_offset<FP8_ROW_SCALES_BYTES>(row, k, depth) + FP8_HALF_BYTES);
+    bf16* own = reinterpret_cast<bf16*>(pack + fp8_slice_offset<FP8_ROW_SCALES_BYTES>(row, k, k_size) + FP8_HALF_BYTES);
     own[row % 8 * 2 + row % BLOCK_ROWS / 8].bits = __float_as_uint(scales[i / columns] * 0x1p120f) >> 16;
   }
 }

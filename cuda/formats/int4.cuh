@@ -32,7 +32,7 @@ struct Int4 : NibbleStrip<int4_scales_bytes(GROUP)> {
     });
   }
 
-  // The zero point is left in, as it changes a scale by less than 2^-19.
+  // The zero point is not masked out of the low byte, as it changes a scale by less than 2^-19 of itself.
   INLINE float2 scales(int i) const {
     return {__uint_as_float(groups[i * GROUPS / 4].x), __uint_as_float(groups[i * GROUPS / 4].y)};
   }

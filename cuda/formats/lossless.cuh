@@ -1,21 +1,21 @@
-// Weights in bfloat16, with every bit, in 12.25 bits each.
+// Lossless compression of bfloat16 weights, to 12.25 bits each.
 //
-// A weight keeps its sign and its mantissa. Its exponent is cut to four bits, which count down from the largest of its
-// row in the strip. Put back in a bfloat16, that is the weight over a power of two, and zero is still zero. The few
-// that do not fit are coded as zero, and patched in registers. A strip with more of them than patches is *spilt*: it
-// lies apart, as formats/bf16.cuh has it.
+// A weight keeps its sign and mantissa. Its exponent is cut to four bits, relative to the largest exponent of its row
+// in the strip. Read as a bfloat16, that code is the weight divided by the row's power of two, and zero is still zero.
+// The few weights that do not fit are coded as zero, and patched in registers. A strip with more than PATCHES of them
+// is *spilled*: it is stored elsewhere, uncompressed, in the layout of formats/bf16.cuh.
 //
 // A strip is:
 //   [2][32 lanes][4 words]   the weights' low bytes, with two registers in a word
 //   [32 lanes][4 words]      a fragment's high bytes in each word: those of its first two registers under HIGH_BITS,
 //                            and the others rotated left by four
 //   [8 rows][upper, lower]   a byte for the exponent field of each row's power of two
-//   [4 words]                patches, and then zeros; or SPILT and its number among the spills
+//   [4 words]                patches, and then zeros; or SPILLED and its index among the spills
 #pragma once
 #include "base/pairs.cuh"
 #include "formats/layout.cuh"
 
-// The weights start with this, where any are lossless.
+// The header at the start of the weights' memory, if any matrix is lossless.
 struct Spills {
   const uint4* strips;
   u32 count, capacity;
@@ -23,12 +23,12 @@ struct Spills {
 
 struct Lossless {
   static constexpr int SLICE_STRIPS = 1, REGISTERS = 16, PATCHES = 4;
-  // In 16 bytes.
-  static constexpr int HIGH_AT = 64, POWERS_AT = 96, PATCHES_AT = 97, SIZE = 98, SPILT_SIZE = 128;
-  static constexpr u32 HIGH_BITS = 0x87878787u, SPILT = 1u << 31;
+  // Offsets and sizes, in units of 16 bytes.
+  static constexpr int HIGH_AT = 64, POWERS_AT = 96, PATCHES_AT = 97, SIZE = 98, SPILLED_SIZE = 128;
+  static constexpr u32 HIGH_BITS = 0x87878787u, SPILLED = 1u << 31;
   u32 registers[REGISTERS];
 
-  // Never zero, as a zero always fits.
+  // A patch is never 0, since a weight of zero always fits. So 0 ends the list.
   INLINE static u32 patch_of(u32 lane, u32 reg, u32 half, u32 bits) {
     return lane << 21 | reg << 17 | half << 16 | bits;
   }
@@ -47,15 +47,15 @@ struct Lossless {
       registers[2 * i] = fma_pairs(pick_bytes<0x5140>(low[i], own), half_twice(powers, false));
       registers[2 * i + 1] = fma_pairs(pick_bytes<0x7362>(low[i], own), half_twice(powers, true));
     }
-    if (patches.x) mend(patches, lane, *reinterpret_cast<const Spills*>(weights));
+    if (patches.x) apply_patches(patches, lane, *reinterpret_cast<const Spills*>(weights));
   }
 
-  // A warp may load a strip that its tile does not have, so no bytes at all may lead it astray.
-  INLINE void mend(uint4 patches, u32 lane, const Spills& spills) {
-    if (patches.x == SPILT && patches.y < spills.count) {
+  // A warp may load a strip past the end of its tile, so this must be safe on arbitrary bytes.
+  INLINE void apply_patches(uint4 patches, u32 lane, const Spills& spills) {
+    if (patches.x == SPILLED && patches.y < spills.count) {
 #pragma unroll
       for (int i = 0; i < REGISTERS; i += 4) {
-        const uint4 own = spills.strips[u64(patches.y) * SPILT_SIZE + i * 8 + lane];
+        const uint4 own = spills.strips[u64(patches.y) * SPILLED_SIZE + i * 8 + lane];
         registers[i] = own.x, registers[i + 1] = own.y, registers[i + 2] = own.z, registers[i + 3] = own.w;
       }
       return;

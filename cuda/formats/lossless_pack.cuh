@@ -3,10 +3,10 @@
 #include "formats/lossless.cuh"
 #include "formats/pack.cuh"
 
-constexpr u32 WINDOW = 15;                           // exponents, beside that of zero
+constexpr u32 WINDOW = 15;                           // nonzero exponents that four bits hold
 constexpr u32 MOST_TOP = 127 + WINDOW, UNFIT = ~0u;  // a row's power of two must be a bfloat16
 
-// A weight over 2^(top - WINDOW), if that is exact and its exponent has four bits.
+// The weight divided by 2^(top - WINDOW), or UNFIT if that is inexact or its exponent needs over four bits.
 INLINE u32 within_window(u32 bits, u32 top) {
   const int exponent = bits >> 7 & 0xFFu, own = exponent - int(top - WINDOW);
   if (own > int(WINDOW)) return UNFIT;
@@ -16,7 +16,8 @@ INLINE u32 within_window(u32 bits, u32 top) {
   return mantissa >> shift << shift == mantissa ? bits & 0x8000u | mantissa >> shift : UNFIT;
 }
 
-// Of the lanes that have an upper row and its lower, of each fragment's registers for one of the two.
+// The largest exponent field in row `row` of the strip, or with `is_lower` in the row eight below. It is clamped to
+// [WINDOW, MOST_TOP].
 INLINE u32 top_exponent(const u32* strip, u32 row, u32 is_lower) {
   u32 top = WINDOW;
   for (u32 i = 0; i < 32; i++) {
@@ -26,10 +27,10 @@ INLINE u32 top_exponent(const u32* strip, u32 row, u32 is_lower) {
   return min(top, MOST_TOP);
 }
 
-// A thread takes a strip. `spills` counts those that it has no room for too, so that the host can make room.
+// A thread takes a strip. `spills->count` may pass the capacity, which tells the host how much room to make.
 extern "C" __global__ void compress_strips(uint4* pack, const uint4* plain, Spills* spills, u32 strips) {
   for (u32 number = grid_thread(); number < strips; number += grid_threads()) {
-    const uint4* whole = plain + u64(number) * Lossless::SPILT_SIZE;
+    const uint4* whole = plain + u64(number) * Lossless::SPILLED_SIZE;
     const u32* pairs = reinterpret_cast<const u32*>(whole);
     u32* words = reinterpret_cast<u32*>(pack + u64(number) * Lossless::SIZE);
     u32 *patches = words + Lossless::PATCHES_AT * 4, unfit = 0;
@@ -56,9 +57,9 @@ extern "C" __global__ void compress_strips(uint4* pack, const uint4* plain, Spil
         }
     }
     if (unfit <= Lossless::PATCHES) continue;
-    patches[0] = Lossless::SPILT, patches[1] = atomicAdd(&spills->count, 1u);
+    patches[0] = Lossless::SPILLED, patches[1] = atomicAdd(&spills->count, 1u);
     if (patches[1] < spills->capacity)
-      for (u32 i = 0; i < Lossless::SPILT_SIZE; i++)
-        const_cast<uint4*>(spills->strips)[u64(patches[1]) * Lossless::SPILT_SIZE + i] = whole[i];
+      for (u32 i = 0; i < Lossless::SPILLED_SIZE; i++)
+        const_cast<uint4*>(spills->strips)[u64(patches[1]) * Lossless::SPILLED_SIZE + i] = whole[i];
   }
 }

@@ -10,7 +10,7 @@
 constexpr int NIBBLE_STRIPS = 4, NIBBLE_SLICE_K = NIBBLE_STRIPS * STRIP_K, NIBBLE_WORD_K = 32;
 constexpr int NIBBLE_CODES_BYTES = BLOCK_ROWS * NIBBLE_SLICE_K / 2;
 
-// Of the word that a lane of a row has for the run of K that holds `k`, in its slice.
+// The index, within its slice, of the word with one lane's codes of `row` for the 32 of K around `k`.
 INLINE u32 nibble_word_index(u32 row, u32 k, u32 lane_of_row) {
   const u32 strip = k % NIBBLE_SLICE_K / STRIP_K, lane = row % 8 * 4 + lane_of_row;
   return (strip * 32 + lane) * 4 + k % STRIP_K / NIBBLE_WORD_K * 2 + row % BLOCK_ROWS / 8;
@@ -28,7 +28,7 @@ struct NibbleStrip {
     return slice + NIBBLE_CODES_BYTES / 16;
   }
 
-  // decode(word, register of the word, is of the lower row) gives a register.
+  // Fragment i. `decode(word, register of the word, is_lower_row)` gives one of its registers.
   template <class Decode>
   INLINE uint4 decoded(int i, Decode decode) const {
     const u32 upper = i / 2 ? words.z : words.x, lower = i / 2 ? words.w : words.y;
