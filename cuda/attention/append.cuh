@@ -11,7 +11,7 @@ INLINE void append(Worker& worker, CachePlace cache, CacheScales scales, Key key
   constexpr int DIMS = round_up(Shape::head_dim, 16), TILE_TOKENS = Shape::prefill_slabs * SLAB_TOKENS;
   using HeadSpan = Span<Shape::team, Shape::packet, Shape::packets>;
   static_assert(HeadSpan::COLUMNS >= DIMS);
-  auto run = [&](u32 item, bool counts, float* scratch) INLINED {
+  auto run = [&](u32 item, bool is_real, float* scratch) INLINED {
     const int number = item / Shape::kv_heads, head = item % Shape::kv_heads;
     const Row row = worker.row(number);
     const HeadSpan span{number, head * Shape::head_dim, Shape::head_dim, scratch};
@@ -27,11 +27,11 @@ INLINE void append(Worker& worker, CachePlace cache, CacheScales scales, Key key
     const u32 token = row.position % PAGE_TOKENS;
 #pragma unroll
     for (int i = 0; i < HeadSpan::N; i += Shape::packet)
-      if (const int dim = span.offset(i); counts && dim < DIMS)
+      if (const int dim = span.offset(i); is_real && dim < DIMS)
         Kv::put_both(page + Kv::key_index(token, dim), page + Kv::value_index(token, dim), span, keys, values, i,
                      scales);
     // Prefill multiplies whole tiles of values, and a weight of zero would not silence a NaN past the last token.
-    if (Kv::HOLDS_NAN && counts && row.ends_prefill)
+    if (Kv::HOLDS_NAN && is_real && row.ends_prefill)
 #pragma unroll 1
       for (u32 later = token + 1; later % TILE_TOKENS; later++)
 #pragma unroll 1

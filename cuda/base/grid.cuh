@@ -1,4 +1,4 @@
-// For the small kernels that run outside the token loop.
+// Grid-stride loops, for the small kernels that run outside the megakernel.
 #pragma once
 #include "base/ptx.cuh"
 

@@ -15,8 +15,8 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // Whether the phase of this parity has ended. Never blocks. Before sm_90, ptxas sets a register aside for the whole
-  // kernel at each test whose parity is not a constant.
+  // Whether the phase of this parity has ended. Never blocks. Before sm_90 the parity is made a constant, since ptxas
+  // reserves a register for the whole kernel at each test where it is not.
   INLINE bool test(u32 parity) {
     if constexpr (HAS_BULK_COPIES) return has_ended(parity);
     else return parity ? has_ended(1) : has_ended(0);
@@ -29,7 +29,7 @@ struct Mbarrier {
                  : "memory");
     return ended;
   }
-  // As test, but the thread may sleep for a time that the hardware bounds. That came with bulk copies, in sm_90.
+  // Like test(), but from sm_90 the thread may be suspended for a time that the hardware bounds.
   INLINE bool try_wait(u32 parity) {
     if constexpr (!HAS_BULK_COPIES) return test(parity);
     u32 ended;

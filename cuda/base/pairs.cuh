@@ -2,8 +2,8 @@
 #pragma once
 #include "base/ptx.cuh"
 
-// Each hex digit of BYTES picks a byte: 0 to 3 from `low`, and 4 to 7 from `high`. With 8 added, it picks only the
-// sign.
+// prmt. Each hex digit of BYTES picks a byte: 0 to 3 from `low`, and 4 to 7 from `high`. With 8 added, that byte's sign
+// bit fills the result's byte.
 template <u32 BYTES>
 INLINE u32 pick_bytes(u32 low, u32 high = 0) {
   u32 picked;
@@ -11,14 +11,14 @@ INLINE u32 pick_bytes(u32 low, u32 high = 0) {
   return picked;
 }
 
-// With one rounding, and subnormals in full. The default term is -0, which changes no product.
+// a * b + term, rounded once and without flushing subnormals. The default of -0 makes it a plain multiply.
 INLINE u32 fma_pairs(u32 a, u32 b, u32 term = 0x80008000u) {
   u32 pair;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(term));
   return pair;
 }
 
-// The low or the high half, twice. The fma that takes it does this for nothing.
+// Broadcasts the low or the high half. ptxas folds this into the fma that uses it.
 INLINE u32 half_twice(u32 pair, bool is_high) {
   u32 twice;
   if (is_high)

@@ -1,8 +1,8 @@
-// How activations lie in global memory.
+// The layouts of activations in global memory.
 #pragma once
 #include "kernel/polling.cuh"
 
-// [rows, STRIDE].
+// Row-major: [rows, STRIDE].
 template <class T, int STRIDE>
 struct Rows {
   using Element = T;
@@ -14,10 +14,10 @@ struct Rows {
   INLINE void store(int row, int column, float value) const { store_activation(address(row, column), value); }
 };
 
-// The input of a matmul of many rows, as tensor cores take it: [K / STRIP_K][CAPACITY / 8] octets of rows, so that any
-// run of rows from a multiple of 8 can be copied as it is. An octet is eight rows, each with its runs of 16 bytes
-// swizzled by its number. In the thin bucket it is eight 8 x 8 matrices, each of which a warp can load straight into a
-// B operand.
+// The input of a matmul of many rows, in the tensor cores' layout: [K / STRIP_K][CAPACITY / 8] octets, where an octet
+// is eight rows of one strip. So any run of rows from a multiple of 8 is contiguous. An octet is row-major with the
+// 128-byte swizzle. In the thin bucket it is instead eight 8 x 8 matrices, each of which a warp can load straight into
+// a B operand.
 constexpr bool SWIZZLES_OPERANDS = ROWS > THIN_ROWS;
 
 template <int SIZE, int CAPACITY>
@@ -33,7 +33,7 @@ struct Operands {
       return data + (column / STRIP_K * CAPACITY + row / 8 * 8) * STRIP_K + column % STRIP_K / 8 * 64 + row % 8 * 8 +
              column % 8;
   }
-  // Two adjacent columns of a head, from the even one `dim`. Those that pad it to a multiple of 16 are zero.
+  // Dims `dim` and `dim + 1` of a head, for an even `dim`. Dims that pad the head to a multiple of 16 read as zero.
   template <int HEAD_DIM>
   INLINE u32 pair(int row, int head, int dim) const {
     auto at = [&](int own) INLINED { return address(row, head * HEAD_DIM + own); };
@@ -42,7 +42,7 @@ struct Operands {
     else return (dim < HEAD_DIM ? at(dim)->bits : 0) | (dim + 1 < HEAD_DIM ? u32(at(dim + 1)->bits) << 16 : 0);
   }
 
-  // The padding is multiplied by zero weights, which would not silence a NaN.
+  // Storing the last column also zeroes the padding. Its weights are zero, but zero times NaN is still NaN.
   INLINE void store(int row, int column, float value) const {
     assign(*address(row, column), value);
     if (SIZE < PADDED && column == SIZE - 1)

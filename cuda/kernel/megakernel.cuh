@@ -3,7 +3,8 @@
 #pragma once
 #include "kernel/worker.cuh"
 
-// The workers may take registers from the warps that feed them. Four warps trade together, so some may then be idle.
+// The workers may take registers from the helper warps. setmaxnreg acts on a whole warpgroup, so the block then has
+// four helper warps, even if some are idle.
 constexpr bool TRADES_REGISTERS = WORKER_REGISTERS > EVEN_REGISTERS;
 
 INLINE void run_task(Worker& worker);  // emitted: a switch over the kinds of task

@@ -53,8 +53,8 @@ struct OneRowLoader {
     filler.fill(source, bytes, 1, 0, policy);
   }
 
-  // Waits for the workers to open this step, so that its row may be read. They acquired the end of the last step
-  // first, and the fence carries that over to the copies, so every earlier token's KV can then be copied.
+  // Waits for the workers to open this step, after which control.first_row may be read. They have acquired the end of
+  // the last step, and the proxy fence extends that to the copies, so every earlier token's KV can then be copied.
   INLINE void see_step() {
     if (steps_seen == step + 1) return;
     filler.wait_until([&]() INLINED { return has_reached(acquire_shared(&control.steps_opened), step + 1); });
@@ -63,7 +63,7 @@ struct OneRowLoader {
     if (!filler.stopped && !control.step.rows) filler.stopped = true;
   }
 
-  // The order that matvec() takes tiles in: groups of blocks, panels of K, blocks, tiles.
+  // Sends tiles in the order that matvec() takes them: groups of blocks, panels of K, blocks, tiles.
   INLINE void send_matrix(const Fetch& fetch, u32 index, const char* start) {
     const u32 blocks = fetch.last - fetch.first;
     const auto policy = Transport::read_once();
@@ -82,7 +82,7 @@ struct OneRowLoader {
           }
   }
 
-  // While it waits for the route, the prefetcher, which passes experts by, works on what comes after them.
+  // Experts are never prefetched. So while this waits for the router, the prefetcher works on the weights after them.
   INLINE void send_expert(const Fetch& fetch, u32 index) {
     see_step();
     if (filler.stopped) return;
@@ -98,23 +98,23 @@ struct OneRowLoader {
       send_matrix(fetch, index, matrix_start(fetch) + u64(expert) * fetch.expert_stride * ALIGN_BYTES);
   }
 
-  // The order that attention() takes tiles in: units, then the slabs of their tokens.
+  // Sends tiles in the order that attention() takes them: units, then the slabs of their tokens.
   INLINE void send_history(const Fetch& fetch) {
     see_step();
     if (filler.stopped) return;
-    const u32 slab_bytes = fetch.unit_bytes / PAGE_SLABS,
-              each = fetch.tile_bytes * tiles_of_a_slab(slab_bytes) / slab_bytes;
+    const u32 slab_bytes = fetch.unit_bytes / PAGE_SLABS;
+    const u32 tile_slabs = fetch.tile_bytes * tiles_of_a_slab(slab_bytes) / slab_bytes;
     const u32* table = page_table_of(launch, control.first_row.slot, fetch.page_group);
     const auto policy = fetch.splits > 1 ? Transport::read_once() : Transport::read_again();
     for (u32 unit = fetch.first; unit < fetch.last; unit++) {
       const u32 position = control.first_row.position;
-      const Slabs slabs(position, position, fetch.window, each, unit % fetch.splits, fetch.splits);
+      const Slabs slabs(position, position, fetch.window, tile_slabs, unit % fetch.splits, fetch.splits);
       const u64 head_offset_bytes = u64(fetch.offset) * ALIGN_BYTES + unit / fetch.group * fetch.unit_bytes;
       auto page_of = [&](u32 slab) INLINED { return slab < slabs.last ? table[slab / PAGE_SLABS] : 0; };
-      for (u32 slab = slabs.first, page = page_of(slab); slab < slabs.last && !filler.stopped; slab += each) {
+      for (u32 slab = slabs.first, page = page_of(slab); slab < slabs.last && !filler.stopped; slab += tile_slabs) {
         const char* source = page_address(launch, page) + head_offset_bytes + slab % PAGE_SLABS * slab_bytes;
-        page = page_of(slab + each);  // under way while this tile waits for a slot
-        each_tile_of(source, min(each, slabs.last - slab), slab_bytes,
+        page = page_of(slab + tile_slabs);  // under way while this tile waits for a slot
+        each_tile_of(source, min(tile_slabs, slabs.last - slab), slab_bytes,
                      [&](const char* tile, u32 bytes) INLINED { send(tile, bytes, policy); });
       }
     }

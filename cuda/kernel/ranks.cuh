@@ -1,7 +1,7 @@
 // All that passes between the ranks of a tensor-parallel model: puts, signals, and the count of commands.
 //
-// Every rank lays its memory out alike, so an offset names the same thing in each. A rank only ever stores to a peer,
-// and only ever loads from itself. The code is the same whether peers are other GPUs, or other blocks of this launch.
+// Every rank has the same memory layout, so an offset names the same thing in each. A rank stores to its peers, but
+// loads only from its own memory. The code is the same whether peers are other GPUs, or other blocks of this launch.
 #pragma once
 #include "kernel/buffers.cuh"
 #include "kernel/ring.cuh"
@@ -28,8 +28,8 @@ struct Exchanged {
   }
 };
 
-// The fence and each add make a release at system scope. It covers the puts of all the SM's workers, as the caller has
-// met them at a barrier, and whatever the SM had acquired before.
+// The fence and each add make a release at system scope. The caller has passed a barrier with the SM's other workers,
+// so it covers their puts too, and whatever the SM had acquired before.
 INLINE void signal_every_rank(const Launch& launch, u32 event) {
   asm volatile("fence.acq_rel.sys;" ::: "memory");
 #pragma unroll
@@ -47,7 +47,7 @@ INLINE void signal(const Launch& launch, u32 event) {
 // the host's count, and tells the others, in two words beside the step's counter.
 constexpr u32 AGREED_COUNT_WORD = STEP_EVENT * EVENT_WORDS + 1, AGREED_STEP_WORD = AGREED_COUNT_WORD + 1;
 
-// One thread of each rank calls it, once a step. Returns whether it had the count before the deadline.
+// One thread of each rank calls it, once a step. Returns false if the deadline passes first.
 INLINE bool agree_on_commands(const Launch& launch, u32 step, u32& commands_written) {
   if (RANKS > 1 && launch.rank != 0) {
     if (!poll(launch.deadline_ns,

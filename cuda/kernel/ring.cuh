@@ -1,4 +1,4 @@
-// A ring of slots in shared memory, which one side fills and the other frees, and waits with a deadline.
+// A ring buffer in shared memory, with a full and an empty barrier for each slot, and polling with a deadline.
 #pragma once
 #include "base/mbarrier.cuh"
 

@@ -2,8 +2,9 @@
 #pragma once
 #include "kernel/columns.cuh"
 
-// Calls run(item, counts, scratch) for the items [first, last), `workers` apart by warps or by larger teams. Teams
-// within a warp stay together for its shuffles, so one that has no item repeats the last, which does not count.
+// Calls run(item, is_real, scratch) for this task's share of the items [first, last), which `workers` tasks take in
+// turn. A gang is a team, or a warp of smaller teams. It must stay converged for shuffles, so a team without an item
+// repeats the last one, with is_real false.
 template <class TeamSpan, int TEAM, bool SWAPS, class Run>
 INLINE void each_item(Worker& worker, int first, int last, int workers, Run run) {
   constexpr int TEAMS = WORKERS / TEAM, GANG = larger(TEAM, 32), OF_GANG = GANG / TEAM;
@@ -29,22 +30,22 @@ template <class Shape, class LiveRows, class Body>
 INLINE void rowwise(Worker& worker, LiveRows rows, Body body) {
   using Segment = Span<Shape::team, Shape::packet, Shape::packets>;
   constexpr int SEGMENTS = ceil_div(Shape::columns, Shape::segment);
-  auto segment = [&](u32 item, bool counts, float* scratch) INLINED {
+  auto segment = [&](u32 item, bool is_real, float* scratch) INLINED {
     const int row = ROWS == 1 ? 0 : item / SEGMENTS, first = (ROWS == 1 ? item : item % SEGMENTS) * Shape::segment;
     const int count = Shape::columns % Shape::segment ? min(Shape::segment, Shape::columns - first) : Shape::segment;
-    return Segment{row, first, counts ? count : 0, scratch};
+    return Segment{row, first, is_real ? count : 0, scratch};
   };
   int items = 0;
-  auto run = [&](u32 item, bool counts, float* scratch) INLINED {
+  auto run = [&](u32 item, bool is_real, float* scratch) INLINED {
     if (const int later = item + WORKERS / Shape::team * Shape::workers; ROWS > 128 && later < items)
       body(Prefetching<Segment>{segment(later, true, scratch)});
-    body(segment(item, counts, scratch));
+    body(segment(item, is_real, scratch));
   };
   if constexpr (ROWS == 1) {
     each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first, worker.task().last, 1, run);
   } else {
     worker.wait();
-    // After a missed deadline, tables of pairs may hold anything.
+    // After a missed deadline, a table of (row, choice) pairs may hold anything, so nothing is run.
     items = barrier_any<1, WORKERS>(worker.missed) ? 0 : rows() * SEGMENTS;
     each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first * larger(1, 32 / Shape::team), items,
                                                   Shape::workers, run);

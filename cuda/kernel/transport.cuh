@@ -1,16 +1,16 @@
 // The two ways in which a loader moves a tile from global memory into the ring.
 //
-// A transport has LANES threads. All of them walk the loader's code together, and each arrives once on a tile's
-// barrier. What may change under them, they branch on only through all(), any() and from_leader(), so they never part.
+// A transport has LANES threads. All of them run the loader's code together, and each arrives once on a tile's barrier.
+// They branch on values that other warps write only through all(), any() and from_leader(), so they never diverge.
 #pragma once
 #include "base/mbarrier.cuh"
 
-// One thread, and the SM's copy engine. From sm_90.
+// One thread, which issues cp.async.bulk (TMA) copies. From sm_90.
 struct BulkTransport {
   static constexpr int LANES = 1;
   using Policy = u64;  // how long L2 keeps what is copied
 
-  // Elected, so that ptxas knows it to be alone, and does not loop over the lanes for each copy.
+  // With elect.sync, ptxas knows that one lane is active, and does not loop over the lanes for each copy.
   INLINE static bool takes_part() {
     u32 is_elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(is_elected));
@@ -34,8 +34,7 @@ struct BulkTransport {
     return policy;
   }
 
-  // The copy engine is a proxy of its own. These order its copies after the accesses that this thread has made or
-  // acquired.
+  // Bulk copies go through the async proxy. These order them after the accesses that this thread has made or acquired.
   INLINE static void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
   INLINE static void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -68,7 +67,7 @@ struct BulkTransport {
 // A whole warp, whose lanes copy 16 bytes each with cp.async. From sm_80.
 struct WarpTransport {
   static constexpr int LANES = 32, LANE_BYTES = 16, LINE_BYTES = 128;
-  // None: some releases of ptxas turn a cp.async with a cache policy into an illegal instruction.
+  // No cache policy: some releases of ptxas turn a cp.async that has one into an illegal instruction.
   struct Policy {};
 
   INLINE static bool takes_part() { return true; }

@@ -31,7 +31,8 @@ struct BlockSums {
     return load_two_matrices(staged + strip * STRIP_K + lane % 4 * 16 + lane / 8 % 2 * 8);
   }
 
-  // Each group starts from zero. Only the sums that `finish` reads are scaled and kept.
+  // For formats with SCALES_SUMS: each group is summed unscaled, and then scaled and added. Only the sums that finish()
+  // reads are kept.
   INLINE void add_groups(const Slice<Format>& slice, const bf16* staged, u32 lane) {
     constexpr int GROUP_STRIPS = ceil_div(Format::GROUP_K, STRIP_K);
 #pragma unroll

@@ -15,8 +15,8 @@ INLINE MatvecInput<N, sizeof...(Terms)> matvec_input(const Values<N>& operand, c
   return {operand, {terms...}};
 }
 
-// The means that an input expression needs before it can give its operand. Where a row is too long to hold,
-// the expression is swept over it once for each level of them, and each sweep settles the next level.
+// The means that an input expression needs before it can give its operand, such as a LayerNorm's. If the row does not
+// fit in registers, the expression makes one sweep over it for each level of nested means.
 template <int COUNT>
 struct InnerMeans {
   float settled[COUNT ? COUNT : 1], sums[COUNT ? COUNT : 1];
@@ -42,9 +42,9 @@ INLINE float sum_in_pairs(Term term, int first = 0) {
 
 // Shape gives:
 //   columns, k       the matrix is [columns, k]
-//   band_blocks      that multiply the same k columns of the input, the next band the next; or 0 for all
+//   band_blocks      blocks in a band, where band i multiplies input columns [i * k, (i + 1) * k); or 0 for no bands
 //   panes            matrices interleaved in each block, such as a gate and its up projection
-//   held             tiles that may wait in registers for the input
+//   held             tiles that may be preloaded into registers while the input is awaited
 //   means            means over the input row, which scale the result afterwards
 //   inner_means      those that the input itself needs
 //   sweeps           over the row to find them; 0 where the threads hold it whole
@@ -121,12 +121,12 @@ struct Matvec {
     sync_workers();
   }
 
-  // An input that is in bfloat16 already, and of whole packets, is only copied.
+  // An input that is already in bfloat16, and a whole number of packets long, is just copied.
   template <int STRIDE>
   INLINE void stage(Rows<bf16, STRIDE> input, int start, int length) {
     const InputSpan span = span_from(start, min(length, Shape::k - start));
     const uint4* from = reinterpret_cast<const uint4*>(input[0] + band_start + start + span.offset(0));
-    uint4 packets[Shape::packets];  // to be loaded while they look unwritten
+    uint4 packets[Shape::packets];  // each starts as UNWRITTEN if in range, and is reloaded until it is not
     static_assert(Shape::packet == 8 && InputSpan::COLUMNS >= PANEL);
 #pragma unroll
     for (int p = 0; p < Shape::packets; p++) packets[p] = {-u32(span.holds(8 * p)), 0, 0, 0};
@@ -158,9 +158,9 @@ struct Matvec {
     sums = {};
   }
 
-  // Takes the first HELD tiles into registers while the input is on its way, if they have landed. Only their mmas are
-  // then left between its arrival and the result. Any past the task's last tile hold anything, and their sums go
-  // unread.
+  // Preloads the first HELD tiles into registers while the input is awaited, if they have landed. Only their mmas are
+  // then left to do once it arrives. Any past the task's last tile hold garbage, and their sums are never read. Returns
+  // how many tiles it has done.
   template <class Input>
   INLINE int stage_and_multiply_held(Input input, Sums& sums, int blocks) {
     const u32 count = min(HELD, blocks * BLOCK_TILES);
