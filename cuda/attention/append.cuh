@@ -30,7 +30,8 @@ INLINE void append(Worker& worker, CachePlace cache, CacheScales scales, Key key
       if (const int dim = span.offset(i); is_real && dim < DIMS)
         Kv::put_both(page + Kv::key_index(token, dim), page + Kv::value_index(token, dim), span, keys, values, i,
                      scales);
-    // Prefill multiplies whole tiles of values, and a weight of zero would not silence a NaN past the last token.
+    // Zeroes the values after the last token, to the end of its tile. Prefill multiplies whole tiles, and a softmax
+    // weight of zero would not cancel a NaN there.
     if (Kv::HOLDS_NAN && is_real && row.ends_prefill)
 #pragma unroll 1
       for (u32 later = token + 1; later % TILE_TOKENS; later++)

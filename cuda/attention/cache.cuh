@@ -2,7 +2,8 @@
 //
 // A page holds PAGE_TOKENS tokens of a group of layers, head after head. A token of a head is a row of 16-bit words,
 // and each eight tokens are a run of matrices of [8 tokens][8 words], which both ldmatrix and wgmma read. A row is the
-// key and then the value, or just the key where the value is its first dims. In FP8, a word holds a dim of both.
+// key and then the value, or just the key where the value is its first dims. In FP8, a word holds a dim of both. A slab
+// is SLAB_TOKENS tokens of one head.
 #pragma once
 #include "kernel/polling.cuh"
 
@@ -15,7 +16,7 @@ struct CacheScales {
 
 INLINE CacheScales scales_at(const float* pair) { return {pair[0], pair[1]}; }
 
-// How numbers become words, and words operands of an mma. attention/fp8_cache.cuh has the other.
+// How keys and values are stored, and how loaded words become operands of an mma. See also attention/fp8_cache.cuh.
 template <bool IS_FP8>
 struct CacheFormat;
 
@@ -26,7 +27,7 @@ struct CacheFormat<false> {
   INLINE static uint4 keys(uint4 words) { return words; }
   INLINE static uint4 values(uint4 words) { return words; }
 
-  // The packet of a span's keys, or values, that begins with its number `first`.
+  // Stores the packet of a thread's keys, or values, that starts at numbers.at[first].
   template <bool ARE_VALUES, class Span, class Numbers>
   INLINE static void put(bf16* to, const Span& span, const Numbers& numbers, int first, CacheScales) {
     store_packet(to, span.bf16_packet(numbers, first));
@@ -57,8 +58,8 @@ INLINE u32 token_pair_mask(int token, int end) {
   return (token < end ? 0xFFFFu : 0u) | (token + 1 < end ? 0xFFFF0000u : 0u);
 }
 
-// How many tokens the one at `position` sees, itself among them. Shape gives a window, which is_chunked starts anew at
-// each of its multiples.
+// With a window, how many tokens the one at `position` attends to, itself included. Shape gives window, skips_first,
+// and is_chunked, where the window restarts at each multiple of its size.
 template <class Shape>
 INLINE int reach_of(int position) {
   if constexpr (Shape::skips_first) return position;  // see ir/state.py
@@ -88,8 +89,9 @@ struct CachePlace {
   }
 };
 
-// The slabs [first, last) that one of `parts` parts takes, of the tokens before `end` that the token at `position`
-// sees. Parts begin at whole tiles, the first at that in which the window does. A window of 0 is no window.
+// The slabs [first, last) of one of `parts` parts of a context. The context is the tokens before `end` that the query
+// at `position` attends to. Parts begin on tile boundaries, and the first at the tile where the window starts. A window
+// of 0 is no window.
 struct Slabs {
   u32 first, last;
 
@@ -107,7 +109,7 @@ struct Slabs {
 // A slab that is too large for a slot of a ring comes as two tiles, of eight tokens each.
 INLINE constexpr u32 tiles_of_a_slab(u32 slab_bytes) { return HALVES_SLABS && slab_bytes > MOST_SLAB_BYTES ? 2 : 1; }
 
-// Calls send(source, bytes) for the tile that so many slabs make, or for both tiles of one.
+// Calls send(source, bytes) for the tile of `slabs` slabs, or for each half of a slab that takes two tiles.
 template <class Send>
 INLINE void each_tile_of(const char* source, u32 slabs, u32 slab_bytes, Send send) {
   const u32 tiles = tiles_of_a_slab(slab_bytes), bytes = slabs * slab_bytes >> (tiles - 1);
@@ -120,6 +122,6 @@ struct AttentionSettings {
   const float* sinks;
   CacheScales scales;
 
-  // Of a query's product with a cached key.
+  // The scale of q . k, where k is as cached.
   INLINE float product_scale() const { return scale * scales.key; }
 };

@@ -1,5 +1,5 @@
-// A job of attention for one row: a bundle of heads against the cache that they share, or against a part of it. The
-// warps take the slabs in turn.
+// Decode attention in a step of many rows. A job is one row's bundle of query heads against their shared KV head, or
+// against a part of its context. The warps take the slabs in turn.
 #pragma once
 #include "attention/join.cuh"
 #include "attention/warp_merge.cuh"

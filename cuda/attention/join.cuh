@@ -1,15 +1,16 @@
-// In a step of many rows, joins the parts of a decoding row's context that was split between SMs.
+// Split-KV decoding in a step of many rows: combines the parts of a context that was split between SMs.
 #pragma once
 #include "kernel/worker.cuh"
 
-// For each part and head, the result and log2 of its weight. And for each bundle a count of the parts that have ended.
+// `parts` has, for each part and head, the result and then log2 of its softmax denominator. `arrivals` counts the
+// finished parts of each bundle.
 template <class Buffer>
 struct SplitContexts {
   Buffer parts;
   u32* arrivals;
 };
 
-// One dim of a head's result over a piece's part of the context, which may be all of it.
+// Stores one dim of a head's result: to the output if the context is not split, and otherwise to splits.parts.
 template <class Shape, class Splits, class Output>
 INLINE void write_part(const Piece& piece, int head, int dim, float result, float log_weight, Splits splits,
                        Output output) {
@@ -19,7 +20,7 @@ INLINE void write_part(const Piece& piece, int head, int dim, float result, floa
   if (dim == 0) own[Shape::value_dim] = log_weight;
 }
 
-// The part that ends last joins them all, always in their order. A thread takes EACH dims of a head at once.
+// The last part to finish combines them all, in a fixed order. A thread takes EACH dims of a head at once.
 template <class Shape, int EACH, class Splits, class Output>
 INLINE void join_parts(Worker& worker, const Piece& piece, int first_head, Splits splits, Output output) {
   constexpr int DIM = Shape::value_dim, TEAM = ceil_div(DIM, EACH), BUNDLES = Shape::heads / Shape::bundle;

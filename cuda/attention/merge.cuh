@@ -1,10 +1,10 @@
-// Joins the parts of an attention that was split over the context.
+// Split-KV decoding in a step of one row: the op that combines the parts. With many rows, see attention/join.cuh.
 #pragma once
 #include "kernel/columns.cuh"
 
-// A part of a head is its result over some tokens, and then log2 of the weight that those tokens have. A unit of
-// the split op writes one for each of a bundle of heads. Shape gives value_dim, bundle, splits, and unit_dims: how many
-// of a head's dims one unit of the merge takes.
+// A part of a head is its result over some tokens, and then log2 of their softmax denominator. A unit of the split op
+// writes one part for each head of a bundle. Shape gives value_dim, bundle, splits, and unit_dims: how many of a head's
+// dims one unit of the merge takes.
 template <class Shape, class Parts, class Output>
 INLINE void merge(Worker& worker, Parts parts, Output output) {
   constexpr int PART = Shape::value_dim + 1, DIMS = Shape::unit_dims, OF_HEAD = Shape::value_dim / DIMS;
@@ -16,7 +16,7 @@ INLINE void merge(Worker& worker, Parts parts, Output output) {
   for (int unit = worker.task().first, last = worker.task().last; unit < last && works; unit++) {
     const int head = unit / OF_HEAD, dim = unit % OF_HEAD * DIMS + own_dim;
     const float* own = parts[0] + (head / Shape::bundle * Shape::splits * Shape::bundle + head % Shape::bundle) * PART;
-    float top = minus_infinity(), total = 0.0f, sum = 0.0f;  // the first part has this step's token, so a weight
+    float top = minus_infinity(), total = 0.0f, sum = 0.0f;  // finite after part 0, which has this step's token
 #pragma unroll 1
     for (int first = 0; first < Shape::splits; first += AT_ONCE) {
       float values[AT_ONCE], logs[AT_ONCE], best = top;

@@ -1,8 +1,8 @@
 // Attention in a step of one row, with fused q, k and v expressions. A unit is one query head, or else, over a long
 // context, a bundle of heads against a part of the cache that they share.
 //
-// Earlier steps' keys and values arrive through the ring. This step's never leave the SM on their way
-// to the scores: each task works them out itself, and the first head of a group appends them to the cache.
+// Earlier steps' keys and values arrive through the ring. Each task computes this step's key and value itself, and uses
+// them from shared memory. The first head of a group also appends them to the cache.
 #pragma once
 #include "attention/warp_merge.cuh"
 #include "kernel/columns.cuh"
@@ -12,7 +12,7 @@
 //   group            query heads to a KV head
 //   bundle, splits   heads in a unit, and parts of the context; both 1 unless split
 //   window           tokens that one sees, or 0 for all; and is_chunked, for reach_of()
-//   appends          whether this op keeps the cache, or only shares it
+//   appends          whether this op writes the cache, or only reads another layer's
 //   has_sinks        each head has one more score, whose value is zero
 //   tile_slabs       slabs in a tile of the ring
 //   merge_dims       see WarpMerge
@@ -40,6 +40,7 @@ struct OneRowAttention {
   AttentionSettings settings;
   Softmax<Shape> softmax;
 
+  // Evaluates this step's key, or value, into scratch.fresh, and into the cache if this head appends.
   template <bool ARE_VALUES, class Expression>
   INLINE void keep(int head, Expression expression) {
     constexpr u32 START = ARE_VALUES ? Kv::value_index(0, 0) : 0;
@@ -60,18 +61,18 @@ struct OneRowAttention {
       }
   }
 
-  // A warp for each query, and for the key and the value, which only the first part takes.
+  // A warp evaluates each query, the key and the value. Only the context's first part needs the last two.
   template <class Query, class Key, class Value>
   INLINE void prepare(int head, int part, Query query, Key key, Value value) {
 #pragma unroll 1
-    for (int job = warp_id(); job < BUNDLE + (part ? 0 : 2); job += WARPS) {
-      if (job < BUNDLE) {
-        const HeadSpan span{0, (head + job) * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
+    for (int item = warp_id(); item < BUNDLE + (part ? 0 : 2); item += WARPS) {
+      if (item < BUNDLE) {
+        const HeadSpan span{0, (head + item) * HEAD_DIM, HEAD_DIM, scratch.swap[warp_id()]};
         const auto values = query(span);
 #pragma unroll
         for (int i = 0; i < HeadSpan::N; i += Shape::packet)
-          if (span.offset(i) < DIMS) store_packet(&scratch.queries[job][span.offset(i)], span.bf16_packet(values, i));
-      } else if (job == BUNDLE) {
+          if (span.offset(i) < DIMS) store_packet(&scratch.queries[item][span.offset(i)], span.bf16_packet(values, i));
+      } else if (item == BUNDLE) {
         keep<false>(head, key);
       } else {
         keep<true>(head, value);
@@ -112,7 +113,7 @@ INLINE void attention(Worker& worker, CachePlace cache, AttentionSettings settin
   for (int unit = worker.task().first, last = worker.task().last; unit < last; unit++) {
     const int head = unit / A::SPLITS * A::BUNDLE, part = unit % A::SPLITS, position = control.first_row.position;
     const bool sinks = Shape::has_sinks && !part;
-    const float first_sink = sinks ? settings.sinks[head] : minus_infinity();  // asked for before the wait
+    const float first_sink = sinks ? settings.sinks[head] : minus_infinity();  // loaded before the wait
     const Slabs slabs(position, position, Shape::window, Shape::tile_slabs, part, A::SPLITS);
     self.prepare(head, part, query, key, value);
     self.attend(part, slabs, rate);

@@ -2,8 +2,8 @@
 #pragma once
 #include "attention/cache.cuh"
 
-// One warp's running softmax over the slabs that it is dealt. The queries are a bundle of the row's heads, and mma's
-// columns.
+// One warp's online softmax over its share of the slabs. The queries are a bundle of the row's heads, and are mma's N
+// dimension.
 template <class Shape>
 struct Softmax {
   using Kv = Cached<Shape>;
@@ -28,10 +28,10 @@ struct Softmax {
     for (int c = 0; c < COLUMNS; c++) top[c] = minus_infinity(), total[c] = 0.0f;
   }
 
-  // The slab holds `tokens` tokens, and slots past them hold anything. Its first is `age` older than the row.
-  // `rate` turns a product into a power of two's exponent.
-  template <class Rate>
-  INLINE void fold(const bf16* slab, int tokens, int age, Rate rate) {
+  // Adds a slab of `tokens` tokens, whose later slots hold anything. Its first token is `age` positions before the row.
+  // `exponent_of` turns q . k into a score in base 2.
+  template <class ExponentOf>
+  INLINE void fold(const bf16* slab, int tokens, int age, ExponentOf exponent_of) {
     const int lane = lane_id(), pair = lane % 4 * 2;
     // Keys [token, dim] and values [dim, token] are both A operands.
     const int matrix = lane / 8;
@@ -46,8 +46,8 @@ struct Softmax {
 #pragma unroll
     for (int c = 0; c < COLUMNS; c++) {
       auto sees = [&](int token) { return token < tokens && (!WINDOW || age - token < reach); };
-      const float low = sees(lane / 4) ? rate(even[c] + odd[c]) : minus_infinity();
-      const float high = sees(lane / 4 + 8) ? rate(even[c + 2] + odd[c + 2]) : minus_infinity();
+      const float low = sees(lane / 4) ? exponent_of(even[c] + odd[c]) : minus_infinity();
+      const float high = sees(lane / 4 + 8) ? exponent_of(even[c + 2] + odd[c + 2]) : minus_infinity();
       float best = fmaxf(top[c], fmaxf(low, high));
 #pragma unroll
       for (int distance = 4; distance < 32; distance *= 2)

@@ -1,4 +1,4 @@
-// Joins the running softmaxes of an SM's warps, each of which has seen other slabs.
+// Combines the online softmaxes of an SM's warps, each of which has seen different slabs.
 #pragma once
 #include "attention/softmax.cuh"
 #include "kernel/control.cuh"
@@ -9,7 +9,7 @@ struct WarpMerge {
   static constexpr int QUERIES = Shape::bundle, MERGE_DIMS = Shape::merge_dims, DIMS = round_up(Shape::head_dim, 16);
 
   struct Partial {
-    float sums[MERGE_DIMS], top, total, padding[2];  // which spreads them over the banks
+    float sums[MERGE_DIMS], top, total, padding[2];  // the padding avoids bank conflicts
   } of[WARPS][QUERIES];
 
   template <bool MAY_BE_EMPTY, class Write>
@@ -28,8 +28,8 @@ struct WarpMerge {
           is_empty ? best : best + __log2f(weight_sum));
   }
 
-  // Calls write(query, dim, result, log2 of the query's total weight) on some thread for each. One part of a split
-  // context MAY_BE_EMPTY.
+  // Calls write(query, dim, result, log2 of the softmax denominator) on some thread, for each query and dim.
+  // MAY_BE_EMPTY allows for a part of a split context that has no tokens.
   template <bool MAY_BE_EMPTY, class OfWarp, class Sink, class Write>
   INLINE void run(const OfWarp& softmax, Sink sink_of, Write write) {
     const int lane = lane_id(), warp = warp_id(), pair = lane % 4 * 2;

@@ -1,10 +1,10 @@
-// The columns of a wide head. Its queries and keys are a first part and perhaps a second, such as MLA's latent and the
-// dims that rope turns. Each part has an expression of its own, and is padded to whole Ks of an mma.
+// The columns of a wide head. Its queries and keys have one or two parts, such as MLA's latent and its rotary dims.
+// Each part has its own expression, and is padded to a multiple of 16 dims.
 #pragma once
 #include "attention/cache.cuh"
 #include "kernel/columns.cuh"
 
-// Stands for a second part, or a value, that there is none of.
+// Stands in for an absent second part or value.
 struct NoExpression {};
 
 // Shape gives what Cached needs, first_dim, second_dim and value_dim, and swap_columns: of a warp's scratch.
@@ -29,7 +29,8 @@ struct WideHead {
   template <int DIM, class Put>
   INLINE static void each_packet(NoExpression, int, int, float*, Put) {}
 
-  // Of a key, the first part or the second, or else the value. `to(put)` calls put(slab, token) for each place.
+  // Evaluates and stores one of the KEPT things that a token caches: `which` counts the key's parts, and then the
+  // value. `to(put)` calls put(slab, token) for each destination.
   template <class Key, class SecondKey, class Value, class To>
   INLINE static void keep(int which, Key key, SecondKey second_key, Value value, int row, int kv_head, float* swap,
                           CacheScales scales, To to) {

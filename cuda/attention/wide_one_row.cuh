@@ -8,7 +8,7 @@ INLINE void wide_attention(Worker& worker, CachePlace cache, AttentionSettings s
                            SecondQuery second_query, Key key, SecondKey second_key, Value value, Rate rate) {
   using Head = WideHead<Shape>;
   using Sums = WideSoftmax<Shape, Shape::bundle>;
-  constexpr int BUNDLE = Shape::bundle, SPLITS = Shape::splits, QUERY_JOBS = BUNDLE * Head::PARTS;
+  constexpr int BUNDLE = Shape::bundle, SPLITS = Shape::splits, QUERY_ITEMS = BUNDLE * Head::PARTS;
   static_assert(ROWS == 1);
   struct Scratch {
     bf16 fresh[8 * Shape::token_words];  // this step's key and value, as the first of eight tokens
@@ -23,28 +23,30 @@ INLINE void wide_attention(Worker& worker, CachePlace cache, AttentionSettings s
   Scratch& scratch = worker.scratch<Scratch>();
   const Row& row = control.first_row;
 
-  // A warp for each part of each query, and for what is cached, which only the first part of the context takes.
+  // A warp evaluates each part of each query, and of the key and value. Only the context's first part needs the latter.
   auto prepare = [&](int head, int part) INLINED {
     float* swap = scratch.swap[warp_id()];
     const int kv_head = head / Shape::group;
 #pragma unroll 1
-    for (int job = warp_id(); job < QUERY_JOBS + (part ? 0 : Head::KEPT); job += WARPS) {
+    for (int item = warp_id(); item < QUERY_ITEMS + (part ? 0 : Head::KEPT); item += WARPS) {
       auto put_queries = [&](int start) INLINED {
-        return [&, start](const auto& span, const auto& numbers, int i, int dim)
-                   INLINED { store_packet(&scratch.queries[job % BUNDLE][start + dim], span.bf16_packet(numbers, i)); };
+        return [&, start](const auto& span, const auto& numbers, int i, int dim) INLINED {
+          store_packet(&scratch.queries[item % BUNDLE][start + dim], span.bf16_packet(numbers, i));
+        };
       };
-      if (job < BUNDLE) {
-        Head::template each_packet<Shape::first_dim>(query, 0, head + job, swap, put_queries(0));
-      } else if (job < QUERY_JOBS) {
-        Head::template each_packet<Shape::second_dim>(second_query, 0, head + job - BUNDLE, swap,
+      if (item < BUNDLE) {
+        Head::template each_packet<Shape::first_dim>(query, 0, head + item, swap, put_queries(0));
+      } else if (item < QUERY_ITEMS) {
+        Head::template each_packet<Shape::second_dim>(second_query, 0, head + item - BUNDLE, swap,
                                                       put_queries(Head::FIRST_DIMS));
       } else {
         bf16* cached =
             Shape::appends && head % Shape::group == 0 ? cache.page_of<Shape>(worker.launch, row, kv_head) : nullptr;
-        Head::keep(job - QUERY_JOBS, key, second_key, value, 0, kv_head, swap, settings.scales, [&](auto put) INLINED {
-          put(scratch.fresh, 0);
-          if (cached) put(cached, row.position % PAGE_TOKENS);
-        });
+        Head::keep(item - QUERY_ITEMS, key, second_key, value, 0, kv_head, swap, settings.scales,
+                   [&](auto put) INLINED {
+                     put(scratch.fresh, 0);
+                     if (cached) put(cached, row.position % PAGE_TOKENS);
+                   });
       }
     }
     worker.wait();

@@ -1,9 +1,9 @@
-// The inner loop of attention for wide heads. No warp has registers for a whole head, so the warps share out its dims,
-// and all of them work on each slab. They add up the scores through shared memory.
+// The inner loop of attention for wide heads. No warp has registers for a whole head, so the warps split its dims, and
+// all of them work on each slab. They add up their partial scores through shared memory.
 #pragma once
 #include "attention/wide_head.cuh"
 
-// The next slab of the ring of weights, or else of the ring of inputs, or a fresh one of this step's token alone.
+// A slab to take from the ring of weights, or from the ring of inputs, or a fresh one with only this step's token.
 struct WideSlab {
   int first_token, end;  // its slots from the token `end` on hold anything; 0 for no slab
   bool is_input, is_fresh;
@@ -17,7 +17,7 @@ struct WideSoftmax {
   static constexpr int KEY_STEPS = WideHead<Shape>::KEY_DIMS / 16, VALUE_STEPS = ceil_div(VALUE_DIM, 16);
   static constexpr int OWN_KEY_STEPS = ceil_div(KEY_STEPS, WARPS), OWN_VALUE_STEPS = ceil_div(VALUE_STEPS, WARPS);
   static constexpr int WEIGHERS = OCTETS * 64;  // threads, each with two of one query's scores
-  // The slabs that share a pair of barriers. With many rows, the products of a second would take a slot of the rings.
+  // Slabs between two barriers. With many rows, the scratch for a second would cost a slot of the rings.
   static constexpr int SLABS = ROWS == 1 ? 2 : 1;
   static_assert(WEIGHERS <= WORKERS);
 
@@ -37,7 +37,7 @@ struct WideSoftmax {
   const u32 thread = thread_id(), warp = uniform(thread / 32), lane = thread % 32;
   u32 queries[OWN_KEY_STEPS][OCTETS][2];
   float sums[OWN_VALUE_STEPS][OCTETS][4];  // [dim, query]
-  int position;                            // from here on, of the query that this thread weighs
+  int position;                            // these three are of weighed_query()
   float top, total;
 
   // A warp has every eighth step of 16 dims.
@@ -47,7 +47,8 @@ struct WideSoftmax {
   }
   INLINE u32 first_dim(int own) const { return (own * WARPS + warp) * 16; }
 
-  // These keep both the stores of products and their loads free of bank conflicts.
+  // The scores that a thread turns into softmax weights: this query's, for this token and the one eight later. The
+  // swizzle keeps both the stores of products and their loads free of bank conflicts.
   INLINE u32 weighed_query() const { return thread / 16 * 2 + thread % 2; }
   INLINE u32 weighed_token() const { return thread % 16 / 2 ^ thread / 16 % 4 * 2; }
 
@@ -68,8 +69,8 @@ struct WideSoftmax {
     position = position_of(min(weighed_query(), QUERIES - 1)), top = minus_infinity(), total = 0.0f;
   }
 
-  template <class Rate>
-  INLINE void weigh(const WideSlab (&slabs)[SLABS], Rate rate) {
+  template <class ExponentOf>
+  INLINE void weigh(const WideSlab (&slabs)[SLABS], ExponentOf exponent_of) {
     const int token = weighed_token();
     float scores[SLABS][2], best = top;
 #pragma unroll
@@ -83,8 +84,8 @@ struct WideSoftmax {
       auto sees = [&](int own) INLINED {
         return own < slabs[s].end && own <= position && (!Shape::window || position - own < reach_of<Shape>(position));
       };
-      scores[s][0] = sees(slabs[s].first_token + token) ? rate(product.x) : minus_infinity();
-      scores[s][1] = sees(slabs[s].first_token + token + 8) ? rate(product.y) : minus_infinity();
+      scores[s][0] = sees(slabs[s].first_token + token) ? exponent_of(product.x) : minus_infinity();
+      scores[s][1] = sees(slabs[s].first_token + token + 8) ? exponent_of(product.y) : minus_infinity();
       best = fmaxf(best, fmaxf(scores[s][0], scores[s][1]));
     }
 #pragma unroll
@@ -148,16 +149,16 @@ struct WideSoftmax {
       else if (!slab.is_fresh) worker.free_tile(loaded);
   }
 
-  // `rate` turns a product into an exponent of two. Slabs after the first may have no tokens, and are then not taken.
-  template <class Rate>
-  INLINE void fold(const WideSlab (&slabs)[SLABS], Rate rate) {
+  // `exponent_of` turns q . k into a score in base 2. A slab after the first may be absent, and is then not taken.
+  template <class ExponentOf>
+  INLINE void fold(const WideSlab (&slabs)[SLABS], ExponentOf exponent_of) {
     const u32 pair = lane % 4;
     uint4 values[SLABS][OWN_VALUE_STEPS] = {};
 #pragma unroll
     for (int s = 0; s < SLABS; s++)
       if (s == 0 || slabs[s].end) take_slab(s, slabs[s], values[s]);
     sync_workers();
-    if (WEIGHERS == WORKERS || warp < WEIGHERS / 32) weigh(slabs, rate);
+    if (WEIGHERS == WORKERS || warp < WEIGHERS / 32) weigh(slabs, exponent_of);
 #pragma unroll
     for (int s = 0; s < SLABS; s++) {
       const int first = slabs[s].first_token + pair * 2, end = slabs[s].end;
@@ -184,8 +185,8 @@ struct WideSoftmax {
     }
   }
 
-  // Calls write(query, dim, result, log2 of the query's total weight) on some thread for each of the first `count`
-  // queries. `sink_of(query)` is one more exponent, whose value is zero.
+  // Calls write(query, dim, result, log2 of the softmax denominator) on some thread, for each dim of the first `count`
+  // queries. `sink_of(query)` is the attention sink's score in base 2.
   template <class Sink, class Write>
   INLINE void finish(int count, float value_scale, Sink sink_of, Write write) {
     if (WEIGHERS == WORKERS || warp < WEIGHERS / 32) {
