@@ -1,8 +1,9 @@
 // The two tasks that end a round, in place of plan() and advance(). mpkspec/device/numpy/rounds.py is the twin.
 //
-// Every row has been sampled with its position's usual noise. So a row's token is that of plain decoding, so long as
-// each draft up to that row equals the token sampled before it. The sequence goes on from the last such row, and later
-// steps overwrite what the others left in the cache. Only then can the next step be planned.
+// Every row has been sampled with the noise that plain decoding would use at its position. So a row's token is the one
+// that plain decoding gives, provided that each draft up to that row equals the token sampled before it. The sequence
+// continues from the last such row, and later steps overwrite the KV of the rejected ones. Only then can the next step
+// be planned.
 #pragma once
 #include "draft/history.cuh"
 #include "sample/sample.cuh"

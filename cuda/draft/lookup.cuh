@@ -1,5 +1,5 @@
-// The `ngram` drafter: it finds a sequence's latest tokens earlier on, and drafts what followed them there.
-// mpkspec/ir/drafting.py is the twin.
+// The `ngram` drafter (prompt lookup): it finds an earlier occurrence of a sequence's latest tokens, and drafts what
+// followed them. mpkspec/ir/drafting.py is the twin.
 #pragma once
 #include "draft/history.cuh"
 #include "draft/propose.cuh"
@@ -15,7 +15,7 @@ struct Match {
   INLINE u32 distance() const { return 0xFFFF - (bits & 0xFFFF); }
 };
 
-// The best earlier copy of the tokens before `end`, at the distances that this worker takes.
+// The best earlier match of the tokens just before `end`, among the distances that this thread tries.
 INLINE Match own_best_match(History history, u32 end) {
   constexpr int IN_FLIGHT = 16;
   const u32 seen = min(end, HISTORY_TOKENS), latest = history[end - 1];
@@ -40,7 +40,7 @@ INLINE Match own_best_match(History history, u32 end) {
   return best;
 }
 
-// An SM takes a chunk. Past the sequence's end, the copy goes on through its own drafts. Shape gives workers.
+// An SM takes a chunk. A match that runs into the sequence's end continues through its own drafts. Shape gives workers.
 template <class Shape, class Tokens>
 INLINE void look_up(Worker& worker, Tokens tokens) {
   struct Scratch {

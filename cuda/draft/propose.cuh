@@ -7,7 +7,7 @@
 
 INLINE bool is_draft(const Worker& worker, int row) { return row && worker.row(row - 1).slot == worker.row(row).slot; }
 
-// What a block drafter embeds.
+// A block drafter's input: the mask token in the rows of drafts.
 INLINE u32 masked_token(const Worker& worker, int row, u32 mask) {
   return is_draft(worker, row) ? mask : worker.row(row).token;
 }
@@ -17,7 +17,7 @@ INLINE void keep_token(const Worker& worker, Tokens tokens, u32 row) {
   tokens.store(row, 0, float(worker.row(row).token));
 }
 
-// The table of rows gets it too, for the penalties and for accept().
+// The step's table of rows gets the draft too, for the penalties and for accept().
 template <class Tokens>
 INLINE void propose(const Worker& worker, Tokens tokens, u32 row, u32 token) {
   tokens.store(row, 0, float(token));

@@ -1,5 +1,5 @@
-// State of a fixed size in a round. It cannot be cut back, so a chunk's rows first run without storing it. Once
-// accept() has counted the rows to keep, a second op takes the state over just those.
+// Recurrent state in a round. It cannot be rolled back, so a chunk's rows first run without storing it. Once accept()
+// has counted the rows to keep, a second op reruns just those, and stores the state.
 #pragma once
 #include "recurrence/convolution.cuh"
 #include "recurrence/many_rows.cuh"
@@ -10,8 +10,8 @@ INLINE u32 kept_rows(Verdicts verdicts, const Chunk& chunk) {
   return uniform(min(u32(verdicts[chunk.first_row][VERDICT_KEPT]), chunk.rows));
 }
 
-// A warp takes a wide share of one chunk's state, as for a row that decodes. Shape is that of ManyRowsRecurrence, with
-// `commits`. With that, `buffer` has the verdicts, and otherwise it gets the results.
+// A warp takes a wide share of one chunk's state, as in decoding. Shape is that of ManyRowsRecurrence, with `commits`.
+// If that is set, `buffer` holds the verdicts and the state is stored. Otherwise `buffer` gets the results.
 template <class Shape, class Place, class Buffer, class... Inputs>
 INLINE void round_recurrence(Worker& worker, Place place, Buffer buffer, Inputs... inputs) {
   using Plain = ManyRowsRecurrence<Shape, Place, Buffer, Inputs...>;

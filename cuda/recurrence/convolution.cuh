@@ -1,5 +1,5 @@
 // An expression of a value at this position and at the few before it, such as a causal convolution. For a chunk's first
-// rows, those earlier positions are in the sequence's tail.
+// rows, the earlier positions come from the sequence's saved tail; see recurrence/tail.cuh.
 #pragma once
 #include "recurrence/tail.cuh"
 
@@ -11,7 +11,7 @@ struct Convolution {
   static constexpr int WIDTH = Shape::width, SEGMENTS = ceil_div(Shape::columns, Shape::segment);
   static constexpr int RUN_ROWS = 32, RUNS_OF_PIECE = PIECE_ROWS / RUN_ROWS;
   using Segment = Span<32, Shape::packet, Shape::packets>;
-  using Row = Values<Segment::N>;
+  using RowValues = Values<Segment::N>;
   static constexpr int ROWS_AT_ONCE = Segment::N <= 4 ? 8 : 4;  // whose loads are under way together
   static_assert(WIDTH <= RUN_ROWS);
 
@@ -20,7 +20,7 @@ struct Convolution {
   };
 
   struct Window {
-    Row earlier[WIDTH];  // by distance, so the first is the row's own
+    RowValues earlier[WIDTH];  // [i] is the input i positions back
   };
 
   struct Tail {
@@ -38,8 +38,8 @@ struct Convolution {
       return *reinterpret_cast<Packet<float, Shape::packet>*>(packets[p] + Place::offset(position));
     }
 
-    INLINE Row load(int position) const {
-      Row row;
+    INLINE RowValues load(int position) const {
+      RowValues row;
 #pragma unroll
       for (int p = 0; p < Shape::packets; p++) {
         Packet<float, Shape::packet> packet = {};
@@ -50,7 +50,7 @@ struct Convolution {
       return row;
     }
 
-    INLINE void store(u32 position, const Segment& span, const Row& row) const {
+    INLINE void store(u32 position, const Segment& span, const RowValues& row) const {
 #pragma unroll
       for (int p = 0; p < Shape::packets; p++) {
         Packet<float, Shape::packet> packet;
@@ -75,7 +75,7 @@ struct Convolution {
   Input input;
   Finish finish;
 
-  // The tail and the weights are on their way before the input is awaited.
+  // The loads of the tail and the weights are issued before the input is awaited.
   INLINE void one_row(const Segment& span) const {
     const int position = control.first_row.position;
     const Tail tail(worker.launch, place, control.first_row.slot, span);
@@ -87,15 +87,15 @@ struct Convolution {
   }
 
   // Moves the window on by a row, and gives that row's result.
-  INLINE Row take(Window& window, const Row& row, const Segment& span) const {
+  INLINE RowValues take(Window& window, const RowValues& row, const Segment& span) const {
 #pragma unroll
     for (int distance = WIDTH - 1; distance; distance--) window.earlier[distance] = window.earlier[distance - 1];
     window.earlier[0] = row;
     return finish(span, [&]() INLINED { return window; });
   }
 
-  // A chunk's first rows, which are all that read its tail. The thread that has read a column then replaces it, so the
-  // two never race.
+  // A chunk's first WIDTH - 1 rows, the only ones that read the tail. The thread that reads a column of the tail also
+  // overwrites it, so there is no race.
   INLINE void start_chunk(const Chunk& chunk, const Segment& span) const {
     const Tail tail(worker.launch, place, chunk.slot, span);
     const int rows = uniform(min(chunk.rows, WIDTH - 1));
@@ -105,9 +105,9 @@ struct Convolution {
       window.earlier[distance - 1] = tail.load(int(chunk.position) - distance);
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {
-      const int last = chunk.rows - rows + row;  // as far from the chunk's end, which goes into the tail
+      const int last = chunk.rows - rows + row;  // the chunk's last `rows` rows become the new tail
       const Segment own = in_row(span, chunk.first_row + row);
-      const Row kept = input(in_row(span, chunk.first_row + last));
+      const RowValues kept = input(in_row(span, chunk.first_row + last));
       own.write(output, take(window, input(own), own));
       tail.store(chunk.position + last, span, kept);
     }
@@ -122,7 +122,7 @@ struct Convolution {
       window.earlier[distance - 1] = input(in_row(span, first - distance));
 #pragma unroll 1
     for (; first < last; first += ROWS_AT_ONCE) {
-      Row rows[ROWS_AT_ONCE];
+      RowValues rows[ROWS_AT_ONCE];
 #pragma unroll
       for (int i = 0; i < ROWS_AT_ONCE; i++) rows[i] = input(in_row(span, min(first + i, last - 1)));
 #pragma unroll
@@ -146,8 +146,8 @@ struct Convolution {
   }
 };
 
-// `finish(span, recall)` gives the result, from the Window that recall() gives it. In a step of one row, a unit is a
-// segment for each warp.
+// `finish(span, recall)` computes the result from the Window that recall() returns. In a step of one row, a unit is
+// WARPS segments.
 template <class Shape, class Place, class Buffer, class Input, class Finish>
 INLINE void convolution(Worker& worker, Place place, Buffer output, Input input, Finish finish) {
   using C = Convolution<Shape, Place, Buffer, Input, Finish>;

@@ -1,11 +1,12 @@
 // A recurrence in a step of many rows, whose inputs are in memory as floats.
 //
-// A row that decodes is bound by the bytes of its state, so each warp streams wide shares of those on its own. A prompt
-// is bound by the walk over its rows, so each SM keeps a narrow share of the state in registers from first to last.
+// Decoding is memory-bound, so each warp streams a wide share of a state on its own. Prefill is bound by the serial
+// scan over its rows, so each SM keeps a narrow share of the state in registers throughout.
 #pragma once
 #include "recurrence/state.cuh"
 
-// One warp starts to copy COUNT floats, or else zeros. Both addresses are multiples of 16 bytes if COUNT is one of 4.
+// One warp starts an async copy of COUNT floats, or of zeros. If COUNT is a multiple of 4, both addresses must be
+// aligned to 16 bytes.
 template <int COUNT>
 INLINE void start_copy_or_clear(float* shared, const float* global, bool copies) {
   constexpr int PACKET = COUNT % 4 ? 1 : 4;
@@ -112,7 +113,8 @@ struct ManyRowsRecurrence {
     u32 position, row;
   };
 
-  // Also pulls it into L2, so that memory stays busy while the warp works on the share before it.
+  // Locates an item's share and prefetches it into L2, so that memory stays busy while the warp works on the one
+  // before.
   INLINE Share request_share(u32 item) const {
     if (item >= control.step.chunks * OF_CHUNK) return {};
     const Chunk chunk = worker.tables().chunk[item / OF_CHUNK];

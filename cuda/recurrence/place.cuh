@@ -1,6 +1,6 @@
 // Where a sequence's fixed-size state lies. mpkspec/lower/schedule/page_groups.py lays it out.
 //
-// It is in pages of the same pool as the KV cache, which the last of the sequence's page tables lists. A layer's state
+// Its pages come from the same pool as the KV cache, and are listed in the sequence's last page table. A layer's state
 // is a run of equal blocks, and no block straddles two pages.
 #pragma once
 #include "attention/cache.cuh"

@@ -68,7 +68,8 @@ struct StateColumns {
       }
   }
 
-  // The own column times a vector. While a lane has several columns' sums, it trades half of them with another lane.
+  // The dot product of own_column() with a vector. Each of the first shuffles halves the columns that a lane has sums
+  // of.
   INLINE float times(const Values<N>& vector) const {
     float sums[COLUMNS] = {};
 #pragma unroll
@@ -115,7 +116,7 @@ struct StateUnit {
   static_assert(Shape::unit_columns <= WORKERS / COLUMN_LANES * Shape::team_columns);
 
   const u32 number, head = number / OF_HEAD;
-  const int skipped = thread_id() / COLUMN_LANES * Shape::team_columns;  // by the teams before this one
+  const int skipped = thread_id() / COLUMN_LANES * Shape::team_columns;  // columns that the earlier teams hold
 
   INLINE int first_column() const { return number * Shape::unit_columns; }  // of v and of the output
   INLINE int first_key() const { return head / Shape::group * Shape::key_dim; }

@@ -11,7 +11,7 @@ struct TailPlace : FixedPlace<WIDTH * BLOCK_COLUMNS * sizeof(float)> {
   }
   INLINE static u32 offset(u32 position) { return position % WIDTH * BLOCK_COLUMNS; }
 
-  // These two are for the result of a matmul of one row, of which a thread has one column or none.
+  // These two serve a convolution that is fused into matvec()'s epilogue, where a thread has one column or none.
 
   INLINE Values<1> recall(const Worker& worker, const Span<1, 1, 1>& span, u32 distance) const {
     const Row& row = control.first_row;

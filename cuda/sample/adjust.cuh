@@ -9,7 +9,7 @@ INLINE float* adjusted_logits(const Launch& launch, u32 output) {
   return launch.option_memory->adjusted + u64(output) * round_up(VOCABULARY, 4);
 }
 
-// In a round, how often the drafts up to a row hold a token. The table counts none until it has been accepted.
+// In a round, how often a token occurs in the chunk's drafts up to this row. The table counts only accepted tokens.
 INLINE u32 count_in_drafts(const Worker& worker, u32 row, u32 token) {
   u32 count = 0;
 #pragma unroll 1
@@ -17,7 +17,7 @@ INLINE u32 count_in_drafts(const Worker& worker, u32 row, u32 token) {
   return count;
 }
 
-// No product is fused with a sum, so that each logit is rounded as NumPy rounds it.
+// __fmul_rn keeps the multiplies out of fmas, so that each logit is rounded as NumPy rounds it.
 INLINE void penalise(const Worker& worker, const Segment& span, SegmentValues& logits, const Penalties& table) {
   const float presence = table.presence, frequency = table.frequency;
   const float repetition = table.repetition, inverse_repetition = table.inverse_repetition;
@@ -38,9 +38,9 @@ INLINE void penalise(const Worker& worker, const Segment& span, SegmentValues& l
 
 INLINE void count_token(Penalties& table, u32 token) { table.word[token]++; }
 
-// The host writes the mask once it has the last token, which is nearly always long before this. If it has stalled, the
-// step is given up. The wait is the shortest of all, so that the host can tell this from a hang, and run the step
-// again.
+// The host writes the mask once it has the previous token, which is nearly always long before this. If the host has
+// stalled, the step is abandoned. This deadline is half of all the others, so that it expires first: the host can then
+// tell a late mask from a hang, and run the step again.
 INLINE u32 await_mask(Worker& worker, const Mask& mask) {
   u32 state = MASK_AWAITED;
   if (lane_id() == 0 && !worker.missed) {
@@ -51,7 +51,7 @@ INLINE u32 await_mask(Worker& worker, const Mask& mask) {
   return uniform(state);
 }
 
-// A NaN stays, so that it is reported.
+// A NaN is not masked, so that it gets reported.
 INLINE void apply_mask(Worker& worker, const Segment& span, SegmentValues& logits, u32 result) {
   static_assert(SEGMENT == 32 * 32, "a lane loads one word");
   const u32 command = result / (COMMAND_STEPS * MAX_SEQUENCES), order = result % MAX_SEQUENCES;

@@ -32,6 +32,7 @@ INLINE void search_segment(const Segment& span, const SegmentValues& logits, con
     sample_in_segment(span, logits, output, found);
 }
 
+// Returns the raw logits or summarises them, if asked, and then applies the bias, penalties and mask.
 INLINE void begin_options(Worker& worker, u32 options, const Segment& span, SegmentValues& logits, Candidate& found) {
   const Output& output = worker.tables().output[span.row];
   if (options & RETURNS_LOGITS) {
@@ -47,7 +48,7 @@ template <class Shape, class Logits, class Candidates>
 INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
   constexpr int WORKER_COUNT = larger(Shape::workers, 1);
   const int last = ROWS == 1 && live_outputs() ? worker.task().last : live_outputs() * SEGMENTS;
-  Output output = worker.tables().output[0];  // with one row, asked for before the wait
+  Output output = worker.tables().output[0];  // with one row, loaded before the wait
   worker.wait_for_event();
 #pragma unroll 1
   for (int item = worker.task().first + warp_id() * WORKER_COUNT; item < last; item += WARPS * WORKER_COUNT) {
@@ -64,7 +65,7 @@ INLINE void shortlist(Worker& worker, Logits logits, Candidates candidates) {
   worker.publish();
 }
 
-// One warp calls it, once the token of the output of that number is known.
+// Counts the token for the penalties, and reports log-probabilities. One warp calls it.
 INLINE void end_options(Worker& worker, u32 number, const float* logits, const Candidate* candidates, u32 token) {
   const Launch& launch = worker.launch;
   const Output& output = worker.tables().output[number];
@@ -79,7 +80,8 @@ INLINE void end_options(Worker& worker, u32 number, const float* logits, const C
   }
 }
 
-// The token of the step's output of that number, or TOKEN_NAN, in the first warp at least. All the workers call it.
+// Returns the token of the step's output `number`, or TOKEN_NAN. All the workers call it, but only the first warp's
+// result is valid.
 INLINE u32 choose_token(Worker& worker, u32 number, const Output& output, const float* logits, const float* found) {
   const Candidate* candidates = reinterpret_cast<const Candidate*>(found);
   const Sampling& how = output.sampling;

@@ -21,11 +21,11 @@ struct alignas(16) Candidate {
 
 static_assert(sizeof(Candidate) == CANDIDATE_COLUMNS * sizeof(float));
 
-// How far a lane's i-th token is from its first. Compared as a constant, it takes no register.
+// The offset of a lane's i-th token from its first. It is a constant, so comparing with it takes no register.
 constexpr int distance_of(int i) { return i / 4 * 128 + i % 4; }
 INLINE bool has_token(const Segment& span, int i) { return distance_of(i) < span.count - span.offset(0); }
 
-// Past the vocabulary's end it offers minus infinity, which loses every tie. That spares a branch for each logit.
+// The segment's argmax. Past the vocabulary's end it offers minus infinity, which avoids a branch for each logit.
 INLINE Best best_in(const Segment& span, const SegmentValues& logits) {
   Best best;
 #pragma unroll
@@ -34,7 +34,7 @@ INLINE Best best_in(const Segment& span, const SegmentValues& logits) {
   return best.of_warp();
 }
 
-// This lane's share of the mass of the tokens whose logits are at least `least`, where `top` has a mass of 1.
+// This lane's sum of exp2((logit - top) * scale), over the logits that are at least `least`.
 INLINE float mass_in(const Segment& span, const SegmentValues& logits, float least, float top, float scale) {
   float mass = 0.0f;
 #pragma unroll

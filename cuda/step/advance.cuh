@@ -3,7 +3,7 @@
 #include "sample/sample.cuh"
 #include "step/plan.cuh"
 
-// A worker takes a chunk. All call token_of(output) after the wait, by when every other task of the step has ended.
+// A thread takes a chunk. All call token_of(output) after the wait, when every other task of the step has ended.
 template <class TokenOf>
 INLINE void advance(Worker& worker, TokenOf token_of) {
   const Launch& launch = worker.launch;

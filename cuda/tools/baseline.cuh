@@ -1,8 +1,9 @@
-// The megakernel's rival: the same tasks, with a launch for each wave of ops, and no event but that which counts steps.
+// The baseline that the megakernel is measured against: the same tasks, with a kernel launch for each wave of ops. The
+// only event left is the one that counts steps.
 //
 // Launches overlap by programmatic dependent launch. Each has a block for every SM, and an SM holds two blocks, so one
-// fills its ring while the other works. Every block waits for the launch before its own to end, even if it has no task.
-// That orders all earlier launches too, and it keeps the block's place taken, so no SM gets two blocks of one launch.
+// fills its ring while the other works. Every block waits for the previous launch to end, even if it has no task. That
+// orders all earlier launches too. It also keeps the block resident, so no SM gets two blocks of one launch.
 #pragma once
 #include "kernel/one_row_loader.cuh"
 
@@ -24,7 +25,7 @@ INLINE bool await_inputs(bool& inputs_ready) {
 
 static_assert(HAS_BULK_COPIES && ROWS == 1 && RANKS == 1 && !POLLS && WORKER_REGISTERS == EVEN_REGISTERS);
 
-// The host writes it where it would launch the megakernel, so that a graph is captured only once.
+// The megakernel's argument. Here it is in constant memory, so that the CUDA graph is captured only once.
 __constant__ Launch request;
 
 // Before its wait, a block reads the step's tables, and its loader reads routes and the KV of earlier steps. So the

@@ -6,8 +6,7 @@ extern "C" __global__ void fill_with_noise(u32* words, u64 count) {
   for (u64 i = grid_thread(); i < count; i += grid_threads()) words[i] = scramble(i);
 }
 
-// Reads a buffer once, for the bandwidth that the floor is computed from. `count` is a multiple of
-// 4 * blockDim.x, and the grid covers it.
+// Reads a buffer once, to measure the memory bandwidth. Each thread reads four uint4s, and the grid covers the buffer.
 extern "C" __global__ void stream_read(const uint4* data, u32* sink) {
   const uint4* own = data + u64(blockIdx.x) * blockDim.x * 4 + threadIdx.x;
   u32 mixed = 0;
