@@ -34,6 +34,15 @@ def test_running_out_of_memory_at_any_allocation_leaves_the_model_usable(card, t
     assert failing > 8
 
 
+def test_memory_that_counts_as_free_may_still_be_refused(card, tiny_spec):
+    full = stand_in(cuMemAlloc=(driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, 0))
+    with mpkspec.load(tiny_spec, device="cuda") as model:
+        model.generate([1, 2], 2)
+        card.allocate = full.allocate
+        with pytest.raises(mpkspec.InputError, match=r"the logits would take .* is full"):
+            model.logits([1, 2])
+
+
 @pytest.mark.parametrize(
     ("status", "words"),
     [

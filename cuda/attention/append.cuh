@@ -16,7 +16,7 @@ INLINE void append(Worker& worker, CachePlace cache, CacheScales scales, Key key
     const Row row = worker.row(number);
     const HeadSpan span{number, head * Shape::head_dim, Shape::head_dim, scratch};
     if (const int later = item + WORKERS / Shape::team * Shape::workers;
-        ROWS > 128 && later < live_rows() * Shape::kv_heads) {
+        !IS_MEMORY_BOUND && later < live_rows() * Shape::kv_heads) {
       const Prefetching<HeadSpan> ahead{
           {later / Shape::kv_heads, later % Shape::kv_heads * Shape::head_dim, Shape::head_dim, scratch}};
       value(ahead), key(ahead);

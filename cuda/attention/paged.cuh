@@ -19,7 +19,7 @@ INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries 
     if (uniform(job.kind) == Job::DECODE)
       return decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
     using Own = Prefill<Shape>;
-    Own{is_second_half * (Own::DIMS - Own::SUMMED)}.run(worker, job.attention, settings, query_pair, output, rate);
+    Own{is_second_half * (Own::DIMS - Own::SUMMED)}.run(worker, job.attention, settings, queries, output, rate);
     is_second_half ^= Own::SUMMED < Own::DIMS;
   });
   worker.publish();

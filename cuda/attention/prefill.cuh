@@ -126,32 +126,66 @@ struct Prefill {
     }
   }
 
-  template <class Output>
-  INLINE void write(Output output, int half, int row, int head, float share) const {
+  // mma gives each of a query's four lanes two dims in every eight. For most heads the lanes trade them, so as to load
+  // and store 16 bytes at a time.
+  static constexpr bool TRADES_DIMS = HEAD_DIM % 32 == 0 && SUMMED % 32 == 0;
+
+  template <class Queries>
+  INLINE void load_query(Queries source, int half, int row, int head) {
+    u32 pairs[DIMS / 8];
+    if constexpr (TRADES_DIMS) {
 #pragma unroll
-    for (int i = 2 * half; i < SUMMED / 2; i += 4) {
-      const int dim = first_summed + i / 4 * 8 + lane_id() % 4 * 2, column = head * HEAD_DIM + dim;
-      const Span<1, HEAD_DIM % 2 ? 1 : 2, HEAD_DIM % 2 ? 2 : 1> pair{row, column, HEAD_DIM == DIMS ? 2 : HEAD_DIM - dim,
-                                                                     nullptr, 0};
-      pair.write(output, {sums[i] * share, sums[i + 1] * share});
+      for (int dim = 0; dim < DIMS; dim += 32) {
+        const uint4 own = *reinterpret_cast<const uint4*>(source.address(row, head * DIMS + dim + lane_id() % 4 * 8));
+        u32 words[] = {own.x, own.y, own.z, own.w};
+        transpose_in_quads(words);
+        memcpy(pairs + dim / 8, words, sizeof(words));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < DIMS / 8; i++)
+        pairs[i] = source.template pair<HEAD_DIM>(row, head, i * 8 + lane_id() % 4 * 2);
+    }
+#pragma unroll
+    for (int s = 0; s < DIMS / 16; s++)
+      (half ? queries[s].y : queries[s].x) = pairs[2 * s], (half ? queries[s].w : queries[s].z) = pairs[2 * s + 1];
+  }
+
+  // The whole warp calls it, also for a query that is not `wanted`.
+  template <class Output>
+  INLINE void write(Output output, int half, int row, int head, float share, bool wanted) const {
+    const int first = head * HEAD_DIM + first_summed;
+    if constexpr (TRADES_DIMS && sizeof(typename Output::Element) == sizeof(bf16) && Output::COLUMNS % STRIP_K == 0) {
+#pragma unroll
+      for (int dim = 0; dim < SUMMED; dim += 32) {
+        Packet<u32, 4> pairs;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          pairs.at[i] =
+              pack_bf16(sums[dim / 2 + 4 * i + 2 * half] * share, sums[dim / 2 + 4 * i + 2 * half + 1] * share);
+        transpose_in_quads(pairs.at);
+        if (wanted) store_global(reinterpret_cast<u32*>(output.address(row, first + dim + lane_id() % 4 * 8)), pairs);
+      }
+    } else if (wanted) {
+#pragma unroll
+      for (int i = 2 * half; i < SUMMED / 2; i += 4) {
+        const int own = i / 4 * 8 + lane_id() % 4 * 2, count = HEAD_DIM == DIMS ? 2 : HEAD_DIM - first_summed - own;
+        const Span<1, HEAD_DIM % 2 ? 1 : 2, HEAD_DIM % 2 ? 2 : 1> pair{row, first + own, count, nullptr, 0};
+        pair.write(output, {sums[i] * share, sums[i + 1] * share});
+      }
     }
   }
 
-  template <class QueryPair, class Output, class Rate>
-  INLINE void run(Worker& worker, const AttentionJob& job, AttentionSettings settings, QueryPair query_pair,
-                  Output output, Rate rate) {
+  template <class Queries, class Output, class Rate>
+  INLINE void run(Worker& worker, const AttentionJob& job, AttentionSettings settings, Queries source, Output output,
+                  Rate rate) {
     // Queries past the piece's last row repeat that row, and are not written.
     auto number_of = [&](int half)
                          INLINED { return job.batch * PREFILL_QUERIES + warp_id() * 16 + half * 8 + lane_id() / 4; };
     auto row_of = [&](int half) INLINED { return min(number_of(half) / Shape::group, job.piece.rows - 1); };
     auto head_of = [&](int half) INLINED { return job.kv_head * Shape::group + number_of(half) % Shape::group; };
 #pragma unroll
-    for (int s = 0; s < DIMS / 16; s++) {
-      auto pair = [&](int half, int dim) INLINED {
-        return query_pair(job.piece.first_row + row_of(half), head_of(half), s * 16 + dim + lane_id() % 4 * 2);
-      };
-      queries[s] = {pair(0, 0), pair(1, 0), pair(0, 8), pair(1, 8)};
-    }
+    for (int half = 0; half < 2; half++) load_query(source, half, job.piece.first_row + row_of(half), head_of(half));
 #pragma unroll
     for (int half = 0; half < 2; half++)
       position[half] = job.piece.position + (Shape::sees_block ? 0 : row_of(half)), top[half] = minus_infinity(),
@@ -205,8 +239,8 @@ struct Prefill {
       const float sink =
           Shape::has_sinks ? fast_exp2(settings.sinks[head_of(half)] * LOG2_E - top[half] * factor) : 0.0f;
       const float share = __fdividef(settings.scales.value, warp_sum<4>(total[half]) + sink);
-      if (number_of(half) / Shape::group < job.piece.rows)
-        write(output, half, job.piece.first_row + row_of(half), head_of(half), share);
+      const bool wanted = number_of(half) / Shape::group < job.piece.rows;
+      write(output, half, job.piece.first_row + row_of(half), head_of(half), share, wanted);
     }
   }
 };

@@ -79,6 +79,19 @@ INLINE float warp_sum(float value) {
   return value;
 }
 
+// Among each four lanes: lane i's word j becomes lane j's word i. The whole warp calls it.
+INLINE void transpose_in_quads(u32 (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2)
+#pragma unroll
+    for (int low = 0; low < 4; low++)
+      if (!(low & distance)) {
+        const bool is_high = lane_id() & distance;
+        const u32 got = __shfl_xor_sync(ALL_LANES, is_high ? words[low] : words[low + distance], distance);
+        words[low] = is_high ? got : words[low], words[low + distance] = is_high ? words[low + distance] : got;
+      }
+}
+
 // The sum over this lane and those below it.
 INLINE u32 warp_prefix_sum(u32 value) {
 #pragma unroll
@@ -221,6 +234,15 @@ INLINE uint4 load_transposed_matrices(const bf16* row) {
                : "r"(shared_address(row))
                : "memory");
   return m;
+}
+
+INLINE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// The opposite of load_transposed_matrices. From sm_90.
+INLINE void store_transposed_matrices(void* row, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+               "r"(m.x), "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
 }
 
 INLINE uint2 load_two_matrices(const bf16* row) {

@@ -70,6 +70,6 @@ UNARY(tanh, tanhf(x))
 UNARY(sin, __sinf(reduce_angle(x)))
 UNARY(cos, __cosf(reduce_angle(x)))
 UNARY(erf, erff(x))
-UNARY(sigmoid, __fdividef(1.0f, 1.0f + __expf(-x)))
+UNARY(sigmoid, __fdividef(1.0f, 1.0f + fast_exp2(x * -LOG2_E)))
 UNARY(softplus, fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))))
 }  // namespace fn

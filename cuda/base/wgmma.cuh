@@ -11,8 +11,12 @@ INLINE u64 describe_matrices(const void* start, u64 k_stride_bytes, u64 n_stride
 // Describes one that is stored as rows of 128 bytes with the 128-byte swizzle, from an address aligned to 1,024.
 INLINE u64 describe_swizzled_rows(const void* start) { return describe_matrices(start, 16, 1024) | 1ull << 62; }
 
-// The same operand, so many bytes on. The address has 14 bits to itself, so nothing carries.
-INLINE u64 moved_on(u64 descriptor, u32 bytes) { return descriptor & ~0ull << 32 | u32(descriptor) + bytes / 16; }
+// The same operand, so many bytes on. The address has 14 bits to itself, so nothing carries, and the halves are joined
+// out of the optimiser's sight, or it would add all 64 bits.
+INLINE u64 moved_on(u64 descriptor, u32 bytes) {
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(u32(descriptor) + bytes / 16), "r"(u32(descriptor >> 32)));
+  return descriptor;
+}
 
 // clang-format off
 #define SUMS_AT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \

@@ -39,7 +39,7 @@ INLINE void accept(Worker& worker, Tokens tokens, Verdicts verdicts) {
   const u32 forced = launch.forced_tokens;
   const bool goes_on = !stops && !is_last && (forced ? index + 1 < forced : token == worker.row(own + 1).token);
   if (has_row) scratch.goes_on[own] = goes_on;
-  if (!barrier_any<1, WORKERS>(worker.missed) && has_row) {  // after a missed deadline, a token could be any number
+  if (!worker.any_missed() && has_row) {  // after a missed deadline, a token could be any number
     bool is_accepted = true;
 #pragma unroll 1
     for (u32 row = first_row; row < own; row++) is_accepted &= scratch.goes_on[row];

@@ -1,7 +1,7 @@
 // A run of columns of one row, shared out over a team of threads: what an expression is evaluated on.
 #pragma once
-#include "formats/layout.cuh"
 #include "base/values.cuh"
+#include "formats/layout.cuh"
 #include "kernel/worker.cuh"
 
 // TEAM threads (a power of two) each hold PACKETS runs of PACKET adjacent columns. `first` is a
@@ -139,8 +139,7 @@ struct Span {
 #pragma unroll
       for (int i = 0; i < N; i += PACKET) {
         Packet<typename Buffer::Element, PACKET> packet;
-#pragma unroll
-        for (int j = 0; j < PACKET; j++) assign(packet.at[j], values.at[i + j]);
+        assign(packet, values.at + i);
         if (holds(i)) store_global(buffer.address(row, first + offset(i)), packet);
       }
     } else {
@@ -219,7 +218,7 @@ struct Prefetching : Columns {
 #pragma unroll
     for (int start = 0; start < Columns::COLUMNS; start += TEAM * IN_LINE)
       if (const int own = start + this->member * IN_LINE; own < min(this->count, Columns::COLUMNS))
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(buffer.address(this->row, this->first + own)));
+        prefetch_line(buffer.address(this->row, this->first + own));
     return {};
   }
 

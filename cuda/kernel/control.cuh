@@ -9,6 +9,7 @@
 constexpr int WORKERS = WARPS * 32;
 // The running task, the next, and the last, whose signals one warp may still be sending.
 constexpr int TASK_SLOTS = 3;
+constexpr bool IS_MEMORY_BOUND = ROWS <= MEMORY_BOUND_ROWS;
 
 // The ring of weights carries what never has to be waited for, and so also the older KV of rows that decode. With many
 // rows, a second ring carries the matmuls' inputs, the newest KV, and all the KV of prefill.
@@ -21,7 +22,7 @@ struct Control {
   WeightRing weights;
   InputRing inputs;
   JobRing jobs;
-  Mbarrier partner_has_room[2];  // for each tile that is multicast, in turn
+  Mbarrier both_have_room[CLUSTER > 1 ? INPUT_SLOTS : 1];  // for a tile that is multicast
   Task task[TASK_SLOTS];
   StepHead step;
   Row first_row;
@@ -49,7 +50,7 @@ INLINE void set_up_control() {
   control.weights.init(Transport::LANES, WARPS);
   control.inputs.init(Transport::LANES, WARPS);
   control.jobs.init(1, WARPS + 3);  // the two loaders and the prefetcher read jobs too
-  if (CLUSTER > 1 && thread_id() < 2) control.partner_has_room[thread_id()].init(1);
+  if (CLUSTER > 1 && thread_id() < INPUT_SLOTS) control.both_have_room[thread_id()].init(CLUSTER * WARPS);
   if (thread_id() < 32) Transport::fence_shared();  // copies must see the barriers initialised
   if (thread_id() == 0)
     control.steps_opened = control.steps_noted = control.weight_tiles_sent = control.pools_begun = control.stop = 0;
@@ -66,7 +67,7 @@ INLINE void sync_team() {
   else barrier_numbered<TEAM>(2 + thread_id() / TEAM);
 }
 
-// The two warpgroups of workers take turns, the first first, so that one uses the tensor cores while the other does its
+// The two warpgroups of workers take turns, in order, so that one uses the tensor cores while the other does its
 // other work. Left to themselves they fall into step, and both leave the tensor cores idle at once.
 struct Turns {
   static constexpr u32 FIRST_BARRIER = 2 + WORKERS / 64;  // after those of the teams

@@ -1,7 +1,7 @@
 // One warp on each SM, which turns the SM's matmul and attention tasks into jobs, from the step's tables.
 //
 // Such an op runs as a fixed pool of workers, one task each. Every dispatcher works out the same list of jobs, and
-// takes its own worker's share, so they need no word with each other and a step repeats bit for bit.
+// takes its own worker's share, so dispatchers never communicate, and a step repeats bit for bit.
 #pragma once
 #include "attention/cache.cuh"
 #include "kernel/control.cuh"
@@ -81,7 +81,7 @@ struct Dispatcher {
               slices = ceil_div(fetch.strips, fetch.slice_strips);
     if (of_pairs) {
       const u32* counter = launch.events + fetch.pairs_event * EVENT_WORDS;
-      wait_until([&]() INLINED { return has_reached(acquire_global(counter), step + 1); });
+      wait_until([&]() INLINED { return has_reached(acquire_global(counter), fetch.pairs_event_count * (step + 1)); });
     }
     if (stopped || !rows) return;
     const Tiling tiling = of_pairs ? Tiling(pairs[PAIR_GROUPS], pairs[PAIR_COUNT] / pairs[PAIR_GROUPS], column_tiles,
@@ -117,7 +117,7 @@ struct Dispatcher {
         own.first_block = first_block, own.first_row = first_row, own.rows = own_rows;
         own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + member * workers + worker - part;
         own.shares_weights = !of_pairs && tiling.groups > 1;
-        own.multicasts = CLUSTER > 1 && fetch.cluster > 1 && own_rows > MOST_UNSHARED_ROWS;
+        own.multicasts = CLUSTER > 1 && fetch.cluster > 1 && own_rows > MEMORY_BOUND_ROWS;
         own.is_first = number == worker;
       });
     }

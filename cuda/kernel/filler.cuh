@@ -23,7 +23,8 @@ struct Waiter {
   }
 };
 
-// Or its address would be worked out again at every use, from a slow special register.
+// Hides a shared address from the optimiser, which would otherwise recompute it at every use from a slow special
+// register.
 template <class T>
 INLINE T* kept_in_register(T* shared, const Launch& launch) {
   return static_cast<T*>(__cvta_shared_to_generic(shared_address(shared) ^ launch.zero));
@@ -61,6 +62,11 @@ struct Filler : Waiter {
     if (ROWS > 1 && Transport::all(has_landed) && in_flight) oldest.advance(), in_flight--;
 #pragma unroll 1
     while (in_flight >= most_in_flight) retire_oldest();
+  }
+
+  // In place of take_slot(), for a caller that knows the slot to be free. Its last tile has then landed.
+  INLINE void take_free_slot() {
+    if (in_flight == most_in_flight) oldest.advance(), in_flight--;
   }
 
   // `start(tile, landed)` starts that tile's copies, and arrives at its barrier.

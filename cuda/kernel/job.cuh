@@ -16,8 +16,6 @@ struct MatmulJob {
   bool is_first;                   // of its task
 };
 
-constexpr u32 MOST_UNSHARED_ROWS = 128;  // for fewer, waiting for the partner costs more than it saves
-
 // The strips of so many rows that share a slot of the ring of inputs: a power of two.
 INLINE constexpr u32 input_tile_strips(u32 rows) {
   const u32 strip_bytes = round_up(rows, 16) * STRIP_K * sizeof(bf16);

@@ -64,7 +64,7 @@ INLINE void each_weight_tile(const Waiter& waiter, const Job& job, Visit visit) 
 
 // Several SMs read such weights, so memory is not what they wait for. They are neither paced nor prefetched.
 INLINE bool shares_weights(const Job& job) {
-  return ROWS > 128 && job.kind == Job::MATMUL && job.matmul.shares_weights;
+  return !IS_MEMORY_BOUND && job.kind == Job::MATMUL && job.matmul.shares_weights;
 }
 
 // Tiles in flight delay every hand-off, so a task that the workers have yet to begin has only one.
@@ -129,7 +129,7 @@ struct InputLoader {
   const Launch& launch;
   Filler<InputRing> filler{{launch}, *kept_in_register(&control.inputs, launch), INPUT_SLOTS};
   u32 step = ~0u, known_event = STEP_EVENT;  // the latest that is known to have fired in that step
-  u32 multicasts = 0;
+  u32 room_parities = 0;                     // a bit for each of control.both_have_room
 
   // The acquire orders the input's stores before this thread's accesses, and the fence before its copies.
   INLINE void await_input(const Job& job) {
@@ -140,36 +140,45 @@ struct InputLoader {
     known_event = job.event;
   }
 
-  // The partner gets no further ahead than the next tile, since it waits for this arrival too. Should this SM stop
-  // after arriving, the partner's tile never fills, and the partner gives it up in Filler::finish.
-  INLINE void await_partner() {
-    Mbarrier& has_room = control.partner_has_room[multicasts % 2];
-    if (!filler.stopped) arrive_at_partner(has_room);
-    filler.wait_until([&]() INLINED { return has_room.try_wait(multicasts / 2 % 2); });
-    multicasts++;
+  // Each SM of the cluster sends half of every tile to both, once that slot is free in both. For the first lap of the
+  // ring each loader says so. After that the workers do, as the way through the loaders takes as long as a strip's
+  // matmul. Should this SM stop, the partner's last tiles never fill, and it gives them up in Filler::finish.
+  INLINE void multicast_rows(const Job& job) {
+    const MatmulJob own = job.matmul;
+    const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16);
+    Mbarrier* const both_have_room = kept_in_register(control.both_have_room, launch);
+    // A multicast fills the same slot in both SMs, so both first go round to the ring's start, with empty tiles.
+    while (filler.head.slot && !filler.stopped)
+      filler.take_slot(), filler.fill([](char*, Mbarrier& landed) INLINED { landed.arrive(); });
+    const char* source = own.input;
+#pragma unroll 1
+    for (u32 strip = 0; strip < own.strips && !filler.stopped; strip++, source += own.input_stride_bytes) {
+      const u32 slot = filler.head.slot;
+      if (strip < INPUT_SLOTS) {
+        filler.take_slot(), await_input(job);
+        for (u32 rank = 0; rank < CLUSTER && !filler.stopped; rank++)
+          arrive_in_cluster(both_have_room[slot], rank, WARPS);
+      }
+      filler.wait_until([&]() INLINED { return both_have_room[slot].try_wait(room_parities >> slot & 1); });
+      if (filler.stopped) return;
+      room_parities ^= 1 << slot;
+      filler.take_free_slot();
+      filler.fill([&](char* tile, Mbarrier& landed) INLINED { multicast_half(tile, source, strip_bytes, landed); });
+    }
   }
 
   INLINE void send_rows(const Job& job) {
+    if constexpr (CLUSTER > 1)
+      if (job.matmul.multicasts) return multicast_rows(job);
     const MatmulJob own = job.matmul;
     const u32 strip_bytes = round_up(own.rows, 8) * STRIP_K * sizeof(bf16), tile_strips = input_tile_strips(own.rows);
     const auto policy = Transport::read_again();
-    // A multicast fills the same slot in both SMs, so both first go round to the ring's start, with empty tiles.
-    while (CLUSTER > 1 && own.multicasts && filler.head.slot && !filler.stopped)
-      filler.take_slot(), filler.fill([](char*, Mbarrier& landed) INLINED { landed.arrive(); });
 #pragma unroll 1
     for (u32 strip = 0; strip < own.strips && !filler.stopped; strip += tile_strips) {
       const char* source = own.input + u64(strip) * own.input_stride_bytes;
       const u32 strips = min(tile_strips, own.strips - strip);
       if (HAS_WGMMA && strip >= INPUT_SLOTS * tile_strips) filler.take_slot<false>();
       else filler.take_slot(), await_input(job);
-      if constexpr (CLUSTER > 1)
-        if (own.multicasts) {
-          await_partner();
-          filler.fill([&](char* tile, Mbarrier& landed) INLINED {
-            multicast_half(tile, source, strip_bytes, strips, own.input_stride_bytes, landed);
-          });
-          continue;
-        }
       filler.fill(source, strip_bytes, strips, own.input_stride_bytes, policy);
     }
   }

@@ -1,7 +1,7 @@
 // Hand-offs through the data itself, which steps of one row use when POLLS is set.
 //
-// Each value has a buffer of its own that starts the step as UNWRITTEN, and a reader loads it until no element is. An
-// element so vouches for itself, and relaxed accesses are enough. Steps alternate between two copies of the buffers.
+// Each value has a buffer of its own that starts the step as UNWRITTEN, and a reader loads it until no element is. Each
+// element is thus its own flag, and relaxed accesses are enough. Steps alternate between two copies of the buffers.
 // PTX leaves races between accesses of different sizes undefined. This relies on a wider load seeing each aligned
 // 16-bit store whole or not at all.
 #pragma once
@@ -23,6 +23,19 @@ template <class T, int N>
 struct alignas(sizeof(T) * N) Packet {
   T at[N];
 };
+
+template <class T, int N>
+INLINE void assign(Packet<T, N>& packet, const float* values) {
+  if constexpr (sizeof(T) == sizeof(bf16) && N % 2 == 0) {  // one instruction rounds two
+    u32 pairs[N / 2];
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+    memcpy(&packet, pairs, sizeof(packet));
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; i++) assign(packet.at[i], values[i]);
+  }
+}
 
 template <class T, int N>
 INLINE void store_packet(T* to, Packet<T, N> packet) {

@@ -37,7 +37,7 @@ INLINE void rowwise(Worker& worker, LiveRows rows, Body body) {
   };
   int items = 0;
   auto run = [&](u32 item, bool is_real, float* scratch) INLINED {
-    if (const int later = item + WORKERS / Shape::team * Shape::workers; ROWS > 128 && later < items)
+    if (const int later = item + WORKERS / Shape::team * Shape::workers; !IS_MEMORY_BOUND && later < items)
       body(Prefetching<Segment>{segment(later, true, scratch)});
     body(segment(item, is_real, scratch));
   };
@@ -46,7 +46,7 @@ INLINE void rowwise(Worker& worker, LiveRows rows, Body body) {
   } else {
     worker.wait();
     // After a missed deadline, a table of (row, choice) pairs may hold anything, so nothing is run.
-    items = barrier_any<1, WORKERS>(worker.missed) ? 0 : rows() * SEGMENTS;
+    items = worker.any_missed() ? 0 : rows() * SEGMENTS;
     each_item<Segment, Shape::team, Shape::swaps>(worker, worker.task().first * larger(1, 32 / Shape::team), items,
                                                   Shape::workers, run);
   }

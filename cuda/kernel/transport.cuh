@@ -102,8 +102,7 @@ struct WarpTransport {
 
   INLINE static void prefetch_to_l2(const char* source, u32 bytes) {
 #pragma unroll 1
-    for (u32 at = lane_id() * LINE_BYTES; at < bytes; at += LANES * LINE_BYTES)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(source + at));
+    for (u32 at = lane_id() * LINE_BYTES; at < bytes; at += LANES * LINE_BYTES) prefetch_line(source + at);
   }
 };
 

@@ -80,6 +80,9 @@ struct Worker {
 
   // ---- Waiting
 
+  // A barrier, at which the workers learn whether any of them has missed a deadline.
+  INLINE bool any_missed() const { return barrier_any<1, WORKERS>(missed); }
+
   // Counters are never reset within a launch: an event's target grows with the step.
   INLINE void await_event(u32 event, u32 expected) {
     const u32* counter = launch.events + event * EVENT_WORDS;
@@ -156,11 +159,23 @@ struct Worker {
     return tile_at(ring);
   }
 
-  INLINE bool has_input(InputRing::Cursor at) { return control.inputs.full[at.slot].test(at.parity); }
-
   INLINE const uint4* take_input(InputRing::Cursor at) {
     await_tile(control.inputs.full[at.slot], at.parity);
     return tile_at(at);
+  }
+
+  // Waits for the first COUNT of `weights`, and for the next tile of inputs. Mostly all have landed, which then takes
+  // one branch.
+  template <int COUNT>
+  INLINE void take_tiles(const WeightRing::Cursor (&weights)[2]) {
+    bool have_landed = control.inputs.full[inputs.slot].test(inputs.parity);
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) have_landed &= control.weights.full[weights[i].slot].test(weights[i].parity);
+    if (__all_sync(ALL_LANES, have_landed)) return;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) await_tile(control.weights.full[weights[i].slot], weights[i].parity);
+    take_input(inputs);
+    __syncwarp();
   }
 
   INLINE void free_input(u32 loaded = 0) {  // see free_tiles
@@ -184,7 +199,7 @@ struct Worker {
 #pragma unroll 1
     for (bool has_more = true; has_more; jobs.advance()) {
       await_tile(control.jobs.full[jobs.slot], jobs.parity);
-      if (uniform(barrier_any<1, WORKERS>(missed))) return;
+      if (uniform(any_missed())) return;
       const Job& job = control.job[jobs.slot];
       has_more = uniform(job.kind) != Job::END;
       if (has_more) run(job);
@@ -238,7 +253,7 @@ struct Worker {
     wait();
     if (tracing()) control.ended_ns[which] = stamp_ns();
     await_copies();
-    failed = uniform(barrier_any<1, WORKERS>(missed));
+    failed = uniform(any_missed());
     if (warp_id() == LEAD_WARP && !failed) signal_and_record();
   }
 
@@ -268,7 +283,7 @@ struct Worker {
         release_shared(&control.steps_opened, step + 1);
       }
     }
-    failed = uniform(barrier_any<1, WORKERS>(missed));
+    failed = uniform(any_missed());
     if (failed || !control.step.rows) return false;
     if constexpr (POLLS) copy = activations_of(launch, step), clear_next_copy(queue_last);
     return true;

@@ -2,8 +2,6 @@
 #pragma once
 #include "kernel/columns.cuh"
 
-constexpr bool FOLDS_NORMS = ROWS <= 128;
-
 // Writes the norm's elementwise part, and the part of its mean over SIZE columns that a RUN of them makes. A run is the
 // team's span. In a thin matmul each thread has a span of its own, and adjacent lanes hold the run.
 template <int SIZE, int RUN, class Columns, class Unscaled, int STRIDE>
@@ -25,7 +23,7 @@ INLINE void prefetch_norm_weight(const Worker& worker, WithOutput with_output) {
     using Shape = decltype(shape);
     if constexpr (constexpr int IN_LINE = 128 / sizeof(float); Shape::norm_weight >= 0)
       if (const int column = thread_id() * IN_LINE; column < Shape::columns)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(worker.weight<float>(Shape::norm_weight) + column));
+        prefetch_line(worker.weight<float>(Shape::norm_weight) + column);
   });
 }
 

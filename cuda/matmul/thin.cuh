@@ -211,7 +211,7 @@ struct ThinMatmul {
     else if (rows <= 16) multiply<2>(job, rows, mean_parts);
     else multiply<4>(job, rows, mean_parts);
     // After a missed deadline, a table of pairs that the output expression reads may hold anything.
-    if (CHOICES && uniform(barrier_any<1, WORKERS>(worker.missed))) return;
+    if (CHOICES && uniform(worker.any_missed())) return;
     const u32 octets = ((uniform(job.blocks) - 1) / THIN_BLOCKS << set_shift(rows)) + ceil_div(rows, 8);
 #pragma unroll 1
     for (u32 done = 0;; done += STAGED_ROWS / 8) {

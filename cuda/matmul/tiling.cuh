@@ -19,8 +19,6 @@ INLINE constexpr u32 thin_tile_rounds(u32 rows, u32 blocks, u32 slice_strips) {
 }
 
 struct Tiling {
-  static constexpr u32 MOST_PARTS = 16, LEAST_PART_STRIPS = 2;
-
   u32 groups, group_rows;
   u32 whole_tiles, parts;  // each of the other tiles has so many
   u32 cycles;              // roughly, for choosing between tilings
@@ -31,7 +29,7 @@ struct Tiling {
     const u32 tile_cycles = strips * (4 * group_rows + 300), finish_cycles = 1000 + 34 * group_rows;
     const u32 sum_cycles = 3000 + 12 * group_rows;
     whole_tiles = tiles - left;
-    parts = left ? max(1u, min(min(workers / left, strips / LEAST_PART_STRIPS), MOST_PARTS)) : 1;
+    parts = left ? max(1u, min(min(workers / left, strips / LEAST_PART_STRIPS), u32(MOST_K_PARTS))) : 1;
     if (tile_cycles / parts + sum_cycles >= tile_cycles) parts = 1;
     cycles = rounds * (tile_cycles + finish_cycles);
     if (left) cycles += (tile_cycles + finish_cycles) / parts + (parts > 1 ? sum_cycles : 0);
@@ -46,7 +44,7 @@ struct Tiling {
     const u32 fewest = ceil_div(rows, TILE_ROWS);
     Tiling chosen = with(fewest);
 #pragma unroll 1
-    for (u32 groups = fewest + 1; rows > 128 && groups <= fewest + 2; groups++)
+    for (u32 groups = fewest + 1; rows > MEMORY_BOUND_ROWS && groups <= fewest + 2; groups++)
       if (const Tiling other = with(groups); other.cycles < chosen.cycles) chosen = other;
     return chosen;
   }

@@ -123,8 +123,7 @@ struct ManyRowsRecurrence {
     float* stored = place.block(worker.launch, chunk.slot, item % OF_CHUNK / OF_HEAD) + first * Shape::key_dim;
 #pragma unroll
     for (int at = 0; at < OF_WARP * Shape::key_dim; at += 32 * LINE_FLOATS)
-      if (const int own = at + lane_id() * LINE_FLOATS; own < floats)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(stored + own));
+      if (const int own = at + lane_id() * LINE_FLOATS; own < floats) prefetch_line(stored + own);
     return {stored, chunk.position, chunk.first_row};
   }
 

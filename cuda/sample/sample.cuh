@@ -87,7 +87,7 @@ INLINE u32 choose_token(Worker& worker, u32 number, const Output& output, const 
   const Sampling& how = output.sampling;
   // After a missed deadline the logits may still be changing: the warps would not agree on the sampler's barriers, and
   // a token could be any number.
-  const bool does_more = (how.temperature > 0.0f || output.options) && !barrier_any<1, WORKERS>(worker.missed);
+  const bool does_more = (how.temperature > 0.0f || output.options) && !worker.any_missed();
   if (!does_more && warp_id()) return 0;
   Best best;
 #pragma unroll

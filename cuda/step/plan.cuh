@@ -34,7 +34,7 @@ struct Planner {
   // take turns, a microsecond each, and meanwhile half of the SMs may get nothing from L2.
   template <class Record>
   INLINE const Record* stage(const Record* records, u32 count) {
-    sync_workers();  // the last have been read
+    sync_workers();  // the records staged before have been read
 #pragma unroll 1
     for (u32 i = thread_id(); i < count * (sizeof(Record) / 4); i += WORKERS)
       scratch.staged[i] = load_at_system_scope(reinterpret_cast<const u32*>(records) + i);
@@ -187,7 +187,7 @@ INLINE void plan_next_step(Worker& worker) {
   Scratch& scratch = worker.scratch<Scratch>();
   worker.wait();
   if (worker.leads() && !agree_on_commands(launch, worker.step, scratch.commands_written)) worker.missed = FAULT_RING;
-  const bool may_go_on = !barrier_any<1, WORKERS>(worker.missed) && worker.step + 1 < launch.max_steps;
+  const bool may_go_on = !worker.any_missed() && worker.step + 1 < launch.max_steps;
   Planner{launch, scratch.planner, launch.steps[(worker.step + 1) % 2]}.run(scratch.commands_written, may_go_on);
 }
 

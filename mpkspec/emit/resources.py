@@ -6,6 +6,7 @@ from mpkspec.ir.bucket import Bucket
 from mpkspec.ir.gpu import Gpu
 from mpkspec.ir.layout import (
     BF16_BYTES,
+    MEMORY_BOUND_ROWS,
     STRIP_K,
     THIN_BLOCKS,
     THIN_ROWS,
@@ -14,6 +15,7 @@ from mpkspec.ir.layout import (
     round_up,
 )
 from mpkspec.ir.program import Program
+from mpkspec.lower.schedule.defaults import has_light_weights
 
 EVEN_REGISTERS = 168  # of a thread, where three warps share each of an SM's four register files
 LEAST_RING_SLOTS = 2  # with one, no tile could land while another is in use
@@ -79,6 +81,15 @@ class Resources:
         return WORKERS + 32 * (4 if trades or self.job_slots else 1)
 
 
+def _wanted_input_slots(program: Program) -> int:
+    """Few rows are bound by the weights, so those get most of the room, unless they are light."""
+    if program.bucket.rows == THIN_ROWS:
+        return LEAST_RING_SLOTS
+    if program.bucket.rows <= MEMORY_BOUND_ROWS:
+        return 6 if has_light_weights(program.plan) else 3
+    return 4
+
+
 def divide_sm(
     program: Program, gpu: Gpu, cluster: int, task_bytes: int, slot_bytes: int, scratch_bytes: int
 ) -> Resources:
@@ -91,8 +102,7 @@ def divide_sm(
     room = gpu.shared_bytes - control_bytes - scratch_bytes
     input_slots = 0
     if has_jobs:
-        # Few rows are bound by the weights, so those get most of the room.
-        wanted = 2 if bucket.rows == THIN_ROWS else 3 if bucket.rows <= 128 else 4
+        wanted = _wanted_input_slots(program)
         input_slots = max(LEAST_RING_SLOTS, min(wanted, (room - 3 * slot_bytes) // input_bytes))
     return Resources(
         cluster=cluster if gpu.features.wgmma else 1,  # mma is too slow for L2 to hold it back

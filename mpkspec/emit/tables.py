@@ -119,7 +119,8 @@ def _matmul_fields(program: Program, core: Core, stream: Stream) -> dict[str, in
         "input_rows": program.plan.buffers[stream.input].rows,
         "row_set": _ROW_SETS[core.rows.kind],
         "pairs": _offset(program, table) if table else 0,
-        "pairs_event": program.choice_events[table] if table else 0,
+        "pairs_event": (event := program.choice_events[table] if table else 0),
+        "pairs_event_count": int(program.events.count[event]),
     }
 
 

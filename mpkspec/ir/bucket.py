@@ -32,8 +32,8 @@ class Pacing(NamedTuple):
 
 
 _PACING = {
-    THIN_ROWS: Pacing(3, 16, 1500),
-    128: Pacing(3, 10, 1700),
+    THIN_ROWS: Pacing(4, 16, 1500),
+    128: Pacing(4, 0, 1500),  # prefetching slowed both dense models and experts
     2048: Pacing(5, 12, 1500),
 }
 

@@ -126,7 +126,8 @@ MANY_ROWS_FETCH = Record(
         Field("u32", "first_partial", "the op's first slot of partial sums"),
         Field("u32", "expert_stride", "from one expert's matrix to the next, in ALIGN_BYTES"),
         Field("u32", "pairs", "their table, in units of ALIGN_BYTES"),
-        Field("u32", "pairs_event", "whose one signal says that it is written"),
+        Field("u32", "pairs_event", "after which that table may be read"),
+        Field("u32", "pairs_event_count"),
         Field("u32", "page_group", "from here on, for attention"),
         Field(
             "u32", "window", "the tokens that one sees, or 0 for all; or the most rows of a block"

@@ -11,6 +11,7 @@ import numpy as np
 from mpkspec.checkpoint.weights import Weights
 from mpkspec.device.backend import Backend, chunks_of
 from mpkspec.device.commands import Command, StepResult
+from mpkspec.device.cuda.driver import OutOfMemoryError
 from mpkspec.device.cuda.faults import DeadlineError
 from mpkspec.device.cuda.kernel import LoadedKernel, memory_bytes
 from mpkspec.device.cuda.launcher import Launcher
@@ -21,7 +22,7 @@ from mpkspec.device.cuda.trace_buffer import TraceBuffer
 from mpkspec.device.describe import describe_kernel
 from mpkspec.device.progress import await_compiles
 from mpkspec.emit.kernel import Kernel, StartedKernel, start_kernel
-from mpkspec.errors import RunError
+from mpkspec.errors import InputError, RunError, format_bytes
 from mpkspec.ir import step_tables
 from mpkspec.ir.bucket import DECODE, MOST_ROWS
 from mpkspec.ir.cost import floor_bytes
@@ -37,7 +38,7 @@ from mpkspec.trace.record import Clock, Recorder
 
 _SPARE_BYTES = 300_000_000  # for staging weights, tables and traces
 _POLL_S = 20e-6
-_SM_BYTES_A_SECOND, _SM_FLOPS = 24e9, 4.1e12  # of an H100 that is held to its power limit
+_SM_BYTES_A_SECOND, _SM_FLOPS = 24e9, 4.55e12  # of an H100 that is held to its power limit
 _WATCHDOG_S, _SLOWEST_SM_BYTES_A_SECOND = 0.4, 10e9
 _ENDLESS_STEPS = 1 << 30
 
@@ -143,7 +144,11 @@ class CudaBackend(Backend):
     def _allocate_on_device(self, what: str, size_bytes: int) -> int:
         self._pause()
         self.require_memory(what, size_bytes, self.cuda.free_bytes())
-        return self.cuda.allocate(size_bytes)
+        try:
+            return self.cuda.allocate(size_bytes)
+        except OutOfMemoryError:
+            size = format_bytes(size_bytes)
+            raise InputError(f"{what} would take {size}, but {self.device_name} is full") from None
 
     def prepare_options(self, options: int) -> None:
         super().prepare_options(options)

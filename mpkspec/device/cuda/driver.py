@@ -26,6 +26,10 @@ class NoGpuError(RunError):
     """There is no GPU that can run a megakernel. The message says why."""
 
 
+class OutOfMemoryError(RunError):
+    """The driver refused an allocation. It does so with some megabytes still counted as free."""
+
+
 class Card:
     """What the driver says of a visible GPU, of any age. Asking takes none of its memory."""
 
@@ -54,7 +58,8 @@ class Card:
         status, *results = getattr(self.cu, name)(*args)
         if status != self.cu.CUresult.CUDA_SUCCESS:
             cause = f": {_CAUSES[status.name]}" if status.name in _CAUSES else ""
-            raise RunError(f"{self._error_prefix}{name} failed with {status.name}{cause}")
+            error = OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RunError
+            raise error(f"{self._error_prefix}{name} failed with {status.name}{cause}")
         return results[0] if len(results) == 1 else results
 
     def _attribute(self, name: str) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from mpkspec.ir import expr
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
-from mpkspec.ir.layout import TILE_BYTES, WORKERS, Pack, ceil_div
+from mpkspec.ir.layout import MEMORY_BOUND_ROWS, TILE_BYTES, WORKERS, Pack, ceil_div
 from mpkspec.ir.state import KvCache, State
 from mpkspec.ir.values import STEP_ROWS, Array, RowSet, Tensor, Value
 
@@ -201,7 +201,7 @@ def team_shape(columns: int, aligned_to: int, rows: int, *roots: expr.Expr) -> d
     loads = expr.count_loads(*roots) + 6 * any(
         isinstance(n, expr.Combine) for n in expr.walk(*roots)
     )
-    most = min(8 if rows <= 128 else 16 if swaps else 32, 128 // max(1, loads))
+    most = min(8 if rows <= MEMORY_BOUND_ROWS else 16 if swaps else 32, 128 // max(1, loads))
     teams = (team for team in (8, 16, 32, 64, 128) if team * max(4, most) >= columns)
     team = min(next(teams, WORKERS), 32 if swaps else WORKERS)
     return {"team": team, "swaps": int(swaps), **packets_for(columns, aligned_to, team)}

@@ -5,13 +5,22 @@ from typing import Self
 
 from mpkspec.ir.cores.base import DeviceBody, Mismatch, Stream
 from mpkspec.ir.cores.matmul import Matmul
-from mpkspec.ir.expr import Expr, reads
+from mpkspec.ir.expr import Binary, Constant, Expr, Named, Result, Unary, reads, walk
 from mpkspec.ir.expr_cuda import Line, TaskPrinter
-from mpkspec.ir.layout import BLOCK_ROWS, STRIP_K, THIN_BLOCKS, WARPS, Pack, ceil_div, round_up
+from mpkspec.ir.layout import (
+    BLOCK_ROWS,
+    LEAST_PART_STRIPS,
+    MEMORY_BOUND_ROWS,
+    STRIP_K,
+    THIN_BLOCKS,
+    WARPS,
+    Pack,
+    ceil_div,
+    round_up,
+)
 from mpkspec.ir.values import Value
 
 _STAGED_ROWS, _THIN_STAGED_ROWS = 32, 16
-_LEAST_PART_K = 2 * STRIP_K  # as in cuda/matmul/tiling.cuh
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +38,7 @@ class Gemm(Matmul):
         if self.is_thin:
             return self.pack.blocks
         tiles = ceil_div(self.pack.blocks, WARPS) * ceil_div(capacity, 8 if self.expert else 128)
-        return tiles * ceil_div(self.k, _LEAST_PART_K)
+        return tiles * ceil_div(self.k, LEAST_PART_STRIPS * STRIP_K)
 
     @property
     def work(self) -> int:
@@ -75,12 +84,24 @@ class Gemm(Matmul):
             shape["mean_operand"] = printer.slot(parts)
         return shape
 
+    def _is_elementwise(self, printer: TaskPrinter) -> bool:
+        """Whether the output is whole strips of a later op's input, made from the sums alone.
+
+        It is then computed in registers, and only its rounded results are transposed.
+        """
+        output, of_sums = self.output, Result | Constant | Named | Unary | Binary
+        is_operand = printer.buffers[output].dtype == "bf16" and output.ranks == 1
+        has_whole_tiles = output.size % (WARPS * self.pack.block_columns) == 0
+        is_plain = all(isinstance(node, of_sums) for node in walk(self.epilogue))
+        return printer.rows > MEMORY_BOUND_ROWS and is_operand and has_whole_tiles and is_plain
+
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         shape = {"columns": self.output.size, "panes": len(self.pack.tensors)}
         shape |= self._norm_shape(printer)
         name, header = ("thin_matmul", "thin") if self.is_thin else ("gemm", "gemm")
         if not self.is_thin:
             shape["packet"] = 8 if printer.buffers[self.output].dtype == "bf16" else 4
+            shape["is_elementwise"] = int(self._is_elementwise(printer))
         format, lines = self.pack.format, self.print_epilogue(printer)
         headers, driver = (format.header, f"matmul/{header}.cuh"), f"{name}<{format.device_type}>"
         return DeviceBody(shape, [*lines, Line("use(Shape{}, output);")], headers, driver)

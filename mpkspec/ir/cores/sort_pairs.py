@@ -13,6 +13,8 @@ from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import WARPS
 from mpkspec.ir.values import Value
 
+_LEAST_WORKER_PAIRS = 1024
+
 
 @dataclass(frozen=True, eq=False)
 class PairSort(Core):
@@ -21,12 +23,25 @@ class PairSort(Core):
     output: Value
     node: SortPairs
 
+    def most_workers(self, capacity: int) -> int:
+        workers = capacity * self.output.rows.top // _LEAST_WORKER_PAIRS
+        return workers if workers > 1 else 0
+
+    @property
+    def work(self) -> int:
+        return 6144 * self.output.rows.top
+
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.node.args
 
     def list_accesses(self) -> Iterator[Access]:
         yield Access("write", self.output)
+
+    def run_task(self, memory: Memory, first: int, last: int) -> None:
+        """On NumPy the first worker sorts all the pairs."""
+        if first == 0 and len((live := memory.live(self.rows)).rows):
+            self.run(live, first, last)
 
     def run(self, memory: Memory, first: int, last: int) -> None:
         """NumPy's matmuls go by each pair's own expert, so the groups are left out."""
@@ -50,7 +65,8 @@ class PairSort(Core):
         return WARPS * (self.output.rows.experts + 1) * 4
 
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
-        shape = {"experts": self.output.rows.experts, "top": self.output.rows.top}
+        pairs = self.output.rows
+        shape = {"experts": pairs.experts, "top": pairs.top, "workers": self.units}
         buffers = printer.activations(self.node.first_choice.value, self.output)
         call = Line(f"sort_pairs<Shape>(worker, {buffers});")
         return DeviceBody(shape, [call], ("experts/sort.cuh",))

@@ -12,16 +12,21 @@ from mpkspec.schema.tuning import Tuning
 _LIGHT_BYTES, _HEAVY_BYTES = 10e6, 60e6
 
 
-def most_thin_rows(plan: Plan) -> int:
-    """For which a thin matmul is the faster. Each of its jobs loads the whole input from L2.
+def has_light_weights(plan: Plan) -> bool:
+    """Whether most weights outside the experts have at most 8 bits.
 
-    Beside 4-bit weights, the input of 32 rows is most of what an SM loads.
+    Much of what an SM loads for a matmul of many rows is then its input.
     """
     cores = (op.core for op in plan.ops if isinstance(op.core, Matmul) and not op.core.expert)
     by_bits = Counter[bool]()
     for pack in (core.pack for core in cores):
-        by_bits[pack.format.bits <= 4] += pack.blocks * pack.padded_k
-    return THIN_ROWS // 2 if by_bits[True] > by_bits[False] else THIN_ROWS
+        by_bits[pack.format.bits <= 8] += pack.blocks * pack.padded_k
+    return by_bits[True] > by_bits[False]
+
+
+def most_thin_rows(plan: Plan) -> int:
+    """For which a thin matmul is the faster. Each of its jobs loads the whole input from L2."""
+    return THIN_ROWS // 2 if has_light_weights(plan) else THIN_ROWS
 
 
 def default_tuning(plan: Plan) -> Tuning:

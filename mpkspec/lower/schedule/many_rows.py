@@ -10,16 +10,19 @@ from mpkspec.ir.cores.attention import Attention
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.cores.paged_attention import Append, PagedAttention
 from mpkspec.ir.cost import distinct_experts
-from mpkspec.ir.layout import CLUSTER_SMS, MAX_SEQUENCES, THIN_ROWS, WARPS, ceil_div
+from mpkspec.ir.layout import (
+    CLUSTER_SMS,
+    MAX_SEQUENCES,
+    MEMORY_BOUND_ROWS,
+    THIN_ROWS,
+    WARPS,
+    ceil_div,
+)
 from mpkspec.ir.program import FusedOp, Plan
 from mpkspec.ir.values import RowSet, Value
 from mpkspec.lower.schedule.norms import fold_norms
 from mpkspec.lower.schedule.place import with_ops
 from mpkspec.lower.schedule.waves import sort_into_waves
-
-_MOST_UNSHARED_ROWS = 128  # as in cuda/kernel/job.cuh
-# As FOLDS_NORMS, of cuda/matmul/norm.cuh. Every job of a matmul then has all the rows.
-_MOST_ROWS_WITH_FOLDED_NORMS = 128
 
 
 def _bundled(core: Attention) -> Attention:
@@ -59,7 +62,7 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
 
 def _cluster(op: FusedOp, wave: list[FusedOp], bucket: Bucket) -> int:
     """A matmul's workers go in clusters where its tiles of columns and the SMs divide evenly."""
-    if not isinstance(op.core, Gemm) or op.core.band_blocks or bucket.rows <= _MOST_UNSHARED_ROWS:
+    if not isinstance(op.core, Gemm) or op.core.band_blocks or bucket.rows <= MEMORY_BOUND_ROWS:
         return 1
     divides = ceil_div(op.core.pack.blocks, WARPS) % CLUSTER_SMS == bucket.sms % CLUSTER_SMS == 0
     return CLUSTER_SMS if divides and CLUSTER_SMS * len(wave) <= bucket.sms else 1
@@ -81,7 +84,7 @@ def _with_workers(wave: list[FusedOp], bucket: Bucket) -> Iterator[FusedOp]:
 
 def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:
     ops = tuple(_for_bucket(plan, bucket))
-    if bucket.rows <= _MOST_ROWS_WITH_FOLDED_NORMS:
+    if bucket.rows <= MEMORY_BOUND_ROWS:  # every job of a matmul then has all the rows
         ops = fold_norms(ops)
     graph = sort_into_waves(replace(plan.graph, ops=ops))
     waves = (list(wave) for _, wave in groupby(graph.ops, lambda op: op.wave))

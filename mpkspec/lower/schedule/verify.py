@@ -186,7 +186,7 @@ class _Sweep:
             raise VerifyError(f"only the loader of `{fused.name}` reads `{route.name}`")
         writers = self.tenants[route][0].tasks
         producers = self.program.events.producers(self.program.choice_events[route])
-        if producers.tolist() != [writers.start] or writers.stop != writers.start + 1:
+        if producers.tolist() != list(range(writers.start, writers.stop)):
             raise VerifyError(f"race: the loader of `{fused.name}` may read `{route.name}` early")
 
     def check_step_edge(self) -> None:

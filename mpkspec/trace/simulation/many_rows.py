@@ -14,6 +14,8 @@ from mpkspec.ir.formats import BF16, FORMATS
 from mpkspec.ir.layout import (
     BLOCK_ROWS,
     CLUSTER_SMS,
+    MEMORY_BOUND_ROWS,
+    MOST_RUN_ROWS,
     PREFILL_QUERIES,
     STRIP_K,
     THIN_BLOCKS,
@@ -32,8 +34,7 @@ from mpkspec.trace.work import dealing
 Counts = dict[str, Array | float]  # by what is counted; for each of an op's tasks, or for all alike
 
 USUAL_CLASS = "rowwise"  # for a core that the profile has no costs of
-_MOST_TILE_ROWS, _MOST_UNSHARED_ROWS = 256, 128
-_RUN_STRIPS, _MOST_RUN_ROWS = 4, 64  # for multiply_in_runs, of cuda/matmul/gemm.cuh
+_MOST_TILE_ROWS = 256
 _LEAST_ITEM_COLUMNS = 512
 _FINISHING = ("jobs", "outputs", "sums", "summed rows")  # these follow a job's last tile
 
@@ -89,21 +90,20 @@ class StepCounter:
             slice_strips=format.slice_k // STRIP_K,
             tile_rows=min(rows, _MOST_TILE_ROWS),
             thin_blocks=THIN_BLOCKS * is_thin,
-            cluster=CLUSTER_SMS if pairs_up and rows > _MOST_UNSHARED_ROWS else 1,
+            cluster=CLUSTER_SMS if pairs_up and rows > MEMORY_BOUND_ROWS else 1,
         )
 
     def _matmul(self, op: Op, own: slice) -> tuple[str, Counts]:
         timeline, step = self.timeline, self.step
         is_thin = timeline.kind.rows == THIN_ROWS and not op.choices
         cost_class = "thin matmul" if is_thin else "matmul"
-        if timeline.kind.rows > _MOST_UNSHARED_ROWS:
+        if timeline.kind.rows > MEMORY_BOUND_ROWS:
             cost_class = "prefill matmul"
         rows = np.bincount(timeline.experts(step, op).ravel())
         rows = rows[rows > 0] if rows.size else np.array([timeline.live_rows(step, op)])
         if not rows.sum() or not (shape := self._matmul_shape(op, is_thin)):
             return cost_class, {}
-        is_in_runs = shape.slice_strips >= _RUN_STRIPS and rows.max() <= _MOST_RUN_ROWS
-        if cost_class == "matmul" and is_in_runs:
+        if cost_class == "matmul" and shape.slice_strips >= 4 and rows.max() <= MOST_RUN_ROWS:
             cost_class = "4-bit matmul"
         of_workers = _jobs(shape, tuple(rows.tolist()), bool(op.choices))
         jobs = {name: each[timeline.tasks.first[own]] for name, each in of_workers.items()}

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mpkspec.ir.layout import (
+    LEAST_PART_STRIPS,
+    MEMORY_BOUND_ROWS,
+    MOST_K_PARTS,
     PIECE_ROWS,
     PREFILL_QUERIES,
     SLAB_TOKENS,
@@ -20,8 +23,6 @@ from mpkspec.ir.layout import (
 )
 from mpkspec.ir.step_tables import LEAST_PART_TOKENS, attends_by_row
 from mpkspec.ir.values import Array
-
-_MOST_PARTS, _LEAST_PART_STRIPS = 16, 2
 
 
 class Tiling(NamedTuple):
@@ -36,7 +37,7 @@ def tiling(groups: int, group_rows: int, column_tiles: int, strips: int, workers
     rounds, left = divmod(groups * column_tiles, workers)
     tile_cycles, finish_cycles = strips * (4 * group_rows + 300), 1000 + 34 * group_rows
     sum_cycles = 3000 + 12 * group_rows
-    parts = max(1, min(workers // left, strips // _LEAST_PART_STRIPS, _MOST_PARTS)) if left else 1
+    parts = max(1, min(workers // left, strips // LEAST_PART_STRIPS, MOST_K_PARTS)) if left else 1
     if tile_cycles // parts + sum_cycles >= tile_cycles:
         parts = 1
     cycles = rounds * (tile_cycles + finish_cycles)
@@ -47,7 +48,7 @@ def tiling(groups: int, group_rows: int, column_tiles: int, strips: int, workers
 
 def best_tiling(rows: int, tile_rows: int, column_tiles: int, strips: int, workers: int) -> Tiling:
     fewest = ceil_div(rows, tile_rows)
-    counts = range(fewest, fewest + (3 if rows > 128 else 1))
+    counts = range(fewest, fewest + (3 if rows > MEMORY_BOUND_ROWS else 1))
     sizes = (round_up(ceil_div(rows, count), 16) for count in counts)
     tilings = (tiling(ceil_div(rows, n), n, column_tiles, strips, workers) for n in sizes)
     return min(tilings, key=lambda own: own.cycles)
