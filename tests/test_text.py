@@ -123,8 +123,9 @@ def test_a_template_that_hangs_is_stopped_and_can_be_used_again(codec, monkeypat
 
 def test_threads_share_a_template_whose_process_ends_with_it():
     template, texts = ChatTemplate("{{ messages[0].content }}", {}), [f"é{n}\n" for n in range(99)]
+    chats = [[{"role": "user", "content": text}] for text in texts]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(template.render, ([{"content": text}] for text in texts))) == texts
+        assert list(pool.map(template.render, chats)) == texts
     worker = template._idle.get()
     template._idle.put(worker)
     process = worker._process

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import threading
@@ -14,12 +13,14 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from mpkspec.errors import InputError, RunError
+from mpkspec.arguments import shown
+from mpkspec.errors import FieldError, InputError, RunError
 from mpkspec.text.messages import Message
 
 _DEADLINE_S = 5.0
 _WORKERS = 4
 _PATIENCE_S = 0.25  # for a busy worker, before another is started
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _FAILED = "the checkpoint's chat template failed"
 
 
@@ -66,8 +67,17 @@ class ChatTemplate:
 
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
         self.text, self._special_tokens = text, special_tokens
-        self._knows_developer = bool(re.search(r"""["']developer["']""", text))
         self._start_pool()
+
+    def _names(self, role: str) -> bool:
+        return bool(role) and (f"'{role}'" in self.text or f'"{role}"' in self.text)
+
+    def _check_roles(self, messages: list[Message]) -> None:
+        """Templates drop a message with an unknown role, or pass the role on to the model."""
+        for index, message in enumerate(messages):
+            if (role := message["role"]) not in _ROLES and not self._names(role):
+                known = f"{', '.join(_ROLES)} or a role that the chat template names"
+                raise FieldError(f"messages[{index}].role", f"is {shown(role)}; use {known}")
 
     def _start_pool(self) -> None:
         self._idle: SimpleQueue[_Worker | None] = SimpleQueue()  # None is one yet to be started
@@ -88,7 +98,8 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        if not self._knows_developer:
+        self._check_roles(messages)
+        if not self._names("developer"):
             messages = [
                 m | {"role": "system"} if m.get("role") == "developer" else m for m in messages
             ]

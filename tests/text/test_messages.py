@@ -92,6 +92,11 @@ def test_a_template_that_knows_the_developer_role_gets_it():
     assert model.format.render([USER | {"role": "developer"}], check_wanted()) == "True"
 
 
+def test_a_role_that_the_template_names_is_taken():
+    model = Toy("none", "{{ messages[0].role == 'ipython' }}")
+    assert model.format.render([USER | {"role": "ipython"}], check_wanted()) == "True"
+
+
 def test_ids_are_shortened_for_a_template_that_needs_it():
     model = Toy("mistral_list", "{# [TOOL_CALLS] #}{{ messages | tojson }}")
     result = {"role": "tool", "tool_call_id": "call_1", "content": ""}
@@ -145,6 +150,7 @@ def circle():
         ([], "messages"),
         (["Hi"], "messages[0]"),
         ([{"content": "Hi"}], "messages[0].role"),
+        *(([USER, USER | {"role": role}], "messages[1].role") for role in ("User", "human", "")),
         ([USER, {"role": "user"}], "messages[1].content"),
         ([USER | {"content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
         ([USER | {"content": [{"type": "text"}]}], "messages[0].content[0].text"),
