@@ -68,6 +68,8 @@ def _json_mistake(error: json.JSONDecodeError) -> str:
         return "the file is empty"
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments"
+    if after.startswith("```"):
+        return "remove the Markdown fence (```) around it"
     if after.startswith(("}", "]")) and "," in (before[-1:], error.doc[error.pos]):
         return "JSON has no comma before a closing bracket"
     if error.doc.startswith("\t", error.pos):

@@ -116,6 +116,7 @@ def test_a_mistake_in_a_spec_has_its_line(cli, write, old, new, words):
         ("0.00002", "0.00002,", "bad JSON: JSON has no comma before a closing bracket"),
         ("1000,", "1000, // words", "config.json:6:23: bad JSON: JSON has no comments"),
         ("llama", "lla\tma", "config.json:2:21: bad JSON: write a tab inside quotes as \\t"),
+        (CONFIG, f"```json\n{CONFIG}```\n", "config.json:1:1: bad JSON: remove the Markdown"),
         (CONFIG, "\n", "the file is empty"),
     ],
 )
@@ -185,6 +186,8 @@ def test_a_repeated_key_is_named_in_json_that_is_not_quite_yaml(caplog, text, pl
     [
         ('{"promt": "a"}', "p.jsonl:3: unknown key `promt`"),
         ("[1, 2.5]", "p.jsonl:3: `2.5` is not a token id"),
+        ('[\n  "a"\n]', "p.jsonl:3: this JSON spans several lines"),
+        ('{\n  "prompt": "a"\n}', "p.jsonl:3: this JSON spans several lines"),
         ("[true]", "is not a token id"),
         ('"a\tb"', "p.jsonl:3:3: bad JSON: write a tab"),
     ],

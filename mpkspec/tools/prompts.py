@@ -45,7 +45,10 @@ def read_messages(path: Path) -> list[Any]:
 
 
 def _json_prompt(line: str, path: Path, number: int) -> str | list[Any]:
-    given, place = parse_json(line, path, number), f"{path}:{number}"
+    place = f"{path}:{number}"
+    if line.strip() in ("[", "{"):
+        raise InputError(f"{place}: this JSON spans several lines; write one prompt to a line")
+    given = parse_json(line, path, number)
     if isinstance(given, dict) and list(given) == ["messages"]:
         return _messages(given["messages"], place)
     if isinstance(given, dict):
