@@ -1,6 +1,7 @@
 """Renders a chat template in another process, since Jinja's sandbox bounds no time or memory."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mpkspec.arguments import shown
-from mpkspec.errors import FieldError, InputError, RunError
+from mpkspec.errors import InputError, RunError
 from mpkspec.text.messages import Message
 
 _DEADLINE_S = 5.0
@@ -22,6 +23,8 @@ _WORKERS = 4
 _PATIENCE_S = 0.25  # for a busy worker, before another is started
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _FAILED = "the checkpoint's chat template failed"
+
+log = logging.getLogger("mpkspec")
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -72,12 +75,12 @@ class ChatTemplate:
     def _names(self, role: str) -> bool:
         return bool(role) and (f"'{role}'" in self.text or f'"{role}"' in self.text)
 
-    def _check_roles(self, messages: list[Message]) -> None:
+    def _warn_of_unknown_roles(self, messages: list[Message]) -> None:
         """Templates drop a message with an unknown role, or pass the role on to the model."""
         for index, message in enumerate(messages):
             if (role := message["role"]) not in _ROLES and not self._names(role):
-                known = f"{', '.join(_ROLES)} or a role that the chat template names"
-                raise FieldError(f"messages[{index}].role", f"is {shown(role)}; use {known}")
+                unknown = f"messages[{index}].role is {shown(role)}, which the chat template"
+                log.warning("%s does not name; the usual roles are %s", unknown, ", ".join(_ROLES))
 
     def _start_pool(self) -> None:
         self._idle: SimpleQueue[_Worker | None] = SimpleQueue()  # None is one yet to be started
@@ -98,7 +101,7 @@ class ChatTemplate:
         tools: list[dict[str, Any]] | None = None,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        self._check_roles(messages)
+        self._warn_of_unknown_roles(messages)
         if not self._names("developer"):
             messages = [
                 m | {"role": "system"} if m.get("role") == "developer" else m for m in messages

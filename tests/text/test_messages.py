@@ -92,9 +92,11 @@ def test_a_template_that_knows_the_developer_role_gets_it():
     assert model.format.render([USER | {"role": "developer"}], check_wanted()) == "True"
 
 
-def test_a_role_that_the_template_names_is_taken():
-    model = Toy("none", "{{ messages[0].role == 'ipython' }}")
-    assert model.format.render([USER | {"role": "ipython"}], check_wanted()) == "True"
+@pytest.mark.parametrize(("role", "warns"), [("ipython", False), ("User", True), ("human", True)])
+def test_a_role_that_the_template_does_not_name_gets_a_warning(caplog, role, warns):
+    model = Toy("none", "{# 'ipython' #}{{ messages[0].role }}")
+    assert model.format.render([USER | {"role": role}], check_wanted()) == role
+    assert ("messages[0].role is" in caplog.text) == warns
 
 
 def test_ids_are_shortened_for_a_template_that_needs_it():
@@ -150,7 +152,6 @@ def circle():
         ([], "messages"),
         (["Hi"], "messages[0]"),
         ([{"content": "Hi"}], "messages[0].role"),
-        *(([USER, USER | {"role": role}], "messages[1].role") for role in ("User", "human", "")),
         ([USER, {"role": "user"}], "messages[1].content"),
         ([USER | {"content": [{"type": "image_url"}]}], "messages[0].content[0].type"),
         ([USER | {"content": [{"type": "text"}]}], "messages[0].content[0].text"),
