@@ -82,12 +82,10 @@ class Resources:
 
 
 def _wanted_input_slots(program: Program) -> int:
-    """Few rows are bound by the weights, so those get most of the room, unless they are light."""
+    """A wide matmul holds two while the others load. A thin one uses the ring only for KV."""
     if program.bucket.rows == THIN_ROWS:
         return LEAST_RING_SLOTS
-    if program.bucket.rows <= MEMORY_BOUND_ROWS:
-        return 6 if has_light_weights(program.plan) else 3
-    return 4
+    return 6 if program.bucket.rows <= MEMORY_BOUND_ROWS and has_light_weights(program.plan) else 4
 
 
 def divide_sm(
