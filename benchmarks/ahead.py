@@ -1,7 +1,6 @@
 """Lowers and compiles side by side, before any timing, all that the measurements will need."""
 
 import gc
-import io
 import multiprocessing
 import os
 import pickle
@@ -12,20 +11,12 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_compl
 from benchmarks.subject import LOWERED
 from mpkspec.emit import nvrtc
 from mpkspec.emit.source import support_source
-from mpkspec.ir.expr import Expr
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value):
-        """Expressions are compared by identity, so each must be interned again."""
-        return (type(value), value.fields) if isinstance(value, Expr) else NotImplemented
 
 
 def lower_and_pickle(model, needs, gpu):
     """In a worker. A plan and its programs are pickled as one, since they share objects."""
     sources = {source for sources_of, subject in needs for source in sources_of(subject, gpu)}
-    _Pickler(pickled := io.BytesIO()).dump(LOWERED.get(model))
-    return sources, pickled.getvalue()
+    return sources, pickle.dumps(LOWERED.get(model))
 
 
 def keep(model, pickled):

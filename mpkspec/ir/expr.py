@@ -42,6 +42,10 @@ class Expr(Symbolic, metaclass=_Interned):
         names = (field.name for field in fields(self))  # type: ignore[arg-type]
         return type(self)(*(changes.get(name, getattr(self, name)) for name in names))
 
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        """An unpickled node is interned like any other."""
+        return type(self), self.fields
+
     def __str__(self) -> str:
         return f"a value of {self.size} columns"
 
