@@ -103,8 +103,8 @@ class StepCounter:
         rows = rows[rows > 0] if rows.size else np.array([timeline.live_rows(step, op)])
         if not rows.sum() or not (shape := self._matmul_shape(op, is_thin)):
             return cost_class, {}
-        if cost_class == "matmul" and shape.slice_strips >= 4 and rows.max() <= MOST_RUN_ROWS:
-            cost_class = "4-bit matmul"
+        if cost_class == "matmul" and rows.max() <= MOST_RUN_ROWS:  # see cuda/matmul/gemm_loops.cuh
+            cost_class = "4-bit matmul" if shape.slice_strips >= 4 else "narrow matmul"
         of_workers = _jobs(shape, tuple(rows.tolist()), bool(op.choices))
         jobs = {name: each[timeline.tasks.first[own]] for name, each in of_workers.items()}
         counts: Counts = {"busy": jobs["jobs"] > 0, **jobs}
@@ -173,6 +173,7 @@ class StepCounter:
             "busy": laps > 0,
             "columns": columns,
             "chunk columns": chunks * (op.core != "rowwise"),
+            "all pairs": rows / 1e3 * (op.core == "sort"),  # which each of its workers counts
         }
 
     def ops(self) -> Iterator[Counted]:
