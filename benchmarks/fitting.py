@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from mpkspec.ir.gpu import H100
-from mpkspec.ir.layout import THIN_ROWS
 from mpkspec.ir.program import Events, Tasks
 from mpkspec.trace.profile import CoreCost, ManyRows, Profile
 from mpkspec.trace.simulation import one_row
@@ -25,8 +24,7 @@ ONE_ROW_GUESS = {
     "prefetch_worth": 0.2,
 }
 MANY_ROWS_GUESS = {
-    "latency_ns": 770,
-    "knee": 2.4,
+    "bandwidth_share": 0.95,
     "handoff_ns": 1500,
     "handoff_queues": 0.3,
     "prefetch_worth": 0.5,
@@ -221,32 +219,36 @@ def _gauss_newton(guess, profile_with, windows):
     return profile(logs)
 
 
-def _with_matmuls_stretched(profile, steps):
-    """Costs are those of the mean SM, but a wave ends with its slowest.
+def _with_matmuls_stretched(profile, steps, untraced_ns):
+    """Costs are those of the mean SM while tracing, but a wave ends with its slowest SM.
 
-    So the matmuls of these steps get the one factor that best predicts the steps' times.
+    So each class of wide matmul gets the factor that best predicts the steps' untraced times.
     """
-    classes = {
-        op.cost_class for s in steps for op in StepCounter(s.timeline, s.index, profile).ops()
-    }
-    classes = {name for name in classes if name.endswith("matmul")}
+    tasks = profile.many_rows.tasks
+    classes = [name for name in tasks if name.endswith("matmul") and name != "thin matmul"]
+    slowdowns = np.maximum(1, [step.length_ns / untraced_ns[step] for step in steps])
 
-    def stretched(factor):
-        tasks = profile.many_rows.tasks
-        own = {c: {n: round(ns * factor, 2) for n, ns in tasks[c].items()} for c in classes}
+    def stretched(factors):
+        own = {
+            name: {counted: round(ns * factor, 2) for counted, ns in tasks[name].items()}
+            for name, factor in zip(classes, factors, strict=True)
+        }
         many_rows = profile.many_rows.model_copy(update={"tasks": tasks | own})
         return profile.model_copy(update={"many_rows": many_rows})
 
     def errors(own):
-        return np.array([Window(step, own).errors(own)[-1] for step in steps])
+        return (1 + np.array([Window(s, own).errors(own)[-1] for s in steps])) * slowdowns - 1
 
+    if not classes:
+        return profile
     before = errors(profile)
-    slopes = (errors(stretched(1 + TRIED_STRETCH)) - before) / TRIED_STRETCH
-    return stretched(1 - (slopes @ before) / max(slopes @ slopes, 1e-9))
+    tried = (errors(stretched(1 + TRIED_STRETCH * axis)) for axis in np.eye(len(classes)))
+    slopes = np.transpose([(own - before) / TRIED_STRETCH for own in tried])
+    return stretched(1 - np.linalg.lstsq(slopes, before)[0])
 
 
-def calibrate(steps):
-    """Of Steps that were measured on one GPU."""
+def calibrate(steps, untraced_ns):
+    """Of Steps that were measured on one GPU, and the time of each without tracing."""
     manifest = steps[0].timeline.manifest
     single, many = (
         [s for s in steps if (s.timeline.kind.rows > 1) == own] for own in (False, True)
@@ -272,6 +274,4 @@ def calibrate(steps):
 
     windows = [Window(step, with_many_rows(MANY_ROWS_GUESS)) for step in many]
     fitted = _gauss_newton(MANY_ROWS_GUESS, with_many_rows, windows)
-    for rows in sorted({step.timeline.kind.rows for step in many} - {THIN_ROWS}):
-        fitted = _with_matmuls_stretched(fitted, [s for s in many if s.timeline.kind.rows == rows])
-    return fitted
+    return _with_matmuls_stretched(fitted, many, dict(zip(steps, untraced_ns, strict=True)))

@@ -136,7 +136,8 @@ def main():
         print(line, file=sys.stderr)
     if options.profile:
         fitted = [run for run in runs_in(options.folder) if run["calibrates"]]
-        profile = calibrate([traced_step(options.folder, run) for run in fitted])
+        steps = [traced_step(options.folder, run) for run in fitted]
+        profile = calibrate(steps, [run["ms"] * 1e6 for run in fitted])
         options.profile.write_text(profile.model_dump_json(indent=2) + "\n", "utf-8")
         return 0
     rows, met = compare_rows(options.folder)

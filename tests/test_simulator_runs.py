@@ -65,7 +65,7 @@ def test_a_fit_finds_the_profile_that_made_its_steps(monkeypatch):
     lowered = lower("smollm2-135m", ["num_hidden_layers=3", "vocab_size=2048"])
     traces = (simulate_spec(lowered, made, batches=[Batch.decoding(n, 99)]) for n in (1, 4))
     steps = [Step(trace.timelines[0], 0) for trace in traces]
-    found = fitting.calibrate(steps)
+    found = fitting.calibrate(steps, [step.length_ns for step in steps])
     assert found.cores["matmul"].task_ns == pytest.approx(made.cores["matmul"].task_ns, rel=0.02)
     assert found.many_rows.tasks["rowwise"]["task"] == pytest.approx(400, rel=0.02)
     assert found.many_rows.handoff_ns == pytest.approx(2200, rel=0.1)

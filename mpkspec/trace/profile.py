@@ -37,10 +37,9 @@ class CoreCost(_Data):
 
 
 class ManyRows(_Data):
-    """For the buckets of many rows. The figures mean what a Profile's do for one row."""
+    """For the buckets of many rows. A figure that a Profile has too means the same."""
 
-    latency_ns: float = Field(ge=1, le=1e9)
-    knee: float = Field(ge=1, le=16)
+    bandwidth_share: float = Field(ge=0.01, le=2)  # that is left beside the loads of activations
     handoff_ns: Figure
     handoff_queues: Figure
     prefetch_worth: Figure

@@ -76,7 +76,7 @@ def _many_rows_work(timeline: Timeline, profile: Profile, step: int) -> tuple[Ar
     is_streamed = timeline.steps.streamed_bytes[step] > 0
     op_bytes = np.bincount(op, sizes * ~is_streamed) / timeline.manifest.gpus
     work_ns = np.maximum(work_ns, op_bytes[op] / profile.bytes_a_second * 1e9)
-    return work_ns, tail_ns, sizes * is_streamed
+    return work_ns, tail_ns, sizes * is_streamed + many_rows.spilled_bytes(timeline, step)
 
 
 def demands(timeline: Timeline, profile: Profile, at: int, changes: Changes) -> Demands:
@@ -104,10 +104,11 @@ def rates(timeline: Timeline, profile: Profile, changes: Changes) -> Rates:
     kind, manifest = timeline.kind, timeline.manifest
     own = profile.many_rows if kind.rows > 1 and profile.many_rows else profile
     idle_ns = own.idle_handoff_ns(kind.polls) if isinstance(own, Profile) else own.handoff_ns
-    in_flight, knee = kind.tiles_in_flight * TILE_BYTES, own.knee
+    in_flight, knee = kind.tiles_in_flight * TILE_BYTES, profile.knee
+    share = 1 if isinstance(own, Profile) else own.bandwidth_share
     loading = np.arange(timeline.tasks.rank_sms + 1) * (manifest.ranks // manifest.gpus)
-    queued_ns = loading * in_flight / profile.bytes_a_second * 1e9
-    latency_ns = (own.latency_ns**knee + queued_ns**knee) ** (1 / knee)
+    queued_ns = loading * in_flight / (profile.bytes_a_second * share) * 1e9
+    latency_ns = (profile.latency_ns**knee + queued_ns**knee) ** (1 / knee)
     return Rates(
         ahead_bytes=(kind.ring_slots + own.prefetch_worth * kind.prefetch_tiles) * TILE_BYTES,
         bytes_a_ns=in_flight / latency_ns,

@@ -143,7 +143,8 @@ def test_more_rows_take_larger_buckets_and_never_beat_their_bound(dense):
 
 
 def test_slow_memory_sets_the_pace_of_a_batch_with_experts():
-    slow = H100.model_copy(update={"bytes_a_second": 1e10})
+    unshared = H100.many_rows.model_copy(update={"bandwidth_share": 1})
+    slow = H100.model_copy(update={"bytes_a_second": 1e10, "many_rows": unshared})
     trace = simulated(lower("qwen3-30b-a3b", SHORT), 16, profile=slow)
     totals = Totals(timeline := trace.timelines[0])
     assert 1 < totals.step_ns / totals.floor_ns < 1.03

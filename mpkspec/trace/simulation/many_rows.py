@@ -12,6 +12,7 @@ import numpy as np
 
 from mpkspec.ir.formats import BF16, FORMATS
 from mpkspec.ir.layout import (
+    BF16_BYTES,
     BLOCK_ROWS,
     CLUSTER_SMS,
     MEMORY_BOUND_ROWS,
@@ -36,7 +37,7 @@ Counts = dict[str, Array | float]  # by what is counted; for each of an op's tas
 USUAL_CLASS = "rowwise"  # for a core that the profile has no costs of
 _MOST_TILE_ROWS = 256
 _LEAST_ITEM_COLUMNS = 512
-_FINISHING = ("jobs", "outputs", "sums", "summed rows")  # these follow a job's last tile
+_FINISHING = ("jobs", "outputs", "combined outputs", "sums", "summed rows")  # after the last tile
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,13 @@ def _jobs(shape: dealing.MatmulShape, rows: tuple[int, ...], of_pairs: bool) -> 
     """For each worker."""
     jobs = dealing.matmul_jobs(shape, np.array(rows), of_pairs)
     is_part = jobs.strips < shape.strips
+    grain = 8 if shape.thin_blocks else 16  # the rows that an mma or the smallest wgmma takes
     of_jobs = {
         "jobs": np.ones(len(jobs.rows)),
         "tiles": jobs.blocks * jobs.slices / WARPS,
         "weight strips": jobs.blocks * jobs.strips / WARPS,
         "strips": jobs.strips,
-        "row strips": (jobs.rows + -jobs.rows % 8) * jobs.strips / 128,
+        "row strips": (jobs.rows + -jobs.rows % grain) * jobs.strips / 128,
         "outputs": jobs.rows * jobs.blocks * jobs.strips / shape.strips / 128,
         "sums": is_part,
         "summed rows": is_part * jobs.rows / 128,
@@ -93,7 +95,11 @@ class StepCounter:
             cluster=CLUSTER_SMS if pairs_up and rows > MEMORY_BOUND_ROWS else 1,
         )
 
-    def _matmul(self, op: Op, own: slice) -> tuple[str, Counts]:
+    def _producers(self, op: Op) -> list[Op | None]:
+        ops = self.timeline.manifest.ops
+        return [None if region.producer is None else ops[region.producer] for region in op.regions]
+
+    def _matmul(self, op: Op, own: slice, top: int) -> tuple[str, Counts]:
         timeline, step = self.timeline, self.step
         is_thin = timeline.kind.rows == THIN_ROWS and not op.choices
         cost_class = "thin matmul" if is_thin else "matmul"
@@ -104,11 +110,13 @@ class StepCounter:
         if not rows.sum() or not (shape := self._matmul_shape(op, is_thin)):
             return cost_class, {}
         if cost_class == "matmul" and rows.max() <= MOST_RUN_ROWS:  # see cuda/matmul/gemm_loops.cuh
-            cost_class = "4-bit matmul" if shape.slice_strips >= 4 else "narrow matmul"
+            cost_class = "narrow matmul"
         of_workers = _jobs(shape, tuple(rows.tolist()), bool(op.choices))
         jobs = {name: each[timeline.tasks.first[own]] for name, each in of_workers.items()}
         counts: Counts = {"busy": jobs["jobs"] > 0, **jobs}
         counts["decoding µs"] = jobs["tiles"] * self.profile.extra(op.format).tile_ns / 1e3
+        if not op.choices and any(p and p.runs_an_expert for p in self._producers(op)):
+            counts["combined outputs"] = jobs["outputs"] * top
         if is_thin:  # its warps multiply only the blocks that a job has
             counts["weight rows"] = jobs["weight strips"] * ceil_div(int(rows[0]), 8)
         return cost_class, counts
@@ -156,11 +164,10 @@ class StepCounter:
 
     def _by_columns(self, op: Op, own: slice, top: int) -> Counts:
         """Workers take items in turn, each a row or a part of one."""
-        ops, rows = self.timeline.manifest.ops, self.timeline.live_rows(self.step, op)
-        regions = [region for region in op.regions if region.mode != "history"]
-        producers = [None if r.producer is None else ops[r.producer] for r in regions]
+        rows, producers = self.timeline.live_rows(self.step, op), self._producers(op)
         of_experts = [bool(producer and producer.runs_an_expert) for producer in producers]
-        sizes = [r.size * (top if each else 1) for r, each in zip(regions, of_experts, strict=True)]
+        regions = zip(op.regions, of_experts, strict=True)
+        sizes = [r.size * (top if each else 1) for r, each in regions if r.mode != "history"]
         if not any(of_experts) and "sort" in (op.core, *(p.core for p in producers if p)):
             rows *= top  # its rows are pairs of a row and a choice
         if op.core == "sample" or not sizes:  # `sample` reads only what the shortlist found
@@ -183,13 +190,16 @@ class StepCounter:
             if op.choices and not op.runs_an_expert:
                 top = op.choices[1] - op.choices[0]
             if op.core == "matmul":
-                cost_class, counts = self._matmul(op, own)
+                cost_class, counts = self._matmul(op, own, top)
             elif op.core == "attention":
                 counts = self._attention(op, own)
             elif op.core == "recurrence":
                 counts = self._recurrence(own)
             else:
                 counts = self._by_columns(op, own, top)
+            modes = {region.mode for region in op.regions}
+            if {"history", "append"} <= modes and "write" not in modes:
+                cost_class = f"commit of a {cost_class}"  # a round's, which has code of its own
             yield Counted(own, cost_class, {"task": 1, **counts})
 
 
@@ -204,6 +214,18 @@ def times_ns(timeline: Timeline, profile: Profile, step: int) -> tuple[Array, Ar
         work[op.tasks] = sum(parts.values())
         tail[op.tasks] = parts["task"] + finishing / np.maximum(op.counts.get("jobs", 1), 1)
     return work, tail
+
+
+def spilled_bytes(timeline: Timeline, step: int) -> Array:
+    """For each task. A prompt's experts have more inputs and outputs than L2 can hold."""
+    sizes = np.zeros(len(timeline.tasks))
+    for number, op in enumerate(timeline.manifest.ops):
+        if op.runs_an_expert and op.core == "matmul" and timeline.kind.rows > MEMORY_BOUND_ROWS:
+            row_bytes = BF16_BYTES * sum(region.size for region in op.regions)
+            sizes[timeline.tasks.of_op(number)] = (
+                timeline.experts(step, op).size * row_bytes / op.units
+            )
+    return sizes
 
 
 def routes(ops: tuple[Op, ...]) -> list[int]:
