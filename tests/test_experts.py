@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 import mpkspec
 from mpkspec.checkpoint.random_weights import RandomWeights
 from mpkspec.emit.source import emit_source
+from mpkspec.emit.tables import fetch_table
 from mpkspec.ir.cost import floor_bytes
 from mpkspec.ir.gpu import H100
 from mpkspec.lower.pipeline import lower
@@ -113,6 +114,14 @@ def test_the_verifier_catches_a_loader_that_waits_for_the_wrong_route(spec):
     wrong = {first: program.choice_events[first], second: program.choice_events[first]}
     with pytest.raises(VerifyError, match="the loader of `gate_proj"):
         verify(replace(program, choice_events=wrong))
+
+
+def test_loaders_wait_for_every_worker_of_a_long_prompts_sort():
+    program = program_of(lower("qwen3-30b-a3b", ["num_hidden_layers=1"]), "rows2048", H100.sms)
+    (sort,) = (op.core for op in program.plan.ops if op.core.name == "sort")
+    fetches = fetch_table(program, emit_source(program, H100))
+    assert sort.workers > 1
+    assert set(fetches["pairs_event_count"][fetches["pairs_event"] > 0]) == {sort.workers}
 
 
 def test_the_chosen_experts_are_in_the_trace_and_its_views(spec, cli, tmp_path):
