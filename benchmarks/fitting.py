@@ -32,7 +32,9 @@ MANY_ROWS_GUESS = {
 FOLD_WEIGHT = 0.3  # of an error in one op's time, against one in the step's
 WINDOW_TASKS = 6000  # of a step, that are simulated while fitting
 MOST_MEMORY_SHARE = 0.5  # of a wave's time, for its starving to be put down to its inputs
-TRIED_STRETCH = 0.05
+TRIED_STRETCH, LEAST_STRETCH = 0.05, 0.5
+# Costs that a matmul takes from prefill's, which has the same code, if none of its runs show them.
+BORROWED = ("decoding µs", "combined outputs")
 LEAST_SLOPE = 1e-4  # from which a count is given a cost
 ROUNDS, NUDGE, LONGEST_STRIDE, PULL = 4, 0.03, 0.5, 0.03  # of Gauss-Newton, in logarithms
 
@@ -154,6 +156,9 @@ def fit_many_rows_costs(steps, profile):
         more = starved[cost_class].fit() if cost_class in starved else {}
         costs = {n: round(ns + more.get(n, 0), 2) for n, ns in working[cost_class].fit().items()}
         classes[cost_class] = {name: ns for name, ns in costs.items() if ns}
+    for cost_class in classes.keys() & {"matmul", "narrow matmul"}:
+        of_prefill = classes.get("prefill matmul", {}).items()
+        classes[cost_class] = {n: ns for n, ns in of_prefill if n in BORROWED} | classes[cost_class]
     return classes
 
 
@@ -244,7 +249,7 @@ def _with_matmuls_stretched(profile, steps, untraced_ns):
     before = errors(profile)
     tried = (errors(stretched(1 + TRIED_STRETCH * axis)) for axis in np.eye(len(classes)))
     slopes = np.transpose([(own - before) / TRIED_STRETCH for own in tried])
-    return stretched(1 - np.linalg.lstsq(slopes, before)[0])
+    return stretched(np.maximum(1 - np.linalg.lstsq(slopes, before)[0], LEAST_STRETCH))
 
 
 def calibrate(steps, untraced_ns):

@@ -178,10 +178,11 @@ def test_gpt_oss_holds_only_its_experts_in_mxfp4(spec, layers, most_gb):
     ("spec", "format", "bucket"),
     [
         ("qwen3-8b", "int4", "rows128"),
-        ("qwen3-8b", "fp8", "rows32"),
+        ("qwen3-8b", "fp8", "rows128"),
+        ("qwen3-8b", "lossless", "rows32"),
         ("gpt-oss-20b", None, "rows32"),
     ],
 )
-def test_dense_4_bit_weights_leave_the_thin_bucket_after_16_rows(spec, format, bucket):
+def test_dense_weights_of_few_bits_leave_the_thin_bucket_after_16_rows(spec, format, bucket):
     backend = NumpyBackend(lower(spec, with_format_overrides("num_hidden_layers=4", format)), 1)
     assert [backend.bucket_for(rows).name for rows in (16, 17, 32)] == ["rows32", bucket, bucket]

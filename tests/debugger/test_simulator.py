@@ -242,3 +242,15 @@ def test_a_long_prompt_is_simulated_step_by_step(cli, tiny_spec, tmp_path):
 def test_a_profile_without_costs_for_many_rows_says_so(dense):
     with pytest.raises(InputError, match="no costs for steps of many rows"):
         simulated(dense, 2, profile=H100.model_copy(update={"many_rows": None}))
+
+
+def test_a_profile_without_a_class_of_matmul_charges_for_the_most_similar(dense):
+    tasks = H100.many_rows.tasks
+    lacking = {name: costs for name, costs in tasks.items() if name != "narrow matmul"}
+    steps_ns = []
+    for own in lacking, lacking | {"narrow matmul": tasks["matmul"]}:
+        profile = H100.model_copy(
+            update={"many_rows": H100.many_rows.model_copy(update={"tasks": own})}
+        )
+        steps_ns.append(simulated(dense, 48, profile=profile).timelines[0].end_ns(0))
+    assert steps_ns[0] == steps_ns[1]

@@ -34,7 +34,14 @@ from mpkspec.trace.work import dealing
 
 Counts = dict[str, Array | float]  # by what is counted; for each of an op's tasks, or for all alike
 
-USUAL_CLASS = "rowwise"  # for a core that the profile has no costs of
+# For a class that the profile has no costs of: the most similar, or else the usual one.
+_SIMILAR_CLASSES = {
+    "narrow matmul": "matmul",
+    "matmul": "narrow matmul",
+    "commit of a recurrence": "recurrence",
+    "commit of a convolution": "convolution",
+}
+USUAL_CLASS = "rowwise"
 _MOST_TILE_ROWS = 256
 _LEAST_ITEM_COLUMNS = 512
 _FINISHING = ("jobs", "outputs", "combined outputs", "sums", "summed rows")  # after the last tile
@@ -208,7 +215,8 @@ def times_ns(timeline: Timeline, profile: Profile, step: int) -> tuple[Array, Ar
     assert profile.many_rows
     classes, (work, tail) = profile.many_rows.tasks, np.zeros((2, len(timeline.tasks)))
     for op in StepCounter(timeline, step, profile).ops():
-        costs = classes.get(op.cost_class) or classes.get(USUAL_CLASS, {})
+        similar = classes.get(_SIMILAR_CLASSES.get(op.cost_class, USUAL_CLASS))
+        costs = classes.get(op.cost_class) or similar or classes.get(USUAL_CLASS, {})
         parts = {name: count * costs.get(name, 0) for name, count in op.counts.items()}
         finishing = sum(parts.get(name, 0) for name in _FINISHING)
         work[op.tasks] = sum(parts.values())
@@ -217,7 +225,7 @@ def times_ns(timeline: Timeline, profile: Profile, step: int) -> tuple[Array, Ar
 
 
 def spilled_bytes(timeline: Timeline, step: int) -> Array:
-    """For each task. A prompt's experts have more inputs and outputs than L2 can hold."""
+    """For each task. A prompt's experts are taken to move their activations through memory."""
     sizes = np.zeros(len(timeline.tasks))
     for number, op in enumerate(timeline.manifest.ops):
         if op.runs_an_expert and op.core == "matmul" and timeline.kind.rows > MEMORY_BOUND_ROWS:
