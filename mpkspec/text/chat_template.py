@@ -12,16 +12,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, get_args
 
 from mpkspec.arguments import shown
 from mpkspec.errors import InputError, RunError
-from mpkspec.text.messages import Message
+from mpkspec.text.messages import Message, Role
 
 _DEADLINE_S = 5.0
 _WORKERS = 4
 _PATIENCE_S = 0.25  # for a busy worker, before another is started
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLES = get_args(Role)
 _FAILED = "the checkpoint's chat template failed"
 
 log = logging.getLogger("mpkspec")
@@ -70,6 +70,7 @@ class ChatTemplate:
 
     def __init__(self, text: str, special_tokens: Mapping[str, str]) -> None:
         self.text, self._special_tokens = text, special_tokens
+        self._knows_developer = self._names("developer")
         self._start_pool()
 
     def _names(self, role: str) -> bool:
@@ -102,7 +103,7 @@ class ChatTemplate:
         variables: dict[str, Any] | None = None,
     ) -> str:
         self._warn_of_unknown_roles(messages)
-        if not self._names("developer"):
+        if not self._knows_developer:
             messages = [
                 m | {"role": "system"} if m.get("role") == "developer" else m for m in messages
             ]

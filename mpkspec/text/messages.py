@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from mpkspec.arguments import shown
 from mpkspec.errors import FieldError
 from mpkspec.json_files import is_nested_beyond
 
 Message = dict[str, Any]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 NESTING = 64  # of any JSON value in a request
 CONTINUES = "continue_final_message"  # given among the template's variables, as in transformers

@@ -103,9 +103,11 @@ def demands(timeline: Timeline, profile: Profile, at: int, changes: Changes) -> 
 def rates(timeline: Timeline, profile: Profile, changes: Changes) -> Rates:
     kind, manifest = timeline.kind, timeline.manifest
     own = profile.many_rows if kind.rows > 1 and profile.many_rows else profile
-    idle_ns = own.idle_handoff_ns(kind.polls) if isinstance(own, Profile) else own.handoff_ns
+    if isinstance(own, Profile):
+        idle_ns, share = own.idle_handoff_ns(kind.polls), 1.0
+    else:
+        idle_ns, share = own.handoff_ns, own.bandwidth_share
     in_flight, knee = kind.tiles_in_flight * TILE_BYTES, profile.knee
-    share = 1 if isinstance(own, Profile) else own.bandwidth_share
     loading = np.arange(timeline.tasks.rank_sms + 1) * (manifest.ranks // manifest.gpus)
     queued_ns = loading * in_flight / (profile.bytes_a_second * share) * 1e9
     latency_ns = (profile.latency_ns**knee + queued_ns**knee) ** (1 / knee)

@@ -1,6 +1,6 @@
 """`POST /v1/chat/completions`."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
@@ -21,6 +21,7 @@ from mpkspec.server.fields import (
 from mpkspec.server.reply import Writer
 from mpkspec.server.routes.choices import ChoicesWriter, token_logprobs
 from mpkspec.server.service import Service
+from mpkspec.text.messages import Role
 from mpkspec.text.reply.parts import ToolCall
 
 
@@ -29,7 +30,7 @@ class Message(Part):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
 
 
 def for_template(messages: list[Message]) -> list[Json]:

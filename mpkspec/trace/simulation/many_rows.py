@@ -227,8 +227,10 @@ def times_ns(timeline: Timeline, profile: Profile, step: int) -> tuple[Array, Ar
 def spilled_bytes(timeline: Timeline, step: int) -> Array:
     """For each task. A prompt's experts are taken to move their activations through memory."""
     sizes = np.zeros(len(timeline.tasks))
+    if timeline.kind.rows <= MEMORY_BOUND_ROWS:
+        return sizes
     for number, op in enumerate(timeline.manifest.ops):
-        if op.runs_an_expert and op.core == "matmul" and timeline.kind.rows > MEMORY_BOUND_ROWS:
+        if op.runs_an_expert and op.core == "matmul":
             row_bytes = BF16_BYTES * sum(region.size for region in op.regions)
             sizes[timeline.tasks.of_op(number)] = (
                 timeline.experts(step, op).size * row_bytes / op.units
