@@ -8,7 +8,7 @@
 template <class Shape, class Key, class Value>
 INLINE void append(Worker& worker, CachePlace cache, CacheScales scales, Key key, Value value) {
   using Kv = Cached<Shape>;
-  constexpr int DIMS = round_up(Shape::head_dim, 16), TILE_TOKENS = Shape::prefill_slabs * SLAB_TOKENS;
+  constexpr int DIMS = round_up(Shape::head_dim, 16);
   using HeadSpan = Span<Shape::team, Shape::packet, Shape::packets>;
   static_assert(HeadSpan::COLUMNS >= DIMS);
   auto run = [&](u32 item, bool is_real, float* scratch) INLINED {
@@ -30,14 +30,8 @@ INLINE void append(Worker& worker, CachePlace cache, CacheScales scales, Key key
       if (const int dim = span.offset(i); is_real && dim < DIMS)
         Kv::put_both(page + Kv::key_index(token, dim), page + Kv::value_index(token, dim), span, keys, values, i,
                      scales);
-    // Zeroes the values after the last token, to the end of its tile. Prefill multiplies whole tiles, and a softmax
-    // weight of zero would not cancel a NaN there.
     if (Kv::HOLDS_NAN && is_real && row.ends_prefill)
-#pragma unroll 1
-      for (u32 later = token + 1; later % TILE_TOKENS; later++)
-#pragma unroll 1
-        for (u32 dim = span.member * 8; dim < DIMS; dim += Shape::team * 8)
-          *reinterpret_cast<uint4*>(page + Kv::value_index(later, dim)) = {};
+      Kv::template clear_values_after<DIMS, Shape::team>(page, token, span.member);
   };
   worker.wait();
   const int first = worker.task().first * larger(1, 32 / Shape::team);

@@ -50,6 +50,17 @@ struct Cached : CacheFormat<Shape::is_fp8> {
     return token / 8 * 8 * Shape::token_words + dim / 8 * 64 + token % 8 * 8 + dim % 8;
   }
   INLINE static constexpr u32 value_index(u32 token, u32 dim) { return 8 * Shape::first_value + key_index(token, dim); }
+
+  // A team zeroes the values after a prompt's last token, to the end of its tile of Shape::prefill_slabs. Prefill
+  // multiplies whole tiles, and a softmax weight of zero would not cancel a NaN there.
+  template <int DIMS, int TEAM>
+  INLINE static void clear_values_after(bf16* head, u32 token, u32 member) {
+#pragma unroll 1
+    for (u32 later = token + 1; later % (Shape::prefill_slabs * SLAB_TOKENS); later++)
+#pragma unroll 1
+      for (u32 dim = member * 8; dim < DIMS; dim += TEAM * 8)
+        *reinterpret_cast<uint4*>(head + value_index(later, dim)) = {};
+  }
 };
 
 // A mask for a register with the values of `token` and `token + 1`, which clears those from `end` on. An unused slot of

@@ -11,6 +11,7 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
   const Piece piece = job.piece;
   const int first_head = job.kv_head * Shape::group + job.batch * Shape::bundle, last = job.last_slab, warp = warp_id();
   auto exponent = [&](float product) INLINED { return rate(product * settings.product_scale()) * LOG2_E; };
+  worker.begin_jobs();
   Softmax<Shape> softmax;
   softmax.begin(piece.position,
                 [&](int query, int dim) INLINED { return query_pair(piece.first_row, first_head + query, dim); });
@@ -23,14 +24,23 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
     pulled = query_pair(later.piece.first_row, head, thread_id() % (DIMS / 8) * 8);
   }
   const int old_end = uniform(job.old_end());
+  // Each turn takes enough tiles to give every warp a slab, if the ring has room for that many and for the next.
+  constexpr u32 TILE_SLABS = Shape::tile_slabs, TILES = smaller(WARPS / TILE_SLABS, RING_SLOTS / 2);
 #pragma unroll 1
-  for (int first = job.first_slab; first < last; first += Shape::tile_slabs) {
-    const bool is_old = first < old_end;
-    const int own = first + u32(warp - first) % WARPS, age = piece.position - own * SLAB_TOKENS;
-    const bf16* tile = reinterpret_cast<const bf16*>(is_old ? worker.take_tile() : worker.take_input(worker.inputs));
-    if (own < min(first + Shape::tile_slabs, last)) softmax.fold(tile + (own - first) * SLAB, age + 1, age, exponent);
-    if (is_old) worker.free_tile();
-    else worker.free_input();
+  for (int first = job.first_slab, end; first < last; first = end) {
+    const u32 old_tiles = min(TILES, ceil_div(u32(max(old_end - first, 0)), TILE_SLABS));
+    const bool has_new = old_tiles < TILES && first + old_tiles * TILE_SLABS < last;
+    end = min(last, first + int((old_tiles + has_new) * TILE_SLABS));
+    const u32 slab = u32(warp - first) % WARPS, tile = slab / TILE_SLABS;
+    const int age = piece.position - (first + slab) * SLAB_TOKENS;
+    worker.await_tiles(old_tiles, lane_id());
+    if (has_new) worker.take_input(worker.inputs);
+    __syncwarp();
+    const uint4* own = tile < old_tiles ? worker.tile_at(worker.ring.after(tile)) : worker.tile_at(worker.inputs);
+    if (first + slab < end)
+      softmax.fold(reinterpret_cast<const bf16*>(own) + slab % TILE_SLABS * SLAB, age + 1, age, exponent);
+    worker.free_tiles(old_tiles, lane_id(), 0);
+    if (has_new) worker.free_input();
   }
   worker.missed |= pulled & worker.launch.zero;  // or ptxas would drop the load
   auto sink_of = [&](int query) INLINED {

@@ -12,12 +12,12 @@ INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries 
                             Output output, Rate rate) {
   auto query_pair = [&](int row, int head, int dim)
                         INLINED { return queries.template pair<Shape::head_dim>(row, head, dim); };
-  worker.begin_jobs();
   bool is_second_half = false;  // of a large head's values
   worker.each_job([&](const Job& job) INLINED {
     const SplitContexts<Parts> splits{parts, worker.launch.arrivals + first_arrival};
     if (uniform(job.kind) == Job::DECODE)
       return decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
+    worker.begin_jobs();
     using Own = Prefill<Shape>;
     Own{is_second_half * (Own::DIMS - Own::SUMMED)}.run(worker, job.attention, settings, queries, output, rate);
     is_second_half ^= Own::SUMMED < Own::DIMS;

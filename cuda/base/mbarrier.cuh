@@ -39,4 +39,14 @@ struct Mbarrier {
                  : "memory");
     return ended;
   }
+  // The same, for about `nap_ns` at the most.
+  INLINE bool try_wait(u32 parity, u32 nap_ns) {
+    if constexpr (!HAS_BULK_COPIES) return test(parity) || (__nanosleep(nap_ns / 2), test(parity));
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2, %3; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(this)), "r"(parity), "r"(nap_ns)
+                 : "memory");
+    return ended;
+  }
 };

@@ -70,5 +70,5 @@ INLINE void end_round(Worker& worker, Verdicts verdicts) {
   if (has_row)
     report(launch, of_row, verdict == float(REJECTED) ? TOKEN_NONE : verdict < 0.0f ? TOKEN_NAN : u32(verdict));
   if (has_chunk) report(launch, of_order, TOKEN_NONE);
-  if (worker.tracing() && thread_id() == 0) launch.step_ends_ns[worker.trace_slot()] = now_ns();
+  if (worker.tracing() && thread_id() == 0) launch.step_ends_ns[trace_slot(launch, worker.step)] = now_ns();
 }

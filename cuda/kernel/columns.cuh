@@ -207,6 +207,11 @@ struct Span {
   }
 };
 
+template <class Columns>
+INLINE float position_of(const Worker& worker, const Columns& span) {
+  return worker.row(span.row).position;
+}
+
 // An expression that is evaluated on this only pulls the activations that it reads into L2.
 template <class Columns>
 struct Prefetching : Columns {

@@ -36,7 +36,8 @@ struct Control {
   u32 stop;         // the workers have left
   Fetch fetch;      // that the dispatcher is working on
   Job job[larger(JOB_SLOTS, 1)];
-  u32 signals;  // in place of Worker::signals, where registers are scarce
+  Mbarrier task_ended;  // wakes the signaller
+  u32 is_signalling;    // from then until it has done with the task
 };
 
 static_assert(sizeof(Control) <= CONTROL_BYTES);
@@ -50,6 +51,7 @@ INLINE void set_up_control() {
   control.weights.init(Transport::LANES, WARPS);
   control.inputs.init(Transport::LANES, WARPS);
   control.jobs.init(1, WARPS + 3);  // the two loaders and the prefetcher read jobs too
+  if (ROWS > 1 && thread_id() == 0) control.task_ended.init(1), control.is_signalling = 0;
   if (CLUSTER > 1 && thread_id() < INPUT_SLOTS) control.both_have_room[thread_id()].init(CLUSTER * WARPS);
   if (thread_id() < 32) Transport::fence_shared();  // copies must see the barriers initialised
   if (thread_id() == 0)
@@ -57,6 +59,9 @@ INLINE void set_up_control() {
   __syncthreads();
   sync_cluster();
 }
+
+INLINE u32 next_task_slot(u32 slot) { return slot + 1 == TASK_SLOTS ? 0 : slot + 1; }
+INLINE u32 trace_slot(const Launch& launch, u32 step) { return (launch.steps_before + step) % launch.traced_steps; }
 
 INLINE void sync_workers() { barrier<1, WORKERS>(); }
 

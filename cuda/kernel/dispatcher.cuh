@@ -20,11 +20,12 @@ struct Dispatcher {
   }
 
   template <class Describe>
-  INLINE void give(Job::Kind kind, const Fetch& fetch, Describe describe) {
+  INLINE void give(Job::Kind kind, const Fetch& fetch, bool is_last, Describe describe) {
     wait_until([&]() INLINED { return control.jobs.empty[head.slot].try_wait(head.parity ^ 1); });
     if (stopped) return;
     Job& job = control.job[head.slot];
     job.kind = kind, job.step = step, job.event = fetch.event, job.event_count = fetch.event_count;
+    job.is_last = is_last;
     describe(job);
     control.jobs.full[head.slot].arrive();
     head.advance();
@@ -40,7 +41,7 @@ struct Dispatcher {
   }
 
   // The worker's own blocks of each band, in as few equal jobs as hold them.
-  INLINE void give_thin_jobs(const Fetch& fetch) {
+  INLINE bool give_thin_jobs(const Fetch& fetch) {
     const u32 rows = fetch.row_set == ROWS_OF_OUTPUTS ? live_outputs() : live_rows();
     const u32 start = u64(fetch.blocks) * fetch.worker / fetch.workers;
     const u32 last = u64(fetch.blocks) * (fetch.worker + 1) / fetch.workers;
@@ -48,7 +49,7 @@ struct Dispatcher {
     for (u32 first = start; first < last && rows && !stopped;) {
       const u32 left = HAS_BANDS ? min(last - first, fetch.band_blocks - first % fetch.band_blocks) : last - first;
       const u32 blocks = ceil_div(left, ceil_div(left, THIN_BLOCKS * thin_block_sets(rows, fetch.slice_strips)));
-      give(Job::THIN_MATMUL, fetch, [&](Job& job) INLINED {
+      give(Job::THIN_MATMUL, fetch, first + blocks == last, [&](Job& job) INLINED {
         const char* weights = launch.weights + u64(fetch.offset) * ALIGN_BYTES + u64(first) * fetch.block_bytes;
         job.matmul = {
             weights,
@@ -67,11 +68,12 @@ struct Dispatcher {
       });
       first += blocks;
     }
+    return rows && start < last;
   }
 
   // Rows come in groups that share a matrix: equal runs of the live rows, or those that chose one expert.
   // The workers of a cluster count as one, whose tiles are so many times as wide.
-  INLINE void give_matmul_jobs(const Fetch& fetch) {
+  INLINE bool give_matmul_jobs(const Fetch& fetch) {
     const bool of_pairs = CHOICES && fetch.row_set == ROWS_OF_PAIRS;
     const float* pairs = reinterpret_cast<const float*>(launch.activations + u64(fetch.pairs) * ALIGN_BYTES);
     const u32 rows = fetch.row_set == ROWS_OF_OUTPUTS ? live_outputs() : live_rows();
@@ -83,7 +85,7 @@ struct Dispatcher {
       const u32* counter = launch.events + fetch.pairs_event * EVENT_WORDS;
       wait_until([&]() INLINED { return has_reached(acquire_global(counter), fetch.pairs_event_count * (step + 1)); });
     }
-    if (stopped || !rows) return;
+    if (stopped || !rows) return false;
     const Tiling tiling = of_pairs ? Tiling(pairs[PAIR_GROUPS], pairs[PAIR_COUNT] / pairs[PAIR_GROUPS], column_tiles,
                                             fetch.strips, workers)
                                    : Tiling::best(rows, column_tiles, fetch.strips, workers);
@@ -102,7 +104,7 @@ struct Dispatcher {
         const float* entry = pairs + group * PAIR_STRIDE;
         expert = entry[GROUP_EXPERT], first_row = entry[GROUP_FIRST], own_rows = entry[GROUP_ROWS];
       }
-      give(Job::MATMUL, fetch, [&](Job& job) INLINED {
+      give(Job::MATMUL, fetch, number + workers >= jobs, [&](Job& job) INLINED {
         MatmulJob& own = job.matmul;
         const u32 first_slice = slices * part / parts, first_strip = first_slice * fetch.slice_strips;
         own.slices = slices * (part + 1) / parts - first_slice;
@@ -116,19 +118,23 @@ struct Dispatcher {
                     (u64(band_start(fetch, first_block) + first_strip) * fetch.input_rows + first_row) * ROW_BYTES;
         own.first_block = first_block, own.first_row = first_row, own.rows = own_rows;
         own.part = part, own.parts = parts, own.first_partial = fetch.first_partial + member * workers + worker - part;
+        const u32 octets = ceil_div(own_rows, 8), before = octets * part / parts * 8;
+        own.rows_before = before, own.written_rows = min(octets * (part + 1) / parts * 8, own_rows) - before;
         own.shares_weights = !of_pairs && tiling.groups > 1;
-        own.multicasts = CLUSTER > 1 && fetch.cluster > 1 && own_rows > MEMORY_BOUND_ROWS;
+        own.multicasts = fetch.cluster > 1 && can_multicast(own_rows);
         own.is_first = number == worker;
       });
     }
+    return worker < jobs;
   }
 
-  INLINE void give_attention_job(Job::Kind kind, const Fetch& fetch, const Piece& piece, u32 kv_head, u32 batch) {
+  INLINE bool give_attention_job(Job::Kind kind, const Fetch& fetch, const Piece& piece, u32 kv_head, u32 batch,
+                                 bool is_last) {
     // A prefill job's queries are a run of the piece's (row, head of the group) pairs.
     const u32 first_row = kind == Job::PREFILL ? batch * prefill_queries(fetch) / fetch.group : 0;
     const u32 last_row =
         kind == Job::PREFILL ? min(piece.rows, ceil_div((batch + 1) * prefill_queries(fetch), fetch.group)) : 1;
-    if (first_row >= last_row) return;
+    if (first_row >= last_row) return false;
     const u32 tile_slabs = kind == Job::PREFILL ? fetch.prefill_slabs : fetch.decode_slabs;
     Slabs slabs(piece.position + first_row, piece.position + last_row, fetch.window, tile_slabs, piece.part,
                 piece.parts);
@@ -151,38 +157,47 @@ struct Dispatcher {
                        batch,
                        own};
     };
-    give(kind, fetch, describe);
     // A large head's job comes twice, for one half of the values' dims and then for the other.
-    if (HAS_LARGE_HEADS && kind == Job::PREFILL && fetch.prefill_passes > 1) give(kind, fetch, describe);
+    if (HAS_LARGE_HEADS && kind == Job::PREFILL && fetch.prefill_passes > 1) give(kind, fetch, false, describe);
+    give(kind, fetch, is_last, describe);
+    return true;
   }
 
   // The pieces are sorted, longest first, and their jobs are dealt to the workers back and forth, which evens them out.
   // Half the workers begin with the decoding jobs, so that these use the memory while prefill uses the tensor cores.
-  INLINE void give_attention_jobs(const Fetch& fetch) {
+  INLINE bool give_attention_jobs(const Fetch& fetch) {
     const Step& tables = launch.steps[step % 2];
     const u32 prefill_pieces = control.step.prefill_pieces, runs = PIECE_ROWS / prefill_queries(fetch) * fetch.group;
     const u32 prefill_jobs = prefill_pieces * fetch.kv_heads * runs;
     const u32 jobs = prefill_jobs + control.step.decode_pieces * fetch.kv_heads * fetch.bundles;
-    const u32 rounds = ceil_div(jobs, fetch.workers);
+    auto number_in = [&](u32 round) INLINED {
+      return round * fetch.workers + (round % 2 ? fetch.workers - 1 - fetch.worker : fetch.worker);
+    };
+    const u32 rounds = jobs / fetch.workers + (number_in(jobs / fetch.workers) < jobs);
 #pragma unroll 1
     for (u32 turn = 0; turn < rounds && !stopped; turn++) {
-      const u32 round = prefill_pieces && fetch.worker % 2 ? rounds - 1 - turn : turn;
-      const u32 number = round * fetch.workers + (round % 2 ? fetch.workers - 1 - fetch.worker : fetch.worker);
-      if (number >= jobs) continue;
+      const u32 number = number_in(prefill_pieces && fetch.worker % 2 ? rounds - 1 - turn : turn);
       const bool decodes = number >= prefill_jobs;
       const u32 own = decodes ? number - prefill_jobs : number, batches = decodes ? fetch.bundles : runs;
       const Piece piece = tables.piece[(decodes ? prefill_pieces : 0) + own / (fetch.kv_heads * batches)];
-      give_attention_job(decodes ? Job::DECODE : Job::PREFILL, fetch, piece, own / batches % fetch.kv_heads,
-                         own % batches);
+      const bool is_last = turn + 1 == rounds;
+      if (give_attention_job(decodes ? Job::DECODE : Job::PREFILL, fetch, piece, own / batches % fetch.kv_heads,
+                             own % batches, is_last) &&
+          is_last)
+        return true;
     }
+    return false;
   }
 
+  // Each of those returns whether it gave a last job.
   INLINE void give_jobs(const Fetch& fetch) {
     if (!fetch.source) return;
-    if (fetch.source == FETCH_HISTORY || (VERIFIES && fetch.source == FETCH_BLOCK)) give_attention_jobs(fetch);
-    else if (ROWS == THIN_ROWS && (!CHOICES || fetch.row_set != ROWS_OF_PAIRS)) give_thin_jobs(fetch);
-    else give_matmul_jobs(fetch);
-    give(Job::END, fetch, [](Job&) {});
+    bool is_closed;
+    if (fetch.source == FETCH_HISTORY || (VERIFIES && fetch.source == FETCH_BLOCK))
+      is_closed = give_attention_jobs(fetch);
+    else if (ROWS == THIN_ROWS && (!CHOICES || fetch.row_set != ROWS_OF_PAIRS)) is_closed = give_thin_jobs(fetch);
+    else is_closed = give_matmul_jobs(fetch);
+    if (!is_closed) give(Job::NONE, fetch, true, [](Job&) {});
   }
 
   // A whole warp calls it. While its first lane works on one task's record, each lane loads a word of the next.

@@ -15,6 +15,10 @@ struct Waiter {
     }
   }
 
+  INLINE void await(Mbarrier& barrier, u32 parity) {
+    wait_until([&]() INLINED { return barrier.try_wait(parity); });
+  }
+
   // While it waits, it calls prefetch() at about the SM's share of the bandwidth. Any faster would delay hand-offs.
   template <class Done, class Prefetch>
   INLINE void wait_until(Done done, Prefetch prefetch) {

@@ -10,10 +10,11 @@ struct MatmulJob {
   u32 blocks, block_bytes, slice_bytes, slices, slice_strips;
   u32 strips, input_stride_bytes;
   u32 first_block, first_row, rows;
-  u32 part, parts, first_partial;  // the parts keep their sums in adjacent slots of launch.partial_sums
-  bool shares_weights;             // with the jobs of other rows
-  bool multicasts;                 // its input, which the other SM of the cluster has too
-  bool is_first;                   // of its task
+  u32 part, parts, first_partial;            // the parts keep their sums in adjacent slots of launch.partial_sums
+  unsigned short rows_before, written_rows;  // the run of `rows` that this part finishes
+  bool shares_weights;                       // with the jobs of other rows
+  bool multicasts;                           // its input, which the other SM of the cluster has too
+  bool is_first;                             // of its task
 };
 
 // The strips of so many rows that share a slot of the ring of inputs: a power of two.
@@ -23,6 +24,11 @@ INLINE constexpr u32 input_tile_strips(u32 rows) {
          : 4 * strip_bytes <= INPUT_SLOT_BYTES ? 4
          : 2 * strip_bytes <= INPUT_SLOT_BYTES ? 2
                                                : 1;
+}
+
+// Whether a job of so many rows shares its input with the other SM of a cluster, if the matmul's workers go in pairs.
+INLINE constexpr bool can_multicast(u32 rows) {
+  return CLUSTER > 1 && rows > MOST_RUN_ROWS && input_tile_strips(rows) == 1;
 }
 
 // Some queries of one KV head, against the slabs [first_slab, last_slab) of one sequence.
@@ -40,9 +46,10 @@ struct AttentionJob {
 };
 
 struct Job {
-  enum Kind : u32 { END, MATMUL, THIN_MATMUL, PREFILL, DECODE };
+  enum Kind : unsigned char { NONE, MATMUL, THIN_MATMUL, PREFILL, DECODE };
 
-  Kind kind;                     // END closes each task
+  Kind kind;                     // NONE closes a task that has no job, or whose last was not known to be so
+  bool is_last;                  // of its task
   u32 step, event, event_count;  // the job's input is written once that event has had so many signals
   union {
     MatmulJob matmul;

@@ -2,13 +2,13 @@
 // later weights into L2. All follow the jobs that the dispatcher gives out, ahead of the workers.
 #pragma once
 #include "kernel/dispatcher.cuh"
-#include "kernel/filler.cuh"
+#include "kernel/signals.cuh"
 
 // Until the workers have left.
-template <class Run>
-INLINE void follow_jobs(Waiter& waiter, Run run) {
+template <class AnyWaiter, class Run>
+INLINE void follow_jobs(AnyWaiter& waiter, Run run) {
   for (JobRing::Cursor at;; at.advance()) {
-    waiter.wait_until([&]() INLINED { return control.jobs.full[at.slot].try_wait(at.parity); });
+    waiter.await(control.jobs.full[at.slot], at.parity);
     if (waiter.stopped) return;
     run(control.job[at.slot]);
     Transport::gather();
@@ -67,8 +67,9 @@ INLINE bool shares_weights(const Job& job) {
   return !IS_MEMORY_BOUND && job.kind == Job::MATMUL && job.matmul.shares_weights;
 }
 
-// Tiles in flight delay every hand-off, so a task that the workers have yet to begin has only one.
+// Tiles in flight delay every hand-off, so a task that the workers have yet to begin has few.
 INLINE void load_weights(const Launch& launch) {
+  constexpr u32 EARLY_TILES = ROWS == THIN_ROWS ? 2 : 1;
   volatile Control& shared = *kept_in_register(&control, launch);
   Filler<WeightRing> filler{{launch}, *kept_in_register(&control.weights, launch), RING_SLOTS};
   u32 sent = 0, step = ~0u, pool = 1;
@@ -83,15 +84,16 @@ INLINE void load_weights(const Launch& launch) {
         filler.fill(own.weights + slice * own.slice_bytes, own.slice_bytes, own.blocks, own.block_bytes,
                     Transport::read_again());
       }
-      return;
+    } else {
+      each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
+        filler.most_in_flight =
+            Transport::from_leader(shared.pools_begun) == pool ? launch.tiles_in_flight : EARLY_TILES;
+        filler.take_slot();
+        filler.fill(source, bytes, pieces, stride_bytes, Transport::read_once());
+        shared.weight_tiles_sent = ++sent;
+      });
     }
-    each_weight_tile(filler, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
-      filler.most_in_flight = Transport::from_leader(shared.pools_begun) == pool ? launch.tiles_in_flight : 1;
-      filler.take_slot();
-      filler.fill(source, bytes, pieces, stride_bytes, Transport::read_once());
-      shared.weight_tiles_sent = ++sent;
-    });
-    pool += job.kind == Job::END;
+    pool += job.is_last;
   });
   filler.finish();
 }
@@ -99,22 +101,20 @@ INLINE void load_weights(const Launch& launch) {
 // Keeps memory busy once the loader has stalled, as it does through a hand-off, at about the SM's share of the
 // bandwidth. It rests when the loader goes on, as prefetching beside it made streaming several percent slower. With few
 // rows the loader catches up quickly, so there it keeps ahead until then.
-INLINE void prefetch_weights(const Launch& launch) {
-  Waiter waiter{launch};
+INLINE void prefetch_weights(Signaller& waiter) {
+  const Launch& launch = waiter.launch;
   const u32 gap = launch.prefetch_gap_cycles;
   const int most_lead = launch.prefetch_bytes / TILE_BYTES;
   u32 tile = 0, sent = 0, idle_since = clock(), patience = 2 * gap;
   follow_jobs(waiter, [&](const Job& job) INLINED {
-    if (shares_weights(job)) return;
+    if (!most_lead || shares_weights(job)) return;
     each_weight_tile(waiter, job, [&](const char* source, u32 bytes, u32 pieces, u32 stride_bytes) INLINED {
       waiter.wait_until([&]() INLINED {
         const u32 now_sent = Transport::from_leader(*static_cast<volatile u32*>(&control.weight_tiles_sent));
         const int lead = tile - now_sent;
         if (now_sent != sent && (ROWS > THIN_ROWS || lead < 2)) idle_since = clock(), patience = 2 * gap;
         sent = now_sent;
-        const bool goes_on = lead < 0 || (lead < most_lead && u32(clock()) - idle_since >= patience);
-        if (!goes_on) __nanosleep(100);
-        return goes_on;
+        return lead < 0 || (lead < most_lead && u32(clock()) - idle_since >= patience);
       });
       if (int(tile++ - sent) < 0) return;
 #pragma unroll 1
@@ -135,7 +135,7 @@ struct InputLoader {
   INLINE void await_input(const Job& job) {
     if (job.event == known_event) return;
     const u32 *counter = launch.events + job.event * EVENT_WORDS, target = job.event_count * (step + 1);
-    filler.wait_until([&]() INLINED { return has_reached(acquire_global(counter), target); });
+    filler.wait_until([&]() INLINED { return acquire_if_reached(counter, target); });
     Transport::fence_global();
     known_event = job.event;
   }
@@ -211,5 +211,9 @@ INLINE void feed_workers(const Launch& launch, u32 helper_warp, u32 queue_first,
   if (helper_warp == 0 && Transport::takes_part()) load_weights(launch);
   else if (helper_warp == 1 && Transport::takes_part()) InputLoader{launch}.run();
   else if (helper_warp == 2) Dispatcher{launch}.run(queue_first, queue_last);
-  else if (helper_warp == 3 && Transport::takes_part()) prefetch_weights(launch);
+  else if (helper_warp == 3 && Transport::takes_part()) {
+    Signaller signaller{{launch}, queue_first};
+    prefetch_weights(signaller);
+    signaller.finish();
+  }
 }

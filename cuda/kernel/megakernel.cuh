@@ -42,12 +42,11 @@ INLINE void megakernel(const Launches& launches) {
   if (const u32 warp = uniform(warp_id()); warp < WARPS) {
     if constexpr (TRADES_REGISTERS) take_registers<WORKER_REGISTERS>();
     Worker worker{launch};
-    if (COUNTS_IN_SHARED && worker.leads()) control.signals = 0;
     work(worker, queue[0], queue[1]);
-    if (COUNTS_IN_SHARED && worker.leads()) worker.signals = control.signals;
     Exit& exit = launch.exits[sm];
     if (worker.missed) exit.fault = worker.missed, exit.index = worker.index;
-    if (worker.leads()) exit.step = worker.step, exit.signals = worker.signals, exit.ended_ns = now_ns();
+    if (worker.leads()) exit.step = worker.step, exit.ended_ns = now_ns();
+    if (ROWS == 1 && worker.leads()) exit.signals = worker.signals;
     if (thread_id() == 0) release_shared(&control.stop, 1);
   } else {
     if constexpr (TRADES_REGISTERS) leave_registers<3 * EVEN_REGISTERS - 2 * WORKER_REGISTERS>();

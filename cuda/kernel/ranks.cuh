@@ -43,6 +43,13 @@ INLINE void signal(const Launch& launch, u32 event) {
   else release_increment(launch.events + event * EVENT_WORDS);
 }
 
+// For a thread that sends all of a task's signals. The first one's fence does for the rest.
+INLINE void signal_in_turn(const Launch& launch, u32 event, bool is_first) {
+  if (RANKS > 1 && event & SHARED_EVENT) return signal_every_rank(launch, event ^ SHARED_EVENT);
+  if (is_first) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(launch.events + event * EVENT_WORDS) : "memory");
+}
+
 // Ranks may see a command at different times, but must take it up in the same step. So the first rank alone looks at
 // the host's count, and tells the others, in two words beside the step's counter.
 constexpr u32 AGREED_COUNT_WORD = STEP_EVENT * EVENT_WORDS + 1, AGREED_STEP_WORD = AGREED_COUNT_WORD + 1;

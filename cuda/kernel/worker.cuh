@@ -1,12 +1,9 @@
 // The warps that run an SM's tasks: waiting for events, taking tiles from the ring, publishing, tracing.
 #pragma once
-#include "kernel/control.cuh"
-#include "kernel/ranks.cuh"
+#include "kernel/signals.cuh"
 
-constexpr int LEAD_WARP = WARPS - 1;  // polls, signals and keeps the trace; epilogues use the first warps
+constexpr int LEAD_WARP = WARPS - 1;  // polls, and with one row signals; epilogues use the first warps
 constexpr int TASK_WORDS = sizeof(Task) / 4;
-// Workers of many rows that cannot trade registers have none to spare for their count of signals.
-constexpr bool COUNTS_IN_SHARED = ROWS > 1 && WORKER_REGISTERS == EVEN_REGISTERS;
 
 // A build for a test or a benchmark may define these before the headers.
 #ifndef BEFORE_WAIT
@@ -23,6 +20,7 @@ struct Worker {
   // Made opaque, or every use would work it out again from a slow special register.
   char* const tiles = static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(tiles_and_scratch))));
   const bool is_first_lane = lane_id() == 0;
+  const bool keeps_trace = __shfl_sync(ALL_LANES, tracing() && leads(), lane_id());  // opaque too
   char* copy = nullptr;  // of the polled activations, for this step
   u32 step = 0;          // within this launch
   u32 index = 0;         // of the running task in launch.tasks
@@ -37,10 +35,9 @@ struct Worker {
   JobRing::Cursor jobs;
 
   INLINE const Task& task() const { return control.task[which]; }
-  INLINE u32 next_slot() const { return which + 1 == TASK_SLOTS ? 0 : which + 1; }
+  INLINE u32 next_slot() const { return next_task_slot(which); }
   INLINE bool leads() const { return thread_id() == LEAD_WARP * 32; }
   INLINE bool tracing() const { return launch.traced_steps; }
-  INLINE u32 trace_slot() const { return (launch.steps_before + step) % launch.traced_steps; }
 
   // ---- The step's tables
 
@@ -142,11 +139,14 @@ struct Worker {
 
   // ---- The rings. Every warp takes and frees every tile, in the order that the loaders send them.
 
+  // Keep it short: every loop has copies of it, and jumps over them.
   INLINE void await_tile(Mbarrier& full, u32 parity) {
     if (__builtin_expect(full.test(parity), 1)) return;
-    if (tracing() && leads()) control.starved_ns[which] -= stamp_ns();
-    if (!missed && !poll(launch.deadline_ns, [&] { return full.try_wait(parity); })) missed = FAULT_RING;
-    if (tracing() && leads()) control.starved_ns[which] += stamp_ns();
+    const u64 began_ns = now_ns();
+#pragma unroll 1
+    while (!missed && !full.try_wait(parity))
+      if (now_ns() - began_ns > launch.deadline_ns) missed = FAULT_RING;
+    if (keeps_trace) control.starved_ns[which] += stamp_ns() - u32(began_ns);
   }
 
   template <class Cursor>
@@ -201,8 +201,8 @@ struct Worker {
       await_tile(control.jobs.full[jobs.slot], jobs.parity);
       if (uniform(any_missed())) return;
       const Job& job = control.job[jobs.slot];
-      has_more = uniform(job.kind) != Job::END;
-      if (has_more) run(job);
+      if (uniform(job.kind) != Job::NONE) run(job);
+      has_more = !uniform(job.is_last);
       __syncwarp();
       if (is_first_lane) control.jobs.empty[jobs.slot].arrive();
     }
@@ -221,6 +221,12 @@ struct Worker {
     const bool have = __all_sync(ALL_LANES, control.weights.full[own.slot].test(own.parity));
     __syncwarp();  // shares each lane's acquire
     return have;
+  }
+
+  // Waits for them. The first lane has the last, as it times the wait for the trace.
+  INLINE void await_tiles(u32 count, u32 lane) {
+    if (const auto own = ring.after(count - 1 - lane); lane < count)
+      await_tile(control.weights.full[own.slot], own.parity);
   }
 
   // An arrival can overtake loads from the tile that are queued behind loads from global memory, and a copy would then
@@ -248,26 +254,23 @@ struct Worker {
                    reinterpret_cast<const u32*>(launch.tasks + wanted) + word);
   }
 
-  // Every body calls this once. The barrier puts all workers' stores before the leader's release.
+  // Every body calls this once. The barrier puts all workers' stores before the release of the signals.
   INLINE void publish() {
     wait();
     if (tracing()) control.ended_ns[which] = stamp_ns();
     await_copies();
+    // The signaller must have done with the last task, whose slot is the next to be filled. It waits for nothing else.
+    if constexpr (ROWS > 1)
+      while (acquire_shared(&control.is_signalling)) {
+      }
     failed = uniform(any_missed());
-    if (warp_id() == LEAD_WARP && !failed) signal_and_record();
-  }
-
-  INLINE void signal_and_record() {
+    if constexpr (ROWS > 1) {
+      if (leads() && !failed) control.is_signalling = 1, control.task_ended.arrive();
+    } else if (warp_id() == LEAD_WARP && !failed) {
 #pragma unroll 1
-    for (u32 i = lane_id(); i < task().signal_count; i += 32) signal(launch, task().signal[i]);
-    if constexpr (!COUNTS_IN_SHARED) signals += task().signal_count;
-    else if (leads()) control.signals += task().signal_count;
-    if (tracing() && leads()) {
-      auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
-      const u32 began_ns = control.began_ns[which], ready_ns = not_before(control.ready_ns[which], began_ns);
-      const TaskRecord record{began_ns, ready_ns, control.starved_ns[which],
-                              not_before(control.ended_ns[which], ready_ns)};
-      launch.task_records[u64(trace_slot()) * launch.task_count + index] = record;
+      for (u32 i = lane_id(); i < task().signal_count; i += 32) signal(launch, task().signal[i]);
+      signals += task().signal_count;
+      if (tracing() && leads()) record_task(launch, step, index, which);
     }
   }
 

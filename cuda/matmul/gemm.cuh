@@ -12,18 +12,23 @@
 template <class Format, class WithOutput>
 INLINE void gemm(Worker& worker, WithOutput with_output) {
   prefetch_norm_weight(worker, with_output);
-  worker.begin_jobs();
   worker.each_job([&](const Job& given) INLINED {
     const MatmulJob& job = given.matmul;
     auto& scratch = worker.scratch<GemmOutput::Scratch>();
-    u32 first_row = job.first_row, rows = uniform(job.rows);
-    if constexpr (IS_MEMORY_BOUND)
-      MeanParts::of_job(worker, job, with_output).template add_up<WORKERS / ROWS, 4>(rows, scratch);
+    const u32 rows = uniform(job.rows);
+    const MeanParts mean_parts = IS_MEMORY_BOUND ? MeanParts::of_job(worker, job, with_output) : MeanParts{};
+    RowPlace places;
+    with_output([&](auto shape, auto) INLINED {
+      if constexpr (decltype(shape)::head_dim != 0) places.load<decltype(shape)>(worker, job);
+    });
+    worker.begin_jobs();
+    if constexpr (IS_MEMORY_BOUND) mean_parts.add_up<WORKERS / ROWS, 4>(rows, scratch);
     TileSums sums;
     GemmLoops<Format>{worker, sums}.run(job, rows);
-    if (uniform(job.parts) > 1) SplitK{worker, sums}.reduce(job, first_row, rows);
+    if (uniform(job.parts) > 1) SplitK{worker, sums}.reduce(job);
     with_output([&](auto shape, auto output) INLINED {
-      GemmOutput{scratch, sums}.write<decltype(shape)>(output, job.first_block, first_row, uniform(rows));
+      GemmOutput{worker, scratch, sums, places}.write<decltype(shape)>(
+          output, job.first_block, job.first_row + job.rows_before, uniform(job.written_rows));
     });
   });
   worker.publish();

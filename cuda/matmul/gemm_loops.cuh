@@ -51,7 +51,7 @@ struct GemmLoops {
   INLINE void free_input(u32 strip) {
     const u32 slot = worker.inputs.slot;
     worker.free_input();
-    if constexpr (CLUSTER > 1 && N > MEMORY_BOUND_ROWS)
+    if constexpr (can_multicast(N))
       if (lane < CLUSTER && strip < shared_strips && !worker.missed)
         arrive_in_cluster(control.both_have_room[slot], lane);
   }

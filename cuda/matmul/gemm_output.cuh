@@ -1,11 +1,11 @@
 // Evaluates the output expression of a matmul of many rows on a job's sums, and stores the results.
 #pragma once
-#include "kernel/columns.cuh"
 #include "matmul/gemm_loops.cuh"
+#include "matmul/heads.cuh"
 #include "matmul/result.cuh"
 
 struct GemmOutput {
-  static constexpr int STAGED_ROWS = smaller(TILE_ROWS, 32), TILE_COLUMNS = WARPS * BLOCK_ROWS;
+  static constexpr int TILE_COLUMNS = WARPS * BLOCK_ROWS;
 
   struct Scratch {
     alignas(16) float staged[STAGED_ROWS][TILE_COLUMNS + 4];  // the padding spreads rows over the banks
@@ -17,8 +17,10 @@ struct GemmOutput {
     INLINE float& mean_of(u32 row) { return staged[row / 4][TILE_COLUMNS + row % 4]; }
   };
 
+  const Worker& worker;
   Scratch& scratch;
   const TileSums& sums;
+  const RowPlace places;
   const u32 warp = warp_id(), lane = lane_id();
 
   // Transposes the sums of the STAGED_ROWS rows from `first` into shared memory. They are among [LEAST, MOST).
@@ -36,29 +38,42 @@ struct GemmOutput {
     }
   }
 
-  // Shape gives columns and panes, as for Matvec, and packet: the columns that fill a store of 16 bytes. A team of
-  // threads takes a row, and what `output` loads is under way while the sums are staged.
+  // This thread's share of a row of the tile whose columns begin at `first`: a team has all of it, or one head.
+  template <class Shape>
+  INLINE auto span_of(int row, int first, bool works, u32 pass) const {
+    constexpr int COLUMNS = TILE_COLUMNS / Shape::panes, EACH = COLUMNS / ROW_THREADS;
+    if constexpr (Shape::head_dim != 0) {
+      const int own = first + thread_id() % ROW_THREADS * EACH / Shape::head_dim * Shape::head_dim;
+      const bool is_real = Shape::columns % COLUMNS == 0 || own < Shape::columns;
+      return HeadColumns<Shape>{
+          {row, is_real ? own : first, Shape::head_dim}, worker, places.in_pass(pass), works && is_real};
+    } else {
+      constexpr int PACKET = smaller(Shape::packet, EACH);
+      const int count = Shape::columns % COLUMNS ? Shape::columns - first : COLUMNS;
+      return Span<ROW_THREADS, PACKET, EACH / PACKET>{row, first, works ? count : 0};
+    }
+  }
+
+  // Shape gives columns and panes, as for Matvec, and packet: the columns that fill a store of 16 bytes. What `output`
+  // loads is under way while the sums are staged.
   template <class Shape, class Output>
   INLINE void write_rows(Output output, int first_block, int first_row, u32 rows) {
-    constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, COLUMNS = WARPS * BLOCK_COLUMNS;
-    constexpr int TEAM = WORKERS / STAGED_ROWS, PACKET = smaller(Shape::packet, COLUMNS / TEAM);
-    using Columns = Span<TEAM, PACKET, COLUMNS / TEAM / PACKET>;
-    const int first = first_block * BLOCK_COLUMNS, row = thread_id() / TEAM;
-    const int count = Shape::columns % COLUMNS ? Shape::columns - first : COLUMNS;
+    constexpr int BLOCK_COLUMNS = BLOCK_ROWS / Shape::panes, EACH = WARPS * BLOCK_COLUMNS / ROW_THREADS;
+    const int first = first_block * BLOCK_COLUMNS, row = thread_id() / ROW_THREADS;
     stage(0);
 #pragma unroll 1
     for (u32 done = 0; done < rows; done += STAGED_ROWS) {
       const bool works = done + row < rows;
-      const Columns span{first_row + int(works ? done + row : 0), first, works ? count : 0};
+      const auto span = span_of<Shape>(first_row + (works ? done + row : 0), first, works, done / STAGED_ROWS);
       output(span, [&]() INLINED {
         sync_workers();
-        MatmulResult<Shape::panes, 1, Columns::N> result;
+        MatmulResult<Shape::panes, 1, EACH> result;
         if constexpr (Shape::mean_parts != 0) result.mean[0] = scratch.mean_of(span.row);
 #pragma unroll
         for (int pane = 0; pane < Shape::panes; pane++)
 #pragma unroll
-          for (int i = 0; i < Columns::N; i += 4) {
-            const int own = span.offset(i),
+          for (int i = 0; i < EACH; i += 4) {
+            const int own = span.first - first + span.offset(i),
                       at = own / BLOCK_COLUMNS * BLOCK_ROWS + pane * BLOCK_COLUMNS + own % BLOCK_COLUMNS;
             const float4 four = *reinterpret_cast<const float4*>(&scratch.at(row, at));
             float* to = result.dot[pane].at + i;

@@ -31,7 +31,7 @@ INLINE void advance(Worker& worker, TokenOf token_of) {
   if (worker.failed) return;
   // After the release, which would otherwise wait for this store to cross the bus.
   if (has_chunk) report(launch, chunk.result, samples ? token : TOKEN_NONE);
-  if (worker.tracing() && thread_id() == 0) launch.step_ends_ns[worker.trace_slot()] = now_ns();
+  if (worker.tracing() && thread_id() == 0) launch.step_ends_ns[trace_slot(launch, worker.step)] = now_ns();
 }
 
 // After sample().

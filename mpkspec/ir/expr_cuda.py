@@ -201,7 +201,7 @@ class TaskPrinter:
             case expr.Constant(number):
                 return float_literal(number) if number >= 0 else f"({float_literal(number)})"
             case expr.Position():
-                return "float(worker.row(span.row).position)"
+                return "position_of(worker, span)"
             case expr.MaskedToken(mask):
                 return f"masked_token(worker, span.row, {mask})"
             case expr.OutputRow():

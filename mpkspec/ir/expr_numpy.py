@@ -8,7 +8,7 @@ import numpy as np
 
 from mpkspec.ir import expr
 from mpkspec.ir.functions import BINARY, UNARY
-from mpkspec.ir.state import FixedState, KvCache, Tail
+from mpkspec.ir.state import CachedValues, FixedState, KvCache, Tail
 from mpkspec.ir.values import Array, RowSet, Shard, Tensor, Value
 
 
@@ -41,6 +41,9 @@ class Memory(Protocol):
 
     def append(self, cache: KvCache, first: int, data: Array) -> None:
         """Takes [rows, heads, words]."""
+
+    def append_half(self, half: KvCache | CachedValues, data: Array) -> None:
+        """Takes [rows, heads, dims], of all the values, or for the cache itself all the keys."""
 
     def recall(self, state: FixedState, first: int, last: int) -> Array:
         """[last - first, depth], as it was before the rows, which are one chunk."""

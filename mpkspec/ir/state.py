@@ -145,6 +145,20 @@ class KvCache(State):
 
 
 @dataclass(frozen=True, eq=False)
+class CachedValues(State):
+    """A cache's values, where they are appended by another op than its keys are."""
+
+    cache: KvCache
+
+    @property
+    def size(self) -> int:
+        return self.cache.size
+
+    def shard(self, size: int) -> "CachedValues":
+        return replace(self, cache=self.cache.shard(size))
+
+
+@dataclass(frozen=True, eq=False)
 class FixedState(State):
     """So many floats for each column of each sequence, which every step replaces.
 

@@ -31,12 +31,10 @@ class LoadedKernel:
         shape = source.resources.threads, source.resources.shared_bytes, source.resources.cluster
         self.function = cuda.load(kernel.cubin.image, source.name, *shape)
         self.first_step = cuda.beside(self.function, "plan_first_step", WORKERS)
-        event_bytes, flag_bytes = (
-            4 * EVENT_WORDS * n for n in (len(program.events.count), bucket.sms)
-        )
-        self.counter_bytes = event_bytes + flag_bytes + 4 * first_arrivals(program.plan)[1]
+        event_bytes = 4 * EVENT_WORDS * len(program.events.count)
+        self.counter_bytes = event_bytes + 4 * first_arrivals(program.plan)[1]
         step_bytes = step_record(bucket.rows, program.plan.decode_parts).dtype.itemsize
-        activation_bytes, sums_bytes = memory_bytes(program)
+        activation_bytes, self.sums_bytes = memory_bytes(program)
         self._owned = {
             "tasks": cuda.upload(task_table(program, source)),
             "fetches": cuda.upload(fetch_table(program, source)),
@@ -44,11 +42,10 @@ class LoadedKernel:
             "events": (events := cuda.allocate(self.counter_bytes)),
             "steps": cuda.upload(np.zeros(2 * step_bytes, np.uint8)),
             "activations": cuda.allocate(activation_bytes),
-            "partial_sums": cuda.allocate(sums_bytes),
+            "partial_sums": cuda.allocate(self.sums_bytes),
         }
         self.arguments = self._owned | {
-            "partial_flags": events + event_bytes,
-            "arrivals": events + event_bytes + flag_bytes,
+            "arrivals": events + event_bytes,
             "copy_bytes": program.plan.activation_bytes * bucket.polls,
             "bucket": BUCKET_NAMES.index(bucket.name),
             "sms": bucket.sms,
@@ -63,6 +60,7 @@ class LoadedKernel:
         """Before each launch."""
         self.cuda.fill(self.arguments["events"], self.counter_bytes, 0)
         self.cuda.fill(self.arguments["activations"], self.arguments["copy_bytes"], 0xFF)
+        self.cuda.fill(self.arguments["partial_sums"], self.sums_bytes, 0)  # for their stamps
 
     def drop_trace(self) -> None:
         if self.trace:

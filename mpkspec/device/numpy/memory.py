@@ -12,7 +12,7 @@ from mpkspec.device.numpy.tables import Planner
 from mpkspec.errors import RunError
 from mpkspec.ir.program import Program
 from mpkspec.ir.records import PAIR_COUNT
-from mpkspec.ir.state import FixedState, KvCache, State
+from mpkspec.ir.state import CachedValues, FixedState, KvCache, State
 from mpkspec.ir.step_tables import RETURNS_LOGITS
 from mpkspec.ir.values import Array, RowSet, Tensor, Value
 
@@ -99,8 +99,16 @@ class StepMemory:
     def append(self, cache: KvCache, first: int, data: Array) -> None:
         head, state, rows = first // cache.head_dim, self._state, self.tables["row"][self.rows]
         self._admit("append", cache, first, first + data.shape[1] * cache.head_dim)
-        heads = slice(head, head + data.shape[1])
-        state.pages.write(cache, self.rank, heads, state.planner.page_tables, rows, data)
+        place = slice(head, head + data.shape[1]), slice(None)
+        state.pages.write(cache, self.rank, place, state.planner.page_tables, rows, data)
+
+    def append_half(self, half: KvCache | CachedValues, data: Array) -> None:
+        self._admit("append", half, 0, half.size)
+        cache = half.cache if isinstance(half, CachedValues) else half
+        first, state = 0 if half is cache else cache.first_value, self._state
+        place = slice(None), slice(first, first + cache.head_dim)
+        rows = self.tables["row"][self.rows]
+        state.pages.write(cache, self.rank, place, state.planner.page_tables, rows, data)
 
     def _columns(self, state: FixedState, first: int, last: int) -> tuple[Array, tuple[Array, ...]]:
         slot = int(self.tables["row"]["slot"][self.rows[0]])

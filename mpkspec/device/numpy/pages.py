@@ -44,11 +44,18 @@ class Pages:
         return found.swapaxes(0, 1).reshape(shape)[:, skipped : skipped + len(tokens)]
 
     def write(
-        self, cache: KvCache, rank: int, heads: slice, tables: Array, rows: Array, data: Array
+        self,
+        cache: KvCache,
+        rank: int,
+        place: tuple[slice, slice],
+        tables: Array,
+        rows: Array,
+        data: Array,
     ) -> None:
-        """Takes Row records, and [rows, heads, words]."""
+        """Takes Row records, and [rows, heads, words] for the heads and the words of `place`."""
         index, token = np.divmod(rows["position"], PAGE_TOKENS)
-        self._of(cache, rank)[tables[self._table(cache, rows["slot"]), index], heads, token] = data
+        pages, (heads, words) = tables[self._table(cache, rows["slot"]), index], place
+        self._of(cache, rank)[pages, heads, token, words] = data
 
     def columns_of(
         self, state: FixedState, rank: int, tables: Array, slot: int, columns: range

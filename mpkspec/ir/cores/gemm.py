@@ -95,13 +95,21 @@ class Gemm(Matmul):
         is_plain = all(isinstance(node, of_sums) for node in walk(self.epilogue))
         return printer.rows > MEMORY_BOUND_ROWS and is_operand and has_whole_tiles and is_plain
 
+    def output_shape(self, printer: TaskPrinter) -> dict[str, int]:
+        """What cuda/matmul/gemm_output.cuh needs."""
+        packet = 8 if printer.buffers[self.output].dtype == "bf16" else 4
+        return {
+            "packet": packet,
+            "is_elementwise": int(self._is_elementwise(printer)),
+            "head_dim": 0,
+        }
+
     def cuda(self, printer: TaskPrinter) -> DeviceBody:
         shape = {"columns": self.output.size, "panes": len(self.pack.tensors)}
         shape |= self._norm_shape(printer)
         name, header = ("thin_matmul", "thin") if self.is_thin else ("gemm", "gemm")
         if not self.is_thin:
-            shape["packet"] = 8 if printer.buffers[self.output].dtype == "bf16" else 4
-            shape["is_elementwise"] = int(self._is_elementwise(printer))
+            shape |= self.output_shape(printer)
         format, lines = self.pack.format, self.print_epilogue(printer)
         headers, driver = (format.header, f"matmul/{header}.cuh"), f"{name}<{format.device_type}>"
         return DeviceBody(shape, [*lines, Line("use(Shape{}, output);")], headers, driver)

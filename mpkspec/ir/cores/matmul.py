@@ -160,9 +160,12 @@ class Matmul(Core):
         for i, tensor in enumerate(self.pack.tensors):
             results[f"dot[{i}]"] = self._multiply(memory, tensor, slice(start, end), operand)
         output, *for_norm = after(Window(memory, start, end, results))
-        memory.write(self.output, start, output)
+        self.store(memory, start, output)
         if self.feed:
             self.feed.write(memory, *for_norm)
+
+    def store(self, memory: Memory, start: int, output: Array) -> None:
+        memory.write(self.output, start, output)
 
     def _multiply(self, memory: Memory, tensor: Tensor, columns: slice, operand: Array) -> Array:
         matrix = memory.weight(tensor)

@@ -14,6 +14,7 @@ from mpkspec.ir.expr import Expr, reads
 from mpkspec.ir.expr_cuda import TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.layout import ceil_div
+from mpkspec.ir.state import CachedValues
 from mpkspec.ir.values import Tensor, Value
 
 
@@ -61,6 +62,7 @@ class PagedAttention(Core):
 
     attention: Attention  # with as many heads in a bundle as a job takes
     parts: Value  # scratch, for the results of contexts that are split between SMs
+    values: CachedValues | None = None  # if a matmul appends them
 
     def most_workers(self, capacity: int) -> int:
         return (capacity + self.decode_parts) * self.attention.heads
@@ -80,6 +82,7 @@ class PagedAttention(Core):
     def list_accesses(self) -> Iterator[Access]:
         queries = (part for part, _ in self.attention.node.queries.values())
         yield from (Access("read", value, as_bf16=True) for value in reads(*queries))
+        yield from [Access("read", self.values)] if self.values else ()
         yield Access("read", self.attention.node.cache)
         yield Access("write", self.parts)
         yield Access("write", self.attention.output)

@@ -14,12 +14,14 @@ from mpkspec.ir.layout import (
     CLUSTER_SMS,
     MAX_SEQUENCES,
     MEMORY_BOUND_ROWS,
+    MOST_RUN_ROWS,
     THIN_ROWS,
     WARPS,
     ceil_div,
 )
 from mpkspec.ir.program import FusedOp, Plan
 from mpkspec.ir.values import RowSet, Value
+from mpkspec.lower.schedule.heads import fold_heads
 from mpkspec.lower.schedule.norms import fold_norms
 from mpkspec.lower.schedule.place import with_ops
 from mpkspec.lower.schedule.waves import sort_into_waves
@@ -62,7 +64,9 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
 
 def _cluster(op: FusedOp, wave: list[FusedOp], bucket: Bucket) -> int:
     """A matmul's workers go in clusters where its tiles of columns and the SMs divide evenly."""
-    if not isinstance(op.core, Gemm) or op.core.band_blocks or bucket.rows <= MEMORY_BOUND_ROWS:
+    if not isinstance(op.core, Gemm) or op.core.band_blocks or bucket.rows <= MOST_RUN_ROWS:
+        return 1
+    if op.core.expert and bucket.rows <= MEMORY_BOUND_ROWS:  # each has too few rows to share
         return 1
     divides = ceil_div(op.core.pack.blocks, WARPS) % CLUSTER_SMS == bucket.sms % CLUSTER_SMS == 0
     return CLUSTER_SMS if divides and CLUSTER_SMS * len(wave) <= bucket.sms else 1
@@ -86,6 +90,7 @@ def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:
     ops = tuple(_for_bucket(plan, bucket))
     if bucket.rows <= MEMORY_BOUND_ROWS:  # every job of a matmul then has all the rows
         ops = fold_norms(ops)
+    ops = fold_heads(ops, plan.graph.source.kept)
     graph = sort_into_waves(replace(plan.graph, ops=ops))
     waves = (list(wave) for _, wave in groupby(graph.ops, lambda op: op.wave))
     ops = tuple(op for wave in waves for op in _with_workers(wave, bucket))

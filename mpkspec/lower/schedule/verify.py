@@ -18,7 +18,7 @@ from mpkspec.errors import RunError
 from mpkspec.ir.cores.base import Access
 from mpkspec.ir.program import Events, FusedOp, Program
 from mpkspec.ir.records import STEP_EVENT
-from mpkspec.ir.state import State
+from mpkspec.ir.state import CachedValues, State
 from mpkspec.ir.values import Array, Value
 
 
@@ -179,7 +179,9 @@ class _Sweep:
         if not (stream := fused.core.stream):
             return
         if stream.input:  # the loader waits for the task's own event
-            self.require_awaited(fused, stream.input)
+            values = (a.target for a in fused.core.accesses if isinstance(a.target, CachedValues))
+            for target in (stream.input, *(values if isinstance(stream.input, State) else ())):
+                self.require_awaited(fused, target)
         if not (route := fused.core.rows.table or (stream.expert and stream.expert.value)):
             return
         if not any(a.mode == "read" and a.target is route for a in fused.core.accesses):

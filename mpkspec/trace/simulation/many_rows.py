@@ -92,6 +92,7 @@ class StepCounter:
         if op.choices:  # its bytes are those of many experts
             blocks = ceil_div(sum(own[-2] for own in matrices), BLOCK_ROWS)
         pairs_up = not (ceil_div(blocks, WARPS) % CLUSTER_SMS or op.units % CLUSTER_SMS)
+        pairs_up &= rows > (MEMORY_BOUND_ROWS if op.choices else MOST_RUN_ROWS)
         return dealing.MatmulShape(
             workers=op.units,
             blocks=blocks,
@@ -99,7 +100,7 @@ class StepCounter:
             slice_strips=format.slice_k // STRIP_K,
             tile_rows=min(rows, _MOST_TILE_ROWS),
             thin_blocks=THIN_BLOCKS * is_thin,
-            cluster=CLUSTER_SMS if pairs_up and rows > MEMORY_BOUND_ROWS else 1,
+            cluster=CLUSTER_SMS if pairs_up else 1,
         )
 
     def _producers(self, op: Op) -> list[Op | None]:
