@@ -155,6 +155,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline unsigned __cvta_generic_to_shared(const void* at) { return static_cast<const char*>(at) - tiles_and_scratch; }
 inline void* __cvta_shared_to_generic(unsigned offset) { return tiles_and_scratch + offset; }
 #define __logf logf
+#define __nanosleep(ns) void()
 using std::isfinite;
 
 // These are named only by code that is not run here.
@@ -175,6 +176,7 @@ STAND_IN unsigned long long now_ns() {  // a second passes whenever anyone looks
 STAND_IN unsigned stamp_ns() { return 0; }
 STAND_IN void await_copies() {}
 STAND_IN unsigned acquire_global(const unsigned* word) { return *word; }
+STAND_IN unsigned acquire_shared(const unsigned*) { return 0; }  // there is no signaller to wait for
 STAND_IN void release_increment(unsigned* word) { ++*word; }
 STAND_IN unsigned load_at_system_scope(const unsigned* word) { return *word; }
 STAND_IN unsigned acquire_at_system_scope(const unsigned* word) { return *word; }

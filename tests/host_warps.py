@@ -28,7 +28,9 @@ def build(prelude, folder, body=_STEP_ENDS):
     for name in re.findall(r"^STAND_IN [^(]* (\w+)\(", runtime.read_text(), re.MULTILINE):
         ptx = re.sub(rf"(INLINE \w+) {name}\(", rf"\1 replaced_{name}(", ptx)
     source = prelude.replace(" POLLS = 1;", " POLLS = 0;") + body.read_text()
-    for name, text in (files | {"base/ptx.cuh": ptx, "source.cpp": source}).items():
+    mbarrier = files["base/mbarrier.cuh"].replace("void arrive() {", "void arrive() { return;")
+    own = {"base/ptx.cuh": ptx, "base/mbarrier.cuh": mbarrier, "source.cpp": source}
+    for name, text in (files | own).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     # Fortified, longjmp refuses to change stacks.

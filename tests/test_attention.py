@@ -30,7 +30,7 @@ def test_what_is_the_same_is_cached_once():
         27: 2 * 4 * (21 + 6 + 35),
         23: 2 * 4 * 2 * 64,
     }
-    names = [op.name for op in program_of(lowered, "rows128", 5).plan.ops]
+    names = [op.name for op in program_of(lowered, "rows32", 5).plan.ops]
     assert (names.count("append"), names.count("attention")) == (4, 5)
 
 

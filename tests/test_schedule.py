@@ -203,11 +203,13 @@ def test_attention_beside_a_matmul_is_whole_and_has_sms_enough(tmp_path):
     assert "merge" not in names and (program.tasks.last - program.tasks.first)[own].max() <= 4
 
 
-@pytest.mark.parametrize("bucket", ["rows32", "rows2048"])
-def test_a_cache_read_that_may_pass_the_same_steps_append_is_rejected(deep_spec, bucket):
-    program = program_of(lower(deep_spec), bucket, 12)
-    cores = [op.core.name for op in program.plan.ops]
-    append, attention = cores.index("append"), cores.index("attention")
+@pytest.mark.parametrize(
+    ("bucket", "appender"), [("rows32", "append"), ("rows2048", "k_proj"), ("rows2048", "v_proj")]
+)
+def test_a_cache_read_that_may_pass_the_same_steps_append_is_rejected(bucket, appender):
+    program = program_of(lower("qwen3-0.6b", {"num_hidden_layers": 1}), bucket, 12)
+    names = [op.name for op in program.plan.ops]
+    append, attention = names.index(appender), names.index("attention")
     tasks, events = program.tasks, program.events
     awaited = np.isin(events.signal_event, events.wait[tasks.of_op(attention)])
     signals = np.flatnonzero(awaited & (tasks.op[events.signal_task] == append))

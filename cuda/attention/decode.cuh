@@ -11,7 +11,7 @@ INLINE void decode_job(Worker& worker, const AttentionJob& job, AttentionSetting
   const Piece piece = job.piece;
   const int first_head = job.kv_head * Shape::group + job.batch * Shape::bundle, last = job.last_slab, warp = warp_id();
   auto exponent = [&](float product) INLINED { return rate(product * settings.product_scale()) * LOG2_E; };
-  worker.begin_jobs();
+  if (!worker.begin_jobs()) return;
   Softmax<Shape> softmax;
   softmax.begin(piece.position,
                 [&](int query, int dim) INLINED { return query_pair(piece.first_row, first_head + query, dim); });

@@ -17,7 +17,7 @@ INLINE void paged_attention(Worker& worker, AttentionSettings settings, Queries 
     const SplitContexts<Parts> splits{parts, worker.launch.arrivals + first_arrival};
     if (uniform(job.kind) == Job::DECODE)
       return decode_job<Shape>(worker, job.attention, settings, query_pair, splits, output, rate);
-    worker.begin_jobs();
+    if (!worker.begin_jobs()) return;
     using Own = Prefill<Shape>;
     Own{is_second_half * (Own::DIMS - Own::SUMMED)}.run(worker, job.attention, settings, queries, output, rate);
     is_second_half ^= Own::SUMMED < Own::DIMS;

@@ -66,7 +66,7 @@ INLINE void end_round(Worker& worker, Verdicts verdicts) {
   const float verdict = verdicts[has_row ? thread_id() : 0][VERDICT_TOKEN];
   worker.publish();
   if (worker.failed) return;
-  // After the release, which would otherwise wait for these stores to cross the bus.
+  worker.await_signals();  // whose release would otherwise wait for these stores to cross the bus
   if (has_row)
     report(launch, of_row, verdict == float(REJECTED) ? TOKEN_NONE : verdict < 0.0f ? TOKEN_NAN : u32(verdict));
   if (has_chunk) report(launch, of_order, TOKEN_NONE);

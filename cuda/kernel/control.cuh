@@ -37,7 +37,7 @@ struct Control {
   Fetch fetch;      // that the dispatcher is working on
   Job job[larger(JOB_SLOTS, 1)];
   Mbarrier task_ended;  // wakes the signaller
-  u32 is_signalling;    // from then until it has done with the task
+  u32 is_signalling;    // until it has done with that task
 };
 
 static_assert(sizeof(Control) <= CONTROL_BYTES);
@@ -61,7 +61,6 @@ INLINE void set_up_control() {
 }
 
 INLINE u32 next_task_slot(u32 slot) { return slot + 1 == TASK_SLOTS ? 0 : slot + 1; }
-INLINE u32 trace_slot(const Launch& launch, u32 step) { return (launch.steps_before + step) % launch.traced_steps; }
 
 INLINE void sync_workers() { barrier<1, WORKERS>(); }
 

@@ -1,8 +1,9 @@
 // In steps of many rows, one loader keeps the ring of weights full, another the ring of inputs, and a prefetcher pulls
-// later weights into L2. All follow the jobs that the dispatcher gives out, ahead of the workers.
+// later weights into L2, and is the signaller too. All follow the jobs that the dispatcher gives out, ahead of the
+// workers.
 #pragma once
 #include "kernel/dispatcher.cuh"
-#include "kernel/signals.cuh"
+#include "kernel/signaller.cuh"
 
 // Until the workers have left.
 template <class AnyWaiter, class Run>

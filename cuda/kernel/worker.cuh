@@ -1,6 +1,7 @@
 // The warps that run an SM's tasks: waiting for events, taking tiles from the ring, publishing, tracing.
 #pragma once
-#include "kernel/signals.cuh"
+#include "kernel/ranks.cuh"
+#include "kernel/trace.cuh"
 
 constexpr int LEAD_WARP = WARPS - 1;  // polls, and with one row signals; epilogues use the first warps
 constexpr int TASK_WORDS = sizeof(Task) / 4;
@@ -93,11 +94,15 @@ struct Worker {
     inputs_ready = true;
   }
 
+  INLINE void await_own_event() {
+    if (leads() && task().wait_count) await_event(task().wait_event, task().wait_count * (step + 1));
+  }
+
   // All calls but a thread's first do nothing. The barrier extends the leader's acquire to every worker.
   INLINE void wait_for_event() {
     if (inputs_ready) return;
     BEFORE_WAIT(*this);
-    if (leads() && task().wait_count) await_event(task().wait_event, task().wait_count * (step + 1));
+    await_own_event();
     sync_workers();
     note_arrival();
   }
@@ -184,11 +189,15 @@ struct Worker {
     inputs.advance();
   }
 
-  // In place of wait(), for a task with jobs. Its loader may then have more tiles in flight.
-  INLINE void begin_jobs() {
-    if (inputs_ready) return;
-    wait();
+  // In place of wait(), for a task with jobs. Its loader may then have more tiles in flight. Returns false if a
+  // deadline has been missed, and a job that then went on would wait out another for its input.
+  INLINE bool begin_jobs() {
+    if (inputs_ready) return true;
+    await_own_event();
+    const bool has_missed = any_missed();
+    note_arrival();
     if (leads()) ++*static_cast<volatile u32*>(&control.pools_begun), control.starved_ns[which] = 0;
+    return !uniform(has_missed);
   }
 
   // Calls run(job) for each job that this SM's dispatcher gives the task. `run` may put off begin_jobs() until it needs
@@ -209,8 +218,9 @@ struct Worker {
     begin_jobs();
   }
 
-  // The one after the running job, if the dispatcher has given it yet.
+  // The task's next job, if it has one, and the dispatcher has given it yet.
   INLINE const Job* next_job() {
+    if (control.job[jobs.slot].is_last) return nullptr;
     const auto next = jobs.after(1);
     return control.jobs.full[next.slot].test(next.parity) ? &control.job[next.slot] : nullptr;
   }
@@ -254,18 +264,22 @@ struct Worker {
                    reinterpret_cast<const u32*>(launch.tasks + wanted) + word);
   }
 
+  // Until those of the latest task have been sent. It needs no deadline, as the signaller waits for nothing else.
+  INLINE void await_signals() const {
+    while (ROWS > 1 && acquire_shared(&control.is_signalling)) {
+    }
+  }
+
   // Every body calls this once. The barrier puts all workers' stores before the release of the signals.
   INLINE void publish() {
     wait();
     if (tracing()) control.ended_ns[which] = stamp_ns();
     await_copies();
-    // The signaller must have done with the last task, whose slot is the next to be filled. It waits for nothing else.
-    if constexpr (ROWS > 1)
-      while (acquire_shared(&control.is_signalling)) {
-      }
+    // The signaller must have done with the last task, whose slot is the next to be filled.
+    if (ROWS > 1 && leads()) await_signals(), control.is_signalling = 1;
     failed = uniform(any_missed());
     if constexpr (ROWS > 1) {
-      if (leads() && !failed) control.is_signalling = 1, control.task_ended.arrive();
+      if (leads() && !failed) control.task_ended.arrive();
     } else if (warp_id() == LEAD_WARP && !failed) {
 #pragma unroll 1
       for (u32 i = lane_id(); i < task().signal_count; i += 32) signal(launch, task().signal[i]);

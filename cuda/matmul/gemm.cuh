@@ -21,7 +21,7 @@ INLINE void gemm(Worker& worker, WithOutput with_output) {
     with_output([&](auto shape, auto) INLINED {
       if constexpr (decltype(shape)::head_dim != 0) places.load<decltype(shape)>(worker, job);
     });
-    worker.begin_jobs();
+    if (!worker.begin_jobs()) return;
     if constexpr (IS_MEMORY_BOUND) mean_parts.add_up<WORKERS / ROWS, 4>(rows, scratch);
     TileSums sums;
     GemmLoops<Format>{worker, sums}.run(job, rows);

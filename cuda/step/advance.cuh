@@ -29,7 +29,7 @@ INLINE void advance(Worker& worker, TokenOf token_of) {
   }
   worker.publish();
   if (worker.failed) return;
-  // After the release, which would otherwise wait for this store to cross the bus.
+  worker.await_signals();  // whose release would otherwise wait for this store to cross the bus
   if (has_chunk) report(launch, chunk.result, samples ? token : TOKEN_NONE);
   if (worker.tracing() && thread_id() == 0) launch.step_ends_ns[trace_slot(launch, worker.step)] = now_ns();
 }

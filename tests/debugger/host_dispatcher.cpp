@@ -96,7 +96,10 @@ int main() {
     const Launch launch{reinterpret_cast<char*>(pairs.data()), nullptr, nullptr, &step, nullptr, {chunk_end}};
     for (; fetch.worker < fetch.workers; fetch.worker++, given.clear()) {
       Dispatcher{launch}.give_jobs(fetch);
-      given.pop_back();  // the one that closes the task
+      for (const Job& job : given)
+        if (job.is_last != (&job == &given.back())) return 1;
+      if (given.empty()) return 1;
+      if (given.back().kind == Job::NONE) given.pop_back();
       for (const Job& job : given) {
         std::cout << fetch.worker << " ";
         if (kind == 'a') std::cout << job.attention.last_slab - job.attention.first_slab << " ";

@@ -202,6 +202,7 @@ _GATED = {
         _tiny(FAMILIES["qwen3_moe"], moe_intermediate_size=139, **_FP8_SIZES, **_MIXED_LAYERS),
         sections=_FP8,
     ),
+    "half-rope": _tiny(FAMILIES["glm4_moe"], head_dim=128),  # its matmuls rotate half of a head
     "fp8-cache": Case(*AWKWARD["head-128"], _FP8_CACHE),
     "int4": _quantised("int4, head: true", _WITH_EXPERTS),
     "mxfp4-two-ranks": _quantised("mxfp4", _DIVIDED),

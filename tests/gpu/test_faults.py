@@ -12,7 +12,7 @@ from mpkspec.engine.request import Request
 from mpkspec.trace.file import load_trace
 from mpkspec.trace.format import ENDED
 from tests.gpu import workloads
-from tests.gpu.injector import losing
+from tests.gpu.injector import losing, task_of
 from tests.gpu.loaded import memory_full_of, read_pages
 from tests.gpu.models import on
 from tests.gpu.test_memory import RUN
@@ -35,6 +35,18 @@ def test_after_a_missed_deadline_the_next_requests_are_served(loaded, bucket):
         engine.run_until(lambda: all(sequence.has_ended for sequence in sequences))
     assert all(isinstance(sequence.error, DeadlineError) for sequence in sequences)
     assert [sequence.tokens for sequence in workloads.together(requests)(engine)] == expected
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("op", ["v_proj", "attention"])
+@on("dense")
+def test_a_task_with_jobs_names_the_producer_that_kept_its_signal(loaded, op):
+    engine, program = loaded.engine, loaded.backend.program("rows128")
+    task = task_of(program, op, 0, 0)
+    with losing(engine, "rows128", task, "signalling"):
+        (sequence,) = engine.submit([Request(np.array(loaded.tokens(100)), 1)])
+        engine.run_until(lambda: sequence.has_ended)
+    assert f"ended without signalling: {program.describe(task)}" in str(sequence.error)
 
 
 @pytest.mark.alone

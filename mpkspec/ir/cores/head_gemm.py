@@ -17,7 +17,7 @@ from mpkspec.ir.layout import Pack
 from mpkspec.ir.state import CachedValues, KvCache
 from mpkspec.ir.values import Array
 
-_HEAD_DIMS = (16, 32, 64, 128)
+_HEAD_DIMS = (64, 128)
 _THREAD_COLUMNS = 16
 _MOST_LOADS = 4  # each of which takes a register for each of those columns
 

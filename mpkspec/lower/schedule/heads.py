@@ -94,7 +94,8 @@ class _Folder:
                 values = self.values.get(core.attention.node.cache)
                 self.ops[number] = replace(op, core=replace(core, values=values)) if values else op
             if all(fused):
-                self.ops.update(filter(None, fused))
+                for place, matmul in filter(None, fused):
+                    self.ops[place], self.writers[matmul.members[-1]] = matmul, place
                 del self.ops[number]
         return tuple(self.ops.values())
 

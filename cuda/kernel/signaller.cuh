@@ -1,18 +1,10 @@
-// What follows a task's end: its signals, and its record in the trace.
+// With many rows, a helper warp sends each task's signals and writes its record, between the polls of its own waits.
+// Their fence takes most of a microsecond, in which a worker could not prepare its next task.
 #pragma once
 #include "kernel/filler.cuh"
 #include "kernel/ranks.cuh"
+#include "kernel/trace.cuh"
 
-// For the task launch.tasks[index], whose descriptor and stamps are in that slot of `control`.
-INLINE void record_task(const Launch& launch, u32 step, u32 index, u32 slot) {
-  auto not_before = [](u32 stamp, u32 least) INLINED { return int(stamp - least) < 0 ? least : stamp; };
-  const u32 began_ns = control.began_ns[slot], ready_ns = not_before(control.ready_ns[slot], began_ns);
-  const TaskRecord record{began_ns, ready_ns, control.starved_ns[slot], not_before(control.ended_ns[slot], ready_ns)};
-  launch.task_records[u64(trace_slot(launch, step)) * launch.task_count + index] = record;
-}
-
-// With many rows, a helper warp sends the signals, between the polls of its own waits. Their fence takes most of a
-// microsecond, in which a worker could not prepare its next task.
 struct Signaller : Waiter {
   static constexpr u32 NAP_NS = 100;
   u32 index;
