@@ -21,7 +21,6 @@ struct Worker {
   // Made opaque, or every use would work it out again from a slow special register.
   char* const tiles = static_cast<char*>(__cvta_shared_to_generic(uniform(shared_address(tiles_and_scratch))));
   const bool is_first_lane = lane_id() == 0;
-  const bool keeps_trace = __shfl_sync(ALL_LANES, tracing() && leads(), lane_id());  // opaque too
   char* copy = nullptr;  // of the polled activations, for this step
   u32 step = 0;          // within this launch
   u32 index = 0;         // of the running task in launch.tasks
@@ -151,7 +150,7 @@ struct Worker {
 #pragma unroll 1
     while (!missed && !full.try_wait(parity))
       if (now_ns() - began_ns > launch.deadline_ns) missed = FAULT_RING;
-    if (keeps_trace) control.starved_ns[which] += stamp_ns() - u32(began_ns);
+    if (tracing() && leads()) control.starved_ns[which] += stamp_ns() - u32(began_ns);
   }
 
   template <class Cursor>
