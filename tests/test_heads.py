@@ -29,6 +29,12 @@ def test_which_ops_come_before_attention(bucket, overrides, names):
     assert layer[layer.index("q_proj") : layer.index("attention") + 1] == names
 
 
+@pytest.mark.parametrize(("bucket", "count"), [("rows128", 3), ("rows2048", 0)])
+def test_a_prompt_has_no_registers_for_it_beside_quantised_weights(bucket, count):
+    plan = program_of(lower("qwen3-8b-fp8", {"num_hidden_layers": 1}), bucket, 132).plan
+    assert sum(isinstance(op.core, HeadGemm) for op in plan.ops) == count
+
+
 ROPE = "op: rope, head_dim: 64, frequencies: {rope_theta: 100}"
 SPEC = """\
 {sections}

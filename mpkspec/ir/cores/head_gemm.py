@@ -13,13 +13,13 @@ from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.expr import Expr
 from mpkspec.ir.expr_cuda import Line, Number, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
-from mpkspec.ir.layout import Pack
+from mpkspec.ir.formats import BF16
+from mpkspec.ir.layout import MEMORY_BOUND_ROWS, Pack
 from mpkspec.ir.state import CachedValues, KvCache
 from mpkspec.ir.values import Array
 
 _HEAD_DIMS = (64, 128)
 _THREAD_COLUMNS = 16
-_MOST_LOADS = 4  # each of which takes a register for each of those columns
 
 
 def _packet(head_dim: int, root: Expr, most: int = 8) -> int:
@@ -30,10 +30,17 @@ def _packet(head_dim: int, root: Expr, most: int = 8) -> int:
     return next(fitting, 0)
 
 
+def has_registers(pack: Pack, epilogue: Expr, rows: int) -> bool:
+    """Each load takes one for each of a thread's columns, and the sums of a prompt leave few."""
+    if rows > MEMORY_BOUND_ROWS:
+        return pack.format is BF16 and expr.count_loads(epilogue) <= 2
+    return expr.count_loads(epilogue) <= 4
+
+
 def finishes_heads(head_dim: int, epilogue: Expr) -> bool:
     """Whether a HeadGemm can have that output expression."""
-    is_light = head_dim in _HEAD_DIMS and expr.count_loads(epilogue) <= _MOST_LOADS
-    return is_light and groups_in(epilogue) <= {head_dim} and bool(_packet(head_dim, epilogue))
+    fits = head_dim in _HEAD_DIMS and groups_in(epilogue) <= {head_dim}
+    return fits and bool(_packet(head_dim, epilogue))
 
 
 @dataclass(frozen=True, eq=False)

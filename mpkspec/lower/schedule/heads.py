@@ -11,7 +11,7 @@ from dataclasses import fields, replace
 from mpkspec.ir import expr
 from mpkspec.ir.cores.base import groups_in
 from mpkspec.ir.cores.gemm import Gemm
-from mpkspec.ir.cores.head_gemm import HeadGemm, finishes_heads
+from mpkspec.ir.cores.head_gemm import HeadGemm, finishes_heads, has_registers
 from mpkspec.ir.cores.paged_attention import Append, PagedAttention
 from mpkspec.ir.cores.rowwise import Rowwise
 from mpkspec.ir.expr import Expr, Named, Read
@@ -26,8 +26,8 @@ Fused = tuple[int, FusedOp]  # an op, and the number of the matmul whose place i
 
 
 class _Folder:
-    def __init__(self, ops: Iterable[FusedOp], kept: Container[Value]) -> None:
-        self.ops, self.kept = dict(enumerate(ops)), kept
+    def __init__(self, ops: Iterable[FusedOp], rows: int, kept: Container[Value]) -> None:
+        self.ops, self.rows, self.kept = dict(enumerate(ops)), rows, kept
         self.writers = {op.members[-1]: number for number, op in self.ops.items()}
         accesses = (access for op in self.ops.values() for access in op.core.accesses)
         self.uses = Counter((access.mode, access.target) for access in accesses)
@@ -53,7 +53,9 @@ class _Folder:
             expr.substitute(root, {Read(source): Named(source, own)})
             for own in (core.root, core.epilogue)
         )
-        if not finishes_heads(head_dim, epilogue):
+        if not (
+            finishes_heads(head_dim, epilogue) and has_registers(core.pack, epilogue, self.rows)
+        ):
             return None
         shared = {each.name: getattr(core, each.name) for each in fields(core)}
         shared |= {"output": output, "root": whole, "epilogue": epilogue}
@@ -100,6 +102,6 @@ class _Folder:
         return tuple(self.ops.values())
 
 
-def fold_heads(ops: Iterable[FusedOp], kept: Container[Value]) -> tuple[FusedOp, ...]:
-    """Values that are `kept` stay in memory."""
-    return _Folder(ops, kept).fold()
+def fold_heads(ops: Iterable[FusedOp], rows: int, kept: Container[Value]) -> tuple[FusedOp, ...]:
+    """For a bucket of so many rows. Values that are `kept` stay in memory."""
+    return _Folder(ops, rows, kept).fold()

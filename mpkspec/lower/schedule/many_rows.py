@@ -90,7 +90,7 @@ def plan_many_rows(plan: Plan, bucket: Bucket) -> Plan:
     ops = tuple(_for_bucket(plan, bucket))
     if bucket.rows <= MEMORY_BOUND_ROWS:  # every job of a matmul then has all the rows
         ops = fold_norms(ops)
-    ops = fold_heads(ops, plan.graph.source.kept)
+    ops = fold_heads(ops, bucket.rows, plan.graph.source.kept)
     graph = sort_into_waves(replace(plan.graph, ops=ops))
     waves = (list(wave) for _, wave in groupby(graph.ops, lambda op: op.wave))
     ops = tuple(op for wave in waves for op in _with_workers(wave, bucket))
