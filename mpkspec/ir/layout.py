@@ -136,3 +136,8 @@ class Buffer:
     @property
     def bytes(self) -> int:
         return self.rows * self.ranks * self.stride * (4 if self.dtype == "float" else BF16_BYTES)
+
+
+def worth_a_cluster(rows: int, of_experts: bool) -> bool:
+    """Whether the jobs of a matmul in a bucket of so many rows have enough input to share."""
+    return rows > (MEMORY_BOUND_ROWS if of_experts else MOST_RUN_ROWS)

@@ -11,7 +11,7 @@ from mpkspec.ir import expr
 from mpkspec.ir.cores.base import Access, groups_in
 from mpkspec.ir.cores.gemm import Gemm
 from mpkspec.ir.expr import Expr
-from mpkspec.ir.expr_cuda import Line, Number, TaskPrinter
+from mpkspec.ir.expr_cuda import Number, TaskPrinter
 from mpkspec.ir.expr_numpy import Memory
 from mpkspec.ir.formats import BF16
 from mpkspec.ir.layout import MEMORY_BOUND_ROWS, Pack
@@ -66,16 +66,8 @@ class HeadGemm(Gemm):
         else:
             super().store(memory, start, output)
 
-    def print_epilogue(self, printer: TaskPrinter) -> list[Line]:
-        if not self.appends:
-            return super().print_epilogue(printer)
-        return printer.function(
-            "auto output = [&](const auto& span, auto multiply)",
-            [self.epilogue],
-            lambda texts: f"span.append({texts[0]});",
-            core="const auto result = multiply();",
-            origin=self.output.origin,
-        )
+    def print_store(self, printer: TaskPrinter, texts: list[str]) -> str:
+        return f"span.append({texts[0]});" if self.appends else super().print_store(printer, texts)
 
     def output_shape(self, printer: TaskPrinter) -> dict[str, int]:
         cache, nodes = self._cache, expr.walk(self.epilogue)

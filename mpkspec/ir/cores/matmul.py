@@ -211,11 +211,14 @@ class Matmul(Core):
         sums = 2 * WARPS * _BLOCKS_IN_A_GROUP * BLOCK_ROWS * 4
         return staged + sums + (max(1, len(self.terms)) + 1) * WARPS * 4
 
+    def print_store(self, printer: TaskPrinter, texts: list[str]) -> str:
+        return print_writes(printer, self.output, self.feed, texts)
+
     def print_epilogue(self, printer: TaskPrinter) -> list[Line]:
         return printer.function(
             "auto output = [&](const auto& span, auto multiply)",
             self._written,
-            partial(print_writes, printer, self.output, self.feed),
+            partial(self.print_store, printer),
             core="const auto result = multiply();",
             origin=self.output.origin,
         )

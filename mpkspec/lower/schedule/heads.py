@@ -63,31 +63,31 @@ class _Folder:
         members = (*op.members, *expr.named_in(root), output)
         return number, replace(op, core=fused, members=members)
 
-    def of_rowwise(self, core: Rowwise) -> list[Fused | None]:
+    def of_rowwise(self, core: Rowwise) -> list[Fused]:
         if core.feed or core.output.ranks > 1 or not groups_in(core.root):
-            return [None]
-        return [self.into_matmul(core.root, core.output, core.segment, None)]
+            return []
+        fused = self.into_matmul(core.root, core.output, core.segment, None)
+        return [fused] if fused else []
 
-    def of_append(self, core: Append, appended: Value) -> list[Fused | None]:
+    def of_append(self, core: Append, appended: Value) -> list[Fused]:
         node = core.attention.node
         cache = node.cache
         # In FP8 a key and its value share their words. A drafter appends in each of its passes.
         if cache.is_wide or cache.scales or self.uses["append", cache] > 1:
-            return [None]
+            return []
         if expr.reads(node.key) == expr.reads(node.value):
-            return [None]
+            return []
         values = CachedValues(f"{cache.name} values", cache)
-        both = [
-            self.into_matmul(node.key, appended, cache.head_dim, cache),
-            self.into_matmul(node.value, replace(appended), cache.head_dim, values),
-        ]
-        if all(both):
-            self.values[cache] = values
-        return both
+        of_keys = self.into_matmul(node.key, appended, cache.head_dim, cache)
+        of_values = self.into_matmul(node.value, replace(appended), cache.head_dim, values)
+        if not (of_keys and of_values):
+            return []
+        self.values[cache] = values
+        return [of_keys, of_values]
 
     def fold(self) -> tuple[FusedOp, ...]:
         for number, op in list(self.ops.items()):
-            fused: list[Fused | None] = [None]
+            fused: list[Fused] = []
             if isinstance(core := op.core, Rowwise):
                 fused = self.of_rowwise(core)
             elif isinstance(core, Append):
@@ -95,8 +95,8 @@ class _Folder:
             elif isinstance(core, PagedAttention):
                 values = self.values.get(core.attention.node.cache)
                 self.ops[number] = replace(op, core=replace(core, values=values)) if values else op
-            if all(fused):
-                for place, matmul in filter(None, fused):
+            if fused:
+                for place, matmul in fused:
                     self.ops[place], self.writers[matmul.members[-1]] = matmul, place
                 del self.ops[number]
         return tuple(self.ops.values())

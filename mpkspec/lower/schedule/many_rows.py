@@ -14,10 +14,10 @@ from mpkspec.ir.layout import (
     CLUSTER_SMS,
     MAX_SEQUENCES,
     MEMORY_BOUND_ROWS,
-    MOST_RUN_ROWS,
     THIN_ROWS,
     WARPS,
     ceil_div,
+    worth_a_cluster,
 )
 from mpkspec.ir.program import FusedOp, Plan
 from mpkspec.ir.values import RowSet, Value
@@ -64,9 +64,9 @@ def _for_bucket(plan: Plan, bucket: Bucket) -> Iterator[FusedOp]:
 
 def _cluster(op: FusedOp, wave: list[FusedOp], bucket: Bucket) -> int:
     """A matmul's workers go in clusters where its tiles of columns and the SMs divide evenly."""
-    if not isinstance(op.core, Gemm) or op.core.band_blocks or bucket.rows <= MOST_RUN_ROWS:
+    if not isinstance(op.core, Gemm) or op.core.band_blocks:
         return 1
-    if op.core.expert and bucket.rows <= MEMORY_BOUND_ROWS:  # each has too few rows to share
+    if not worth_a_cluster(bucket.rows, bool(op.core.expert)):
         return 1
     divides = ceil_div(op.core.pack.blocks, WARPS) % CLUSTER_SMS == bucket.sms % CLUSTER_SMS == 0
     return CLUSTER_SMS if divides and CLUSTER_SMS * len(wave) <= bucket.sms else 1

@@ -179,8 +179,8 @@ class _Sweep:
         if not (stream := fused.core.stream):
             return
         if stream.input:  # the loader waits for the task's own event
-            values = (a.target for a in fused.core.accesses if isinstance(a.target, CachedValues))
-            for target in (stream.input, *(values if isinstance(stream.input, State) else ())):
+            read = (a.target for a in fused.core.accesses if a.mode == "read")
+            for target in (stream.input, *(t for t in read if isinstance(t, CachedValues))):
                 self.require_awaited(fused, target)
         if not (route := fused.core.rows.table or (stream.expert and stream.expert.value)):
             return

@@ -24,6 +24,7 @@ from mpkspec.ir.layout import (
     TILE_BYTES,
     WARPS,
     ceil_div,
+    worth_a_cluster,
 )
 from mpkspec.ir.values import Array
 from mpkspec.trace.format import Op, Timeline
@@ -92,7 +93,7 @@ class StepCounter:
         if op.choices:  # its bytes are those of many experts
             blocks = ceil_div(sum(own[-2] for own in matrices), BLOCK_ROWS)
         pairs_up = not (ceil_div(blocks, WARPS) % CLUSTER_SMS or op.units % CLUSTER_SMS)
-        pairs_up &= rows > (MEMORY_BOUND_ROWS if op.choices else MOST_RUN_ROWS)
+        pairs_up &= worth_a_cluster(rows, bool(op.choices))
         return dealing.MatmulShape(
             workers=op.units,
             blocks=blocks,
