@@ -134,19 +134,6 @@ INLINE u32 acquire_global(const u32* word) {
   return value;
 }
 
-// Every acquire empties the SM's L1. From sm_90, this one does so only when the count has been reached.
-INLINE bool acquire_if_reached(const u32* word, u32 least) {
-#if __CUDA_ARCH__ >= 900
-  u32 value;
-  asm volatile("ld.relaxed." HANDOFF_SCOPE ".global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-  if (!has_reached(value, least)) return false;
-  asm volatile("fence.acquire." HANDOFF_SCOPE ";" ::: "memory");
-  return true;
-#else
-  return has_reached(acquire_global(word), least);
-#endif
-}
-
 INLINE void release_increment(u32* word) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
 }

@@ -136,7 +136,7 @@ struct InputLoader {
   INLINE void await_input(const Job& job) {
     if (job.event == known_event) return;
     const u32 *counter = launch.events + job.event * EVENT_WORDS, target = job.event_count * (step + 1);
-    filler.wait_until([&]() INLINED { return acquire_if_reached(counter, target); });
+    filler.wait_until([&]() INLINED { return Transport::acquire_if_reached(counter, target); });
     Transport::fence_global();
     known_event = job.event;
   }

@@ -34,6 +34,15 @@ struct BulkTransport {
     return policy;
   }
 
+  // Every acquire empties the SM's L1, so this one fences only when the count has been reached.
+  INLINE static bool acquire_if_reached(const u32* word, u32 least) {
+    u32 value;
+    asm volatile("ld.relaxed." HANDOFF_SCOPE ".global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    if (!has_reached(value, least)) return false;
+    asm volatile("fence.acquire." HANDOFF_SCOPE ";" ::: "memory");
+    return true;
+  }
+
   // Bulk copies go through the async proxy. These order them after the accesses that this thread has made or acquired.
   INLINE static void fence_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
   INLINE static void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -80,6 +89,8 @@ struct WarpTransport {
 
   INLINE static Policy read_once() { return {}; }
   INLINE static Policy read_again() { return {}; }
+
+  INLINE static bool acquire_if_reached(const u32* word, u32 least) { return has_reached(acquire_global(word), least); }
 
   // cp.async reads as any load does, so the lane's own acquire is enough.
   INLINE static void fence_global() {}
