@@ -24,7 +24,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def _parser():
-    parts = (f"  {part:<12}{' '.join(t.name for t in tables)}" for part, tables in PARTS.items())
+    parts = (f"  {part:<15}{' '.join(t.name for t in tables)}" for part, tables in PARTS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,

@@ -33,11 +33,11 @@ def _case(row):
 
 
 def speed(results):
-    costs = "First token, ms", "Cost of tracing", "Memory beyond weights and KV"
+    costs = "Cost of tracing", "Memory beyond weights and KV"
     yield "Spec", "ms a token", *_FLOOR_HEADER, "Target", *costs
     for row in results.rows(SPEED):
-        costs = f"{row['first_token_ms']:.0f}", f"{row['tracing_cost']:.1%}"
-        yield row["spec"], *_times(row), _target(row), *costs, f"{row['extra_mb']:.0f} MB"
+        costs = f"{row['tracing_cost']:.1%}", f"{row['extra_mb']:.0f} MB"
+        yield row["spec"], *_times(row), _target(row), *costs
 
 
 def long_answer(results):
@@ -103,10 +103,10 @@ def families(results):
 
 
 def requests(results):
-    yield "Case", "ms a step", *_FLOOR_HEADER, "Target", "First token, ms"
+    yield "Case", "ms a step", *_FLOOR_HEADER, "Target"
     for row in results.rows(TABLES["contexts"]):
         case = f"{row['prompt_tokens']:,} cached tokens"
-        yield f"{row['spec']}, {case}", *_times(row), _target(row), f"{row['first_token_ms']:,.0f}"
+        yield f"{row['spec']}, {case}", *_times(row), _target(row)
 
 
 def first_token(results):

@@ -28,6 +28,7 @@ def build(prelude, folder, body=_STEP_ENDS):
     for name in re.findall(r"^STAND_IN [^(]* (\w+)\(", runtime.read_text(), re.MULTILINE):
         ptx = re.sub(rf"(INLINE \w+) {name}\(", rf"\1 replaced_{name}(", ptx)
     source = prelude.replace(" POLLS = 1;", " POLLS = 0;") + body.read_text()
+    # No signaller runs here, so an arrival at its barrier does nothing.
     mbarrier = files["base/mbarrier.cuh"].replace("void arrive() {", "void arrive() { return;")
     own = {"base/ptx.cuh": ptx, "base/mbarrier.cuh": mbarrier, "source.cpp": source}
     for name, text in (files | own).items():

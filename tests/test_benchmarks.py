@@ -43,7 +43,7 @@ from tests.shapes import REAL
 
 DOCS = Path(__file__).parent.parent / "docs"
 CARD = {"name": "A card", "driver": 13010, "context_mb": 5, "bandwidth_gb_s": 3000, "void": False}
-SPEED = {"ms": 2.0, "floor_ms": 1.6, "ratio": 1.25, "target": 1.3, "first_token_ms": 7.2}
+SPEED = {"ms": 2.0, "floor_ms": 1.6, "ratio": 1.25, "target": 1.3}
 SPEED |= {"tracing_cost": 0.01, "extra_mb": 99.4, "met": True}
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -75,7 +75,7 @@ def test_results_replace_their_own_tables_and_nothing_else(results, pages):
     save(results, "baseline", {"ms": 3.0})
     assert docs.write_docs(results, pages) == []
     before, after = ((folder / "performance.md").read_text("utf-8") for folder in (DOCS, pages))
-    assert "| qwen3-8b | 2.000 | 1.600 | 1.250 | 1.3 | 7 | 1.0% | 99 MB |" in after
+    assert "| qwen3-8b | 2.000 | 1.600 | 1.250 | 1.3 | 1.0% | 99 MB |" in after
     assert "| qwen3-8b | 2.000 | 3.000 (1.50x) |  |  |" in after
     assert "| A card | 3,000 | 5 | 13.1 |" in after
     assert without(after, "cards", "speed", "rivals") == without(before, "cards", "speed", "rivals")

@@ -43,7 +43,7 @@ class Memory(Protocol):
         """Takes [rows, heads, words]."""
 
     def append_half(self, half: KvCache | CachedValues, data: Array) -> None:
-        """Takes [rows, heads, dims], of all the values, or for the cache itself all the keys."""
+        """Appends [rows, heads, dims]: values to a CachedValues, or keys to the cache itself."""
 
     def recall(self, state: FixedState, first: int, last: int) -> Array:
         """[last - first, depth], as it was before the rows, which are one chunk."""

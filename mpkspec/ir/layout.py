@@ -139,5 +139,8 @@ class Buffer:
 
 
 def worth_a_cluster(rows: int, of_experts: bool) -> bool:
-    """Whether the jobs of a matmul in a bucket of so many rows have enough input to share."""
+    """Whether a matmul in a bucket of `rows` rows multicasts its input across a cluster.
+
+    An expert gets only some of the rows, so it needs a larger bucket.
+    """
     return rows > (MEMORY_BOUND_ROWS if of_experts else MOST_RUN_ROWS)

@@ -60,7 +60,8 @@ class LoadedKernel:
         """Before each launch."""
         self.cuda.fill(self.arguments["events"], self.counter_bytes, 0)
         self.cuda.fill(self.arguments["activations"], self.arguments["copy_bytes"], 0xFF)
-        self.cuda.fill(self.arguments["partial_sums"], self.sums_bytes, 0)  # for their stamps
+        # A split-K tag from the last launch could match one of this launch.
+        self.cuda.fill(self.arguments["partial_sums"], self.sums_bytes, 0)
 
     def drop_trace(self) -> None:
         if self.trace:

@@ -105,7 +105,8 @@ class StepMemory:
     def append_half(self, half: KvCache | CachedValues, data: Array) -> None:
         self._admit("append", half, 0, half.size)
         cache = half.cache if isinstance(half, CachedValues) else half
-        first, state = 0 if half is cache else cache.first_value, self._state
+        first = 0 if half is cache else cache.first_value
+        state = self._state
         place = slice(None), slice(first, first + cache.head_dim)
         rows = self.tables["row"][self.rows]
         state.pages.write(cache, self.rank, place, state.planner.page_tables, rows, data)

@@ -19,11 +19,14 @@ from mpkspec.ir.state import CachedValues, KvCache
 from mpkspec.ir.values import Array
 
 _HEAD_DIMS = (64, 128)
-_THREAD_COLUMNS = 16
+_THREAD_COLUMNS = 16  # COLUMNS in cuda/matmul/heads.cuh
 
 
 def _packet(head_dim: int, root: Expr, most: int = 8) -> int:
-    """The most adjacent columns with which a thread has both of each pair that is swapped, or 0."""
+    """How many adjacent columns a thread takes at once, or 0 if no size will do.
+
+    Both columns of every rope pair must fall to the same thread.
+    """
     team = head_dim // _THREAD_COLUMNS
     distances = [node.distance for node in expr.walk(root) if isinstance(node, expr.Swap)]
     fitting = (size for size in (most, 4) if not any(d % (team * size) for d in distances))
@@ -31,7 +34,10 @@ def _packet(head_dim: int, root: Expr, most: int = 8) -> int:
 
 
 def has_registers(pack: Pack, epilogue: Expr, rows: int) -> bool:
-    """Each load takes one for each of a thread's columns, and the sums of a prompt leave few."""
+    """Whether the fused epilogue fits without spilling.
+
+    Each vector that it loads takes 16 registers a thread, and in rows2048 the sums leave few.
+    """
     if rows > MEMORY_BOUND_ROWS:
         return pack.format is BF16 and expr.count_loads(epilogue) <= 2
     return expr.count_loads(epilogue) <= 4

@@ -36,7 +36,10 @@ class _Folder:
     def into_matmul(
         self, root: Expr, output: Value, head_dim: int, appends: KvCache | CachedValues | None
     ) -> Fused | None:
-        """If `root` is made of one matmul's result, which nothing else needs."""
+        """Fuses `root` into the matmul whose result it reads.
+
+        None if it reads anything else, or if another op needs that result.
+        """
         sources = expr.reads(root)
         if len(sources) != 1 or not all(
             isinstance(n, _OF_A_HEAD | _ARITHMETIC) for n in expr.walk(root)
@@ -72,7 +75,8 @@ class _Folder:
     def of_append(self, core: Append, appended: Value) -> list[Fused]:
         node = core.attention.node
         cache = node.cache
-        # In FP8 a key and its value share their words. A drafter appends in each of its passes.
+        # An FP8 cache packs each key with its value, so they cannot be appended apart.
+        # A drafter appends to one cache several times.
         if cache.is_wide or cache.scales or self.uses["append", cache] > 1:
             return []
         if expr.reads(node.key) == expr.reads(node.value):
