@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -30,6 +31,11 @@ def pytest_addoption(parser):
         "--extended", action="store_true", help="also the models that are usually left out"
     )
     group.addoption("--soak", action="store_true", help="also the server's five minutes of load")
+
+
+def pytest_configure():
+    """At Python's own threshold, a tenth of the tests' time goes on collecting garbage."""
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

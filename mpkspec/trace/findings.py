@@ -17,6 +17,7 @@ from mpkspec.trace.views.sentences import microseconds
 
 _SHOWN = 3
 _LEAST_RATIO_ON_A_CPU = 3  # of a slow task to its peers, where times are noisy
+_SLOW_TASK_WEIGHT = 10  # in ranking: it is a fault, and the other causes are the price of a design
 
 # A slow task has a finding of its own, and the FLOPs' time is part of the step's bound.
 _NOT_FINDINGS = Cause.SLOW_TASK, Cause.PEAK_FLOPS
@@ -129,8 +130,12 @@ def _longest_ops(totals: Totals) -> Iterator[Finding]:
             yield Finding("op", cost_ns, problem, task, to_try, f"{op.name}=free")
 
 
+def _importance(finding: Finding) -> float:
+    return finding.cost_ns * (_SLOW_TASK_WEIGHT if finding.kind == "slow task" else 1)
+
+
 def findings(totals: Totals) -> list[Finding]:
-    """Slow tasks come first, being faults rather than the price of a design. Then by cost."""
+    """By cost, with that of a slow task counted ten times."""
     if totals.hung:
         return []
     if lost := ledger(totals):
@@ -138,4 +143,4 @@ def findings(totals: Totals) -> list[Finding]:
         general = [_of_account(totals, lost, account) for account in own]
     else:
         general = list(_longest_ops(totals))
-    return [*_slow_tasks(totals), *sorted(general, key=lambda finding: -finding.cost_ns)][:_SHOWN]
+    return sorted([*_slow_tasks(totals), *general], key=_importance, reverse=True)[:_SHOWN]

@@ -11,6 +11,8 @@ FIRST_DEMO = Path(__file__).with_name("llama-v1.mpktrace")
 # The same model and card, with two of the problems of benchmarks/planted.py.
 ONE_IN_FLIGHT = Path(__file__).with_name("one-in-flight.mpktrace")
 SLOW_WORKER = Path(__file__).with_name("slow-worker.mpktrace")
+# Another of those problems, in qwen3-30b-a3b. By chance, one task was also 3 µs slow.
+LATE_ROUTER = Path(__file__).with_name("late-router.mpktrace")
 
 HOSTILE = """\
 model:

@@ -32,7 +32,7 @@ from mpkspec.trace.views.ledger_tables import by_cause
 from mpkspec.trace.views.tables import TABLES
 from tests.compatibility.test_traces import ONE_RANK, TWO_RANKS
 from tests.compatibility.test_traces_v2 import MIXED
-from tests.debugger.conftest import FIRST_DEMO, HANG, ONE_IN_FLIGHT, SLOW_WORKER
+from tests.debugger.conftest import FIRST_DEMO, HANG, LATE_ROUTER, ONE_IN_FLIGHT, SLOW_WORKER
 from tests.debugger.small import small_trace
 
 H100 = load_profile("h100")
@@ -223,6 +223,11 @@ def test_a_worker_that_was_delayed_by_100_us_on_an_h100_is_the_first_finding():
     first, second, _ = findings(totals)
     assert totals.timeline.describe(first.task).startswith("`down_proj` of layer 9, worker 7,")
     assert first.cost_ns == pytest.approx(100_000, rel=0.05) and second.cause != Cause.SLOW_TASK
+
+
+def test_a_slightly_slow_task_does_not_outrank_a_far_larger_cause():
+    found = findings(Totals(choose_timeline(load_trace(LATE_ROUTER))))
+    assert [own.cause for own in found] == [Cause.UNCHOSEN_EXPERT, Cause.SLOW_TASK, Cause.HANDOFFS]
 
 
 @pytest.mark.parametrize(
