@@ -111,7 +111,7 @@ def test_the_cache(monkeypatch, tmp_path):
     assert (finding.status, finding.details["writable"]) == ("broken", False)
 
 
-@pytest.mark.parametrize(("version", "status"), [("5.17.0.dev0", "ok"), ("5.9.1", "missing")])
+@pytest.mark.parametrize(("version", "status"), [("5.23.0.dev0", "ok"), ("5.9.1", "missing")])
 def test_the_version_of_transformers(monkeypatch, version, status):
     monkeypatch.setattr(extras, "import_module", lambda _: SimpleNamespace(__version__=version))
     assert only(run_here("verify")).status == status

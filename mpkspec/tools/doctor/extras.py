@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from mpkspec.tools.doctor.finding import Finding
 
-_OLDEST_TRANSFORMERS = (5, 17)
+_OLDEST_TRANSFORMERS = (5, 23)
 
 MEND_GRAPHVIZ = "`apt install graphviz`, `brew install graphviz` or https://graphviz.org/download/"
 MEND_VERIFY = "pip install torch 'transformers>={}.{}'".format(*_OLDEST_TRANSFORMERS)
