@@ -26,15 +26,16 @@ SMALL = 'extern "C" __global__ void fill(int* out) { *out = 1; }'
     [
         ("qwen3-8b", "long rows2048"),
         ("gpt_oss", "rows32"),
-        ("gemma2", "decode"),
-        ("llama-3.1-70b", "decode"),
         ("gpt2", "rows128"),
-        (UNUSUAL, "decode rows32"),
+        (UNUSUAL, "decode"),
+        pytest.param("gemma2", "decode", marks=pytest.mark.extended),
+        pytest.param("llama-3.1-70b", "decode", marks=pytest.mark.extended),
+        pytest.param(UNUSUAL, "rows32", marks=pytest.mark.extended),
     ],
     ids=lambda spec: getattr(spec, "stem", spec),
 )
 def test_specs_compile_for_hopper_without_spilling(spec, buckets):
-    """Each kernel takes up to half a minute, so these stand for the rest."""
+    """Each kernel takes up to half a minute, so one of each bucket stands for the rest."""
     lowered = lower(spec, {} if spec == UNUSUAL else {"num_hidden_layers": 2})
     for kernel in build_kernels((program_of(lowered, b, H100.sms) for b in buckets.split()), H100):
         assert (
